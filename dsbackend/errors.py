@@ -1,0 +1,25 @@
+"""The errors that dsbackend raises on purpose, one class per cause."""
+
+
+class DsbackendError(Exception):
+    """Base class. The message names the cause and a way out."""
+
+
+class ConfigError(DsbackendError, ValueError):
+    """A config, or an argument that stands in for one, cannot be run."""
+
+
+class UnsupportedError(DsbackendError, NotImplementedError):
+    """A DeepSpeed feature that dsbackend does not have was asked for."""
+
+
+class UsageError(DsbackendError, RuntimeError):
+    """The API was called in an order or a state in which it cannot give a right result."""
+
+
+class CommunicationError(DsbackendError, RuntimeError):
+    """Another rank died, did not answer, or is doing something else."""
+
+
+class CheckpointError(DsbackendError, RuntimeError):
+    """A checkpoint could not be written, or is missing, damaged or made for another model."""

@@ -1,0 +1,162 @@
+"""Layouts: which boxes of which full tensors a rank's flat range holds.
+
+This is the only place that computes offsets and padding. It is plain data and does not import torch, so the
+checkpoint tool and the planner share the engine's arithmetic.
+
+Three sizes of a tensor have names here:
+  full   the tensor as one process would hold it, and as checkpoints name it
+  local  what this rank's model holds of it: the full tensor, or a tensor-parallel `Slice`
+  shard  this rank's ZeRO share: one contiguous range of the flattened local tensor
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from math import prod
+from typing import NamedTuple
+
+Shape = tuple[int, ...]
+
+# Tensors and shards start on multiples of this many elements: GPU kernels are slower on unaligned addresses.
+ALIGNMENT = 16
+
+
+class Box(NamedTuple):
+    """A rectangular part of a tensor: an offset and a size per dimension."""
+
+    offsets: Shape
+    sizes: Shape
+
+    @classmethod
+    def whole(cls, shape: Sequence[int]) -> "Box":
+        return cls((0,) * len(shape), tuple(shape))
+
+    @property
+    def numel(self) -> int:
+        return prod(self.sizes)
+
+    def intersect(self, other: "Box") -> "Box | None":
+        starts = tuple(map(max, self.offsets, other.offsets))
+        stops = (min(a + m, b + n) for a, m, b, n in zip(*self, *other, strict=True))
+        sizes = tuple(stop - start for start, stop in zip(starts, stops, strict=True))
+        return Box(starts, sizes) if all(size > 0 for size in sizes) else None
+
+    def index(self, within: "Box | None" = None) -> tuple[slice, ...]:
+        """The index that picks this box from the full tensor, or from an array that holds only `within`."""
+        origin = within.offsets if within else (0,) * len(self.sizes)
+        return tuple(slice(at - zero, at - zero + size) for at, size, zero in zip(*self, origin, strict=True))
+
+
+def boxes_of_range(shape: Sequence[int], start: int, stop: int) -> Iterator[Box]:
+    """Cover elements `start` to `stop` of a flattened tensor with boxes, in order. Each is contiguous in memory."""
+    if start >= stop:
+        return
+    if not shape:
+        yield Box((), ())
+        return
+    row = prod(shape[1:])
+    first_whole, last_whole = -(-start // row), stop // row
+
+    def part_of_row(index: int, begin: int, end: int) -> Iterator[Box]:
+        for box in boxes_of_range(shape[1:], begin - index * row, end - index * row):
+            yield Box((index, *box.offsets), (1, *box.sizes))
+
+    if first_whole > last_whole:
+        yield from part_of_row(last_whole, start, stop)
+        return
+    yield from part_of_row(first_whole - 1, start, first_whole * row)
+    if first_whole < last_whole:
+        yield Box((first_whole, *(0 for _ in shape[1:])), (last_whole - first_whole, *shape[1:]))
+    yield from part_of_row(last_whole, last_whole * row, stop)
+
+
+@dataclass(frozen=True)
+class Slice:
+    """A local tensor that is cut from a full one along `dim`: the (start, size) `spans`, joined in order.
+
+    A fused QKV weight has three spans; most weights have one.
+    """
+
+    full_shape: Shape
+    dim: int
+    spans: tuple[tuple[int, int], ...]
+
+    @property
+    def local_shape(self) -> Shape:
+        return _replace(self.full_shape, self.dim, sum(size for _, size in self.spans))
+
+    def locate(self, local: Box) -> Iterator[tuple[Box, Box]]:
+        """Split a box of the local tensor into (part of it, where that part lies in the full tensor) pairs."""
+        shape, at = self.local_shape, 0
+        for start, size in self.spans:
+            span = Box(_replace((0,) * len(shape), self.dim, at), _replace(shape, self.dim, size))
+            if part := local.intersect(span):
+                moved = _replace(part.offsets, self.dim, part.offsets[self.dim] - at + start)
+                yield part, Box(moved, part.sizes)
+            at += size
+
+
+class Span(NamedTuple):
+    """The part of one local tensor that lies in one rank's shard."""
+
+    start: int  # In the flattened local tensor.
+    stop: int
+    at: int  # Where it begins in the rank's shard.
+
+    @property
+    def numel(self) -> int:
+        return self.stop - self.start
+
+    @property
+    def in_shard(self) -> slice:
+        return slice(self.at, self.at + self.numel)
+
+
+class FlatLayout:
+    """Tensors laid end to end in one flat buffer, which is cut into `num_shards` equal shards.
+
+    A tensor may straddle shards or miss one altogether. In return one collective moves the whole buffer, and the
+    tensors are views of it with no copy in or out.
+    """
+
+    def __init__(self, shapes: Sequence[Sequence[int]], num_shards: int) -> None:
+        self.shapes = [tuple(shape) for shape in shapes]
+        self.numels = [prod(shape) for shape in self.shapes]
+        self.num_shards = num_shards
+        *self.offsets, end = accumulate((_round_up(numel, ALIGNMENT) for numel in self.numels), initial=0)
+        self.numel = _round_up(end, ALIGNMENT * num_shards)
+        self.shard_numel = self.numel // num_shards
+
+    def in_flat(self, index: int) -> slice:
+        return slice(self.offsets[index], self.offsets[index] + self.numels[index])
+
+    def shard_in_flat(self, rank: int) -> slice:
+        return slice(rank * self.shard_numel, (rank + 1) * self.shard_numel)
+
+    def span(self, index: int, rank: int) -> Span:
+        """What `rank` holds of tensor `index`; empty if nothing."""
+        offset, shard_start = self.offsets[index], rank * self.shard_numel
+        start = max(shard_start - offset, 0)
+        stop = min(shard_start + self.shard_numel - offset, self.numels[index])
+        return Span(start, stop, offset + start - shard_start) if start < stop else Span(0, 0, 0)
+
+    def holders(self, index: int) -> range:
+        """The ranks that hold a part of tensor `index`."""
+        if not self.numels[index]:
+            return range(0)
+        flat = self.in_flat(index)
+        return range(flat.start // self.shard_numel, (flat.stop - 1) // self.shard_numel + 1)
+
+    def padding(self) -> list[slice]:
+        """The ranges of the flat buffer that belong to no tensor."""
+        ends = [offset + numel for offset, numel in zip(self.offsets, self.numels, strict=True)]
+        starts = [*self.offsets[1:], self.numel]
+        return [slice(end, start) for end, start in zip(ends, starts, strict=True) if end < start]
+
+
+def _round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple
+
+
+def _replace(shape: Shape, dim: int, value: int) -> Shape:
+    return (*shape[:dim], value, *shape[dim + 1 :])

@@ -1,0 +1,121 @@
+"""Real ranks for tests: processes forked from a server that has already imported torch, reused between tests.
+
+DSBACKEND_TEST_DEVICE picks the device ("cpu" or "cuda"). On CUDA one rank uses NCCL, and several share the card
+over gloo.
+"""
+
+import multiprocessing
+import os
+import pickle
+import socket
+import time
+import traceback
+from datetime import timedelta
+from multiprocessing.connection import wait
+
+DEVICE = os.environ.get("DSBACKEND_TEST_DEVICE", "cpu")
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["tests.support.preload"])
+_pools = {}
+
+
+class RankError(AssertionError):
+    """A rank raised, died or passed its deadline."""
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _serve(pipe, rank, world, port, timeout):
+    import torch
+    import torch.distributed as dist
+
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world), LOCAL_WORLD_SIZE=str(world))
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo", DS_ACCELERATOR=DEVICE)
+    torch.set_num_threads(1)
+    if timeout is not None:
+        backend = "nccl" if DEVICE == "cuda" and world == 1 else "gloo"
+        dist.init_process_group(backend, timeout=timedelta(seconds=timeout))
+    while True:
+        try:
+            message = pipe.recv_bytes()
+        except EOFError:
+            return
+        try:
+            work, args, kwargs = pickle.loads(message)
+            pipe.send_bytes(pickle.dumps((True, work(*args, **kwargs))))
+        except BaseException:
+            pipe.send_bytes(pickle.dumps((False, traceback.format_exc())))
+
+
+class Ranks:
+    """`world` new processes. They join a process group unless `timeout` is None."""
+
+    def __init__(self, world, timeout=60):
+        port = free_port()
+        self.pipes, self.processes = [], []
+        for rank in range(world):
+            ours, theirs = _context.Pipe()
+            process = _context.Process(target=_serve, args=(theirs, rank, world, port, timeout))
+            process.start()
+            theirs.close()
+            self.pipes.append(ours)
+            self.processes.append(process)
+
+    def outcomes(self, work, *args, deadline=120, **kwargs):
+        """Call a module-level function on every rank. Yields (rank, succeeded, value or traceback) as they end."""
+        for pipe in self.pipes:
+            pipe.send_bytes(pickle.dumps((work, args, kwargs)))
+        busy, end = {pipe: rank for rank, pipe in enumerate(self.pipes)}, time.monotonic() + deadline
+        while busy:
+            ready = wait(list(busy), max(end - time.monotonic(), 0))
+            if not ready:
+                raise RankError(f"ranks {sorted(busy.values())} are still running after {deadline} s")
+            for pipe in ready:
+                try:
+                    outcome = pickle.loads(pipe.recv_bytes())
+                except (EOFError, ConnectionError):
+                    outcome = (False, "the process died")
+                yield busy.pop(pipe), *outcome
+
+    def run(self, work, *args, **kwargs):
+        """Every rank's return value, or a RankError with the first failure."""
+        values = {}
+        for rank, succeeded, value in self.outcomes(work, *args, **kwargs):
+            if not succeeded:
+                raise RankError(f"rank {rank} failed:\n{value}")
+            values[rank] = value
+        return [values[rank] for rank in sorted(values)]
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+        for process, pipe in zip(self.processes, self.pipes, strict=True):
+            process.join()
+            pipe.close()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exc_info):
+        self.close()
+
+
+def run_on_ranks(work, *args, world=2, **kwargs):
+    """Run on ranks that tests share. A test that kills ranks or changes global state makes its own `Ranks`."""
+    if world not in _pools:
+        _pools[world] = Ranks(world)
+    try:
+        return _pools[world].run(work, *args, **kwargs)
+    except BaseException:
+        _pools.pop(world).close()  # The others may be stuck in a collective.
+        raise
+
+
+def close_shared_ranks():
+    while _pools:
+        _pools.popitem()[1].close()
