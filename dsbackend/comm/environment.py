@@ -1,0 +1,157 @@
+"""Works out this process's place in the job from whatever started it, and states it in torchrun's variables."""
+
+import os
+import re
+import socket
+from importlib.util import find_spec
+from typing import NamedTuple
+
+from dsbackend.errors import ConfigError
+
+LOOPBACK = "127.0.0.1"
+
+
+class _Starter(NamedTuple):
+    """The variables in which a program that starts ranks tells each one its place."""
+
+    name: str
+    rank: str
+    world_size: str
+    local_rank: str
+    local_world_size: str | None = None
+
+    def is_present(self) -> bool:
+        return all(os.environ.get(variable) for variable in (self.rank, self.world_size, self.local_rank))
+
+
+def _named_by_prefix(name: str, prefix: str) -> _Starter:
+    return _Starter(name, f"{prefix}_RANK", f"{prefix}_SIZE", f"{prefix}_LOCAL_RANK", f"{prefix}_LOCAL_SIZE")
+
+
+_MPI = (
+    _named_by_prefix("Open MPI", "OMPI_COMM_WORLD"),
+    _named_by_prefix("MVAPICH", "MV2_COMM_WORLD"),
+    _Starter("MPICH or Intel MPI", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+)
+# Not SLURM_NTASKS: a batch script has that too, and a plain `python` inside one is a single rank.
+_SLURM = _Starter("SLURM", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID")
+
+
+def discover(port: int, auto_mpi_discovery: bool = True) -> None:
+    """Fill in RANK, LOCAL_RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT in `os.environ`.
+
+    Values that are already there win. The rest come from MPI (unless `auto_mpi_discovery` is false) or from `srun`.
+    With neither, this process is the whole job. On an error the environment is left as it was.
+    """
+    starter = _find_starter(auto_mpi_discovery)
+    found = _read_place(starter)
+    alone = found["WORLD_SIZE"] == 1
+    address = os.environ.get("MASTER_ADDR") or (LOOPBACK if alone else _first_rank_address(starter, found))
+
+    if (chosen_port := _integer("MASTER_PORT")) is None:
+        chosen_port = _this_or_free_port(port) if alone else port
+    if not (0 if alone else 1) <= chosen_port <= 65535:
+        raise ConfigError(f"The master port is {chosen_port}. Set MASTER_PORT to a number from 1 to 65535.")
+
+    os.environ.update({name: str(value) for name, value in found.items()})
+    os.environ.update(MASTER_ADDR=address, MASTER_PORT=str(chosen_port))
+
+
+def _find_starter(auto_mpi_discovery: bool) -> _Starter | None:
+    # MPI comes first: inside an allocation mpirun starts its daemons with srun, so SLURM's variables describe those.
+    mpi = next((starter for starter in _MPI if starter.is_present()), None)
+    if mpi:
+        return mpi if auto_mpi_discovery else None
+    is_interactive_shell = "SLURM_PTY_PORT" in os.environ
+    return _SLURM if _SLURM.is_present() and not is_interactive_shell else None
+
+
+def _read_place(starter: _Starter | None) -> dict[str, int]:
+    rank, world_size, local_rank = _integer("RANK"), _integer("WORLD_SIZE"), _integer("LOCAL_RANK")
+    if local_rank == -1:  # Hugging Face's way to say "not launched".
+        local_rank = None
+    local_world_size = _integer("LOCAL_WORLD_SIZE")
+
+    if starter and None in (rank, world_size, local_rank):
+        started = _integer(starter.world_size)
+        if world_size not in (None, started) and rank is None:
+            raise ConfigError(
+                f"WORLD_SIZE is {world_size}, but {starter.name} started {started} ranks ({starter.world_size}). "
+                "Unset WORLD_SIZE, or start as many ranks as it says."
+            )
+        rank = _integer(starter.rank) if rank is None else rank
+        world_size = started if world_size is None else world_size
+        local_rank = _integer(starter.local_rank) if local_rank is None else local_rank
+        if local_world_size is None and starter.local_world_size:
+            local_world_size = _integer(starter.local_world_size)
+
+    if world_size is None and not rank:
+        _refuse_unread_mpi_job()
+        world_size = 1
+    if world_size == 1:
+        rank, local_rank, local_world_size = rank or 0, local_rank or 0, 1
+
+    if rank is None or world_size is None or local_rank is None:
+        values = {"RANK": rank, "WORLD_SIZE": world_size, "LOCAL_RANK": local_rank}
+        seen = ", ".join(f"{name} is {'not set' if value is None else value}" for name, value in values.items())
+        raise ConfigError(
+            f"This process's place in the job is incomplete: {seen}. Set all three, or unset them and start the job "
+            "with `dsbackend run`, torchrun, srun or mpirun."
+        )
+    if not 0 <= rank < world_size or local_rank < 0:
+        raise ConfigError(
+            f"RANK is {rank}, LOCAL_RANK is {local_rank} and WORLD_SIZE is {world_size}. "
+            "Ranks count from 0, and RANK must be below WORLD_SIZE."
+        )
+    place = {"RANK": rank, "WORLD_SIZE": world_size, "LOCAL_RANK": local_rank}
+    return place if local_world_size is None else {**place, "LOCAL_WORLD_SIZE": local_world_size}
+
+
+def _refuse_unread_mpi_job() -> None:
+    """Each of an MPI job's processes would otherwise train alone, with no sign that anything is wrong."""
+    for starter in _MPI:
+        if (size := _integer(starter.world_size) or 1) > 1:
+            cause = "auto_mpi_discovery is off" if starter.is_present() else f"{starter.local_rank} is not set"
+            raise ConfigError(
+                f"{starter.world_size} says that this is one of {size} MPI ranks, but {cause}. "
+                "Set RANK, LOCAL_RANK and WORLD_SIZE in each process."
+            )
+
+
+def _first_rank_address(starter: _Starter | None, place: dict[str, int]) -> str:
+    if place.get("LOCAL_WORLD_SIZE") == place["WORLD_SIZE"]:
+        return LOOPBACK
+    if starter is _SLURM and (nodes := os.environ.get("SLURM_STEP_NODELIST")):
+        return LOOPBACK if _integer("SLURM_STEP_NUM_NODES") == 1 else _first_slurm_host(nodes)
+    if starter in _MPI and find_spec("mpi4py"):
+        from mpi4py import MPI
+
+        return MPI.COMM_WORLD.bcast(socket.gethostname(), root=0)
+    hint = " (with Open MPI: mpirun -x MASTER_ADDR=...), or install mpi4py" if starter in _MPI else ""
+    raise ConfigError(
+        f"The job has {place['WORLD_SIZE']} ranks, but MASTER_ADDR is not set. "
+        f"Set it to the address of rank 0's machine in every process{hint}."
+    )
+
+
+def _first_slurm_host(node_list: str) -> str:
+    """`gpu[07-09,12],cpu1` gives `gpu07`."""
+    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", node_list).split(",")[0]
+
+
+def _this_or_free_port(port: int) -> int:
+    with socket.socket() as probe:
+        try:
+            probe.bind(("", port))
+        except (OSError, OverflowError):
+            probe.bind(("", 0))
+        return probe.getsockname()[1]
+
+
+def _integer(variable: str) -> int | None:
+    if not (text := os.environ.get(variable, "").strip()):
+        return None
+    try:
+        return int(text)
+    except ValueError:
+        raise ConfigError(f"The environment variable {variable} is {text!r}. It must be a whole number.") from None
