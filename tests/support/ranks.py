@@ -53,9 +53,9 @@ def _serve(pipe, rank, world, port, timeout):
 
 
 class Ranks:
-    """`world` new processes. They join a process group unless `timeout` is None."""
+    """`world` new processes. They join a process group unless `timeout` is None, then each calls `setup`."""
 
-    def __init__(self, world, timeout=60):
+    def __init__(self, world, timeout=60, setup=None):
         port = free_port()
         self.pipes, self.processes = [], []
         for rank in range(world):
@@ -65,6 +65,12 @@ class Ranks:
             theirs.close()
             self.pipes.append(ours)
             self.processes.append(process)
+        if setup:
+            try:
+                self.run(setup)
+            except BaseException:
+                self.close()
+                raise
 
     def outcomes(self, work, *args, deadline=120, **kwargs):
         """Call a module-level function on every rank. Yields (rank, succeeded, value or traceback) as they end."""
@@ -105,15 +111,32 @@ class Ranks:
         self.close()
 
 
+def run_on_pool(world, setup, work, args, kwargs):
+    """Run on the shared ranks that have this size and this `setup`, starting them if need be."""
+    key = (world, setup)
+    if key not in _pools:
+        _pools[key] = Ranks(world, setup=setup)
+    try:
+        return _pools[key].run(work, *args, **kwargs)
+    except BaseException:
+        _pools.pop(key).close()  # The others may be stuck in a collective.
+        raise
+
+
 def run_on_ranks(work, *args, world=2, **kwargs):
     """Run on ranks that tests share. A test that kills ranks or changes global state makes its own `Ranks`."""
-    if world not in _pools:
-        _pools[world] = Ranks(world)
-    try:
-        return _pools[world].run(work, *args, **kwargs)
-    except BaseException:
-        _pools.pop(world).close()  # The others may be stuck in a collective.
-        raise
+    return run_on_pool(world, None, work, args, kwargs)
+
+
+def use_swap():
+    import dsbackend.swap
+
+    dsbackend.swap.install()
+
+
+def run_on_swapped_ranks(work, *args, world=2, **kwargs):
+    """Like `run_on_ranks`, where `import deepspeed` gives dsbackend. Import it inside `work`, not at the top."""
+    return run_on_pool(world, use_swap, work, args, kwargs)
 
 
 def close_shared_ranks():
