@@ -1,0 +1,35 @@
+"""The `dsbackend` section: our own options. DeepSpeed ignores it, so one file serves both."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import field_validator
+
+from dsbackend.config.section import Section, honoured
+from dsbackend.config.values import AnyCase, Bytes, as_bool
+
+
+class Backend(Section):
+    strict = True
+
+    async_checkpoint: bool = honoured(False, "Let training go on while a checkpoint is written.")
+    pipeline_schedule: Annotated[Literal["gpipe", "1f1b", "interleaved", "zero_bubble"], AnyCase] = honoured(
+        "1f1b", "The order in which a pipeline runs its micro-batches."
+    )
+    fused_kernels: bool | list[str] = honoured(
+        False, "Swap the model's layers for fused kernels: true for all, or a list of their names."
+    )
+    offload: Annotated[Literal["auto"], AnyCase] | None = honoured(
+        None, '"auto" offloads only what does not fit on the device.', auto_is_value=True
+    )
+    offload_budget: Bytes | None = honoured(
+        None, 'The device memory that automatic offload may fill, in bytes or as a size such as "40GiB".'
+    )
+
+    @field_validator("fused_kernels", mode="before")
+    @classmethod
+    def _switch_or_names(cls, value: Any) -> Any:
+        if isinstance(value, list | tuple) and all(isinstance(name, str) for name in value):
+            return value
+        if as_bool(value) is None:
+            raise ValueError("It should be true, false or a list of kernel names")
+        return value

@@ -1,0 +1,23 @@
+"""The `checkpoint` section."""
+
+from typing import Annotated, Any, Literal
+
+from dsbackend.config.section import Section, honoured, tuning
+from dsbackend.config.values import AnyCase
+
+_PARALLEL = "Every rank always writes its own shard."
+
+
+class ParallelWrite(Section):
+    pipeline_stage: bool = tuning(False, _PARALLEL)
+
+
+class Checkpoint(Section):
+    tag_validation: Annotated[Literal["ignore", "warn", "fail"], AnyCase] = honoured(
+        "warn", "What to do when ranks save under different tags."
+    )
+    use_node_local_storage: bool = honoured(False, "Nodes share no file system, so each keeps its own files.")
+    load_universal: bool = honoured(False, "Load a checkpoint in DeepSpeed's universal format.")
+    parallel_write: ParallelWrite = tuning(ParallelWrite(), _PARALLEL)
+    checkpoint_serialization: bool = tuning(True, "Tensors are always written as safetensors.")
+    writer: dict[str, Any] | None = tuning(None, "There is one writer; see `dsbackend.async_checkpoint`.")

@@ -1,0 +1,58 @@
+"""What each written key will do, given its status and the rest of the config."""
+
+from enum import Enum
+from typing import Any, NamedTuple
+
+from dsbackend.config.keys import Setting
+from dsbackend.config.section import Section, Status, keys_of
+
+
+class Effect(Enum):
+    HONOURED = "honoured"
+    AUTO = "auto"
+    OFF = "off"
+    NONE = "no effect"
+    IGNORED = "ignored"
+    REFUSED = "refused"
+
+
+class KeyEffect(NamedTuple):
+    key: str  # Dotted, in the user's spelling.
+    value: Any
+    effect: Effect
+    detail: str
+
+
+def effect_of(setting: Setting, config: Section, stage: int) -> KeyEffect:
+    return KeyEffect(setting.key, setting.value, *_judge(setting, config, stage))
+
+
+def _judge(setting: Setting, config: Section, stage: int) -> tuple[Effect, str]:
+    if setting.is_auto:
+        return Effect.AUTO, "Left to the client."
+    if not setting.path:
+        return Effect.IGNORED, "See the warning."
+
+    value: Any = config
+    needs_stage3 = False
+    for depth, name in enumerate(setting.path):
+        if value is None:
+            return Effect.NONE, f"{setting.path[0]} has no type."
+        if not value.is_on:
+            return Effect.OFF, f"{'.'.join(setting.path[:depth])} is switched off."
+        key = keys_of(type(value))[name]
+        value = getattr(value, name)
+        needs_stage3 |= key.stage3_only
+        if key.status is Status.REFUSED:
+            is_on = value.is_on if isinstance(value, Section) else bool(value)
+            return (Effect.REFUSED, key.description) if is_on else (Effect.OFF, "Switched off.")
+        if key.free_form:
+            break
+
+    if key.status is Status.TUNING:
+        return Effect.NONE, key.description
+    if needs_stage3 and stage != 3:
+        return Effect.NONE, "Applies only at ZeRO stage 3."
+    if setting.value is None and not key.free_form:
+        return Effect.OFF, "Not set, so the default applies."
+    return Effect.HONOURED, key.description

@@ -1,0 +1,84 @@
+"""`load_config`: from what a user passes to a valid `Config`, or to one error that lists what is wrong."""
+
+import os
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from dsbackend.config import rules
+from dsbackend.config.effects import Effect, KeyEffect, effect_of
+from dsbackend.config.keys import KeyMatcher
+from dsbackend.config.messages import fault, listing
+from dsbackend.config.root import Config, Origin
+from dsbackend.config.source import read_source
+from dsbackend.errors import ConfigError, UnsupportedError
+
+_ADVICE_BY_PREFIX = {
+    "bool_": "It should be true or false",
+    "int_": "It should be a whole number",
+    "float_": "It should be a number",
+    "string_": "It should be text in quotes",
+    "list_": "It should be a list",
+    "dict_": "It should be a section in braces",
+}
+
+
+def load_config(config: dict[str, Any] | str | os.PathLike[str] | Config) -> Config:
+    """Read a DeepSpeed config from a dict, a file or base64 text. A dict is not changed.
+
+    Raises `ConfigError` if it is invalid, and `UnsupportedError` if it switches on a feature that dsbackend lacks.
+    Batch sizes depend on the number of ranks, so they are checked later, by `Config.batch_sizes`.
+    """
+    if isinstance(config, Config):
+        return config
+    raw, source = read_source(config)
+    matcher = KeyMatcher(Config, raw, source)
+    loaded = _validate(matcher, source)
+
+    effects = [effect_of(setting, loaded, loaded.zero_optimization.stage) for setting in matcher.settings]
+    refusals = [_refusal(entry) for entry in effects if entry.effect is Effect.REFUSED]
+    if refusals:
+        raise UnsupportedError(listing(source, refusals))
+
+    warnings: list[str] = []
+    loaded._origin = Origin(raw, source, warnings, effects)
+    if faults := list(rules.contradictions(loaded)):
+        raise ConfigError(listing(source, faults))
+    warnings.extend(f"{source}: {warning}" for warning in [*matcher.warnings, *rules.doubts(loaded)])
+    return loaded
+
+
+def _validate(matcher: KeyMatcher, source: str) -> Config:
+    try:
+        config = Config.model_validate(matcher.values)
+    except ValidationError as error:
+        by_key: dict[str, str] = {}  # A list or a union fails more than once.
+        for details in error.errors():
+            setting = matcher.setting_at(details["loc"])
+            by_key.setdefault(setting.key, fault(setting.key, setting.value, _advice(details)))
+        raise ConfigError(listing(source, [*matcher.faults, *by_key.values()])) from None
+    if matcher.faults:
+        raise ConfigError(listing(source, matcher.faults))
+    return config
+
+
+def _advice(details: ErrorDetails) -> str:
+    advice = details["msg"].removeprefix("Value error, ").replace("Input should", "It should").replace("'", '"')
+    for prefix, plain_words in _ADVICE_BY_PREFIX.items():
+        if details["type"].startswith(prefix):
+            advice = plain_words
+    if isinstance(details["loc"][-1], int):
+        advice = advice.replace("It should", "Each item should")
+    given = details["input"]
+    if isinstance(given, str) and given.rstrip().endswith(","):
+        return (
+            f"{advice}. JSON spells true, false and null in lower case and puts text in quotes; "
+            "any other bare word runs to the end of its line, comma included."
+        )
+    return f"{advice}."
+
+
+def _refusal(entry: KeyEffect) -> str:
+    feature = entry.detail.replace("`", "")
+    return fault(entry.key, entry.value, f"dsbackend lacks this feature: {feature} Remove the key or switch it off.")

@@ -1,0 +1,187 @@
+"""The top level of a config."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import PrivateAttr, field_validator
+
+from dsbackend.config.absent import Compile, Feature, FeatureByPresence, FeatureWithParts
+from dsbackend.config.activation_checkpointing import ActivationCheckpointing
+from dsbackend.config.backend import Backend
+from dsbackend.config.batch import BatchSizes, solve_batch_sizes
+from dsbackend.config.checkpoint import Checkpoint
+from dsbackend.config.effects import Effect, KeyEffect
+from dsbackend.config.messages import fault, listing
+from dsbackend.config.monitors import FileMonitor, Wandb
+from dsbackend.config.offload import Aio
+from dsbackend.config.optimizer import Optimizer, Scheduler
+from dsbackend.config.pipeline import Pipeline
+from dsbackend.config.precision import Bf16, DataTypes, Fp16, TorchAutocast
+from dsbackend.config.profiling import CommsLogger, FlopsProfiler, Timers
+from dsbackend.config.section import Section, honoured, refused, tuning
+from dsbackend.config.tensor_parallel import TensorParallel
+from dsbackend.config.values import Amount, AnyCase, Count, Dtype, Interval, Positive
+from dsbackend.config.zero import ZeroOptimization
+from dsbackend.errors import ConfigError
+
+_DIVISION = "Gradients are always divided at a point where they cannot overflow."
+_TRANSPORT = "The transport picks the collective."
+_REMOVED = "which DeepSpeed has removed too"
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a config came from, and what reading it found."""
+
+    raw: dict[str, Any] = field(default_factory=dict)
+    source: str = "default config"
+    warnings: list[str] = field(default_factory=list)
+    effects: list[KeyEffect] = field(default_factory=list)
+
+
+class Config(Section):
+    """A valid config. Get one from `load_config`."""
+
+    hints: ClassVar = {
+        "max_grad_norm": "The key for that is gradient_clipping.",
+        "monitor_config": "tensorboard, csv_monitor and wandb belong at the top level.",
+    }
+
+    train_batch_size: Positive | None = honoured(None, "Samples per update, over all ranks.")
+    train_micro_batch_size_per_gpu: Positive | None = honoured(None, "Samples per forward pass on one rank.")
+    gradient_accumulation_steps: Positive | None = honoured(None, "Micro-batches per update.")
+    gradient_clipping: float = honoured(1.0, "The limit on the gradients' global L2 norm; 0 turns clipping off.")
+    gradient_allreduce_op: Annotated[Literal["mean", "sum"], AnyCase] = honoured(
+        "mean", "How the ranks' gradients are combined."
+    )
+    managed_gradient_accumulation: bool = honoured(True, "If false, every `step()` updates the weights.")
+    dataloader_drop_last: bool = honoured(False, "The engine's data loader drops a last, short batch.")
+    communication_data_type: Dtype | None = honoured(None, "The dtype of gradient reductions; the model's if absent.")
+    sequence_parallel_size: Positive = honoured(1, "Ranks that share each sequence.")
+    data_parallel_size: Positive | None = honoured(None, "Ranks that take different samples; derived if absent.")
+    steps_per_print: Interval = honoured(None, "Log progress every this many updates.")
+    wall_clock_breakdown: bool = honoured(False, "Log the time of forward, backward and step.")
+    memory_breakdown: bool = honoured(False, "Log the memory in use.")
+    dump_state: bool = honoured(False, "Log the whole config at start-up.")
+    log_level: Annotated[Literal["debug", "info", "warning", "error", "critical"], AnyCase] | None = honoured(
+        None, "The level of the library's logger."
+    )
+    disable_python_gc: bool = honoured(False, "Turn Python's automatic garbage collection off while training.")
+    deterministic_mode: bool = honoured(False, "Use only torch's deterministic algorithms.")
+
+    prescale_gradients: bool = tuning(False, _DIVISION)
+    gradient_predivide_factor: Amount = tuning(1.0, _DIVISION)
+    seq_parallel_communication_data_type: Dtype = tuning(
+        "float32", "`communication_data_type` alone decides the dtype of reductions."
+    )
+    zero_allow_untested_optimizer: bool = tuning(False, "An optimizer gives the right result or is refused.")
+    zero_force_ds_cpu_optimizer: bool = tuning(True, "Offload works with the optimizer that it is given.")
+    disable_allgather: bool = tuning(False, _TRANSPORT)
+    allgather_size: Count = tuning(500_000_000, "A unit is gathered in one collective.")
+    vocabulary_size: Count | None = tuning(None, "DeepSpeed reads it only to warn about alignment.")
+    use_data_before_expert_parallelism: bool = tuning(False, "There is one order of ranks.")
+
+    optimizer: Optimizer | None = honoured(None, "The optimizer to build, unless `initialize` is given one.")
+    scheduler: Scheduler | None = honoured(None, "The learning-rate schedule, unless `initialize` is given one.")
+    fp16: Fp16 = honoured(Fp16(), "Mixed precision in float16.")
+    bf16: Bf16 = honoured(Bf16(), "Mixed precision in bfloat16.", aliases=("bfloat16",))
+    torch_autocast: TorchAutocast = honoured(TorchAutocast(), "Mixed precision by `torch.autocast`.")
+    data_types: DataTypes = honoured(DataTypes(), "The dtypes of gradients and buffers.")
+    zero_optimization: ZeroOptimization = honoured(ZeroOptimization(), "Sharding and offload.")
+    activation_checkpointing: ActivationCheckpointing = honoured(
+        ActivationCheckpointing(), "Options of `checkpointing.checkpoint`; the section checkpoints nothing by itself."
+    )
+    checkpoint: Checkpoint = honoured(Checkpoint(), "Saving and loading.")
+    pipeline: Pipeline = honoured(Pipeline(), "Options for a model that is a `PipelineModule`.")
+    tensor_parallel: TensorParallel = honoured(TensorParallel(), "Automatic tensor parallelism.")
+    tensorboard: FileMonitor = honoured(FileMonitor(), "Record the run for TensorBoard.")
+    csv_monitor: FileMonitor = honoured(FileMonitor(), "Record the run in CSV files.")
+    wandb: Wandb = honoured(Wandb(), "Record the run in Weights & Biases.")
+    comms_logger: CommsLogger = honoured(CommsLogger(), "Measure collectives.")
+    flops_profiler: FlopsProfiler = honoured(FlopsProfiler(), "Count floating-point operations.")
+    dsbackend: Backend = honoured(Backend(), "Options that only dsbackend has. DeepSpeed ignores the section.")
+
+    aio: Aio = tuning(Aio(), "Options of DeepSpeed's disk library.")
+    timers: Timers = tuning(Timers(), "Options of DeepSpeed's timers.")
+    compile: Compile = tuning(Compile(), "Options of DeepCompile.")
+
+    expert_parallel: Feature = refused(Feature(), "AutoEP, the automatic expert parallelism of transformers models.")
+    comet: Feature = refused(Feature(), "The Comet monitor; there are `tensorboard`, `csv_monitor` and `wandb`.")
+    hybrid_engine: Feature = refused(Feature(), "The hybrid engine; `generate` works on the ordinary one.")
+    autotuning: Feature = refused(Feature(), "Autotuning; `dsbackend plan` tells what fits in memory.")
+    data_efficiency: Feature = refused(Feature(), "Curriculum learning, random-LTD and dynamic batches.")
+    quantization: FeatureWithParts = refused(FeatureWithParts(), "FP8 and INT8 matrix products.")
+    weight_quantization: FeatureByPresence = refused(FeatureByPresence(), "Weight quantization for inference.")
+    datastates_ckpt: FeatureByPresence = refused(
+        FeatureByPresence(), "DataStates checkpointing; see `dsbackend.async_checkpoint`."
+    )
+    amp: Feature = refused(Feature(), f"Apex AMP, {_REMOVED}; use `bf16`, `fp16` or `torch_autocast`.")
+    compression_training: FeatureWithParts = refused(FeatureWithParts(), f"Compression training, {_REMOVED}.")
+    curriculum_learning: Feature = refused(Feature(), f"Curriculum learning, {_REMOVED}.")
+    eigenvalue: Feature = refused(Feature(), f"Eigenvalue estimation, {_REMOVED}.")
+    elasticity: Feature = refused(Feature(), f"Elastic batch sizes, {_REMOVED}.")
+    nebula: Feature = refused(Feature(), f"Nebula checkpointing, {_REMOVED}; see `dsbackend.async_checkpoint`.")
+    progressive_layer_drop: Feature = refused(Feature(), f"Progressive layer dropping, {_REMOVED}.")
+    quantize_training: Feature = refused(Feature(), f"Quantized training (MoQ), {_REMOVED}.")
+    sparse_attention: FeatureByPresence = refused(FeatureByPresence(), f"Sparse attention, {_REMOVED}.")
+    sparse_gradients: bool = refused(False, f"Sparse reduction of embedding gradients, {_REMOVED}.")
+    graph_harvesting: bool = refused(False, f"Graph harvesting, {_REMOVED}.")
+
+    _origin: Origin = PrivateAttr(default_factory=Origin)
+
+    @field_validator("gradient_clipping")
+    @classmethod
+    def _zero_is_off(cls, limit: float) -> float:
+        if math.isnan(limit):
+            raise ValueError("It should be a number, or 0 for no clipping")
+        return limit if 0 < limit < math.inf else 0.0
+
+    @field_validator("optimizer", "scheduler")
+    @classmethod
+    def _absent_without_type(cls, section: Optimizer | Scheduler | None) -> Optimizer | Scheduler | None:
+        return section if section and section.type else None
+
+    @property
+    def raw(self) -> dict[str, Any]:
+        """The dict as it was given."""
+        return self._origin.raw
+
+    @property
+    def source(self) -> str:
+        """The file's path, or what else messages call this config."""
+        return self._origin.source
+
+    @property
+    def warnings(self) -> list[str]:
+        """One line for each thing that was ignored and may be a mistake. The caller prints them."""
+        return list(self._origin.warnings)
+
+    @property
+    def effects(self) -> list[KeyEffect]:
+        """What each key that was written will do, in the order of the file."""
+        return list(self._origin.effects)
+
+    @property
+    def keys_without_effect(self) -> list[str]:
+        """Known keys that were given and change nothing, apart from those in sections that are switched off."""
+        return [entry.key for entry in self._origin.effects if entry.effect is Effect.NONE]
+
+    @property
+    def auto_keys(self) -> list[str]:
+        """Keys that still say "auto". Their attributes hold the defaults."""
+        return [entry.key for entry in self._origin.effects if entry.effect is Effect.AUTO]
+
+    @property
+    def model_dtype(self) -> Literal["float16", "bfloat16", "float32"]:
+        if self.fp16.enabled:
+            return "float16"
+        return "bfloat16" if self.bf16.enabled else "float32"
+
+    def batch_sizes(self, dp: int) -> BatchSizes:
+        """Solve the batch-size triangle for `dp` data-parallel ranks."""
+        return solve_batch_sizes(self, dp)
+
+    def error(self, key: str, value: Any, advice: str) -> ConfigError:
+        """Word an error about one key. `advice` is a sentence that says what would be right."""
+        return ConfigError(listing(self.source, [fault(key, value, advice)]))

@@ -1,0 +1,62 @@
+"""Checks that involve more than one key. A key that still says "auto" is never held against another."""
+
+from collections.abc import Iterator
+
+from dsbackend.config.effects import Effect
+from dsbackend.config.messages import fault
+from dsbackend.config.root import Config
+from dsbackend.config.values import unquote
+
+
+def contradictions(config: Config) -> Iterator[str]:
+    yield from _precision(config)
+    yield from _offload(config)
+
+
+def _precision(config: Config) -> Iterator[str]:
+    fp16, bf16 = config.fp16, config.bf16
+    if fp16.enabled and bf16.enabled:
+        yield fault("fp16.enabled", True, "So is bf16.enabled, and a model has one dtype. Set one of them to false.")
+
+    if fp16.enabled and fp16.loss_scale == 0:
+        for name in ("loss_scale_window", "min_loss_scale"):
+            if getattr(fp16, name) <= 0:
+                yield fault(f"fp16.{name}", getattr(fp16, name), "It should be above 0 for a dynamic loss scale.")
+
+    master_is_open = "bf16.bf16_master_weights_and_grads" in config.auto_keys
+    if bf16.enabled and bf16.bf16_optimizer_states and not (bf16.bf16_master_weights_and_grads or master_is_open):
+        yield fault("bf16.bf16_optimizer_states", True, "It needs bf16.bf16_master_weights_and_grads to be true too.")
+
+    dtype_is_open = {"fp16.enabled", "bf16.enabled", "bfloat16.enabled"} & set(config.auto_keys)
+    param_dtype = config.data_types.param_dtype
+    if param_dtype not in (None, config.model_dtype) and not dtype_is_open:
+        advice = (
+            f"But the fp16 and bf16 sections make the model {config.model_dtype}. Make them agree, or leave it out."
+        )
+        yield fault("data_types.param_dtype", param_dtype, advice)
+
+
+def _offload(config: Config) -> Iterator[str]:
+    zero = config.zero_optimization
+    for name, first_stage in (("offload_optimizer", 1), ("offload_param", 3)):
+        section, prefix = getattr(zero, name), f"zero_optimization.{name}"
+        has_path = section.nvme_path or f"{prefix}.nvme_path" in config.auto_keys
+        if zero.stage >= first_stage and section.device == "nvme" and not has_path:
+            yield fault(f"{prefix}.device", "nvme", f"Set {prefix}.nvme_path to a folder on that disk.")
+
+
+def doubts(config: Config) -> Iterator[str]:
+    """Yield a warning for each setting that DeepSpeed accepts, but that is unlikely to do what its author meant."""
+    for entry in config.effects:
+        if isinstance(entry.value, str) and entry.value.endswith(",") and entry.key != "steps_per_print":
+            if entry.effect is Effect.HONOURED:
+                yield fault(entry.key, entry.value, "The comma is part of it. If it should not be, quote the value.")
+        elif entry.key == "gradient_clipping" and entry.effect is Effect.HONOURED:
+            limit = unquote(entry.value)
+            if isinstance(limit, bool) or (isinstance(limit, int | float) and limit < 0):
+                meaning = f"a limit of {config.gradient_clipping}" if config.gradient_clipping else "no clipping"
+                yield fault(entry.key, entry.value, f"That is read as {meaning}. Write the limit, or 0 for none.")
+
+    for name in ("optimizer", "scheduler"):
+        if getattr(config, name) is None and any(key.startswith(f"{name}.") for key in config.keys_without_effect):
+            yield f"{name} is ignored, because {name}.type names none."
