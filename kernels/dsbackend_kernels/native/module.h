@@ -1,0 +1,50 @@
+// The extension module: every kernel, under its own name. They trust the checks in each family's __init__.py.
+#pragma once
+
+#include "native/binding.h"
+#include "optimizers/cpu.h"
+#include "reductions/cpu.h"
+
+// The instruction sets that this CPU can run, fastest first.
+inline PyObject* instruction_sets(PyObject*, PyObject*) {
+#if defined(__x86_64__)
+  // Every CPU with AVX2 and FMA has F16C too.
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  return PyUnicode_FromString(!avx2 ? "portable" : avx512 ? "avx512 avx2 portable" : "avx2 portable");
+#elif defined(__aarch64__)
+  return PyUnicode_FromString("neon portable");
+#else
+  return PyUnicode_FromString("portable");
+#endif
+}
+
+#define KERNEL(name) method<name>(#name)
+#define TEXT_OF(name) #name
+#define DEFINE_MODULE(name) DEFINE_EXPANDED_MODULE(name)
+#define DEFINE_EXPANDED_MODULE(name) PyMODINIT_FUNC PyInit_##name() { return create_module(TEXT_OF(name)); }
+
+inline PyObject* create_module(const char* name) {
+  static PyMethodDef methods[] = {
+      {"instruction_sets", instruction_sets, METH_NOARGS, nullptr},
+      KERNEL(adam_step),
+      KERNEL(lion_step),
+      KERNEL(adagrad_step),
+      KERNEL(sgd_step),
+      KERNEL(lamb_step),
+      KERNEL(sum_of_squares),
+      KERNEL(accumulate),
+      {},
+  };
+  static PyModuleDef definition = {PyModuleDef_HEAD_INIT, name, nullptr, -1, methods, nullptr, nullptr, nullptr, nullptr};
+  try {
+    find_torch();
+  } catch (const PythonError&) {
+    return nullptr;
+  }
+  find_threads();
+  return PyModule_Create(&definition);
+}
+
+DEFINE_MODULE(DSBACKEND_MODULE)
