@@ -1,0 +1,123 @@
+"""Rules: an optimizer's update as one kernel call, on any slice of its parameters, with the caller's state."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import dsbackend_kernels as kernels
+from dsbackend.errors import UsageError
+
+Group = dict[str, Any]
+State = Mapping[str, Tensor]
+
+
+class Rule(ABC):
+    """Reads the hyperparameters from the group on every call, because schedulers change them there."""
+
+    @abstractmethod
+    def state_names(self, group: Group) -> tuple[str, ...]:
+        """The state tensors, each of the parameter's size, that `apply` needs."""
+
+    def initial_value(self, name: str, group: Group) -> float:
+        """What fills a state tensor before the first step."""
+        return 0.0
+
+    def apply(
+        self,
+        group: Group,
+        step: int,
+        param: Tensor,
+        grad: Tensor,
+        state: State,
+        *,
+        grad_scale: Tensor | None = None,
+        out: Tensor | None = None,
+        seed: int = 0,
+    ) -> None:
+        """Update `param` and `state` in place. `step` counts from 1; the options are the kernels'."""
+        if group.get("maximize"):
+            grad_scale = grad.new_full((), -1, dtype=torch.float32) if grad_scale is None else -grad_scale
+        lr, weight_decay = float(group["lr"]), float(group["weight_decay"])
+        self._call(
+            group, step, param, grad, state, lr=lr, weight_decay=weight_decay, grad_scale=grad_scale, out=out, seed=seed
+        )
+
+    @abstractmethod
+    def _call(self, group: Group, step: int, param: Tensor, grad: Tensor, state: State, **common: Any) -> None:
+        """Call the kernel. `common` holds the arguments that all of them take."""
+
+
+@dataclass(frozen=True)
+class AdamRule(Rule):
+    decoupled: bool | None = None
+    """Whether weight decay is AdamW's. None leaves it to each group, as torch does."""
+
+    def state_names(self, group: Group) -> tuple[str, ...]:
+        return ("exp_avg", "exp_avg_sq")
+
+    def _call(self, group: Group, step: int, param: Tensor, grad: Tensor, state: State, **common: Any) -> None:
+        kernels.adam_step(
+            param,
+            grad,
+            state["exp_avg"],
+            state["exp_avg_sq"],
+            beta1=float(group["betas"][0]),
+            beta2=float(group["betas"][1]),
+            eps=group["eps"],
+            step=step,
+            decoupled=group["decoupled_weight_decay"] if self.decoupled is None else self.decoupled,
+            bias_correction=bool(group.get("bias_correction", True)),
+            **common,
+        )
+
+
+@dataclass(frozen=True)
+class LionRule(Rule):
+    def state_names(self, group: Group) -> tuple[str, ...]:
+        return ("exp_avg",)
+
+    def _call(self, group: Group, step: int, param: Tensor, grad: Tensor, state: State, **common: Any) -> None:
+        beta1, beta2 = group["betas"]
+        kernels.lion_step(param, grad, state["exp_avg"], beta1=float(beta1), beta2=float(beta2), **common)
+
+
+@dataclass(frozen=True)
+class AdagradRule(Rule):
+    state_name: str = "sum"
+
+    def state_names(self, group: Group) -> tuple[str, ...]:
+        return (self.state_name,)
+
+    def initial_value(self, name: str, group: Group) -> float:
+        return group.get("initial_accumulator_value", 0.0)
+
+    def _call(self, group: Group, step: int, param: Tensor, grad: Tensor, state: State, **common: Any) -> None:
+        common["lr"] /= 1 + (step - 1) * group.get("lr_decay", 0.0)
+        kernels.adagrad_step(param, grad, state[self.state_name], eps=group["eps"], **common)
+
+
+@dataclass(frozen=True)
+class SgdRule(Rule):
+    def state_names(self, group: Group) -> tuple[str, ...]:
+        return ("momentum_buffer",) if group["momentum"] else ()
+
+    def _call(self, group: Group, step: int, param: Tensor, grad: Tensor, state: State, **common: Any) -> None:
+        if group["momentum"] and "momentum_buffer" not in state:
+            raise UsageError(
+                f"SGD's momentum is now {group['momentum']}, but it was 0 when the optimizer's state was allocated. "
+                "Build SGD with a momentum above 0 if a scheduler is going to change it."
+            )
+        kernels.sgd_step(
+            param,
+            grad,
+            state.get("momentum_buffer"),
+            momentum=float(group["momentum"]),
+            dampening=float(group["dampening"]),
+            nesterov=group["nesterov"],
+            step=step,
+            **common,
+        )

@@ -1,0 +1,69 @@
+"""What is known about an optimizer's update: whether a kernel can stand in for it, and whether it works on slices.
+
+Both answers are "no" unless the update is certain, because a wrong "yes" changes results silently.
+"""
+
+import inspect
+
+from torch import optim
+from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+from dsbackend.optim.kernel_rules import AdagradRule, AdamRule, Rule, SgdRule
+from dsbackend.optim.optimizers import ElementwiseOptimizer
+
+__all__ = ["Rule", "is_elementwise", "rule_for"]
+
+# AdamW is a subclass of Adam that sets an option of its groups.
+_TORCH_RULES: dict[type[Optimizer], Rule] = {optim.Adam: AdamRule(), optim.SGD: SgdRule(), optim.Adagrad: AdagradRule()}
+_ELEMENTWISE = (
+    ElementwiseOptimizer,
+    *_TORCH_RULES,
+    optim.Adadelta,
+    optim.Adamax,
+    optim.ASGD,
+    optim.NAdam,
+    optim.RAdam,
+    optim.RMSprop,
+    optim.Rprop,
+)
+_UPDATE_METHODS = ("step", "_init_group", "_update")
+_OPTIONS_WITHOUT_KERNEL = ("amsgrad", "differentiable")
+
+
+def rule_for(optimizer: Optimizer) -> Rule | None:
+    """The rule that does exactly what `optimizer.step()` would, if there is one."""
+    if any(group.get(option) for group in optimizer.param_groups for option in _OPTIONS_WITHOUT_KERNEL):
+        return None
+    if isinstance(optimizer, ElementwiseOptimizer):
+        return optimizer.rule if _steps_like(optimizer, ElementwiseOptimizer) else None
+    return next((rule for known, rule in _TORCH_RULES.items() if _steps_like(optimizer, known)), None)
+
+
+def is_elementwise(optimizer: Optimizer) -> bool:
+    """Whether stepping slices of the flattened parameters gives the same result as stepping whole tensors."""
+    return any(_steps_like(optimizer, known) for known in _ELEMENTWISE)
+
+
+def _steps_like(optimizer: Optimizer, known: type[Optimizer]) -> bool:
+    """Whether `optimizer` is a `known` whose step no subclass, patch or hook has changed."""
+    if not isinstance(optimizer, known) or _has_step_hooks(optimizer):
+        return False
+    # torch's schedulers wrap the instance's step only to notice that it was called.
+    if "step" in vars(optimizer) and not getattr(optimizer.step, "_wrapped_by_lr_sched", False):
+        return False
+    return all(
+        _definition(getattr(optimizer, name)) is _definition(getattr(known, name))
+        for name in _UPDATE_METHODS
+        if hasattr(known, name)
+    )
+
+
+def _definition(method: object) -> object:
+    # torch wraps each class's step for its profiler, so equal methods differ on the outside.
+    return inspect.unwrap(getattr(method, "__func__", method))  # type: ignore[arg-type]
+
+
+def _has_step_hooks(optimizer: Optimizer) -> bool:
+    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    return bool(own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks)
