@@ -18,12 +18,10 @@ def check_float(name: str, tensor: Tensor, device: torch.device | None = None) -
         raise ValueError(f"{name} is on {tensor.device}, but the other tensors are on {device}.")
 
 
-def check_flat(**tensors: Tensor | None) -> bool:
+def check_flat(**tensors: Tensor) -> bool:
     """Check that the tensors are contiguous floats of one size on one device. Returns whether one is float64."""
     device, numel, has_double = None, 0, False
     for name, tensor in tensors.items():
-        if tensor is None:
-            continue
         check_float(name, tensor, device)
         if device is None:
             device, numel = tensor.device, tensor.numel()

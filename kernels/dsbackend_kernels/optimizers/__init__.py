@@ -102,7 +102,8 @@ def sgd_step(
         momentum_buffer = None
     elif momentum_buffer is None:
         raise ValueError(f"momentum is {momentum}, so sgd_step needs a momentum_buffer.")
-    backend = _checked_backend(param, grad, out, grad_scale, momentum_buffer=momentum_buffer)
+    state = {} if momentum_buffer is None else {"momentum_buffer": momentum_buffer}
+    backend = _checked_backend(param, grad, out, grad_scale, **state)
     common = (param, grad, out, grad_scale, noise_key(seed, step))
     backend.sgd_step(*common, momentum_buffer, lr, momentum, dampening, weight_decay, bool(nesterov), bool(step == 1))
 
@@ -150,10 +151,12 @@ def _corrections(beta1: float, beta2: float, step: int) -> tuple[float, float]:
 
 
 def _checked_backend(
-    param: Tensor, grad: Tensor, out: Tensor | None, grad_scale: Tensor | None, **state: Tensor | None
+    param: Tensor, grad: Tensor, out: Tensor | None, grad_scale: Tensor | None, **state: Tensor
 ) -> ModuleType:
-    has_double = check_flat(param=param, grad=grad, out=out, **state)
-    if out is not None:
+    if out is None:
+        has_double = check_flat(param=param, grad=grad, **state)
+    else:
+        has_double = check_flat(param=param, grad=grad, out=out, **state)
         check_same_or_apart(out, "grad", grad)
     if grad_scale is not None:
         check_float("grad_scale", grad_scale, param.device)

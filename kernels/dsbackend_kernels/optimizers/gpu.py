@@ -1,0 +1,202 @@
+"""The optimizer updates in Triton. A non-finite `grad_scale` masks every store, so the host never reads it."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from dsbackend_kernels.launching import blocks, launch, load_float, program_index
+
+_BLOCK = 1024
+
+
+@triton.jit
+def _begin(grad_scale, size, BLOCK: tl.constexpr):
+    """This program's offsets, which of them to touch, and the gradient's scale."""
+    at = program_index() * BLOCK + tl.arange(0, BLOCK)
+    scale = 1.0
+    if grad_scale is not None:
+        scale = tl.load(grad_scale)
+        size = tl.where(tl.abs(scale) < float("inf"), size, 0)
+    return at, at < size, scale
+
+
+@triton.jit
+def _write_state(tensor, at, mask, values, key, SLOT: tl.constexpr):
+    """Returns the values as stored. noise.py defines the rounding."""
+    if tensor.dtype.element_ty != tl.float32:
+        noise = (at + key).to(tl.uint32)
+        noise = (noise ^ (noise >> 16)) * 0x21F0AAAD
+        noise = (noise ^ (noise >> 15)) * 0x735A2D97
+        noise = (noise ^ (noise >> 15)) >> (8 * SLOT)
+        if tensor.dtype.element_ty == tl.bfloat16:
+            bits = (values.to(tl.uint32, bitcast=True) + (noise & 0xFFFF)) >> 16 << 16
+            rounded = bits.to(tl.float32, bitcast=True)
+        else:
+            lift = tl.where(tl.abs(values) < 2.0**-14, tl.where(values < 0, -(2.0**-14), 2.0**-14), 0.0)
+            bits = ((values + lift).to(tl.uint32, bitcast=True) + (noise & 0x1FFF)) >> 13 << 13
+            rounded = bits.to(tl.float32, bitcast=True) - lift
+        values = tl.where(values == values, rounded, values)
+    tl.store(tensor + at, values, mask=mask)
+    return values
+
+
+@triton.jit
+def _write_param(param, out, at, mask, values, key):
+    stored = _write_state(param, at, mask, values, key, 0)
+    if out is not None:
+        tl.store(out + at, stored, mask=mask)
+
+
+@triton.jit
+def _blend(start, end, weight):
+    return tl.where(weight < 0.5, start + (end - start) * weight, end - (end - start) * (1 - weight))
+
+
+@triton.jit(do_not_specialize=["key"])
+def _adam_step_kernel(
+    param, grad, out, grad_scale, key, size, exp_avg, exp_avg_sq,
+    step_size, new1, old2, new2, eps, root_scale, shrink, l2, BLOCK: tl.constexpr,
+):  # fmt: skip
+    at, mask, scale = _begin(grad_scale, size, BLOCK)
+    weights = load_float(param + at, mask)
+    gradient = load_float(grad + at, mask) * scale + weights * l2
+    mean = _blend(load_float(exp_avg + at, mask), gradient, new1)
+    square = load_float(exp_avg_sq + at, mask) * old2 + gradient * new2 * gradient
+    _write_state(exp_avg, at, mask, mean, key, 1)
+    _write_state(exp_avg_sq, at, mask, square, key, 2)
+    change = tl.div_rn(mean * step_size, tl.sqrt_rn(square) * root_scale + eps)
+    _write_param(param, out, at, mask, weights * shrink - change, key)
+
+
+@triton.jit(do_not_specialize=["key"])
+def _lion_step_kernel(param, grad, out, grad_scale, key, size, exp_avg, lr, new1, new2, shrink, BLOCK: tl.constexpr):
+    at, mask, scale = _begin(grad_scale, size, BLOCK)
+    weights = load_float(param + at, mask)
+    gradient = load_float(grad + at, mask) * scale
+    mean = load_float(exp_avg + at, mask)
+    direction = _blend(mean, gradient, new1)
+    change = tl.where(direction > 0, lr, tl.where(direction < 0, -lr, 0.0))
+    _write_state(exp_avg, at, mask, _blend(mean, gradient, new2), key, 1)
+    _write_param(param, out, at, mask, weights * shrink - change, key)
+
+
+@triton.jit(do_not_specialize=["key"])
+def _adagrad_step_kernel(param, grad, out, grad_scale, key, size, square_sum, lr, eps, l2, BLOCK: tl.constexpr):
+    at, mask, scale = _begin(grad_scale, size, BLOCK)
+    weights = load_float(param + at, mask)
+    gradient = load_float(grad + at, mask) * scale + weights * l2
+    total = load_float(square_sum + at, mask) + gradient * gradient
+    _write_state(square_sum, at, mask, total, key, 1)
+    _write_param(param, out, at, mask, weights - tl.div_rn(gradient * lr, tl.sqrt_rn(total) + eps), key)
+
+
+@triton.jit(do_not_specialize=["key"])
+def _sgd_step_kernel(
+    param, grad, out, grad_scale, key, size, buffer, lr, momentum, undamped, l2,
+    NESTEROV: tl.constexpr, FIRST: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    at, mask, scale = _begin(grad_scale, size, BLOCK)
+    weights = load_float(param + at, mask)
+    direction = load_float(grad + at, mask) * scale + weights * l2
+    if buffer is not None:
+        velocity = direction if FIRST else load_float(buffer + at, mask) * momentum + direction * undamped
+        _write_state(buffer, at, mask, velocity, key, 1)
+        direction = direction + velocity * momentum if NESTEROV else velocity
+    _write_param(param, out, at, mask, weights - direction * lr, key)
+
+
+@triton.jit
+def _lamb_direction(weights, mean, square, inner_eps, outer_eps, weight_decay):
+    return tl.div_rn(mean, tl.sqrt_rn(square + inner_eps) + outer_eps) + weights * weight_decay
+
+
+@triton.jit(do_not_specialize=["key"])
+def _lamb_moments_kernel(
+    param, grad, grad_scale, key, size, exp_avg, exp_avg_sq, squares,
+    new1, old2, new2, inner_eps, outer_eps, weight_decay, BLOCK: tl.constexpr,
+):  # fmt: skip
+    at, mask, scale = _begin(grad_scale, size, BLOCK)
+    weights = load_float(param + at, mask)
+    gradient = load_float(grad + at, mask) * scale
+    mean = _blend(load_float(exp_avg + at, mask), gradient, new1)
+    square = load_float(exp_avg_sq + at, mask) * old2 + gradient * new2 * gradient
+    mean = _write_state(exp_avg, at, mask, mean, key, 1)
+    square = _write_state(exp_avg_sq, at, mask, square, key, 2)
+    direction = tl.where(mask, _lamb_direction(weights, mean, square, inner_eps, outer_eps, weight_decay), 0.0)
+    tl.store(squares + 2 * program_index(), tl.sum(weights * weights))
+    tl.store(squares + 2 * program_index() + 1, tl.sum(direction * direction))
+
+
+@triton.jit(do_not_specialize=["key"])
+def _lamb_step_kernel(
+    param, out, grad_scale, key, size, exp_avg, exp_avg_sq, squares, ratio,
+    step_size, inner_eps, outer_eps, weight_decay, min_ratio, max_ratio, BLOCK: tl.constexpr,
+):  # fmt: skip
+    at, mask, _ = _begin(grad_scale, size, BLOCK)
+    weight_squares, direction_squares = tl.load(squares), tl.load(squares + 1)
+    trust = tl.minimum(tl.maximum(tl.sqrt_rn(tl.div_rn(weight_squares, direction_squares)), min_ratio), max_ratio)
+    trust = tl.where((weight_squares != 0) & (direction_squares != 0), trust, 1.0)
+    tl.store(ratio, trust, mask=program_index() == 0)
+    weights = load_float(param + at, mask)
+    mean, square = load_float(exp_avg + at, mask), load_float(exp_avg_sq + at, mask)
+    direction = _lamb_direction(weights, mean, square, inner_eps, outer_eps, weight_decay)
+    _write_param(param, out, at, mask, weights - direction * (step_size * trust), key)
+
+
+def _grid(param: Tensor) -> tuple[int]:
+    return (blocks(param.numel(), _BLOCK),)
+
+
+def _floats(*numbers: float) -> list[float]:
+    """Triton compiles a kernel anew for an argument that arrives as an int."""
+    return [float(number) for number in numbers]
+
+
+def adam_step(
+    param: Tensor, grad: Tensor, out: Tensor | None, grad_scale: Tensor | None, key: int,
+    exp_avg: Tensor, exp_avg_sq: Tensor,
+    step_size: float, beta1: float, beta2: float, eps: float, root_scale: float, shrink: float, l2: float,
+) -> None:  # fmt: skip
+    tensors = (param, grad, out, grad_scale, key, param.numel(), exp_avg, exp_avg_sq)
+    numbers = _floats(step_size, 1 - beta1, beta2, 1 - beta2, eps, root_scale, shrink, l2)
+    launch(_adam_step_kernel, _grid(param), *tensors, *numbers, BLOCK=_BLOCK)
+
+
+def lion_step(
+    param: Tensor, grad: Tensor, out: Tensor | None, grad_scale: Tensor | None, key: int,
+    exp_avg: Tensor, lr: float, beta1: float, beta2: float, shrink: float,
+) -> None:  # fmt: skip
+    tensors = (param, grad, out, grad_scale, key, param.numel(), exp_avg)
+    launch(_lion_step_kernel, _grid(param), *tensors, *_floats(lr, 1 - beta1, 1 - beta2, shrink), BLOCK=_BLOCK)
+
+
+def adagrad_step(
+    param: Tensor, grad: Tensor, out: Tensor | None, grad_scale: Tensor | None, key: int,
+    square_sum: Tensor, lr: float, eps: float, l2: float,
+) -> None:  # fmt: skip
+    tensors = (param, grad, out, grad_scale, key, param.numel(), square_sum)
+    launch(_adagrad_step_kernel, _grid(param), *tensors, *_floats(lr, eps, l2), BLOCK=_BLOCK)
+
+
+def sgd_step(
+    param: Tensor, grad: Tensor, out: Tensor | None, grad_scale: Tensor | None, key: int,
+    buffer: Tensor | None, lr: float, momentum: float, dampening: float, l2: float, nesterov: bool, first: bool,
+) -> None:  # fmt: skip
+    tensors = (param, grad, out, grad_scale, key, param.numel(), buffer)
+    numbers = _floats(lr, momentum, 1 - dampening, l2)
+    launch(_sgd_step_kernel, _grid(param), *tensors, *numbers, NESTEROV=nesterov, FIRST=first, BLOCK=_BLOCK)
+
+
+def lamb_step(
+    param: Tensor, grad: Tensor, out: Tensor | None, grad_scale: Tensor | None, key: int,
+    exp_avg: Tensor, exp_avg_sq: Tensor, ratio: Tensor,
+    step_size: float, beta1: float, beta2: float, inner_eps: float, outer_eps: float, weight_decay: float,
+    min_ratio: float, max_ratio: float,
+) -> None:  # fmt: skip
+    grid = _grid(param)
+    squares = ratio.new_empty(*grid, 2)
+    state = (grad_scale, key, param.numel(), exp_avg, exp_avg_sq)
+    numbers = _floats(1 - beta1, beta2, 1 - beta2, inner_eps, outer_eps, weight_decay)
+    launch(_lamb_moments_kernel, grid, param, grad, *state, squares, *numbers, BLOCK=_BLOCK)
+    numbers = _floats(step_size, inner_eps, outer_eps, weight_decay, min_ratio, max_ratio)
+    launch(_lamb_step_kernel, grid, param, out, *state, squares.sum(0), ratio, *numbers, BLOCK=_BLOCK)
