@@ -2,10 +2,13 @@
 
 from typing import Annotated, Any, Literal
 
+from pydantic import WithJsonSchema
+
 from dsbackend.config.section import Section, honoured, tuning
 from dsbackend.config.values import AnyCase
 
 _PARALLEL = "Every rank always writes its own shard."
+_AS_USUALLY_WRITTEN = WithJsonSchema({"enum": ["Ignore", "Warn", "Fail", "ignore", "warn", "fail"]})
 
 
 class ParallelWrite(Section):
@@ -13,7 +16,7 @@ class ParallelWrite(Section):
 
 
 class Checkpoint(Section):
-    tag_validation: Annotated[Literal["ignore", "warn", "fail"], AnyCase] = honoured(
+    tag_validation: Annotated[Literal["ignore", "warn", "fail"], AnyCase, _AS_USUALLY_WRITTEN] = honoured(
         "warn", "What to do when ranks save under different tags."
     )
     use_node_local_storage: bool = honoured(False, "Nodes share no file system, so each keeps its own files.")

@@ -3,7 +3,7 @@
 from enum import Enum
 from typing import Any, NamedTuple
 
-from dsbackend.config.keys import Setting
+from dsbackend.config.keys import Path, Setting
 from dsbackend.config.section import Section, Status, keys_of
 
 
@@ -23,11 +23,12 @@ class KeyEffect(NamedTuple):
     detail: str
 
 
-def effect_of(setting: Setting, config: Section, stage: int) -> KeyEffect:
-    return KeyEffect(setting.key, setting.value, *_judge(setting, config, stage))
+def effects_of(settings: list[Setting], config: Section, stage: int) -> list[KeyEffect]:
+    undecided = {setting.path[:-1] for setting in settings if setting.is_auto and setting.path[-1] == "enabled"}
+    return [KeyEffect(setting.key, setting.value, *_judge(setting, config, stage, undecided)) for setting in settings]
 
 
-def _judge(setting: Setting, config: Section, stage: int) -> tuple[Effect, str]:
+def _judge(setting: Setting, config: Section, stage: int, undecided: set[Path]) -> tuple[Effect, str]:
     if setting.is_auto:
         return Effect.AUTO, "Left to the client."
     if not setting.path:
@@ -39,7 +40,9 @@ def _judge(setting: Setting, config: Section, stage: int) -> tuple[Effect, str]:
         if value is None:
             return Effect.NONE, f"{setting.path[0]} has no type."
         if not value.is_on:
-            return Effect.OFF, f"{'.'.join(setting.path[:depth])} is switched off."
+            section = setting.path[:depth]
+            state = "off unless the client switches it on" if section in undecided else "switched off"
+            return Effect.OFF, f"{'.'.join(section)} is {state}."
         key = keys_of(type(value))[name]
         value = getattr(value, name)
         needs_stage3 |= key.stage3_only
@@ -49,10 +52,10 @@ def _judge(setting: Setting, config: Section, stage: int) -> tuple[Effect, str]:
         if key.free_form:
             break
 
+    if setting.value is None and not key.free_form:
+        return Effect.OFF, "Not set, so the default applies."
     if key.status is Status.TUNING:
         return Effect.NONE, key.description
     if needs_stage3 and stage != 3:
         return Effect.NONE, "Applies only at ZeRO stage 3."
-    if setting.value is None and not key.free_form:
-        return Effect.OFF, "Not set, so the default applies."
     return Effect.HONOURED, key.description

@@ -1,13 +1,14 @@
 """`load_config`: from what a user passes to a valid `Config`, or to one error that lists what is wrong."""
 
 import os
+from collections.abc import Mapping
 from typing import Any
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from dsbackend.config import rules
-from dsbackend.config.effects import Effect, KeyEffect, effect_of
+from dsbackend.config.effects import Effect, KeyEffect, effects_of
 from dsbackend.config.keys import KeyMatcher
 from dsbackend.config.messages import fault, listing
 from dsbackend.config.root import Config, Origin
@@ -36,7 +37,7 @@ def load_config(config: dict[str, Any] | str | os.PathLike[str] | Config) -> Con
     matcher = KeyMatcher(Config, raw, source)
     loaded = _validate(matcher, source)
 
-    effects = [effect_of(setting, loaded, loaded.zero_optimization.stage) for setting in matcher.settings]
+    effects = effects_of(matcher.settings, loaded, loaded.zero_optimization.stage)
     refusals = [_refusal(entry) for entry in effects if entry.effect is Effect.REFUSED]
     if refusals:
         raise UnsupportedError(listing(source, refusals))
@@ -81,4 +82,7 @@ def _advice(details: ErrorDetails) -> str:
 
 def _refusal(entry: KeyEffect) -> str:
     feature = entry.detail.replace("`", "")
-    return fault(entry.key, entry.value, f"dsbackend lacks this feature: {feature} Remove the key or switch it off.")
+    advice = f"dsbackend lacks this feature: {feature} Remove the key or switch it off."
+    if isinstance(entry.value, Mapping):
+        return f"{entry.key} is switched on. {advice}"
+    return fault(entry.key, entry.value, advice)

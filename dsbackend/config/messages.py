@@ -19,7 +19,7 @@ def show(value: Any) -> str:
 def printable(text: str) -> str:
     """Shorten users' text and expose its invisible characters, which are often the fault itself."""
     visible = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text[:_MAX_SHOWN])
-    return visible + ("..." if len(text) > _MAX_SHOWN else "")
+    return visible + (" [...]" if len(text) > _MAX_SHOWN else "")
 
 
 def fault(key: str, value: Any, advice: str) -> str:

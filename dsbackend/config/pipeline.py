@@ -11,6 +11,8 @@ class Pipeline(Section):
     use_reentrant: bool = honoured(True, "Use reentrant activation checkpointing.")
     pipe_partitioned: bool = tuning(True, _WHOLE)
     grad_partitioned: bool = tuning(True, _WHOLE)
-    stages: Count | str = tuning("auto", "Never read by DeepSpeed either; pass `num_stages` to `PipelineModule`.")
+    stages: Count | str = tuning(
+        "auto", "Never read by DeepSpeed either; pass `num_stages` to `PipelineModule`.", auto_is_value=True
+    )
     partition: str = tuning("best", "Never read by DeepSpeed either; pass `partition_method` to `PipelineModule`.")
     seed_layers: bool = tuning(False, "Never read by DeepSpeed either; pass `seed_layers` to `PipelineModule`.")

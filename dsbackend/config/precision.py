@@ -1,11 +1,11 @@
 """The sections that choose dtypes: `fp16`, `bf16`, `torch_autocast` and `data_types`."""
 
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import field_validator
 
 from dsbackend.config.section import Section, honoured, tuning
-from dsbackend.config.values import AUTO, Amount, Count, Dtype, Integer, Names, is_auto
+from dsbackend.config.values import AUTO, Amount, Count, Dtype, Exponent, Integer, Names, is_auto
 
 
 class Fp16(Section):
@@ -14,9 +14,7 @@ class Fp16(Section):
     enabled: bool = honoured(False, "Train with float16 weights and a scaled loss.")
     auto_cast: bool = honoured(False, "Cast the model's positional floating-point inputs to float16.")
     loss_scale: Amount = honoured(0.0, "A fixed loss scale, or 0 for a dynamic one.")
-    initial_scale_power: Annotated[Integer, Field(ge=-126, le=127)] = honoured(
-        16, "The dynamic scale starts at 2 to this power."
-    )
+    initial_scale_power: Exponent = honoured(16, "The dynamic scale starts at 2 to this power.")
     loss_scale_window: Integer = honoured(1000, "Steps without overflow after which the dynamic scale doubles.")
     hysteresis: Count = honoured(2, "Overflows that it takes to halve the dynamic scale.")
     consecutive_hysteresis: bool = honoured(False, "Count only overflows in a row towards `hysteresis`.")

@@ -60,6 +60,8 @@ def _parse(text: str, source: str) -> dict[str, Any]:
         raise ConfigError(
             f"{source} is over {MAX_CHARACTERS // 1024} KiB, the limit for a config. Is it the right file?"
         )
+    if "\0" in text:
+        raise ConfigError(f"{source} is not UTF-8 text: it holds NUL bytes. Save the file with the encoding UTF-8.")
     if not text.strip():
         raise ConfigError(f'{source} is empty. The smallest config is {{"train_micro_batch_size_per_gpu": 1}}.')
 

@@ -6,7 +6,7 @@ import re
 from contextlib import suppress
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, ByteSize, Field, TypeAdapter, ValidationError
+from pydantic import BeforeValidator, ByteSize, Field, TypeAdapter, ValidationError, WithJsonSchema
 
 AUTO = "auto"
 
@@ -16,6 +16,8 @@ DTYPE_SPELLINGS = {
     "bfloat16": ("bf16", "bfloat16", "torch.bfloat16"),
 }
 
+_BOOL = TypeAdapter(bool)
+
 
 def is_auto(value: Any) -> bool:
     return isinstance(value, str) and value == AUTO
@@ -24,7 +26,7 @@ def is_auto(value: Any) -> bool:
 def as_bool(value: Any) -> bool | None:
     """Read a value as a boolean field would, or give None if it is not one."""
     try:
-        return TypeAdapter(bool).validate_python(value)
+        return _BOOL.validate_python(value)
     except ValidationError:
         return None
 
@@ -100,12 +102,17 @@ def _bytes(value: Any) -> Any:
 
 Integer = Annotated[int, BeforeValidator(_whole_number)]
 Count = Annotated[int, Field(ge=0), BeforeValidator(_whole_number)]
+Exponent = Annotated[int, Field(ge=-126, le=127), BeforeValidator(_whole_number)]  # Of a normal float32.
 Positive = Annotated[int, Field(gt=0), BeforeValidator(_whole_number)]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_number)]
 Fraction = Annotated[float, Field(ge=0, le=1), BeforeValidator(_number)]
 Interval = Annotated[Positive | None, BeforeValidator(_interval)]
-Bytes = Annotated[int, Field(gt=0), BeforeValidator(_bytes)]
-Dtype = Annotated[Literal["float32", "float16", "bfloat16"], BeforeValidator(_dtype)]
+Bytes = Annotated[int, Field(gt=0), BeforeValidator(_bytes), WithJsonSchema({"type": ["integer", "string"]})]
+Dtype = Annotated[
+    Literal["float32", "float16", "bfloat16"],
+    BeforeValidator(_dtype),
+    WithJsonSchema({"enum": [spelling for spellings in DTYPE_SPELLINGS.values() for spelling in spellings]}),
+]
 PathText = Annotated[str, BeforeValidator(_path)]
 Names = Annotated[list[str], BeforeValidator(_names)]
 AnyCase = BeforeValidator(lower_case)

@@ -1,0 +1,101 @@
+"""`dsbackend check`: validate a config without training, and say what each key will do."""
+
+import json
+
+import click
+
+from dsbackend.config import Config, load_config
+from dsbackend.config.batch import MICRO, STEPS, TOTAL
+from dsbackend.config.messages import show
+from dsbackend.config.schema import json_schema
+from dsbackend.errors import ConfigError, UnsupportedError
+
+_VALUE_WIDTH = 20
+
+
+@click.command()
+@click.argument("config_path", metavar="CONFIG", required=False)
+@click.option("--world-size", type=click.IntRange(min=1), metavar="N", help="Check the batch sizes for N ranks in all.")
+@click.option("--schema", is_flag=True, help="Print a JSON Schema of configs, for editors, and check nothing.")
+def check(config_path: str | None, world_size: int | None, schema: bool) -> None:
+    """Validate CONFIG and say what each key will do.
+
+    The exit status is 0 if the config can run. A value of "auto" counts as left to the client.
+    """
+    if schema:
+        if config_path is not None:
+            raise click.UsageError("--schema checks no config. Give one or the other.")
+        click.echo(json.dumps(json_schema(), indent=2))
+        return
+    if config_path is None:
+        raise click.UsageError("Give the path of a config, or --schema.")
+
+    config = load_config(config_path)
+    _print_effects(config)
+    for warning in config.warnings:
+        click.echo(f"Warning: {warning}", err=True)
+    batch = _describe_batch(config, world_size)
+    _check_optimizer_and_scheduler(config)
+    click.echo(f"\n{batch}\n{config.source} can run.")
+
+
+def _print_effects(config: Config) -> None:
+    key_width = max((len(entry.key) for entry in config.effects), default=0)
+    for key, value, effect, detail in config.effects:
+        click.echo(f"{key:{key_width}}  {show(value):{_VALUE_WIDTH}}  {effect.value:9}  {detail.replace('`', '')}")
+
+
+def _describe_batch(config: Config, world_size: int | None) -> str:
+    dp = _data_parallel_size(config, world_size)
+    left_open = [key for key in (TOTAL, MICRO, STEPS) if key in config.auto_keys]
+    if TOTAL in left_open or (MICRO in left_open and config.train_batch_size is None):
+        return "Batch sizes are left to the client."
+    total, micro, steps = config.batch_sizes(dp)
+    if left_open:
+        return "Batch sizes are left to the client."
+    return f"Batch size {total} = micro-batch {micro} x accumulation steps {steps} x data-parallel ranks {dp}."
+
+
+def _data_parallel_size(config: Config, world_size: int | None) -> int:
+    if world_size is None:
+        return config.data_parallel_size or _implied_by_batch_sizes(config)
+    dp, remainder = divmod(world_size, config.sequence_parallel_size)
+    if remainder:
+        advice = f"It should divide the world size, {world_size}."
+        raise config.error("sequence_parallel_size", config.sequence_parallel_size, advice)
+    autotp_size = config.tensor_parallel.autotp_size
+    if autotp_size and world_size % autotp_size:
+        raise config.error(
+            "tensor_parallel.autotp_size", autotp_size, f"It should divide the world size, {world_size}."
+        )
+    if config.data_parallel_size not in (None, dp):
+        advice = (
+            f"With {world_size} ranks and sequence_parallel_size {config.sequence_parallel_size} it should be {dp}."
+        )
+        raise config.error("data_parallel_size", config.data_parallel_size, advice)
+    return dp
+
+
+def _implied_by_batch_sizes(config: Config) -> int:
+    """A config with all three sizes was written for one number of ranks. Any other is checked for one rank."""
+    total = config.train_batch_size
+    micro = config.train_micro_batch_size_per_gpu
+    steps = config.gradient_accumulation_steps
+    return max(1, total // (micro * steps)) if total and micro and steps else 1
+
+
+def _check_optimizer_and_scheduler(config: Config) -> None:
+    if config.optimizer is None and config.scheduler is None:
+        return
+    from dsbackend.optim.factory import check_optimizer, check_scheduler  # Imports torch, which takes seconds.
+
+    def auto(prefix: str) -> list[str]:
+        return [key.removeprefix(prefix) for key in config.auto_keys if key.startswith(prefix)]
+
+    try:
+        if config.optimizer:
+            check_optimizer(config.optimizer.type, config.optimizer.params, auto=auto("optimizer.params."))
+        if config.scheduler:
+            check_scheduler(config.scheduler.type, config.scheduler.params, auto=auto("scheduler.params."))
+    except (ConfigError, UnsupportedError) as error:
+        raise type(error)(f"{config.source}: {error}") from None
