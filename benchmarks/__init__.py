@@ -1,0 +1,1 @@
+"""Run each from the repository root, as `python -m benchmarks.NAME`."""

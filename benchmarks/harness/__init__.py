@@ -1,0 +1,9 @@
+"""What the benchmarks share.
+
+models      the benchmark models and their data
+ranks       pinned one-thread ranks
+contenders  a `Job`, and one training step of it on dsbackend, DeepSpeed, FSDP2 or the floor
+measure     clocks and peak memory, inside a rank
+compare     runs jobs side by side
+report      tables and charts
+"""

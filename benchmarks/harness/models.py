@@ -1,0 +1,51 @@
+"""The benchmark models, with random weights and random tokens that are the same for every contender."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+
+@dataclass(frozen=True)
+class Model:
+    family: str  # A `model_type` of transformers.
+    settings: dict[str, Any]
+    tokens: int  # In one rank's micro-batch.
+    steps: int  # How many steps to time by default: fewer where they are long.
+
+    def build(self) -> torch.nn.Module:
+        """The model in fp32, as a user would hand it to an engine."""
+        from transformers import AutoConfig, AutoModelForCausalLM
+
+        torch.manual_seed(0)
+        config = AutoConfig.for_model(self.family, use_cache=False, **self.settings)
+        return AutoModelForCausalLM.from_config(config).train()
+
+    def batch(self, index: int, rank: int, device: torch.device) -> dict[str, torch.Tensor]:
+        generator = torch.Generator().manual_seed(1000 * index + rank)
+        tokens = torch.randint(self.settings["vocab_size"], (1, self.tokens), generator=generator).to(device)
+        return {"input_ids": tokens, "labels": tokens}
+
+
+def _llama(*, layers: int, hidden: int, heads: int, vocabulary: int, tokens: int, steps: int) -> Model:
+    settings = {
+        "num_hidden_layers": layers,
+        "hidden_size": hidden,
+        "intermediate_size": hidden * 11 // 4,
+        "num_attention_heads": heads,
+        "num_key_value_heads": heads // 2,
+        "vocab_size": vocabulary,
+    }
+    return Model("llama", settings, tokens, steps)
+
+
+# Without dropout the contenders' losses can be compared.
+_GPT2_124M = {"vocab_size": 50257, "resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
+
+MODELS = {
+    "gpt2": Model("gpt2", _GPT2_124M, tokens=256, steps=5),
+    "deep-llama": _llama(layers=32, hidden=256, heads=4, vocabulary=4096, tokens=128, steps=10),  # 26M parameters.
+    "large-llama": _llama(layers=38, hidden=768, heads=12, vocabulary=4096, tokens=128, steps=5),  # 258M.
+    # So little arithmetic that the step shows what the engine itself costs.
+    "narrow-llama": _llama(layers=64, hidden=32, heads=4, vocabulary=256, tokens=16, steps=20),
+}

@@ -1,0 +1,66 @@
+"""Ranks for benchmarks: one thread each and, on CPU, each pinned to a core.
+
+They are forked from a server that has imported torch and transformers, which every contender needs. Each rank imports
+its own engine, so an engine's import counts in its own memory only. The allocator keeps its default settings.
+"""
+
+import multiprocessing
+import os
+import sys
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from tests.support.ranks import Ranks
+
+DEADLINE = 1800  # Seconds for any one call. DeepSpeed compiles its ops in the first run on a machine.
+
+_PRELOAD = [
+    "transformers.models.auto.modeling_auto",
+    "transformers.models.gpt2.modeling_gpt2",
+    "transformers.models.llama.modeling_llama",
+    "tests.support.preload",
+]
+
+
+def default_device() -> str:
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def pinned_ranks(world: int, device: str = "cpu", *, verbose: bool = False) -> Ranks:
+    """New ranks in a process group. `.run(function, *args)` calls a module-level function on all; `.close()` ends them.
+
+    Their output is dropped unless `verbose`; an exception still comes back with its traceback.
+    """
+    os.environ["OMP_NUM_THREADS"] = "1"
+    multiprocessing.set_forkserver_preload(_PRELOAD)
+    ranks = Ranks(world, timeout=None)
+    try:
+        ranks.run(_join, device, verbose)
+    except BaseException:
+        ranks.close()
+        raise
+    return ranks
+
+
+def current_device() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device()) if dist.get_backend() == "nccl" else torch.device("cpu")
+
+
+def _join(device: str, verbose: bool) -> None:
+    rank = int(os.environ["RANK"])
+    os.environ["DS_ACCELERATOR"] = device
+    os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"  # DeepSpeed needs ninja.
+    if not verbose:
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), 1)
+            os.dup2(nowhere.fileno(), 2)
+    if device == "cuda":
+        torch.cuda.set_device(rank)
+    else:
+        # Before the group exists, so that its threads share the core too.
+        cores = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, {cores[rank % len(cores)]})
+    dist.init_process_group("nccl" if device == "cuda" else "gloo", timeout=timedelta(seconds=DEADLINE))
