@@ -43,7 +43,8 @@ def _judge(setting: Setting, config: Section, stage: int, undecided: set[Path]) 
             section = setting.path[:depth]
             state = "off unless the client switches it on" if section in undecided else "switched off"
             return Effect.OFF, f"{'.'.join(section)} is {state}."
-        key = keys_of(type(value))[name]
+        holder: type[Section] = type(value)
+        key = keys_of(holder)[name]
         value = getattr(value, name)
         needs_stage3 |= key.stage3_only
         if key.status is Status.REFUSED:

@@ -77,6 +77,8 @@ def _advice(details: ErrorDetails) -> str:
             f"{advice}. JSON spells true, false and null in lower case and puts text in quotes; "
             "any other bare word runs to the end of its line, comma included."
         )
+    if isinstance(given, str) and given.strip(" .").lower() == "auto":
+        return f'{advice}, or exactly "auto": clients fill in no other spelling.'
     return f"{advice}."
 
 

@@ -85,6 +85,7 @@ def test_values_read_as_people_mean_them(key, written, meant):
         ("train_batch_size", 0, "is 0. It should be greater than 0."),
         ("train_batch_size", True, "is true. It should be a number."),
         ("train_batch_size", "1,024", 'is "1,024". It should be a whole number.'),
+        ("train_batch_size", "AUTO", 'is "AUTO". It should be a whole number, or exactly "auto"'),
         ("gradient_clipping", None, "is null. It should be a number, or 0 for no clipping."),
         ("gradient_clipping", float("nan"), "is NaN. It should be a number, or 0 for no clipping."),
         ("bfloat16.enabled", "maybe", 'is "maybe". It should be true or false.'),

@@ -1,4 +1,4 @@
-"""We know every key of the real DeepSpeed's strict sections, where an unknown one is an error, with the same default."""
+"""Every key of the real DeepSpeed's strict sections is known to us, and an honoured one has the same default."""
 
 import importlib.util
 import json
@@ -20,7 +20,8 @@ config = DeepSpeedConfig({"train_batch_size": 1, "zero_optimization": offload})
 zero, monitors = config.zero_config, config.monitor_config
 sections = {
     "zero_optimization": zero, "fp16": config.float16_config, "bf16": config.bfloat16_config,
-    "zero_optimization.offload_optimizer": zero.offload_optimizer, "zero_optimization.offload_param": zero.offload_param,
+    "zero_optimization.offload_optimizer": zero.offload_optimizer,
+    "zero_optimization.offload_param": zero.offload_param,
     "compile": config.compile_config, "tensor_parallel": config.tensor_parallel_config,
     "tensorboard": monitors.tensorboard, "csv_monitor": monitors.csv_monitor, "wandb": monitors.wandb,
 }
