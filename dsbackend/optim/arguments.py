@@ -2,11 +2,11 @@
 
 import difflib
 import inspect
-import json
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from dsbackend.config.values import is_auto, unquote
 from dsbackend.errors import ConfigError, UnsupportedError
 
 REQUIRED = inspect.Parameter.empty
@@ -18,19 +18,9 @@ def defaults_of(constructor: Callable[..., Any]) -> dict[str, Any]:
     return {argument.name: argument.default for argument in arguments}
 
 
-def as_meant(value: Any) -> Any:
-    """Read a number or a boolean in quotes as that number or boolean."""
-    if isinstance(value, dict):
-        return {key: as_meant(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [as_meant(item) for item in value]
-    if not isinstance(value, str):
-        return value
-    try:
-        parsed = json.loads(value.lower())
-    except ValueError:
-        return value
-    return parsed if isinstance(parsed, int | float) else value
+def as_meant(params: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy in which numbers and booleans in quotes are numbers and booleans."""
+    return {key: unquote(value) for key, value in params.items()}
 
 
 def suggestion(written: str, known: Iterable[str]) -> str:
@@ -53,7 +43,7 @@ def check_arguments(
                 f"{section}.params.{key} (set to {value!r}) is not an argument of {type}. {suggestion(key, defaults)}"
             )
     for key, value in given.items():
-        if isinstance(value, str) and value == "auto":
+        if is_auto(value):
             raise ConfigError(
                 f'{section}.params.{key} is still "auto". The Hugging Face Trainer and Accelerate fill that in; '
                 "in any other program, give the value."

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer, lr_scheduler
 
+from dsbackend.config.values import is_auto
 from dsbackend.errors import ConfigError, UnsupportedError
 from dsbackend.log import logger
 from dsbackend.optim.arguments import REQUIRED, as_meant, check_arguments, defaults_of, naming_section, suggestion
@@ -55,7 +56,7 @@ def check_optimizer(type: str, params: Params, auto: Collection[str] = ()) -> No
 
 def build_scheduler(type: str, params: Params, optimizer: Optimizer) -> Any:
     """Build the config's scheduler: one of DeepSpeed's five, or a class of `torch.optim.lr_scheduler`."""
-    constructor, given = _scheduler_class(type), as_meant(dict(params))
+    constructor, given = _scheduler_class(type), as_meant(params)
     check_arguments("scheduler", type, given, defaults_of(constructor), auto=())
     with naming_section("scheduler", type, given):
         return constructor(optimizer, **given)
@@ -63,7 +64,7 @@ def build_scheduler(type: str, params: Params, optimizer: Optimizer) -> Any:
 
 def check_scheduler(type: str, params: Params, auto: Collection[str] = ()) -> None:
     """Raise what `build_scheduler` would. The keys in `auto`, and values of "auto", are left to the client."""
-    given, auto = _without_auto(as_meant(dict(params)), auto)
+    given, auto = _without_auto(as_meant(params), auto)
     defaults = defaults_of(_scheduler_class(type))
     check_arguments("scheduler", type, given, defaults, auto)
     if auto and type not in SCHEDULES:
@@ -76,7 +77,7 @@ def check_scheduler(type: str, params: Params, auto: Collection[str] = ()) -> No
 def _build_optimizer(
     type: str, params: Params, groups: list[Group], names: Mapping[Any, str], auto: Collection[str] = ()
 ) -> Optimizer:
-    name, given = _optimizer_name(type), as_meant(dict(params))
+    name, given = _optimizer_name(type), as_meant(params)
     if "max_grad_norm" in given or "max_grad_norm" in auto:
         raise ConfigError(
             f"optimizer.params.max_grad_norm is {given.get('max_grad_norm', 'auto')!r}, but the engine does the "
@@ -150,7 +151,7 @@ def _subclasses(module: object, base: type) -> dict[str, type]:
 
 
 def _without_auto(params: Params, auto: Collection[str]) -> tuple[dict[str, Any], list[str]]:
-    left = sorted({*auto, *(key for key, value in params.items() if isinstance(value, str) and value == "auto")})
+    left = sorted({*auto, *(key for key, value in params.items() if is_auto(value))})
     return {key: value for key, value in params.items() if key not in left}, left
 
 

@@ -61,9 +61,10 @@ def orthogonalize(matrix: Tensor, method: str = "gram") -> Tensor:
     rows, columns = matrix.shape[-2:]
     if rows > columns:
         return orthogonalize(matrix.mT, method).mT
-    # Normalize before narrowing the dtype, so that large and tiny gradients fit in fp16.
-    wide = matrix.float()
-    wide = (wide / (torch.linalg.matrix_norm(wide, keepdim=True) + 1e-7)).to(_iteration_dtype(matrix.device, method))
+    dtype = _iteration_dtype(matrix.device, method)
+    # A gradient may be outside fp16's range until it is normalized.
+    wide = matrix.to(torch.float32 if dtype == torch.float16 else dtype)
+    wide = (wide / (torch.linalg.matrix_norm(wide, keepdim=True) + 1e-7)).to(dtype)
     # A square matrix is no larger than its Gram matrix, so long rounds would save nothing.
     for num_iterations in _ROUNDS["standard" if rows == columns else method]:
         wide = _iterate(wide, num_iterations)

@@ -1,0 +1,5 @@
+"""`deepspeed.ops.adam.fused_adam`."""
+
+from dsbackend.optim.optimizers import FusedAdam
+
+__all__ = ["FusedAdam"]

@@ -1,0 +1,5 @@
+"""`deepspeed.ops.lamb`."""
+
+from deepspeed.ops.lamb.fused_lamb import FusedLamb
+
+__all__ = ["FusedLamb"]

@@ -1,0 +1,5 @@
+"""`deepspeed.ops.lamb.fused_lamb`."""
+
+from dsbackend.optim.optimizers import FusedLamb
+
+__all__ = ["FusedLamb"]

@@ -1,0 +1,5 @@
+"""`deepspeed.utils.timer`."""
+
+from dsbackend.observe.timers import SynchronizedWallClockTimer
+
+__all__ = ["SynchronizedWallClockTimer"]

@@ -1,0 +1,34 @@
+"""How much memory this process holds."""
+
+import resource
+import sys
+from pathlib import Path
+
+import torch
+
+from dsbackend.observe.output import global_rank, show
+from dsbackend.observe.units import size_to_string
+
+_STATM = Path("/proc/self/statm")
+
+
+def memory_usage() -> str:
+    """The GPU allocator's figures, if a GPU is in use, and the process's resident memory. It waits for nothing."""
+    figures = {}
+    if torch.cuda.is_initialized():
+        figures["GPU allocated"] = torch.cuda.memory_allocated()
+        figures["GPU peak"] = torch.cuda.max_memory_allocated()
+        figures["GPU reserved"] = torch.cuda.memory_reserved()
+    if _STATM.exists():
+        figures["host resident"] = int(_STATM.read_text().split()[1]) * resource.getpagesize()
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    figures["host peak"] = peak if sys.platform == "darwin" else peak * 1024
+    return ", ".join(f"{name} {size_to_string(size)}" for name, size in figures.items())
+
+
+def see_memory_usage(message: str, force: bool = False) -> None:
+    """DeepSpeed's helper: with `force`, rank 0 prints its memory and starts the GPU's peak afresh."""
+    if force and global_rank() == 0:
+        show(f"{message}: {memory_usage()}")
+        if torch.cuda.is_initialized():
+            torch.cuda.reset_peak_memory_stats()

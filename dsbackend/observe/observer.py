@@ -1,0 +1,196 @@
+"""The one object that the engine reports to."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from dsbackend.comm.transport import Group
+from dsbackend.config import Config
+from dsbackend.errors import ConfigError
+from dsbackend.log import logger
+from dsbackend.observe import comms
+from dsbackend.observe.flops import FlopsProfiler
+from dsbackend.observe.memory import memory_usage
+from dsbackend.observe.monitors import MonitorMaster, any_enabled
+from dsbackend.observe.output import show
+from dsbackend.observe.timers import SynchronizedWallClockTimer
+
+_PHASES = ("forward", "backward", "step")
+_UNOBSERVED = nullcontext()
+
+
+@dataclass(frozen=True)
+class StepReport:
+    """The engine's state after an update, applied or skipped, and after the scheduler's step."""
+
+    global_steps: int
+    global_samples: int
+    skipped_steps: int
+    lrs: Sequence[float]
+    loss_scale: float | None
+    grad_norm: float | Tensor | None
+
+
+class Observer:
+    """Every rank builds one and calls it alike; only rank 0 measures and reports."""
+
+    def __init__(self, config: Config, module: nn.Module, device: torch.device, rank: int) -> None:
+        self.monitor = _open_monitor(config, device, rank)
+        self.timers = SynchronizedWallClockTimer(device)
+        self._config = config
+        self._reports = rank == 0
+        self._wants_loss = self._reports and bool(self.monitor.enabled or config.steps_per_print)
+        self._breaks_down = self._reports and (config.wall_clock_breakdown or config.memory_breakdown)
+        self._loss: Tensor | None = None
+        self._memory: dict[str, str] = {}
+        self._previous: StepReport | None = None
+        self._interval_start: tuple[float, int] | None = None
+
+        self.flops_profiler = None
+        if self._reports and config.flops_profiler.enabled:
+            self.flops_profiler = FlopsProfiler(module, None, config.flops_profiler.recompute_fwd_factor)
+        self._is_profile_step = self.flops_profiler is not None and config.flops_profiler.profile_step == 0
+        self._has_profile = False
+
+        self._open = ExitStack()
+        self._open.callback(self.monitor.close)
+        if config.comms_logger.enabled:
+            self._open.enter_context(comms.recording(config.comms_logger))
+
+    def phase(self, name: str) -> AbstractContextManager[None]:
+        """A context around "forward", "backward" or "step"."""
+        # A forward pass without gradients is evaluation, and no part of a step.
+        if not (self._breaks_down or self._is_profile_step) or (name == "forward" and not torch.is_grad_enabled()):
+            return _UNOBSERVED
+        return _UNOBSERVED if self.timers(name).is_running else self._observing(name)
+
+    def record_loss(self, loss: Tensor) -> None:
+        """Add a micro-batch's share of the step's loss, without waiting for the device."""
+        if self._wants_loss:
+            share = loss.detach().to(torch.float32, copy=True).reshape(())
+            self._loss = share if self._loss is None else self._loss + share
+
+    def end_step(self, report: StepReport) -> None:
+        """Report an update. Call it outside the "step" phase, so that its time is complete."""
+        if not self._reports:
+            return
+        loss, self._loss = self._loss, None
+        if self.flops_profiler is not None:
+            self._advance_profile(self.flops_profiler, report)
+        times = self._read_times()
+        if self.monitor.enabled:
+            self.monitor.write_events(self._events(report, loss, times))
+        if self._config.steps_per_print:
+            self._log_progress(report, loss, self._config.steps_per_print)
+        if self._config.wall_clock_breakdown:
+            parts = " | ".join(f"{name}: {milliseconds:.2f}" for name, milliseconds in times.items())
+            show(f"step {report.global_steps} time (ms) | {parts}")
+        for name, usage in self._memory.items():
+            show(f"step {report.global_steps} memory after {name}: {usage}")
+        self._memory.clear()
+        self._previous = report
+
+    def close(self) -> None:
+        """Close the monitors' files and stop recording collectives. It may be called twice."""
+        self._open.close()
+
+    @contextmanager
+    def _observing(self, name: str) -> Iterator[None]:
+        with ExitStack() as stack:
+            if name == "forward" and self._is_profile_step and not self._has_profile and self.flops_profiler:
+                self._has_profile = True
+                self.flops_profiler.start_profile()
+                stack.callback(self.flops_profiler.stop_profile)
+            timer = self.timers(name)
+            timer.start()
+            try:
+                yield
+            finally:
+                if timer.is_running:  # Reading a timer stops it.
+                    timer.stop()
+        if self._config.memory_breakdown:
+            self._memory[name] = memory_usage()
+
+    def _read_times(self) -> dict[str, float]:
+        timers = [self.timers.timers[name] for name in _PHASES if name in self.timers.timers]
+        if self._config.wall_clock_breakdown:
+            return {timer.name: timer.elapsed_total() for timer in timers if timer.num_intervals}
+        for timer in timers:
+            timer.reset()
+        return {}
+
+    def _advance_profile(self, profiler: FlopsProfiler, report: StepReport) -> None:
+        section = self._config.flops_profiler
+        if self._has_profile:
+            shape = (section.profile_step, section.module_depth, section.top_modules, section.detailed)
+            backward, step = self.timers("backward").mean() / 1000, self.timers("step").elapsed_total(False) / 1000
+            try:
+                profiler.print_model_profile(*shape, section.output_file, backward_seconds=backward, step_seconds=step)
+            except OSError as error:
+                logger.warning(f"flops_profiler.output_file cannot be written, so the report follows here: {error}")
+                profiler.print_model_profile(*shape, backward_seconds=backward, step_seconds=step)
+        self._has_profile = False
+        self._is_profile_step = report.global_steps == section.profile_step
+
+    def _events(self, report: StepReport, loss: Tensor | None, times: dict[str, float]) -> list[tuple[str, Any, int]]:
+        values: dict[str, Any] = {f"elapsed_time_ms_{name}": milliseconds for name, milliseconds in times.items()}
+        if report.lrs:
+            values["lr"] = report.lrs[0]
+        if self._config.fp16.enabled and report.loss_scale is not None:
+            values["loss_scale"] = report.loss_scale
+        events = [(f"Train/Samples/{name}", value, report.global_samples) for name, value in values.items()]
+        if loss is not None:
+            # The loss is that of the weights before the update. It goes first: W&B drops a step that goes back.
+            events.insert(0, ("Train/Samples/train_loss", loss, self._samples_before(report)))
+        return events
+
+    def _samples_before(self, report: StepReport) -> int:
+        if self._previous is not None and self._previous.global_steps == report.global_steps - 1:
+            return self._previous.global_samples
+        return report.global_samples - report.global_samples // max(1, report.global_steps)
+
+    def _log_progress(self, report: StepReport, loss: Tensor | None, interval: int) -> None:
+        if self._previous is None or self._previous.global_steps != report.global_steps - 1:
+            # The first step warms up, and a loaded checkpoint moves the counters: neither counts towards the rate.
+            self._interval_start = (time.perf_counter(), report.global_samples)
+        if report.global_steps % interval:
+            return
+        parts = [f"step={report.global_steps}", f"skipped={report.skipped_steps}"]
+        if loss is not None:
+            parts.append(f"loss={loss.item():.5g}")
+        parts.append(f"lr=[{', '.join(f'{float(lr):.4g}' for lr in report.lrs)}]")
+        if report.grad_norm is not None:
+            parts.append(f"grad_norm={float(report.grad_norm):.4g}")
+        if self._config.fp16.enabled and report.loss_scale is not None:
+            parts.append(f"loss_scale={report.loss_scale:g}")
+        now = time.perf_counter()
+        if self._interval_start is not None and report.global_samples > self._interval_start[1]:
+            start, start_samples = self._interval_start
+            parts.append(f"samples/s={(report.global_samples - start_samples) / (now - start):.1f}")
+        self._interval_start = (now, report.global_samples)
+        logger.info(", ".join(parts))
+
+
+def _open_monitor(config: Config, device: torch.device, rank: int) -> MonitorMaster:
+    """Only rank 0 opens files, so the others must hear of its failure or they would wait for it in a collective."""
+    if not (dist.is_initialized() and any_enabled(config)):
+        return MonitorMaster(config, rank)
+    failure = None
+    try:
+        monitor = MonitorMaster(config, rank)
+    except Exception as error:
+        failure = str(error) or type(error).__name__
+        raise
+    finally:
+        failures = Group.world(device).share(failure, "opening the monitors")
+    for failed_rank, message in enumerate(failures):
+        if message:
+            monitor.close()
+            raise ConfigError(f"Rank {failed_rank} could not open the monitors: {message}")
+    return monitor
