@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -107,9 +107,9 @@ def _caller() -> str:
 
 def _spreads(totals: dict[_Kind, _Total]) -> dict[_Kind, float]:
     """For each kind, the longest total of any rank less the shortest: the time spent waiting for late ranks."""
-    ours = [[*kind, total.seconds] for kind, total in totals.items()]
+    ours: list[Any] = [[*kind, total.seconds] for kind, total in totals.items()]
     world = transport.Group.world(torch.device("cpu")) if dist.is_initialized() else None
-    seconds_by_kind = defaultdict(list)
+    seconds_by_kind: dict[_Kind, list[float]] = defaultdict(list)
     for records in world.share(ours, "the summary of collectives") if world else [ours]:
         for *kind, seconds in records:
             seconds_by_kind[_Kind(*kind)].append(seconds)

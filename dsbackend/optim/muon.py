@@ -99,7 +99,8 @@ def split_groups(groups: list[Group], names: Mapping[Tensor, str], muon: Group, 
     halves = []
     for index, group in enumerate(groups):
         prefix = group.get("name") or (f"group{index}" if len(groups) > 1 else "")
-        trainable = [param for param in group["params"] if param.requires_grad]
+        given = [group["params"]] if isinstance(group["params"], Tensor) else group["params"]
+        trainable = [param for param in given if param.requires_grad]
         for use_muon, label, settings in ((True, "muon", muon), (False, "adam", adam)):
             params = [param for param in trainable if group.get("use_muon", _suits_muon(param, names)) == use_muon]
             if params:

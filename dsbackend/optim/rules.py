@@ -16,7 +16,7 @@ __all__ = ["Rule", "is_elementwise", "rule_for"]
 
 # AdamW is a subclass of Adam that sets an option of its groups.
 _TORCH_RULES: dict[type[Optimizer], Rule] = {optim.Adam: AdamRule(), optim.SGD: SgdRule(), optim.Adagrad: AdagradRule()}
-_ELEMENTWISE = (
+_ELEMENTWISE: tuple[type[Optimizer], ...] = (
     ElementwiseOptimizer,
     *_TORCH_RULES,
     optim.Adadelta,
