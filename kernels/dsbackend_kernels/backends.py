@@ -34,6 +34,10 @@ def backend_name(device_type: str) -> str:
     return _choose(device_type, _forced)
 
 
+# What torch.compiler.assume_constant_result does, without the seconds that it takes to import the compiler.
+backend_name._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 def implementation(family: str, tensor: torch.Tensor) -> ModuleType:
     """The module whose functions run the kernels of the package `family` on `tensor`'s device."""
     device_type = "cpu" if tensor.is_cpu else tensor.device.type

@@ -40,3 +40,24 @@ def check_same_or_apart(out: Tensor, name: str, source: Tensor) -> None:
         return
     if out_start < start + source.nbytes and start < out_start + out.nbytes and not out.is_meta:
         raise ValueError(f"out overlaps a part of {name}. It must be exactly the same memory, or separate from it.")
+
+
+def check_rows(name: str, tensor: Tensor) -> None:
+    check_float(name, tensor)
+    if tensor.dim() == 0:
+        raise ValueError(f"{name} must have at least one dimension.")
+
+
+def check_shape(name: str, tensor: Tensor | None, shape: tuple[int, ...], device: torch.device) -> None:
+    """For an optional float tensor."""
+    if tensor is not None:
+        check_float(name, tensor, device)
+        if tensor.shape != shape:
+            raise ValueError(f"{name} has the shape {tuple(tensor.shape)}; it must be {tuple(shape)}.")
+
+
+def check_alike(name: str, tensor: Tensor, model_name: str, model: Tensor) -> None:
+    check_float(name, tensor)
+    check_shape(name, tensor, model.shape, model.device)
+    if tensor.dtype is not model.dtype:
+        raise TypeError(f"{name} is {tensor.dtype}, but {model_name} is {model.dtype}. Cast one to the other.")

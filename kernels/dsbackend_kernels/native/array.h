@@ -53,6 +53,20 @@ __attribute__((noinline)) void store(T* data, Tail place, Vec x) {
   std::memcpy(data + place.at, padded, place.count * sizeof(T));
 }
 
+// A prefetch past the end is harmless; only a pointer there would not be.
+template <class T>
+INLINE void prefetch(const T* data, int64_t at) { __builtin_prefetch((const void*)(uintptr_t(data) + at * sizeof(T))); }
+
+// How many elements ahead to prefetch. The hardware's own prefetchers stop at every page.
+constexpr int64_t kAhead = 512;
+
+// A load from data that is read once, in order.
+template <class T, class Place>
+INLINE Vec stream(const T* data, Place place) {
+  prefetch(data, place.at + kAhead);
+  return load(data, place);
+}
+
 enum class DType { kFloat, kBFloat16, kHalf, kOther };
 
 // A contiguous tensor, or None. Choosing the dtype at each access costs a predictable branch, which a kernel that waits
@@ -79,11 +93,9 @@ struct Array {
     return dtype == DType::kBFloat16 ? ::store(as<BFloat16>(), place, x) : ::store(as<Half>(), place, x);
   }
 
-  // Hardware prefetchers stop at every page. A prefetch past the end is harmless; only a pointer there would not be.
   template <class Place>
   INLINE void prefetch(Place place) const {
-    constexpr int64_t kAhead = 512;
-    __builtin_prefetch((const void*)(uintptr_t(data) + ((place.at + kAhead) << (dtype == DType::kFloat ? 2 : 1))));
+    ::prefetch(as<char>(), (place.at + kAhead) << (dtype == DType::kFloat ? 2 : 1));
   }
 };
 

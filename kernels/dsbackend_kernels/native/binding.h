@@ -5,6 +5,7 @@
 #include <Python.h>
 
 #include <memory>
+#include <stdexcept>
 #include <tuple>
 #include <utility>
 #include <vector>
@@ -113,6 +114,8 @@ PyObject* call_kernel(void (*kernel)(Args...), PyObject* const* objects, Py_ssiz
     invoke(kernel, objects, std::index_sequence_for<Args...>{});
   } catch (const PythonError&) {
     return nullptr;
+  } catch (const std::out_of_range& error) {
+    return PyErr_Format(PyExc_IndexError, "%s", error.what());
   } catch (const std::bad_alloc&) {
     return PyErr_NoMemory();
   }

@@ -1,9 +1,14 @@
 // The extension module: every kernel, under its own name. They trust the checks in each family's __init__.py.
 #pragma once
 
-#include "native/binding.h"
+#include "native/binding.h"  // First, as Python.h requires.
+
+#include "activations/cpu.h"
+#include "losses/cpu.h"
+#include "norms/cpu.h"
 #include "optimizers/cpu.h"
 #include "reductions/cpu.h"
+#include "rope/cpu.h"
 
 // The instruction sets that this CPU can run, fastest first.
 inline PyObject* instruction_sets(PyObject*, PyObject*) {
@@ -35,6 +40,13 @@ inline PyObject* create_module(const char* name) {
       KERNEL(lamb_step),
       KERNEL(sum_of_squares),
       KERNEL(accumulate),
+      KERNEL(norm_forward),
+      KERNEL(norm_backward),
+      KERNEL(activation_forward),
+      KERNEL(activation_backward),
+      KERNEL(rotary),
+      KERNEL(cross_entropy_forward),
+      KERNEL(cross_entropy_backward),
       {},
   };
   static PyModuleDef definition = {PyModuleDef_HEAD_INIT, name, nullptr, -1, methods, nullptr, nullptr, nullptr, nullptr};
