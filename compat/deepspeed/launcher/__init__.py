@@ -1,0 +1,1 @@
+"""DeepSpeed's launcher is `dsbackend run`."""

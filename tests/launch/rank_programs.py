@@ -1,0 +1,103 @@
+"""What the launcher's tests run on each rank: `rank_programs.py --local_rank=N NAME ARGUMENTS...`."""
+
+import atexit
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from importlib.util import find_spec
+from pathlib import Path
+
+RANK = int(os.environ["RANK"])
+
+
+def leave(name, value):
+    Path(f"{name}.part").write_text(json.dumps(value))
+    Path(f"{name}.part").rename(name)
+
+
+def describe(*arguments):
+    print(f"hello from rank {RANK}")
+    cores, deepspeed = sorted(os.sched_getaffinity(0)), find_spec("deepspeed").origin
+    leave(f"rank{RANK}.json", {"argv": sys.argv[1:], "env": dict(os.environ), "cores": cores, "deepspeed": deepspeed})
+
+
+def linger():
+    """With a child that ignores every polite signal."""
+    child = subprocess.Popen(
+        ["sh", "-c", "trap '' INT TERM; exec sleep 120"], stdout=subprocess.DEVNULL, stderr=subprocess.STDOUT
+    )
+    leave(f"pids{RANK}.json", [os.getpid(), child.pid])
+    time.sleep(120)
+
+
+def linger_alone():
+    leave(f"pids{RANK}.json", [os.getpid()])
+    time.sleep(120)
+
+
+def last_rank_fails(how):
+    """Rank 0 fails as an echo, as it would in a collective, and is the first to exit."""
+    last = int(os.environ["WORLD_SIZE"]) - 1
+    if last == RANK:
+        if how == "killed":
+            os.kill(os.getpid(), signal.SIGKILL)
+        if how == "exits":
+            sys.exit(7)
+
+        atexit.register(lambda: (Path("gone").touch(), time.sleep(120)))
+        raise ValueError("the real cause")
+    while RANK > 0 or not Path("gone").exists():
+        time.sleep(0.02)
+    raise ConnectionError("an echo")
+
+
+def sum_ranks(*arguments):
+    """Over a real process group. While a restart is left, the last rank then fails and the others would wait."""
+    import torch
+    import torch.distributed as dist
+
+    dist.init_process_group("gloo")
+    total = torch.tensor(RANK + 1)
+    dist.all_reduce(total)
+    attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+    if attempt < int(os.environ["TORCHELASTIC_MAX_RESTARTS"]):
+        if dist.get_world_size() - 1 == RANK:
+            raise ValueError("a passing fault")
+        time.sleep(120)
+    interfaces = [name for _, name in socket.if_nameindex()]
+    facts = {"total": total.item(), "attempt": attempt, "interfaces": interfaces, "env": dict(os.environ)}
+    leave(f"rank{RANK}.json", {**facts, "arguments": arguments})
+    dist.destroy_process_group()
+
+
+def train_and_resume():
+    """Six steps with a checkpoint after each. In the first attempt rank 1 is killed after the third."""
+    import deepspeed
+    import torch
+
+    torch.manual_seed(0)
+    config = {
+        "train_micro_batch_size_per_gpu": 2,
+        "optimizer": {"type": "AdamW", "params": {"lr": 0.01}},
+        "zero_optimization": {"stage": 2},
+    }
+    engine, *_ = deepspeed.initialize(model=torch.nn.Linear(4, 1), config=config)
+    if Path("saved/latest").exists():
+        engine.load_checkpoint("saved")
+    first_step = engine.global_steps
+    for step in range(first_step, 6):
+        if (RANK, step, first_step) == (1, 3, 0):
+            os.kill(os.getpid(), signal.SIGKILL)
+        engine.backward(engine(torch.full((2, 4), step + RANK + 1.0)).square().mean())
+        engine.step()
+        engine.save_checkpoint("saved")
+    leave(f"rank{RANK}.json", {"first_step": first_step, "weight": engine.module.weight.tolist()})
+
+
+if __name__ == "__main__":
+    name, *arguments = (argument for argument in sys.argv[1:] if not argument.startswith("--local_rank="))
+    globals()[name](*arguments)

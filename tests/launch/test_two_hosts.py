@@ -1,0 +1,152 @@
+"""`dsbackend run` over real ssh, on two hosts that are network namespaces. `make test-hosts` runs it, as root.
+
+The namespaces are joined to each other and to nothing else, and the launcher runs inside the first.
+"""
+
+import contextlib
+import json
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.support.commands import DSBACKEND, finish, is_running, run_command, started, wait_until
+
+pytestmark = pytest.mark.slow
+
+PROGRAMS = Path(__file__).with_name("rank_programs.py")
+ADDRESSES = {"alpha": "10.77.0.1", "beta": "10.77.0.2"}
+SSH_PORT = 2222
+AWKWARD = ["two words", "", "$HOME $$ `touch ran`", "'; touch ran #", '"', "é\n"]
+
+
+def tool(name):
+    return shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin:/sbin")
+
+
+def sh(*command):
+    subprocess.run([str(word) for word in command], check=True, timeout=30)
+
+
+def namespace(host):
+    return f"dsbackend-{os.getpid()}-{host}"
+
+
+def inside(host):
+    return [tool("ip"), "netns", "exec", namespace(host)]
+
+
+def connect_namespaces(cleanup):
+    ip = tool("ip")
+    for host in ADDRESSES:
+        sh(ip, "netns", "add", namespace(host))
+        cleanup.callback(sh, ip, "netns", "delete", namespace(host))
+    # Each end of the cable is named after its host, which tells a rank where it is.
+    sh(ip, "-n", namespace("alpha"), "link", "add", "alpha", "type", "veth", "peer", "beta", "netns", namespace("beta"))
+    for host, address in ADDRESSES.items():
+        sh(ip, "-n", namespace(host), "address", "add", f"{address}/24", "dev", host)
+        sh(ip, "-n", namespace(host), "link", "set", host, "up")
+        sh(ip, "-n", namespace(host), "link", "set", "lo", "up")
+
+
+def start_sshd(host, folder, cleanup):
+    settings = {
+        "ListenAddress": f"{ADDRESSES[host]}:{SSH_PORT}",
+        "HostKey": folder / "host_key",
+        "AuthorizedKeysFile": folder / "user_key.pub",
+        "PasswordAuthentication": "no",
+        "UsePAM": "yes",
+        "StrictModes": "no",  # The keys are under the temporary folder.
+        "PidFile": "none",
+        "SetEnv": f"GLOO_SOCKET_IFNAME={host} HOME={folder}",
+    }
+    (folder / host).write_text("".join(f"{name} {value}\n" for name, value in settings.items()))
+    log = folder / f"{host}.log"
+    cleanup.enter_context(started([*inside(host), tool("sshd"), "-D", "-f", folder / host, "-E", log], folder))
+    wait_until(lambda: log.exists() and "listening" in log.read_text(), deadline=10)
+
+
+@pytest.fixture(scope="module")
+def ssh_options(tmp_path_factory):
+    if os.geteuid() != 0 or not all(map(tool, ["ip", "ssh", "sshd"])):
+        pytest.skip("needs root, iproute2, openssh-client and openssh-server")
+    folder = tmp_path_factory.mktemp("ssh")
+    for key in ("host_key", "user_key"):
+        sh("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / key)
+    (folder / "known_hosts").write_text(f"* {(folder / 'host_key.pub').read_text()}")
+    aliases = {**ADDRESSES, "absent": "10.77.0.3"}
+    (folder / "config").write_text(
+        f"IdentityFile {folder / 'user_key'}\nIdentitiesOnly yes\nUserKnownHostsFile {folder / 'known_hosts'}\n"
+        + "".join(f"Host {host}\n  HostName {address}\n" for host, address in aliases.items())
+    )
+    os.makedirs("/run/sshd", exist_ok=True)  # sshd does not start without it.
+    with contextlib.ExitStack() as cleanup:
+        connect_namespaces(cleanup)
+        for host in ADDRESSES:
+            start_sshd(host, folder, cleanup)
+        yield shlex.join(["-F", str(folder / "config")])
+
+
+@pytest.fixture
+def work(tmp_path):
+    folder = tmp_path / "a folder's $name"
+    folder.mkdir()
+    (folder / "hosts").write_text("alpha slots=1\nbeta slots=2\n")
+    return folder
+
+
+@pytest.fixture
+def shell(ssh_options, work):
+    return {"PDSH_SSH_ARGS_APPEND": ssh_options, "GLOO_SOCKET_IFNAME": None, "HOME": work}
+
+
+def launch(*arguments):
+    return [*inside("alpha"), *DSBACKEND, "run", "--hostfile", "hosts", "--ssh_port", SSH_PORT, *arguments]
+
+
+def test_a_job_spans_both_hosts_and_restarts_on_both(work, shell):
+    (work / ".deepspeed_env").write_text("FROM_FILE=a b; `touch ran`\n")
+    (work / "activate").write_text("export FROM_SCRIPT=yes\n")
+    command = launch("--max_restarts", 1, "--venv_script", "activate", PROGRAMS, "sum_ranks", *AWKWARD)
+    status, output = run_command(command, work, **shell, NCCL_DEBUG="WARN", NOT_SENT="1")
+
+    assert status == 0, output
+    assert output.count("Rank 2 (on beta) failed first") == 1
+    for rank, (host, local_rank) in enumerate([("alpha", "0"), ("beta", "0"), ("beta", "1")]):
+        seen = json.loads((work / f"rank{rank}.json").read_text())
+        assert (seen["total"], seen["attempt"], seen["arguments"]) == (6, 1, AWKWARD)
+        assert host in seen["interfaces"]
+        names = ["LOCAL_RANK", "MASTER_ADDR", "NCCL_DEBUG", "FROM_FILE", "FROM_SCRIPT", "NOT_SENT"]
+        expected = [local_rank, ADDRESSES["alpha"], "WARN", "a b; `touch ran`", "yes", None]
+        assert [seen["env"].get(name) for name in names] == expected
+    assert not (work / "ran").exists()
+
+
+def test_a_failure_on_one_host_is_told_from_its_echo_on_the_other(work, shell):
+    status, output = run_command(launch(PROGRAMS, "last_rank_fails", "raises"), work, **shell)
+    assert status == 1, output
+    _, found, after = output.partition("Rank 2 (on beta) failed first")
+    assert found, output
+    assert "ValueError: the real cause" in after
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+def test_no_process_outlives_the_launcher_on_either_host(work, shell, stop):
+    with started(launch(PROGRAMS, "linger"), work, **shell) as launcher:
+        wait_until(lambda: len(list(work.glob("pids*.json"))) == 3)
+        launcher.send_signal(stop)
+        status, output = finish(launcher, deadline=30)
+    assert status == (130 if stop == signal.SIGINT else -stop), output
+    pids = [pid for path in work.glob("pids*.json") for pid in json.loads(path.read_text())]
+    wait_until(lambda: not any(map(is_running, pids)), deadline=5)
+
+
+def test_a_host_that_is_not_there_is_named(work, shell):
+    (work / "hosts").write_text("alpha slots=1\nabsent slots=1\n")
+    status, output = run_command(launch(PROGRAMS, "describe"), work, deadline=60, **shell)
+    assert status == 255
+    assert "ssh could not reach absent" in output
