@@ -1,0 +1,5 @@
+"""DeepSpeed's reshaping classes have no counterpart: a dsbackend checkpoint loads on any layout as it is."""
+
+from deepspeed.checkpoint import utils
+
+__all__ = ["utils"]

@@ -1,0 +1,178 @@
+"""One torch.save file, seen as a zip of storages that are read and written in place.
+
+Going through torch would hold a whole file in memory, and a rank's file is far larger than any one tensor.
+"""
+
+import os
+import re
+import struct
+import zipfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from dsbackend.checkpoint import dtypes, files, pickles
+from dsbackend.checkpoint.contents import Array, File, ZipMember
+from dsbackend.checkpoint.reader import check_member, crc32
+from dsbackend.errors import CheckpointError
+from dsbackend.layout import Box, Shape, boxes_of_range
+
+_STORAGE = re.compile(r"[^/]*/data/(\d+)")
+_LOCAL_HEADER_SIZE, _DIRECTORY_ENTRY_SIZE, _HAS_DESCRIPTOR = 30, 46, 0x08
+
+
+class Stored(NamedTuple):
+    """A tensor in a file. `tensor` is mapped, so touching its values costs resident memory."""
+
+    tensor: torch.Tensor
+    source: File | bytes
+    offset: int
+
+    @property
+    def dtype(self) -> str:
+        return dtypes.dtype_name(self.tensor.dtype, str(getattr(self.source, "path", "a tensor")))
+
+    def array(self) -> Array:
+        array = Array(self.dtype, tuple(self.tensor.shape))
+        array.add(Box.whole(array.shape), self.source, self.offset)
+        return array
+
+
+class Run(NamedTuple):
+    """Elements `start` to `stop` of a flattened tensor lie in `flat`, from element `at` on."""
+
+    start: int
+    stop: int
+    flat: Stored
+    at: int
+
+
+def array_of_runs(shape: Shape, runs: Iterable[Run], dtype: str) -> Array:
+    array = Array(dtype, tuple(shape))
+    for run in runs:
+        offset = run.flat.offset + run.at * dtypes.itemsize(dtype)
+        for box in boxes_of_range(shape, run.start, run.stop):
+            offset = array.add(box, run.flat.source, offset)
+    return array
+
+
+class Archive:
+    def __init__(self, path: Path, trust: bool) -> None:
+        self.path = path
+        members = _members(path)
+        size = path.stat().st_size
+        for name, member in members.items():
+            if name.endswith("/data.pkl"):
+                check_member(File(path, size, member=member))
+        addresses = []
+
+        def note(storage: torch.UntypedStorage, device: str) -> torch.UntypedStorage:
+            if storage.nbytes():
+                addresses.append(storage.data_ptr())
+            return storage
+
+        self.content = pickles.load(path, path, trust=trust, inert=True, mmap=True, map_location=note)
+        # The storages are slices of one mapping of the file, so they lie in memory in the file's order.
+        stored = sorted(member for name, member in members.items() if _STORAGE.fullmatch(name) and member.size)
+        base = min(addresses) - stored[0].offset if addresses else 0
+        self._files = {base + member.offset: File(path, size, member=member) for member in stored}
+
+    def __getitem__(self, key: str) -> Any:
+        if not isinstance(self.content, dict) or key not in self.content:
+            raise CheckpointError(f"{self.path} has no {key!r}, so it is not what DeepSpeed writes under that name.")
+        return self.content[key]
+
+    def get(self, key: str) -> Any:
+        return self.content.get(key)
+
+    def find(self, tensor: torch.Tensor) -> Stored:
+        tensor = tensor.detach()
+        file = self._files.get(tensor.untyped_storage().data_ptr()) if tensor.numel() else None
+        if file is None or file.member is None or not tensor.is_contiguous():
+            if file is not None:
+                check_member(file)
+            return Stored(tensor, tensor.reshape(-1).contiguous().view(torch.uint8).numpy().tobytes(), 0)
+        return Stored(tensor, file, file.member.offset + int(tensor.storage_offset()) * tensor.element_size())
+
+    def check_small_storages(self, limit: int = 1 << 16) -> None:
+        """Step counts and the like are read through the mapping, where no reader would check them."""
+        for file in self._files.values():
+            if file.member and file.member.size <= limit:
+                check_member(file)
+
+
+class Blank:
+    """A torch.save file whose large tensors are left as zeros, to be filled in afterwards."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._blanks: dict[int, torch.Tensor] = {}
+        self._offsets: dict[int, int] = {}
+
+    def tensor(self, shape: Shape, dtype: str) -> torch.Tensor:
+        tensor = torch.empty(shape, dtype=getattr(torch, dtype))  # Never touched, so it takes no memory.
+        self._blanks[tensor.untyped_storage().data_ptr()] = tensor
+        return tensor
+
+    def save(self, content: Any) -> None:
+        try:
+            with torch.serialization.skip_data():
+                storages = pickles.save(content, self.path)
+        except RuntimeError as error:
+            raise CheckpointError(f"Cannot write {self.path}: {error}") from error
+        members = {int(m[1]): member for name, member in _members(self.path).items() if (m := _STORAGE.fullmatch(name))}
+        if [storage.nbytes() for storage in storages] != [members[number].size for number in sorted(members)]:
+            raise CheckpointError("Cannot export client or scheduler state with sparse or quantized tensors in it.")
+        for number, storage in enumerate(storages):
+            if storage.data_ptr() in self._blanks:
+                self._offsets[storage.data_ptr()] = members[number].offset
+            else:
+                self._write(torch.empty(0, dtype=torch.uint8).set_(storage).numpy().data, members[number].offset)
+
+    def fill(self, blank: torch.Tensor, at: int, values: np.ndarray) -> None:
+        if values.size:
+            data = dtypes.bytes_of(values.astype(dtypes.numpy_dtype(dtypes.dtype_name(blank.dtype, "")), copy=False))
+            self._write(data, self._offsets[blank.untyped_storage().data_ptr()] + at * blank.element_size())
+
+    def finish(self) -> None:
+        """Put the checksums of what was filled in into the zip's directory."""
+        file, members = File(self.path, 0), _members(self.path)
+        with zipfile.ZipFile(self.path) as archive, self.path.open("r+b") as stream:
+            position = archive.start_dir
+            for entry in archive.infolist():
+                member = members[entry.filename]
+                crc = struct.pack("<I", crc32(file, member.offset, member.size))
+                os.pwrite(stream.fileno(), crc, position + 16)
+                after_data = entry.flag_bits & _HAS_DESCRIPTOR
+                os.pwrite(stream.fileno(), crc, sum(member[:2]) + 4 if after_data else entry.header_offset + 14)
+                position += _DIRECTORY_ENTRY_SIZE + sum(
+                    struct.unpack("<3H", os.pread(stream.fileno(), 6, position + 28))
+                )
+
+    def _write(self, data: memoryview, offset: int) -> None:
+        with files.writing(self.path), self.path.open("r+b", buffering=0) as stream:
+            files.write_at(stream.fileno(), data, offset)
+
+
+def _members(path: Path) -> dict[str, ZipMember]:
+    if not path.is_file():
+        raise CheckpointError(
+            f"The checkpoint is missing {path}. If nodes saved to their own disks, copy their files into one folder."
+        )
+    try:
+        with zipfile.ZipFile(path) as archive, path.open("rb") as stream:
+            members = {}
+            for entry in archive.infolist():
+                if entry.compress_type != zipfile.ZIP_STORED:
+                    raise CheckpointError(f"{path} was compressed after torch.save wrote it. Use the original.")
+                lengths = struct.unpack("<2H", os.pread(stream.fileno(), 4, entry.header_offset + 26))
+                offset = entry.header_offset + _LOCAL_HEADER_SIZE + sum(lengths)
+                members[entry.filename] = ZipMember(offset, entry.file_size, entry.CRC)
+            return members
+    except (zipfile.BadZipFile, struct.error, OSError, ValueError, NotImplementedError) as error:
+        raise CheckpointError(
+            f"{path} is cut short, damaged, or not a file of torch.save: {error}. Restore it from a copy."
+        ) from error

@@ -1,0 +1,141 @@
+"""The optimizer's state at DeepSpeed's stage 0, which is stored by position and without names.
+
+In mixed precision a master is matched to the weight that it rounds to. In fp32 there are only the shapes to go by;
+where they leave a doubt, the caller has to name the parameters, and nothing is guessed.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from dsbackend.checkpoint.contents import MASTER, Group
+from dsbackend.checkpoint.deepspeed_format import zero
+from dsbackend.checkpoint.deepspeed_format.archive import Archive
+from dsbackend.checkpoint.deepspeed_format.model import Weights, rounds_to
+
+Names = Sequence[Sequence[str]]
+
+
+class UnnamedStateError(Exception):
+    """The state cannot be matched to parameters."""
+
+
+class _Entry(NamedTuple):
+    archive: Archive
+    state: dict[str, Any]
+    master: torch.Tensor | None
+
+    @property
+    def shape(self) -> torch.Size | None:
+        return next((value.shape for value in zero.arrays_of(self.state).values()), None)
+
+
+def read_optimizer(archives: list[Archive], weights: Weights, known: Names | None) -> list[Group]:
+    """Add the state in `archives`, one per pipeline stage, to the weights."""
+    entries: dict[int, list[_Entry]] = defaultdict(list)
+    settings: dict[int, dict[str, Any]] = {}
+    for archive in archives:
+        saved = archive["optimizer"]
+        inner = saved.get(zero.STATE, saved)
+        for index, group in enumerate(inner["param_groups"]):
+            settings.setdefault(index, group)
+            masters = [None] * len(group["params"])
+            if "fp32_groups" in saved or "fp32_groups_flat" in saved:
+                masters = saved["fp32_groups"][index] if "fp32_groups" in saved else [saved["fp32_groups_flat"][index]]
+            states = [inner["state"].get(number, {}) for number in group["params"]]
+            # FusedAdam counts steps only on the last parameter of a group.
+            if "bias_correction" in group and (steps := [int(state["step"]) for state in states if "step" in state]):
+                states = [state | {"step": max(steps)} if state else state for state in states]
+            entries[index] += [_Entry(archive, *pair) for pair in zip(states, masters, strict=True)]
+
+    if known is not None and len(known) != len(entries):
+        raise UnnamedStateError(f"it has {len(entries)} parameter groups, but {len(known)} were named")
+    first = archives[0]["optimizer"]
+    parameters = weights.parameters()
+    if "fp32_groups_flat" in first or "fp32_groups" in first:
+        names = [_add_masters(group, weights, parameters, known[i] if known else None) for i, group in entries.items()]
+    else:
+        holds_experts = [bool(group.get("moe")) for group in settings.values()]
+        names = _name_by_shape(list(entries.values()), holds_experts, parameters, known)
+        has_state = any(entry.state for group in entries.values() for entry in group)
+        for group, group_names in zip(entries.values(), names, strict=True):
+            for entry, name in zip(group, group_names, strict=True):
+                if name and (entry.state or not has_state):
+                    _add_state(entry, name, weights)
+    return [zero.group_of(index, settings[index], [name for name in names[index] if name]) for index in entries]
+
+
+def _add_state(entry: _Entry, name: str, weights: Weights) -> None:
+    tensor = weights.tensors[name]
+    arrays = {role: entry.archive.find(value).array() for role, value in zero.arrays_of(entry.state).items()}
+    tensor.whole = {role for role, array in arrays.items() if array.shape != tensor.shape}
+    zero.add_trained(tensor, arrays, zero.scalars_of(entry.state))
+
+
+def _add_masters(
+    group: list[_Entry], weights: Weights, parameters: dict[str, torch.Tensor], known: Sequence[str] | None
+) -> list[str]:
+    """Each master holds one parameter, or all of the group's end to end. Those found leave `parameters`."""
+    candidates = [name for name in known or parameters if name in parameters]
+    names = []
+    for entry in group:
+        assert entry.master is not None
+        vectors = {MASTER: entry.master} | zero.arrays_of(entry.state)
+        if any(vector.numel() != entry.master.numel() for vector in vectors.values()):
+            raise UnnamedStateError("its state in mixed precision is not elementwise")
+        joined = {role: zero.JoinedVector([entry.archive.find(vector)]) for role, vector in vectors.items()}
+        flat, at = entry.master.detach().reshape(-1), 0
+        while at < len(flat):
+            matches = (n for n in candidates if rounds_to(flat[at : at + parameters[n].numel()], parameters[n]))
+            if (name := next(matches, None)) is None:
+                raise UnnamedStateError("a master weight matches none of the model's weights")
+            # Go on from here: equal values, such as zero biases, are then taken in the model's order.
+            position = candidates.index(name)
+            candidates = candidates[position + 1 :] + candidates[:position]
+            tensor = weights.tensors[name]
+            arrays = {role: vector.array(at, tensor.shape) for role, vector in joined.items()}
+            zero.add_trained(tensor, arrays, zero.scalars_of(entry.state))
+            names.append(name)
+            at += parameters.pop(name).numel()
+    return names
+
+
+def _name_by_shape(
+    groups: list[list[_Entry]], holds_experts: list[bool], parameters: dict[str, torch.Tensor], known: Names | None
+) -> list[list[str]]:
+    """A name for each entry, or "" for one that has no state and cannot be told."""
+    if known is None and len(groups) == 1 and len(groups[0]) == len(parameters):
+        known = [list(parameters)]
+    if known is not None:
+        return [_check_names(group, list(names), parameters) for group, names in zip(groups, known, strict=True)]
+
+    if any(entry.state and entry.shape is None for group in groups for entry in group):
+        raise UnnamedStateError("some of its state has no shape to go by")
+    candidates = defaultdict(list)
+    for name, parameter in parameters.items():
+        candidates[any(holds_experts) and ".deepspeed_experts." in name, parameter.shape].append(name)
+    names = []
+    for group, is_expert in zip(groups, holds_experts, strict=True):
+        for shape, count in Counter(entry.shape for entry in group if entry.shape is not None).items():
+            if count != len(candidates[is_expert, shape]):
+                raise UnnamedStateError(f"several parameters have the shape {list(shape)}, not all in one group")
+        names.append([candidates[is_expert, e.shape].pop(0) if e.shape is not None else "" for e in group])
+    return names
+
+
+def _check_names(group: list[_Entry], names: list[str], parameters: dict[str, torch.Tensor]) -> list[str]:
+    if len(names) != len(group):
+        # Frozen parameters take a position if they were passed to the optimizer, and they have no state.
+        if len(names) != sum(bool(entry.state) for entry in group):
+            raise UnnamedStateError(f"a group has {len(group)} parameters, but {len(names)} were named")
+        remaining = iter(names)
+        names = [next(remaining) if entry.state else "" for entry in group]
+    for entry, name in zip(group, names, strict=True):
+        moment = next((entry.state[key] for key in ("exp_avg", "momentum_buffer", "sum") if key in entry.state), None)
+        if entry.state and name not in parameters:
+            raise UnnamedStateError(f"the model has no parameter {name!r}")
+        if moment is not None and moment.shape != parameters[name].shape:
+            raise UnnamedStateError(f"the state at the position of {name!r} has the shape {list(moment.shape)}")
+    return [name if name in parameters else "" for name in names]

@@ -1,0 +1,122 @@
+"""A checkpoint folder on disk: tags, `latest`, and the steps that commit a save.
+
+A directory cannot be replaced in one step, and some clients always save to the same tag. So each save writes files
+whose names hold its own id, and then takes these steps. A crash between any two leaves a checkpoint that loads.
+
+1. `stage` writes the manifest under a name of this save.
+2. `commit` renames it to manifest.json.
+3. `publish` points `latest` at the tag and deletes the files of other saves.
+
+When nodes have their own disks, all finish a step before any starts the next. So if one node has committed a save,
+every node has at least staged it.
+"""
+
+import os
+import re
+import secrets
+from contextlib import suppress
+from pathlib import Path
+
+from dsbackend.checkpoint import files, manifest
+from dsbackend.errors import CheckpointError
+
+LATEST, LATEST_UNIVERSAL = "latest", "latest_universal"
+DEEPSPEED_FILES = ("*_model_states.pt", "*_optim_states.pt", "layer_*-model_states.pt")
+
+_OF_A_SAVE = re.compile(r"(?:(?:shard|client|rank)-\d+|manifest|job)-(?P<save>[0-9a-f]{16})\.(?:safetensors|json|pt)")
+SCRIPT_NAME = "zero_to_fp32.py"
+_SCRIPT = b'''\
+#!/usr/bin/env python
+"""Writes this checkpoint's weights as one fp32 state dict. Run it with --help. It needs dsbackend."""
+
+from dsbackend.checkpoint.zero_to_fp32 import main
+
+if __name__ == "__main__":
+    main()
+'''
+
+
+def new_save_id() -> str:
+    return secrets.token_hex(8)
+
+
+def shard_path(folder: Path, rank: int, save_id: str) -> Path:
+    return folder / f"shard-{rank:05d}-{save_id}.safetensors"
+
+
+def staged_path(folder: Path, save_id: str) -> Path:
+    return folder / f"manifest-{save_id}.json"
+
+
+def stays_inside(tag: str) -> bool:
+    return not Path(tag).is_absolute() and ".." not in Path(tag).parts and "\0" not in tag
+
+
+def check_tag(tag: str) -> None:
+    if not stays_inside(tag) or tag != tag.strip() or Path(tag).parts[:1] in ((LATEST,), (SCRIPT_NAME,)):
+        raise CheckpointError(
+            f"{tag!r} cannot be a checkpoint's tag. A tag names a folder inside the save directory, has no spaces at "
+            f"its ends, and is not {LATEST!r}, which is the file that points to it. Use one like 'global_step100'."
+        )
+
+
+def read_latest(directory: Path, *names: str) -> str | None:
+    """The tag in the first of these files that exists."""
+    for path in (directory / name for name in names):
+        if path.is_file():
+            try:
+                tag = path.read_text(encoding="utf-8-sig").strip()
+            except (OSError, UnicodeError) as error:
+                raise CheckpointError(f"Cannot read {path} as UTF-8 text: {error}. Name the tag yourself.") from error
+            if not stays_inside(tag):
+                raise CheckpointError(f"{path} points to {tag!r}, which is outside its folder. Name the tag yourself.")
+            return tag
+    return None
+
+
+def stage(folder: Path, save_id: str, text: bytes) -> None:
+    with files.replacing(staged_path(folder, save_id)) as path:
+        path.write_bytes(text)
+
+
+def commit(folder: Path, save_id: str) -> None:
+    with files.writing(folder / manifest.NAME):
+        os.replace(staged_path(folder, save_id), folder / manifest.NAME)
+    files.sync(folder)
+
+
+def publish(directory: Path, tag: str, save_id: str, save_latest: bool = True) -> None:
+    if save_latest:
+        _put(directory / LATEST, tag.encode(), 0o666)
+    _put(directory / SCRIPT_NAME, _SCRIPT, 0o777)
+    folder = directory / tag
+    old = [path for path in folder.iterdir() if _save_of(path) not in (None, save_id)]
+    old += [path for pattern in (*DEEPSPEED_FILES, ".manifest-*.partial") for path in folder.glob(pattern)]
+    for path in old:
+        with suppress(OSError):  # The save is complete, and the next one tries again.
+            path.unlink()
+
+
+def discard(folder: Path, save_id: str) -> None:
+    """Delete what a save that was never committed has written."""
+    for path in folder.glob(f"*-{save_id}.*"):
+        with suppress(OSError):
+            path.unlink()
+
+
+def staged_saves(folder: Path) -> list[str]:
+    return [save for path in folder.glob("manifest-*.json") if (save := _save_of(path))]
+
+
+def _save_of(path: Path) -> str | None:
+    match = _OF_A_SAVE.fullmatch(path.name)
+    return match["save"] if match else None
+
+
+def _put(path: Path, content: bytes, mode: int) -> None:
+    with suppress(OSError):
+        if path.read_bytes() == content:
+            return
+    with files.replacing(path) as temporary:
+        temporary.touch(mode)
+        temporary.write_bytes(content)

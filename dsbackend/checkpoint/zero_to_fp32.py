@@ -1,0 +1,168 @@
+"""DeepSpeed's `zero_to_fp32` functions and script, for our checkpoints and for DeepSpeed's."""
+
+import argparse
+import atexit
+import shutil
+import tempfile
+from collections import OrderedDict
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dsbackend.checkpoint import dtypes, manifest, merging, output, pickles, records, sources
+from dsbackend.checkpoint.contents import Checkpoint, Tensor
+from dsbackend.checkpoint.deepspeed_format.tag_folder import model_name
+from dsbackend.checkpoint.reader import Reader
+from dsbackend.checkpoint.sources import PathLike
+from dsbackend.checkpoint.tensors import as_numpy
+from dsbackend.errors import CheckpointError, DsbackendError
+
+
+class LazyTensor:
+    """A tensor that is read when `contiguous` is called."""
+
+    def __init__(self, name: str, tensor: Tensor, precision: str, reader: Reader) -> None:
+        self._name, self._array, self._reader = name, tensor.best, reader
+        self._dtype = merging.output_dtype(tensor, precision)
+        self.shape = torch.Size(tensor.shape)
+        self.dtype = getattr(torch, self._dtype)
+
+    def contiguous(self) -> torch.Tensor:
+        tensor = torch.empty(self.shape, dtype=self.dtype)
+        flat, done = as_numpy(tensor).reshape(-1), 0
+        for values in self._reader.in_order(self._array, repr(self._name)):
+            flat[done : done + values.size] = merging.convert(values, self._dtype, self._name).reshape(-1)
+            done += values.size
+        return tensor
+
+
+def get_fp32_state_dict_from_zero_checkpoint(
+    checkpoint_dir: PathLike, tag: str | None = None, exclude_frozen_parameters: bool = False, lazy_mode: bool = False
+) -> dict[str, Any]:
+    """The whole state dict, with floating-point tensors in fp32 and tied ones shared.
+
+    With `lazy_mode` each value is read only when its `contiguous()` is called.
+    """
+    lazy = _lazy_state_dict(sources.open_checkpoint(checkpoint_dir, tag), "float32", exclude_frozen_parameters)
+    return lazy if lazy_mode else _read(lazy)
+
+
+def load_state_dict_from_zero_checkpoint(
+    model: torch.nn.Module, checkpoint_dir: PathLike, tag: str | None = None
+) -> torch.nn.Module:
+    """Move a model to the CPU and give it the checkpoint's weights."""
+    state_dict = get_fp32_state_dict_from_zero_checkpoint(checkpoint_dir, tag)
+    if not state_dict.keys() & model.state_dict().keys():
+        raise CheckpointError(
+            f"The model has none of the tensors in {checkpoint_dir}, such as {next(iter(state_dict))!r}. "
+            "Pass the module that was given to initialize."
+        )
+    model.cpu().load_state_dict(state_dict, strict=False)
+    return model
+
+
+def convert_zero_checkpoint_to_state_dict(
+    checkpoint_dir: PathLike,
+    output_dir: PathLike,
+    dtype: torch.dtype | str = torch.float32,
+    max_shard_size: int | str | None = "5GB",
+    safe_serialization: bool = False,
+    tag: str | None = None,
+    exclude_frozen_parameters: bool = False,
+) -> None:
+    """Write pytorch_model.bin, or with `safe_serialization` model.safetensors. As in DeepSpeed, they are replaced."""
+    limit = 1 << 62 if max_shard_size is None else merging.parse_size(max_shard_size)
+    if safe_serialization:
+        options: dict[str, Any] = {"dtype": dtype, "max_shard_size": limit, "exclude_frozen": exclude_frozen_parameters}
+        merging.merge(checkpoint_dir, output_dir, tag=tag, overwrite=True, **options)
+        return
+    checkpoint = sources.open_checkpoint(checkpoint_dir, tag)
+    lazy = _lazy_state_dict(checkpoint, dtypes.parse_precision(dtype), exclude_frozen_parameters)
+    # An alias follows its tensor and takes no room, so the two stay in one file and stay shared.
+    sizes = {name: prod(t.shape) * t.dtype.itemsize * (name in checkpoint.tensors) for name, t in lazy.items()}
+    shards = merging.name_shards(sizes, limit, "pytorch_model", ".bin")
+    claims = ["pytorch_model-*-of-*.bin", "pytorch_model.bin", "pytorch_model.bin.index.json"]
+    with output.staged(Path(output_dir), claims, checkpoint, True, sum(sizes.values())) as folder:
+        for file, names in shards.items():
+            with (folder / file).open("wb") as stream:
+                torch.save(_read({name: lazy[name] for name in names}), stream)
+        if len(shards) > 1:
+            merging.write_index(folder / claims[-1], shards, sum(sizes.values()))
+
+
+def convert_zero_checkpoint_to_fp32_state_dict(
+    checkpoint_dir: PathLike,
+    output_dir: PathLike,
+    max_shard_size: int | str | None = "5GB",
+    safe_serialization: bool = False,
+    tag: str | None = None,
+    exclude_frozen_parameters: bool = False,
+) -> None:
+    convert_zero_checkpoint_to_state_dict(
+        checkpoint_dir, output_dir, torch.float32, max_shard_size, safe_serialization, tag, exclude_frozen_parameters
+    )
+
+
+def get_optim_files(checkpoint_dir: PathLike) -> list[str]:
+    """The optimizer shards in a tag's folder. For our format, one temporary file that gives only the stage."""
+    path = Path(checkpoint_dir)
+    if sources.is_ours(path):
+        stage = manifest.read(path / manifest.NAME).layout["zero_stage"]
+        return [_temporary_file("optim_states.pt", {"optimizer_state_dict": {"zero_stage": stage}})]
+    if not (files := sorted(map(str, path.glob("*_optim_states.pt")), key=lambda name: (len(name), name))):
+        raise FileNotFoundError(f"{path} has no ZeRO shards. Name the folder of one tag.")
+    return files
+
+
+def get_model_state_file(checkpoint_dir: PathLike, zero_stage: int) -> str:
+    """The file with the client's state at its top level. For our format it is temporary and has no weights."""
+    path = Path(checkpoint_dir)
+    if sources.is_ours(path):
+        checkpoint = manifest.read(path / manifest.NAME)
+        counters = {key: checkpoint.job.get(key) for key in ("global_steps", "global_samples", "skipped_steps")}
+        return _temporary_file("model_states.pt", counters | records.unpack(checkpoint, "client-0", inert=True))
+    file = path / model_name(0, 0 if zero_stage == 3 else None)
+    if not file.is_file():
+        raise FileNotFoundError(f"{file} does not exist. Name the folder of one tag, and the stage that wrote it.")
+    return str(file)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Write a checkpoint's weights as one fp32 state dict.")
+    parser.add_argument("checkpoint_dir", help="the directory that was given to save_checkpoint")
+    parser.add_argument("output_dir", help="the folder to write the state dict into")
+    parser.add_argument("--max_shard_size", default="5GB", help="the most that one file may hold (default: 5GB)")
+    parser.add_argument("--safe_serialization", action="store_true", help="write safetensors, not pickles")
+    parser.add_argument("-t", "--tag", help="the tag to read (default: the one named in `latest`)")
+    parser.add_argument("--exclude_frozen_parameters", action="store_true", help="leave frozen parameters out")
+    parser.add_argument("-d", "--debug", action="store_true", help="show a traceback on errors")
+    arguments = vars(parser.parse_args())
+    debug = arguments.pop("debug")
+    try:
+        convert_zero_checkpoint_to_fp32_state_dict(**arguments)
+    except DsbackendError as error:
+        if debug:
+            raise
+        parser.exit(1, f"Error: {error}\n")
+    print(f"Wrote the weights into {arguments['output_dir']}")
+
+
+def _lazy_state_dict(checkpoint: Checkpoint, precision: str, exclude_frozen: bool) -> dict[str, LazyTensor]:
+    state_dict, reader = OrderedDict(), Reader()
+    for name, tensor in merging.tensors_to_merge(checkpoint, exclude_frozen).items():
+        state_dict.update(dict.fromkeys([name, *tensor.aliases], LazyTensor(name, tensor, precision, reader)))
+    return state_dict
+
+
+def _read(lazy: dict[str, LazyTensor]) -> dict[str, torch.Tensor]:
+    tensors = {tensor: tensor.contiguous() for tensor in dict.fromkeys(lazy.values())}
+    return OrderedDict((name, tensors[tensor]) for name, tensor in lazy.items())
+
+
+def _temporary_file(name: str, content: dict[str, Any]) -> str:
+    folder = tempfile.mkdtemp(prefix="dsbackend-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    pickles.save(content, Path(folder, name))
+    return str(Path(folder, name))

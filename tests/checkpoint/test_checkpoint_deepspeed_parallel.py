@@ -1,0 +1,153 @@
+"""DeepSpeed's tensor-parallel, pipeline and expert layouts, against what its own ranks hold."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from dsbackend import checkpoint
+from dsbackend.checkpoint.reader import Reader
+from dsbackend.checkpoint.sources import open_checkpoint
+from dsbackend.checkpoint.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
+from tests.checkpoint.checkpoint_jobs import ADAM
+from tests.support.ranks import Ranks
+from tests.support.real_deepspeed import use_real_deepspeed
+
+TOKENS = torch.arange(8).view(2, 4)
+
+
+def config(stage, **extra):
+    optimizer = {"type": "Adam", "params": {**ADAM, "torch_adam": True, "weight_decay": 0.0}}
+    common = {"train_micro_batch_size_per_gpu": 2, "gradient_clipping": 0.0, "optimizer": optimizer}
+    return common | {"zero_optimization": {"stage": stage}, **extra}
+
+
+def on_new_ranks(work, *args, world=2):
+    with Ranks(world, setup=use_real_deepspeed) as ranks:
+        return ranks.run(work, *args)
+
+
+def imported(path):
+    """The weights and the first moments, by way of our format."""
+    checkpoint.import_deepspeed(path, path / "ours")
+    tensors = open_checkpoint(path / "ours").tensors
+    moments = {n: torch.tensor(Reader().read(t.arrays["exp_avg"], n)) for n, t in tensors.items() if t.state_roles}
+    return get_fp32_state_dict_from_zero_checkpoint(path / "ours"), moments
+
+
+def one_plain_step(model, loss):
+    optimizer = torch.optim.Adam(model.parameters(), **ADAM)
+    loss.backward()
+    optimizer.step()
+    return model.state_dict(), {name: optimizer.state[p]["exp_avg"] for name, p in model.named_parameters()}
+
+
+def language_model(family):
+    import transformers
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 4, "num_key_value_heads": 4}
+    settings = transformers.AutoConfig.for_model(family, vocab_size=33, num_hidden_layers=1, pad_token_id=32, **sizes)
+    return transformers.AutoModelForCausalLM.from_config(settings)
+
+
+def save_tensor_parallel(path, family, stage, preset):
+    import deepspeed
+
+    settings = config(stage, tensor_parallel={"autotp_size": 2, **preset})
+    engine = deepspeed.initialize(model=language_model(family), config=settings)[0]
+    engine.backward(engine(TOKENS, labels=TOKENS).loss)
+    engine.step()
+    engine.save_checkpoint(path)
+    model = language_model(family)
+    return one_plain_step(model, model(TOKENS, labels=TOKENS).loss)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "stage", "preset"), [("llama", 0, {}), ("llama", 2, {}), ("phi3", 1, {"preset_model": "phi3"})]
+)
+def test_tensor_parallel_slices_join_to_the_state_of_one_process(family, stage, preset, tmp_path):
+    expected = on_new_ranks(save_tensor_parallel, str(tmp_path), family, stage, preset)[0]
+    torch.testing.assert_close(imported(tmp_path), expected)
+
+
+def save_pipeline(path, stage, is_tied):
+    import deepspeed
+    from deepspeed.pipe import LayerSpec, PipelineModule, TiedLayerSpec
+
+    def end(key):
+        return TiedLayerSpec(key, nn.Linear, 6, 6, bias=False) if is_tied else LayerSpec(nn.Linear, 6, 6, bias=False)
+
+    layers = [end("ends"), LayerSpec(nn.Linear, 6, 6), torch.tanh, nn.Tanh(), LayerSpec(nn.Linear, 6, 6), end("ends")]
+    model = PipelineModule(layers, num_stages=2, loss_fn=nn.MSELoss(), partition_method="uniform")
+    engine = deepspeed.initialize(model=model, config=config(stage))[0]
+    engine.train_batch(iter([(torch.randn(2, 6), torch.randn(2, 6))]))
+    engine.save_checkpoint(path)
+    return held_by(engine)
+
+
+def held_by(engine):
+    from deepspeed.utils import safe_get_full_optimizer_state
+
+    def moment(p):
+        state = safe_get_full_optimizer_state(p, "exp_avg")
+        return engine.optimizer.state[p]["exp_avg"] if state is None else state
+
+    parameters = dict(engine.module.named_parameters())
+    return {n: p.detach().clone() for n, p in parameters.items()}, {n: moment(p) for n, p in parameters.items()}
+
+
+def union(per_rank):
+    return tuple({name: value for held in per_rank for name, value in held[part].items()} for part in (0, 1))
+
+
+@pytest.mark.parametrize(("stage", "is_tied"), [pytest.param(0, False, marks=pytest.mark.slow), (1, True)])
+def test_pipeline_stages_join(stage, is_tied, tmp_path):
+    expected = union(on_new_ranks(save_pipeline, str(tmp_path), stage, is_tied))
+    torch.testing.assert_close(imported(tmp_path), expected)
+
+
+class Mixture(nn.Module):
+    def __init__(self):
+        from deepspeed.moe.layer import MoE
+
+        super().__init__()
+        self.before = nn.Linear(6, 6)
+        self.moe = MoE(6, nn.Linear(6, 6), num_experts=4, ep_size=2, min_capacity=1, use_rts=False)
+        self.after = nn.Linear(6, 6)
+
+    def forward(self, x):
+        x, auxiliary, _ = self.moe(self.before(x))
+        return self.after(x).square().mean() + auxiliary
+
+
+def save_mixture(path, stage):
+    """The weights before and after a step, under the experts' global numbers."""
+    import deepspeed
+
+    def weights():
+        first = 2 * (dist.get_rank() % 2)
+        state = engine.module.state_dict().items()
+        return {n.replace("s.1.", f"s.{first + 1}.").replace("s.0.", f"s.{first}."): w.clone() for n, w in state}
+
+    torch.manual_seed(dist.get_rank())
+    engine = deepspeed.initialize(model=Mixture(), config=config(stage))[0]
+    before = weights()
+    engine.backward(engine(torch.randn(2, 16, 6)))
+    engine.step()
+    engine.save_checkpoint(path)
+    return before, weights()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("stage", "world"), [(0, 2), (2, 4)])
+def test_experts_get_their_global_numbers(stage, world, tmp_path):
+    before, after = union(on_new_ranks(save_mixture, str(tmp_path), stage, world=world))
+
+    weights, moments = imported(tmp_path)
+
+    torch.testing.assert_close(weights, after)
+    gradients = {name: moment / (1 - 0.9) for name, moment in moments.items()}
+    first_adam_step = {name: ADAM["lr"] * g / (g.abs() + ADAM["eps"]) for name, g in gradients.items()}
+    torch.testing.assert_close({name: before[name] - step for name, step in first_adam_step.items()}, after)
