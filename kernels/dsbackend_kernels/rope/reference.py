@@ -5,6 +5,9 @@ from torch import Tensor
 
 
 def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    return (x * cos.unsqueeze(1) + rotate_half(x) * sin.unsqueeze(1)).to(x.dtype)
+
+
+def rotate_half(x: Tensor) -> Tensor:
     half = x.shape[-1] // 2
-    turned = torch.cat((-x[..., half:], x[..., :half]), dim=-1)
-    return (x * cos.unsqueeze(1) + turned * sin.unsqueeze(1)).to(x.dtype)
+    return torch.cat((-x[..., half:], x[..., :half]), dim=-1)

@@ -1,0 +1,116 @@
+"""Gated MLPs, GELU after a linear layer, and BERT's dropout and residual add.
+
+The projections are still called as modules, or read only when they are plain, so LoRA and tensor parallelism work.
+"""
+
+import re
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import dsbackend_kernels as kernels
+from dsbackend.fused.replacement import Replacement, can_bypass, full_name, layer
+from dsbackend.fused.source import forward_expression, match
+
+# "silu", or GELU's `approximate`.
+_ACTIVATIONS = {
+    "torch.nn.modules.activation.SiLU": "silu",
+    "transformers.activations.SiLUActivation": "silu",
+    "transformers.activations.GELUActivation": "none",
+    "transformers.activations.GELUTanh": "tanh",
+    "transformers.activations.PytorchGELUTanh": "tanh",
+    "transformers.activations.NewGELUActivation": "tanh",
+    "transformers.activations.FastGELUActivation": "tanh",
+    "transformers.activations.AccurateGELUActivation": "tanh",
+}
+
+
+def recognise_gated(module: nn.Module) -> Replacement | None:
+    expression = forward_expression(module)
+    if names := match("self.DOWN(self.ACT(self.GATE(x)) * self.UP(x))", expression):
+        kind = _kind_of(getattr(module, names["act"], None))
+    else:
+        names, kind = match("self.DOWN(torch.nn.functional.silu(self.GATE(x)) * self.UP(x))", expression), "silu"
+    if names is None or kind is None or names["gate"] == names["up"]:
+        return None
+    kernel = "swiglu" if kind == "silu" else "geglu"
+    return layer(kernel, _gated, names["gate"], names["up"], names["down"], names.get("act"))
+
+
+def recognise_gelu_chain(module: nn.Module) -> Replacement | None:
+    """A module that only calls several children in turn, of which one is a GELU."""
+    names = None
+    if type(module).forward is not nn.Sequential.forward:
+        expression = forward_expression(module)
+        if not re.fullmatch(r"(self\.\w+\(){2,}x\)+", expression):
+            return None
+        names = tuple(reversed(re.findall(r"self\.(\w+)", expression)))
+    has_gelu = any(_kind_of(step) in ("none", "tanh") for step in _steps(names, module))
+    return layer("bias_gelu", _gelu_chain, names) if has_gelu else None
+
+
+def recognise_dropout_add(module: nn.Module) -> Replacement | None:
+    names = match("self.NORM(self.DROPOUT(self.DENSE(x)) + y)", forward_expression(module, "self, x, y"))
+    if names is None or type(getattr(module, names["dropout"], None)) is not nn.Dropout:
+        return None
+    return layer("bias_dropout_add", _dropout_add, names["dense"], names["dropout"], names["norm"])
+
+
+def _kind_of(activation: Any) -> str | None:
+    if not isinstance(activation, nn.Module):
+        return "silu" if activation is F.silu else "none" if activation is F.gelu else None
+    if not can_bypass(activation):
+        return None
+    return activation.approximate if type(activation) is nn.GELU else _ACTIVATIONS.get(full_name(type(activation)))
+
+
+def _gated(gate_name: str, up_name: str, down_name: str, act_name: str | None, module: Any, x: Tensor) -> Tensor | None:
+    activation = F.silu if act_name is None else getattr(module, act_name)
+    if (kind := _kind_of(activation)) is None:
+        return None
+    gate, up = getattr(module, gate_name)(x), getattr(module, up_name)(x)
+    if gate.is_nested or gate.dtype is not up.dtype or gate.shape != up.shape:
+        hidden = activation(gate) * up
+    else:
+        hidden = kernels.swiglu(gate, up) if kind == "silu" else kernels.geglu(gate, up, approximate=kind)
+    return getattr(module, down_name)(hidden)
+
+
+def _steps(names: tuple[str, ...] | None, module: Any) -> list[Any]:
+    return list(module) if names is None else [getattr(module, name, None) for name in names]
+
+
+def _gelu_chain(names: tuple[str, ...] | None, module: nn.Module, x: Any) -> Any:
+    steps, bias = _steps(names, module), None
+    kinds = [_kind_of(step) for step in steps]
+    for step, kind, next_kind in zip(steps, kinds, [*kinds[1:], None], strict=True):
+        if kind in ("none", "tanh") and x.dim() > 0 and not x.is_nested:
+            x, bias = kernels.bias_gelu(x, bias, approximate=kind), None
+        elif next_kind in ("none", "tanh"):
+            x, bias = _without_bias(step, x)
+        else:
+            x = step(x)
+    return x
+
+
+def _dropout_add(dense: str, dropout_name: str, norm: str, module: Any, x: Tensor, residual: Tensor) -> Tensor | None:
+    dropout = getattr(module, dropout_name)
+    if type(dropout) is not nn.Dropout or not can_bypass(dropout):
+        return None
+    # The reference has no use for the bias: the matrix product adds it for less.
+    is_fused = kernels.backend_name(x.device.type) == "triton"
+    x, bias = _without_bias(getattr(module, dense), x) if is_fused else (getattr(module, dense)(x), None)
+    if x.shape != residual.shape:
+        total = dropout(x if bias is None else x + bias) + residual
+    else:
+        total = kernels.bias_dropout_add(x, bias, residual, dropout.p, training=dropout.training)
+    return getattr(module, norm)(total)
+
+
+def _without_bias(linear: Any, x: Any) -> tuple[Tensor, Tensor | None]:
+    """The layer's output and the bias that is still to be added. Any but a plain linear layer is simply called."""
+    is_transposed = full_name(type(linear)) == "transformers.pytorch_utils.Conv1D"
+    if not (is_transposed or type(linear) is nn.Linear) or not can_bypass(linear) or x.is_nested:
+        return linear(x), None
+    return x @ linear.weight if is_transposed else F.linear(x, linear.weight), linear.bias

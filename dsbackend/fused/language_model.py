@@ -1,0 +1,116 @@
+"""A Hugging Face language model's head and loss as one kernel, so that a training step never holds the logits.
+
+The model's own forward still runs. It is given a stand-in for `self`, whose `lm_head` only notes its input and whose
+`loss_function` is the fused kernel.
+"""
+
+import ast
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import dsbackend_kernels as kernels
+from dsbackend.fused.logits import deferred_logits
+from dsbackend.fused.losses import TRANSFORMERS_LOSS, causal_loss, has_causal_loss, next_tokens
+from dsbackend.fused.replacement import Replacement, can_bypass, full_name
+from dsbackend.fused.source import definition_of
+
+_SOFTCAP = """\
+if self.config.final_logit_softcapping is not None:
+    logits = logits / self.config.final_logit_softcapping
+    logits = torch.tanh(logits)
+    logits = logits * self.config.final_logit_softcapping"""
+
+
+def recognise_language_model(module: Any) -> Replacement | None:
+    if not has_causal_loss(module) or type(getattr(module, "lm_head", None)) is not nn.Linear:
+        return None
+    definition = definition_of(type(module).forward)
+    if definition is None or not _head_feeds_only_the_loss(definition):
+        return None
+    is_capped = _SOFTCAP in map(ast.unparse, definition.body)
+    return Replacement("linear_cross_entropy", functools.partial(_forward, is_capped))
+
+
+def _head_feeds_only_the_loss(definition: ast.FunctionDef) -> bool:
+    """Whether `logits = self.lm_head(...)` goes, at most capped, to `self.loss_function` and the output alone."""
+    statements = [statement for statement in definition.body if ast.unparse(statement) != _SOFTCAP]
+    nodes = [node for statement in statements for node in ast.walk(statement)]
+    texts = {node: ast.unparse(node) for node in nodes if isinstance(node, ast.Name | ast.Attribute)}
+    heads = losses = outputs = 0
+    for node in nodes:
+        match node:
+            case ast.Assign(targets=[ast.Name("logits")], value=ast.Call(func=callee)) if node in statements:
+                heads += texts.get(callee) == "self.lm_head"
+            case (
+                ast.Call(func=callee, args=[ast.Name("logits"), *_])
+                | ast.Call(func=callee, keywords=[ast.keyword("logits", ast.Name("logits")), *_])
+            ) if texts.get(callee) == "self.loss_function":
+                losses += 1
+            case ast.Return(value=ast.Call(keywords=keywords)):
+                outputs += "logits=logits" in map(ast.unparse, keywords)
+
+    mentions = list(texts.values())
+    counts = [mentions.count(text) for text in ("logits", "self.lm_head", "self.loss_function", "super")]
+    attributes_of_self = sum(isinstance(node, ast.Attribute) and texts.get(node.value) == "self" for node in nodes)
+    return heads == losses == outputs == 1 and counts == [3, 1, 1, 0] and mentions.count("self") == attributes_of_self
+
+
+def _forward(is_capped: bool, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not _is_training_step(model, kwargs):
+        return type(model).forward(model, *args, **kwargs)
+    stand_in = _StandIn(model, model.config.final_logit_softcapping if is_capped else None)
+    output = type(model).forward(stand_in, *args, **kwargs)
+    # A compiled graph cannot return a tensor that it has not computed.
+    logits = None if torch.compiler.is_compiling() else stand_in.logits(output.loss)
+    return type(output)(**{**output, "logits": logits})
+
+
+def _is_training_step(model: Any, kwargs: dict[str, Any]) -> bool:
+    """Checked at each call, as adapters, hooks and another loss may be added at any time."""
+    if not (model.training and torch.is_grad_enabled()) or kwargs.get("labels") is None:
+        return False
+    returns_tuple = kwargs.get("return_dict") is False or model.config.return_dict is False
+    loss = model.loss_function
+    has_known_loss = loss is causal_loss or full_name(loss) == TRANSFORMERS_LOSS
+    return has_known_loss and not returns_tuple and type(model.lm_head) is nn.Linear and can_bypass(model.lm_head)
+
+
+class _StandIn:
+    def __init__(self, model: Any, softcap: float | None) -> None:
+        self._model, self._softcap = model, softcap
+        self._hidden: Any = None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
+
+    def lm_head(self, hidden: Tensor) -> Tensor:
+        self._hidden = hidden
+        return hidden.new_empty(0)
+
+    def loss_function(
+        self,
+        logits: Tensor,
+        labels: Tensor,
+        vocab_size: int,
+        num_items_in_batch: Tensor | int | None = None,
+        ignore_index: int = -100,
+        shift_labels: Tensor | None = None,
+        **kwargs: Any,
+    ) -> Tensor:
+        head, hidden = self._model.lm_head, self._hidden
+        return kernels.linear_cross_entropy(
+            hidden.reshape(-1, hidden.shape[-1]),
+            head.weight,
+            next_tokens(labels, shift_labels, ignore_index).to(hidden.device),
+            bias=head.bias,
+            ignore_index=ignore_index,
+            num_items_in_batch=num_items_in_batch,
+            softcap=self._softcap,
+        )
+
+    def logits(self, loss: Tensor) -> Tensor:
+        head = self._model.lm_head
+        return deferred_logits(self._hidden, head.weight, head.bias, self._softcap, loss)

@@ -1,0 +1,40 @@
+"""Attention modules that call Llama's `apply_rotary_pos_emb`. The rest of their forward stays their own."""
+
+import inspect
+from typing import Any
+
+from torch import Tensor, nn
+
+import dsbackend_kernels as kernels
+from dsbackend.fused.rebinding import global_used_by_forward, with_global
+from dsbackend.fused.replacement import Replacement
+from dsbackend.fused.source import expression_of, match
+from dsbackend_kernels.rope import reference, shapes_fit
+
+_NAME = "apply_rotary_pos_emb"
+_SIGNATURE = "(q, k, cos, sin, unsqueeze_dim=1)"
+_ROTATED = (
+    "{x} * cos.unsqueeze(dim) "
+    "+ torch.cat((-{x}[..., {x}.shape[-1] // 2:], {x}[..., :{x}.shape[-1] // 2]), dim=-1) * sin.unsqueeze(dim)"
+)
+_BOTH_ROTATED = f"({_ROTATED.format(x='q')}, {_ROTATED.format(x='k')})"
+
+
+def recognise_attention(module: nn.Module) -> Replacement | None:
+    function = global_used_by_forward(module, _NAME)
+    if isinstance(function, nn.Module):  # The `kernels` package, if it is installed, wraps the function in a module.
+        function = inspect.getclosurevars(type(function).forward).nonlocals.get("func")
+    if not inspect.isfunction(function) or str(inspect.signature(function)) != _SIGNATURE:
+        return None
+    if match(_BOTH_ROTATED, expression_of(function, "q, k, cos, sin, dim")) is None:
+        return None
+    return with_global("rotary", module, _NAME, _apply_rotary)
+
+
+def _apply_rotary(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1) -> Any:
+    has_one_dtype = q.dtype is k.dtype is cos.dtype is sin.dtype
+    if has_one_dtype and unsqueeze_dim == 1 and shapes_fit(q, k, cos) and cos.shape == sin.shape:
+        return kernels.rotary(q, k, cos, sin)
+    # Other layouts, and autocast, where fp32 angles make the result fp32.
+    cos, sin = cos.unsqueeze(unsqueeze_dim), sin.unsqueeze(unsqueeze_dim)
+    return q * cos + reference.rotate_half(q) * sin, k * cos + reference.rotate_half(k) * sin
