@@ -21,8 +21,8 @@ def memory_usage() -> str:
         figures["GPU reserved"] = torch.cuda.memory_reserved()
     if _STATM.exists():
         figures["host resident"] = int(_STATM.read_text().split()[1]) * resource.getpagesize()
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    figures["host peak"] = peak if sys.platform == "darwin" else peak * 1024
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    figures["host peak"] = max(peak, figures.get("host resident", 0))  # Linux updates the peak a little late.
     return ", ".join(f"{name} {size_to_string(size)}" for name, size in figures.items())
 
 

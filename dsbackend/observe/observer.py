@@ -1,6 +1,7 @@
 """The one object that the engine reports to."""
 
 import time
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -58,10 +59,12 @@ class Observer:
         self._is_profile_step = self.flops_profiler is not None and config.flops_profiler.profile_step == 0
         self._has_profile = False
 
-        self._open = ExitStack()
-        self._open.callback(self.monitor.close)
+        opened = ExitStack()
+        opened.callback(self.monitor.close)
         if config.comms_logger.enabled:
-            self._open.enter_context(comms.recording(config.comms_logger))
+            opened.enter_context(comms.recording(config.comms_logger))
+        # Few programs destroy their engine, so this also runs when it is dropped, and at exit.
+        self._close = weakref.finalize(self, opened.close)
 
     def phase(self, name: str) -> AbstractContextManager[None]:
         """A context around "forward", "backward" or "step"."""
@@ -98,7 +101,7 @@ class Observer:
 
     def close(self) -> None:
         """Close the monitors' files and stop recording collectives. It may be called twice."""
-        self._open.close()
+        self._close()
 
     @contextmanager
     def _observing(self, name: str) -> Iterator[None]:

@@ -16,6 +16,7 @@ from dsbackend.config import load_config
 from dsbackend.errors import ConfigError, UsageError
 from dsbackend.log import logger
 from dsbackend.observe import Observer, StepReport, comms
+from dsbackend.observe.memory import see_memory_usage
 from dsbackend.observe.timers import SynchronizedWallClockTimer
 from tests.support.ranks import DEVICE, run_on_ranks
 
@@ -190,6 +191,19 @@ def test_a_timer_gives_its_latest_interval_and_its_total():
     assert timer.elapsed_total() > timer.elapsed_total() == 0
     with pytest.raises(UsageError, match="'work' is not running"):
         timer.stop()
+
+
+def test_a_dropped_observer_stops_recording():
+    observer = observer_for(comms_logger={"enabled": True})
+    assert len(transport.listeners) == 1
+    del observer
+    assert not transport.listeners
+
+
+def test_see_memory_usage_prints_only_when_forced(capsys):
+    see_memory_usage("quiet")
+    see_memory_usage("after loading", force=True)
+    assert re.fullmatch(r"after loading: .*host peak .*\n", capsys.readouterr().out)
 
 
 def summarize_collectives(settings):

@@ -44,7 +44,7 @@ def trace_schedules(module=None):
 
 
 def test_every_update_gets_deepspeeds_rates_and_betas():
-    (expected,) = run_on_real_deepspeed(trace_schedules, world=1)
+    expected, _ = run_on_real_deepspeed(trace_schedules)
     for case, ours, theirs in zip(SCHEDULES, trace_schedules(schedulers), expected, strict=True):
         assert ours[0] == pytest.approx(theirs[0], rel=1e-12, abs=1e-15), case
         assert ours[1] == theirs[1], case
@@ -78,6 +78,6 @@ def muon_updates(method, adam_w_mode, kind):
 # With the standard method DeepSpeed rounds the scaled update to bf16 once more than we do.
 @pytest.mark.parametrize(("method", "adam_w_mode", "tolerance"), [("gram", True, 1e-4), ("standard", False, 4e-3)])
 def test_muon_moves_the_weights_as_deepspeeds_does(method, adam_w_mode, tolerance):
-    (expected,) = run_on_real_deepspeed(deepspeeds_muon_updates, method, adam_w_mode, world=1)
+    expected, _ = run_on_real_deepspeed(deepspeeds_muon_updates, method, adam_w_mode)
     for ours, theirs in zip(muon_updates(method, adam_w_mode, Muon), expected, strict=True):
         assert (ours - theirs).norm() <= tolerance * theirs.norm()

@@ -1,1 +1,7 @@
 """`deepspeed.monitor`."""
+
+from functools import partial
+
+from deepspeed._submodules import submodule
+
+__getattr__ = partial(submodule, __name__)

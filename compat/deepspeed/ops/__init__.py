@@ -1,5 +1,7 @@
 """`deepspeed.ops`."""
 
-from deepspeed.ops import adagrad, adam, lamb, lion
+from functools import partial
 
-__all__ = ["adagrad", "adam", "lamb", "lion"]
+from deepspeed._submodules import submodule
+
+__getattr__ = partial(submodule, __name__)
