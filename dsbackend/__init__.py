@@ -1,0 +1,42 @@
+"""dsbackend: a drop-in replacement for DeepSpeed's training backend. Use it as `import dsbackend as deepspeed`.
+
+Names load on first use, so this import is quick and does not import torch.
+"""
+
+from importlib import import_module
+from typing import Any
+
+from dsbackend.version import __version__
+
+# The public names: where each is defined, as "module" or "module:attribute".
+_EXPORTS = {
+    "DeepSpeedConfigError": "errors:ConfigError",
+    "DeepSpeedEngine": "engine.engine:DeepSpeedEngine",
+    "add_config_arguments": "engine.initialize:add_config_arguments",
+    "comm": "comm",
+    "dist": "comm",
+    "get_accelerator": "accelerator:get_accelerator",
+    "init_distributed": "comm.startup:init_distributed",
+    "initialize": "engine.initialize:initialize",
+    "install": "swap:install",
+    "log_dist": "utils:log_dist",
+    "logger": "log:logger",
+    "ops": "ops",
+    "utils": "utils",
+    "zero": "zero",
+}
+
+__all__ = ["__version__", *_EXPORTS]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _EXPORTS:
+        raise AttributeError(f"dsbackend has no {name!r}. If DeepSpeed has, it is a part that dsbackend lacks.")
+    module_name, _, attribute = _EXPORTS[name].partition(":")
+    module = import_module(f"{__name__}.{module_name}")
+    globals()[name] = getattr(module, attribute) if attribute else module
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -23,3 +23,7 @@ class CommunicationError(DsbackendError, RuntimeError):
 
 class CheckpointError(DsbackendError, RuntimeError):
     """A checkpoint could not be written, or is missing, damaged or made for another model."""
+
+
+class OffloadError(DsbackendError, RuntimeError):
+    """The folder for disk offload cannot hold the state, or reading or writing it failed."""

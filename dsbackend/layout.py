@@ -135,10 +135,13 @@ class FlatLayout:
 
     def span(self, index: int, rank: int) -> Span:
         """What `rank` holds of tensor `index`; empty if nothing."""
-        offset, shard_start = self.offsets[index], rank * self.shard_numel
-        start = max(shard_start - offset, 0)
-        stop = min(shard_start + self.shard_numel - offset, self.numels[index])
-        return Span(start, stop, offset + start - shard_start) if start < stop else Span(0, 0, 0)
+        return self.overlap(index, self.shard_in_flat(rank))
+
+    def overlap(self, index: int, part: slice) -> Span:
+        """What a range of the flat buffer holds of tensor `index`; empty if nothing."""
+        offset = self.offsets[index]
+        start, stop = max(part.start - offset, 0), min(part.stop - offset, self.numels[index])
+        return Span(start, stop, offset + start - part.start) if start < stop else Span(0, 0, 0)
 
     def holders(self, index: int) -> range:
         """The ranks that hold a part of tensor `index`."""

@@ -1,0 +1,21 @@
+"""DeepSpeed's module paths, served by dsbackend. Names load on first use, so this import is quick."""
+
+from typing import Any
+
+import dsbackend
+from deepspeed._submodules import submodule
+from dsbackend.version import DEEPSPEED_VERSION
+
+__dsbackend__ = dsbackend.__version__
+__version__ = version = DEEPSPEED_VERSION
+__version_major__, __version_minor__, __version_patch__ = map(int, DEEPSPEED_VERSION.split("."))
+
+
+def __getattr__(name: str) -> Any:
+    try:
+        return submodule(__name__, name)
+    except AttributeError:
+        if name == "install" or name not in dsbackend.__all__:
+            raise
+    globals()[name] = getattr(dsbackend, name)
+    return globals()[name]

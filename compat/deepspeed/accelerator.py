@@ -1,0 +1,5 @@
+"""`deepspeed.accelerator`."""
+
+from dsbackend.accelerator import get_accelerator
+
+__all__ = ["get_accelerator"]

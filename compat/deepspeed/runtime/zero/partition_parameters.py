@@ -1,0 +1,21 @@
+"""`deepspeed.runtime.zero.partition_parameters`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from dsbackend.accelerator import get_accelerator  # noqa: F401
+from dsbackend.errors import UnsupportedError
+from dsbackend.zero import *  # noqa: F403
+
+_orig_torch_arange = torch.arange
+
+
+def is_zero_param(parameter: Any) -> bool:
+    return hasattr(parameter, "ds_id")
+
+
+def zero_wrapper_for_fp_tensor_constructor(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """transformers replaces this so that `arange` keeps its dtype under `zero.Init`, which ours does by itself."""
+    raise UnsupportedError("dsbackend's zero.Init does not wrap torch's tensor constructors.")

@@ -1,0 +1,3 @@
+"""`deepspeed.zero`."""
+
+from dsbackend.zero import *  # noqa: F403

@@ -1,0 +1,53 @@
+"""Turning a failed operation into a message that says which rank is to blame."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+
+import torch.distributed as dist
+
+from dsbackend.errors import CommunicationError
+
+_ROLL_CALL_SECONDS = 2.0
+_MAX_RANKS_NAMED = 8
+
+
+def explain(operation: str, cause: Exception) -> CommunicationError:
+    """Ranks whose operation fails report to the job's store. Those that never do are dead, stuck or elsewhere."""
+    rank, size = dist.get_rank(), dist.get_world_size()
+    reports = _roll_call(rank, size, operation)
+    lines = [f"Rank {rank} could not finish {operation}."]
+    if silent := [other for other in range(size) if other not in reports]:
+        lines.append(f"{name_ranks(silent).capitalize()} died or did not respond in time.")
+    elsewhere = defaultdict(list)
+    for other, doing in reports.items():
+        if doing != operation:
+            elsewhere[doing].append(other)
+    lines += [f"{name_ranks(others).capitalize()} waited in {doing}." for doing, others in elsewhere.items()]
+    if elsewhere:
+        lines.append("The ranks have diverged: every rank must make the same calls to the model and the engine.")
+    return CommunicationError(f"{' '.join(lines)} The transport said: {cause}")
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    first, *others = sorted(ranks)
+    if not others:
+        return f"rank {first}"
+    more = len(others) + 1 - _MAX_RANKS_NAMED
+    named = ", ".join(map(str, [first, *others][:_MAX_RANKS_NAMED]))
+    return f"ranks {named}" + (f" and {more} more" if more > 0 else "")
+
+
+def _roll_call(rank: int, size: int, operation: str) -> dict[int, str]:
+    reports = {rank: operation}
+    deadline = time.monotonic() + _ROLL_CALL_SECONDS
+    with suppress(RuntimeError):  # The store goes down with the rank that hosts it.
+        store = dist.distributed_c10d._get_default_store()
+        store.append("dsbackend/roll_call", f"{rank} {operation}\n")
+        while len(reports) < size and time.monotonic() < deadline:
+            time.sleep(0.1)
+            for line in store.get("dsbackend/roll_call").decode().splitlines():
+                other, _, doing = line.partition(" ")
+                reports[int(other)] = doing
+    return reports

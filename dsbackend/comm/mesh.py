@@ -1,0 +1,83 @@
+"""The mesh: a plain record of this rank's process groups, one per kind of parallelism."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from dsbackend.comm.transport import Group, job_timeout
+
+_made: dict[tuple[Any, ...], dist.ProcessGroup] = {}
+
+
+@dataclass(frozen=True)
+class Mesh:
+    """A dimension that the job does not use is None."""
+
+    world: Group
+    data: Group  # The ranks with this rank's part of the model, over which ZeRO shards. It spans `sequence`.
+    tensor: Group | None = None
+    pipeline: Group | None = None
+    sequence: Group | None = None
+
+    @classmethod
+    def of(cls, mpu: Any, device: torch.device) -> "Mesh":
+        """Read the groups of a client's model-parallel unit. Without one, all ranks are data parallel."""
+        world = Group.world(device)
+
+        def ask(*getters: str) -> Group | None:
+            getter = next((getattr(mpu, name) for name in getters if hasattr(mpu, name)), None)
+            process_group = getter() if getter else None
+            return None if process_group is None else Group(process_group, device)
+
+        def if_used(group: Group | None) -> Group | None:
+            return group if group and group.size > 1 else None
+
+        sequence = if_used(ask("get_sequence_parallel_group"))
+        data = ask("get_sequence_data_parallel_group") if sequence else ask("get_data_parallel_group")
+        tensor = ask("get_tensor_model_parallel_group", "get_slice_parallel_group", "get_model_parallel_group")
+        pipeline = ask("get_pipe_parallel_group", "get_pipeline_model_parallel_group")
+        return cls(world, data or world, if_used(tensor), if_used(pipeline), sequence)
+
+    @property
+    def device(self) -> torch.device:
+        return self.world.device
+
+    @property
+    def num_replicas(self) -> int:
+        """How many ranks take different samples."""
+        return self.data.size // self._sequence_size
+
+    @property
+    def replica(self) -> int:
+        return self.data.rank // self._sequence_size
+
+    @property
+    def _sequence_size(self) -> int:
+        return self.sequence.size if self.sequence else 1
+
+    def split(self, group: Group, size: int) -> tuple[Group, Group]:
+        """Cut `group` into runs of `size` ranks: this rank's run, and the ranks at its place in all the runs.
+
+        Every rank of the job calls it, each with its own group of the same dimension.
+        """
+        groups = sorted({tuple(ranks) for ranks in self.world.share(group.global_ranks, "the making of groups")})
+        runs = [ranks[start : start + size] for ranks in groups for start in range(0, len(ranks), size)]
+        across = [ranks[start::size] for ranks in groups for start in range(size)]
+        return make_group(runs, self.device), make_group(across, self.device)
+
+
+def make_group(partition: Sequence[Sequence[int]], device: torch.device) -> Group:
+    """This rank's part of a partition of the job's ranks. Every rank calls it with the same partition.
+
+    Communicators are costly and never freed, so equal partitions share theirs.
+    """
+    world = Group.world(device)
+    if len(partition) == 1 and len(partition[0]) == world.size:
+        return world
+    key = (world.process_group, *sorted(tuple(ranks) for ranks in partition))
+    if key not in _made:
+        _made[key], _ = dist.new_subgroups_by_enumeration([list(ranks) for ranks in key[1:]], timeout=job_timeout())
+    return Group(_made[key], device)

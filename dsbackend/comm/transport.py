@@ -1,0 +1,159 @@
+"""The one way in which the library talks to other ranks.
+
+The rule for every tensor that is handed to an operation: until its `Transfer` has been waited for, nobody reads the
+outputs, changes the inputs, or frees either. All ranks start their operations in one order.
+"""
+
+import json
+import time
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from functools import cache
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from dsbackend.comm import wires
+from dsbackend.comm.failure import explain
+
+# Each is called after every transfer with (operation, bytes, ranks in the group, seconds from start to end).
+listeners: list[Callable[[str, int, int, float], None]] = []
+
+_VOTE_TAG = 1 << 24
+
+
+class Transfer:
+    """An operation in flight. `label` says what it moves, for the message if it fails."""
+
+    def __init__(self, operation: str, label: str, tensor: Tensor, size: int, start: Callable[[], wires.Wait]) -> None:
+        self._operation, self._label, self._tensor, self._size = operation, label, tensor, size
+        self._began = time.perf_counter()
+        self._finish: wires.Wait | None = self._attempt(start)
+
+    def wait(self) -> None:
+        """From here on, this thread's stream sees the result and the buffers are the caller's again."""
+        finish, self._finish = self._finish, None
+        if finish is None:
+            return
+        self._attempt(finish)
+        if listeners:
+            if self._tensor.is_cuda:
+                torch.cuda.current_stream().synchronize()
+            for listener in listeners:
+                listener(self._operation, self._tensor.nbytes, self._size, time.perf_counter() - self._began)
+
+    def _attempt(self, action: Callable[[], Any]) -> Any:
+        try:
+            return action()
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            raise explain(f"the {self._operation} of {self._label}", error) from error
+
+
+class Group:
+    """Some ranks, and the operations among them. Ranks are numbered within the group.
+
+    `tag` tells operations apart on gloo, so that ranks that have diverged time out and never mix data.
+    """
+
+    def __init__(self, process_group: dist.ProcessGroup, device: torch.device) -> None:
+        self.process_group, self.device = process_group, device
+        self.rank, self.size = process_group.rank(), process_group.size()
+        self.global_ranks = dist.get_process_group_ranks(process_group)
+        self.host = _host_group(dist.group.WORLD)  # Gloo, over all ranks of the job.
+        self._wire = wires.pick_wire(process_group, device)
+
+    @classmethod
+    def world(cls, device: torch.device) -> "Group":
+        """All ranks. Every rank makes this one before any other."""
+        return cls(dist.distributed_c10d._get_default_group(), device)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Group":
+        return self
+
+    def all_gather(self, full: Tensor, shard: Tensor, label: str, tag: int = 0) -> Transfer:
+        """Fill the flat `full` with every rank's `shard`, which may be this rank's part of it."""
+        return Transfer("all_gather", label, full, self.size, lambda: self._wire.all_gather(full, shard, tag))
+
+    def reduce_scatter(self, shard: Tensor, full: Tensor, label: str, scale: float = 1.0, tag: int = 0) -> Transfer:
+        """Set `shard` to this rank's part of `scale` times the sum of the flat `full`, whose contents are lost."""
+        return Transfer(
+            "reduce_scatter", label, full, self.size, lambda: self._wire.reduce_scatter(shard, full, scale, tag)
+        )
+
+    def all_reduce(self, tensor: Tensor, label: str, scale: float = 1.0, tag: int = 0) -> Transfer:
+        """Set the contiguous `tensor` to `scale` times its sum over the ranks."""
+        return Transfer("all_reduce", label, tensor, self.size, lambda: self._wire.all_reduce(tensor, scale, tag))
+
+    def broadcast(self, tensor: Tensor, label: str, source: int = 0) -> Transfer:
+        return Transfer("broadcast", label, tensor, self.size, lambda: self._wire.broadcast(tensor, source))
+
+    def all_to_all(
+        self,
+        out: Tensor,
+        tensor: Tensor,
+        label: str,
+        out_sizes: list[int] | None = None,
+        sizes: list[int] | None = None,
+    ) -> Transfer:
+        """Send `sizes[r]` rows of `tensor` to rank r and receive `out_sizes[r]` from it; equal parts by default."""
+        return Transfer(
+            "all_to_all", label, tensor, self.size, lambda: self._wire.all_to_all(out, tensor, out_sizes, sizes)
+        )
+
+    def send_and_receive(
+        self, sends: Sequence[wires.Message], receives: Sequence[wires.Message], label: str, tag: int = 0
+    ) -> Transfer:
+        """Post (tensor, peer) messages together. NCCL ignores tags: a pair's messages match in the order posted."""
+        operation, tensor = ("send", sends[0][0]) if sends else ("receive", receives[0][0])
+        return Transfer(operation, label, tensor, self.size, lambda: self._wire.send_and_receive(sends, receives, tag))
+
+    def vote(self, bits: int, num_bits: int, label: str) -> int:
+        """The bitwise OR of all ranks' `bits`. It runs on the host in log2(size) rounds and waits for no device."""
+        num_bytes = num_bits // 8 + 1
+        for shift in range((self.size - 1).bit_length()):
+            ours, theirs = bytearray(bits.to_bytes(num_bytes, "little")), bytearray(num_bytes)
+            self._pass_on(ours, theirs, 1 << shift, label)
+            bits |= int.from_bytes(theirs, "little")
+        return bits
+
+    def share(self, value: Any, label: str) -> list[Any]:
+        """Every rank's `value`, which JSON must be able to hold. It runs on the host; for set-up, not for steps."""
+        known = {str(self.rank): value}
+        for shift in range((self.size - 1).bit_length()):
+            ours, length = bytearray(json.dumps(known).encode()), bytearray(8)
+            self._pass_on(bytearray(len(ours).to_bytes(8, "little")), length, 1 << shift, label, tag=1)
+            theirs = bytearray(int.from_bytes(length, "little"))
+            self._pass_on(ours, theirs, 1 << shift, label, tag=2)
+            known |= json.loads(theirs)
+        return [known.get(str(rank)) for rank in range(self.size)]
+
+    def _pass_on(self, ours: bytearray, theirs: bytearray, distance: int, label: str, tag: int = 0) -> None:
+        """Send to the rank `distance` ahead, and receive from the one as far behind."""
+        ahead, behind = (self.global_ranks[(self.rank + step) % self.size] for step in (distance, -distance))
+        # A message of the wrong length aborts the process, so the length is part of the tag.
+        sent_tag, received_tag = (_VOTE_TAG + tag + 4 * (len(data) % _VOTE_TAG) for data in (ours, theirs))
+        try:
+            received = self.host.recv([torch.frombuffer(theirs, dtype=torch.uint8)], behind, received_tag)
+            sent = self.host.send([torch.frombuffer(ours, dtype=torch.uint8)], ahead, sent_tag)
+            received.wait()
+            sent.wait()
+        except RuntimeError as error:
+            raise explain(label, error) from error
+
+
+def job_timeout() -> timedelta:
+    """The timeout of torch's default group. Every group that the library makes has the same."""
+    world = dist.distributed_c10d._get_default_group()
+    options = getattr(world._get_backend(world._device_types[0]), "options", None)
+    return options._timeout if options else dist.default_pg_timeout
+
+
+@cache
+def _host_group(world: dist.ProcessGroup) -> dist.ProcessGroup:
+    if "cpu" in {device.type for device in world._device_types}:
+        return world
+    return dist.new_group(backend="gloo", timeout=job_timeout())

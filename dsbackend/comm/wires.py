@@ -1,0 +1,133 @@
+"""The primitives under the transport: torch's collectives, and on gloo a faster form of them from sends and receives.
+
+Each call starts an operation and returns the function that waits for it. That function keeps the tensors alive.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from dsbackend_kernels import accumulate
+from dsbackend_kernels.reductions import MAX_SOURCES
+
+Wait = Callable[[], Any]
+Message = tuple[Tensor, int]  # A tensor, and the rank in the group that it goes to or comes from.
+
+# torch 2.13 renamed these two, and warns about the old names.
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
+# Programs that send messages of their own use small tags.
+_FIRST_TAG = 1 << 20
+
+
+class Collectives:
+    """One collective per operation. NCCL runs it on its own stream, and waiting holds up only the compute stream."""
+
+    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
+        self.group, self.rank, self.size = group, group.rank(), group.size()
+        self.is_nccl = device.type == "cuda" and "nccl" in dist.get_backend(group)
+
+    def all_gather(self, full: Tensor, shard: Tensor, tag: int) -> Wait:
+        return _all_gather(full, shard, group=self.group, async_op=True).wait
+
+    def reduce_scatter(self, shard: Tensor, full: Tensor, scale: float, tag: int) -> Wait:
+        return _reduce_scatter(shard, full, op=self._scaling_op(full, scale), group=self.group, async_op=True).wait
+
+    def all_reduce(self, tensor: Tensor, scale: float, tag: int) -> Wait:
+        return dist.all_reduce(tensor, op=self._scaling_op(tensor, scale), group=self.group, async_op=True).wait
+
+    def broadcast(self, tensor: Tensor, source: int) -> Wait:
+        # As bytes, because the backends lack some dtypes.
+        as_bytes = tensor.view(-1).view(torch.uint8)
+        return dist.broadcast(as_bytes, group=self.group, group_src=source, async_op=True).wait
+
+    def all_to_all(self, out: Tensor, tensor: Tensor, out_sizes: list[int] | None, sizes: list[int] | None) -> Wait:
+        return dist.all_to_all_single(out, tensor, out_sizes, sizes, group=self.group, async_op=True).wait
+
+    def send_and_receive(self, sends: Sequence[Message], receives: Sequence[Message], tag: int) -> Wait:
+        if self.is_nccl:
+            # One batch, because a lone NCCL send blocks until its receive is posted.
+            operations = [dist.P2POp(dist.isend, tensor, group=self.group, group_peer=peer) for tensor, peer in sends]
+            operations += [dist.P2POp(dist.irecv, out, group=self.group, group_peer=peer) for out, peer in receives]
+            return _wait_for_all(dist.batch_isend_irecv(operations))
+        # Gloo's messages hold host memory only.
+        staged = [(out if out.is_cpu else torch.empty_like(out, device="cpu"), peer) for out, peer in receives]
+        wait = self._post([(tensor.cpu(), peer) for tensor, peer in sends], staged, tag)
+
+        def finish() -> None:
+            wait()
+            for (out, _), (received, _) in zip(receives, staged, strict=True):
+                if received is not out:
+                    out.copy_(received)
+
+        return finish
+
+    def _post(self, sends: Sequence[Message], receives: Sequence[Message], tag: int) -> Wait:
+        works = [self.group.recv([out], peer, _FIRST_TAG + tag) for out, peer in receives]
+        works += [self.group.send([tensor], peer, _FIRST_TAG + tag) for tensor, peer in sends]
+        return _wait_for_all(works)
+
+    def _scaling_op(self, tensor: Tensor, scale: float) -> Any:
+        """Scale before the sum, which could overflow in fp16. NCCL's average does so without a pass of its own."""
+        if scale == 1.0:
+            return dist.ReduceOp.SUM
+        if self.is_nccl and scale == 1 / self.size:
+            return dist.ReduceOp.AVG
+        tensor.mul_(scale)
+        return dist.ReduceOp.SUM
+
+
+class PointToPoint(Collectives):
+    """For a few CPU ranks: shards go straight to their place and are summed in fp32. Gloo's collectives copy more."""
+
+    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
+        super().__init__(group, device)
+        self.peers = [(self.rank + step) % self.size for step in range(1, self.size)]
+
+    def all_gather(self, full: Tensor, shard: Tensor, tag: int) -> Wait:
+        slots = full.view(self.size, -1).unbind()
+        wait = self._post([(shard, peer) for peer in self.peers], [(slots[peer], peer) for peer in self.peers], tag)
+        if slots[self.rank].data_ptr() != shard.data_ptr():
+            slots[self.rank].copy_(shard)
+        return wait
+
+    def reduce_scatter(self, shard: Tensor, full: Tensor, scale: float, tag: int) -> Wait:
+        slots = full.view(self.size, -1).unbind()
+        terms = list(slots)
+        for peer in self.peers:
+            is_free = peer == self.peers[0] and shard.data_ptr() != slots[self.rank].data_ptr()
+            terms[peer] = shard if is_free else torch.empty_like(shard)
+        sends, receives = [(slots[peer], peer) for peer in self.peers], [(terms[peer], peer) for peer in self.peers]
+        wait = self._post(sends, receives, tag)
+
+        def finish() -> None:
+            wait()
+            accumulate(shard, terms, scale=scale)
+
+        return finish
+
+    def all_reduce(self, tensor: Tensor, scale: float, tag: int) -> Wait:
+        if not tensor.is_floating_point() or tensor.numel() % self.size:
+            return super().all_reduce(tensor, scale, tag)
+        full = tensor.view(-1)
+        shard = full.view(self.size, -1)[self.rank]
+        reduced = self.reduce_scatter(shard, full, scale, tag)
+
+        def finish() -> None:
+            reduced()
+            self.all_gather(full, shard, _FIRST_TAG + tag)()
+
+        return finish
+
+
+def pick_wire(group: dist.ProcessGroup, device: torch.device) -> Collectives:
+    is_small_gloo = device.type == "cpu" and group.size() <= MAX_SOURCES and "gloo" in dist.get_backend(group)
+    return PointToPoint(group, device) if is_small_gloo else Collectives(group, device)
+
+
+def _wait_for_all(works: Sequence[Any]) -> Wait:
+    return lambda: [work.wait() for work in works]

@@ -1,0 +1,1 @@
+"""The engine: a thin facade over ZeRO, the optimizer, checkpoints and monitors."""

@@ -1,0 +1,248 @@
+"""DeepSpeed's long tail of engine accessors. None of them is part of the step."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from dsbackend.comm import get_local_rank
+from dsbackend.comm.mesh import Mesh
+from dsbackend.config import Config
+from dsbackend.engine.accumulation import Accumulation
+from dsbackend.engine.data import build_loader
+from dsbackend.errors import ConfigError
+from dsbackend.observe import Observer
+from dsbackend.optim.sharded import ShardedOptimizer
+from dsbackend.zero.precision import dtype_named
+from dsbackend.zero.runtime import Runtime
+
+
+class Accessors:
+    settings: Config
+    mesh: Mesh
+    runtime: Runtime
+    basic_optimizer: Optimizer | None
+    sharded_optimizer: ShardedOptimizer | None
+    collate_fn: Any
+    _window: Accumulation
+    _observer: Observer
+    _micro_batch_size: int
+    _autocast_dtype: torch.dtype | None
+
+    # Ranks
+
+    @property
+    def device(self) -> torch.device:
+        return self.mesh.device
+
+    @property
+    def local_rank(self) -> int:
+        return get_local_rank()
+
+    @property
+    def global_rank(self) -> int:
+        return self.mesh.world.rank
+
+    @property
+    def world_size(self) -> int:
+        return self.mesh.world.size
+
+    @property
+    def dp_world_size(self) -> int:
+        return self.mesh.num_replicas
+
+    @property
+    def mp_world_size(self) -> int:
+        return self.mesh.world.size // self.mesh.data.size
+
+    @property
+    def data_parallel_group(self) -> Any:
+        return self.mesh.data.process_group
+
+    # Batches
+
+    @property
+    def micro_steps(self) -> int:
+        return self._window.micro_steps
+
+    @micro_steps.setter
+    def micro_steps(self, count: int) -> None:
+        self._window.micro_steps = count
+
+    def train_batch_size(self) -> int:
+        return self._micro_batch_size * self._window.steps * self.mesh.num_replicas
+
+    def train_micro_batch_size_per_gpu(self) -> int:
+        return self._micro_batch_size
+
+    def gradient_accumulation_steps(self) -> int:
+        return self._window.steps
+
+    def managed_gradient_accumulation(self) -> bool:
+        return self._window.is_managed
+
+    def get_batch_info(self) -> tuple[int, int, int]:
+        return self.train_batch_size(), self._micro_batch_size, self._window.steps
+
+    def set_train_batch_size(self, train_batch_size: int) -> None:
+        """Change the number of accumulation steps."""
+        per_step = self._micro_batch_size * self.mesh.num_replicas
+        if train_batch_size < 1 or train_batch_size % per_step:
+            raise ConfigError(
+                f"The batch size {train_batch_size} is not a multiple of {per_step}, the micro-batch size times the "
+                "data-parallel ranks."
+            )
+        self._window.steps = train_batch_size // per_step
+
+    def set_train_micro_batch_size(self, micro_batch_size: int) -> None:
+        """The accumulation steps stay, so the total batch size changes."""
+        if micro_batch_size < 1:
+            raise ConfigError(f"The micro-batch size must be positive, and is {micro_batch_size}.")
+        self._micro_batch_size = micro_batch_size
+
+    def dataloader_drop_last(self) -> bool:
+        return self.settings.dataloader_drop_last
+
+    def deepspeed_io(
+        self,
+        dataset: Any,
+        batch_size: int | None = None,
+        route: str = "train",
+        pin_memory: bool = True,
+        data_sampler: Any = None,
+        collate_fn: Any = None,
+        num_local_io_workers: int | None = None,
+    ) -> Any:
+        """A loader of this rank's micro-batches."""
+        return build_loader(
+            dataset,
+            batch_size=batch_size or self._micro_batch_size,
+            rank=self.mesh.replica,
+            num_replicas=self.mesh.num_replicas,
+            route=route,
+            pin_memory=pin_memory and self.device.type != "cpu",
+            data_sampler=data_sampler,
+            collate_fn=collate_fn or self.collate_fn,
+            num_workers=num_local_io_workers,
+            drop_last=self.settings.dataloader_drop_last,
+        )
+
+    # The optimizer
+
+    def get_lr(self) -> list[float]:
+        return [group["lr"] for group in self._groups()]
+
+    def get_mom(self) -> list[Any]:
+        return [group.get("betas", group.get("momentum", 0.0)) for group in self._groups()]
+
+    def get_global_grad_norm(self) -> Tensor | None:
+        """The last update's gradient norm before clipping: inf if it was skipped, None before the first."""
+        return self.sharded_optimizer.global_grad_norm if self.sharded_optimizer else None
+
+    def gradient_clipping(self) -> float:
+        return self.sharded_optimizer.clip_grad if self.sharded_optimizer else self.settings.gradient_clipping
+
+    def optimizer_name(self) -> str | None:
+        if self.settings.optimizer:
+            return self.settings.optimizer.type.lower()
+        return type(self.basic_optimizer).__name__ if self.basic_optimizer else None
+
+    def optimizer_params(self) -> dict[str, Any] | None:
+        return self.settings.optimizer.params if self.settings.optimizer else None
+
+    def scheduler_name(self) -> str | None:
+        return self.settings.scheduler.type if self.settings.scheduler else None
+
+    def scheduler_params(self) -> dict[str, Any] | None:
+        return self.settings.scheduler.params if self.settings.scheduler else None
+
+    def _groups(self) -> list[dict[str, Any]]:
+        return self.basic_optimizer.param_groups if self.basic_optimizer else []
+
+    # Precision
+
+    def fp16_enabled(self) -> bool:
+        return self.settings.fp16.enabled
+
+    def bfloat16_enabled(self) -> bool:
+        return self.settings.bf16.enabled
+
+    def torch_autocast_enabled(self) -> bool:
+        return self._autocast_dtype is not None
+
+    def torch_autocast_dtype(self) -> torch.dtype | None:
+        return self._autocast_dtype
+
+    def loss_scale(self) -> float:
+        """As configured. The live scale is `optimizer.cur_scale`."""
+        return self.settings.fp16.loss_scale if self.settings.fp16.enabled else 1.0 * self.settings.bf16.enabled
+
+    def dynamic_loss_scale(self) -> bool:
+        return self.settings.fp16.enabled and self.settings.fp16.loss_scale == 0
+
+    @property
+    def communication_data_type(self) -> torch.dtype | None:
+        return dtype_named(self.settings.communication_data_type or self.settings.model_dtype)
+
+    # ZeRO
+
+    def zero_optimization(self) -> bool:
+        return self.settings.zero_optimization.stage > 0
+
+    def zero_optimization_stage(self) -> int:
+        return self.settings.zero_optimization.stage
+
+    def zero_optimization_partition_gradients(self) -> bool:
+        return self.settings.zero_optimization.stage >= 2
+
+    def zero_optimization_partition_weights(self) -> bool:
+        return self.settings.zero_optimization.stage == 3
+
+    def zero_offload_optimizer(self) -> Any:
+        section = self.settings.zero_optimization.offload_optimizer
+        return section if section.is_on else None
+
+    def zero_offload_param(self) -> Any:
+        section = self.settings.zero_optimization.offload_param
+        return section if section.is_on else None
+
+    def zero_cpu_offload(self) -> bool:
+        return self.settings.zero_optimization.offload_optimizer.device == "cpu"
+
+    def zero_gather_16bit_weights_on_model_save(self) -> bool:
+        return self.settings.zero_optimization.stage3_gather_16bit_weights_on_model_save
+
+    def empty_partition_cache(self) -> None:
+        """Free the weights that stage 3 keeps gathered in case they are needed again, and idle buffers."""
+        self.runtime.drop_gathered()
+        self.runtime.memory.trim()
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    def autotp_size(self) -> int:
+        return self.settings.tensor_parallel.autotp_size
+
+    # The config and logging
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The config as it was given. It hides the module's own `config`, as in DeepSpeed."""
+        return self.settings.raw
+
+    @property
+    def monitor(self) -> Any:
+        return self._observer.monitor
+
+    @property
+    def timers(self) -> Any:
+        return self._observer.timers
+
+    def steps_per_print(self) -> int | None:
+        return self.settings.steps_per_print
+
+    def wall_clock_breakdown(self) -> bool:
+        return self.settings.wall_clock_breakdown
+
+    def memory_breakdown(self) -> bool:
+        return self.settings.memory_breakdown

@@ -1,0 +1,58 @@
+"""Gradient accumulation: where in its window a job is, however the program marks the windows."""
+
+from dsbackend.errors import UsageError
+
+
+class Accumulation:
+    """A window ends when `micro_steps` says so, when the program has set the boundary, or at an optimizer's `step`."""
+
+    def __init__(self, steps: int, is_managed: bool, needs_scaled_loss: bool) -> None:
+        self.steps, self.is_managed, self._needs_scaled_loss = steps, is_managed, needs_scaled_loss
+        self.micro_steps = 0  # Calls of the engine's `step`.
+        self.forced_boundary: bool | None = None
+        self.in_no_sync = False
+        self.restart()
+
+    @property
+    def is_boundary(self) -> bool:
+        if self.forced_boundary is not None:
+            return self.forced_boundary
+        return self.is_managed and (self.micro_steps + 1) % self.steps == 0
+
+    @property
+    def is_last_backward(self) -> bool:
+        return self.is_boundary and not self.in_no_sync
+
+    @property
+    def is_open(self) -> bool:
+        return self._has_counted_step or (self.forced_boundary is False and self.num_backwards > 0)
+
+    def count_backward(self, is_direct: bool) -> None:
+        self.num_backwards += 1
+        self._num_direct += is_direct
+
+    def count_scaled_loss(self) -> None:
+        self._has_scaled_loss = True
+
+    def count_step(self, has_updated: bool) -> None:
+        self.micro_steps += 1
+        self._has_counted_step = not has_updated
+
+    def pending_divisor(self) -> int:
+        if not self._num_direct:
+            return 1
+        if self._needs_scaled_loss and not self._has_scaled_loss:
+            raise UsageError(
+                "In fp16 the loss must be scaled, but `loss.backward()` was called on a plain loss. Call "
+                "`engine.backward(loss)`, or `engine.scale(loss).backward()`."
+            )
+        if self._num_direct < self.num_backwards and self.steps > 1:
+            raise UsageError(
+                "One accumulation window has had both `engine.backward(loss)` and a plain `loss.backward()`, whose "
+                "gradients are scaled differently. Use one of the two."
+            )
+        return self.steps
+
+    def restart(self) -> None:
+        self.num_backwards = self._num_direct = 0
+        self._has_counted_step = self._has_scaled_loss = False

@@ -1,0 +1,122 @@
+"""The engine's methods for getting state out and in. `checkpointing.py` does the work on files."""
+
+from os import PathLike
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dsbackend.comm.mesh import Mesh
+from dsbackend.zero.bucket import sharded_slot_of
+from dsbackend.zero.gathered import GatheredParameters
+
+
+class Saving:
+    """Every rank calls each of these."""
+
+    module: nn.Module
+    mesh: Mesh
+
+    def save_checkpoint(
+        self,
+        save_dir: str | PathLike[str],
+        tag: str | None = None,
+        client_state: dict[str, Any] | None = None,
+        save_latest: bool = True,
+        exclude_frozen_parameters: bool = False,
+    ) -> bool:
+        """Write everything that a resume needs to `save_dir/tag`."""
+        return self._checkpointer().save(
+            save_dir=save_dir,
+            tag=tag,
+            client_state=client_state,
+            save_latest=save_latest,
+            exclude_frozen_parameters=exclude_frozen_parameters,
+        )
+
+    def load_checkpoint(
+        self,
+        load_dir: str | PathLike[str],
+        tag: str | None = None,
+        load_module_strict: bool = True,
+        load_optimizer_states: bool = True,
+        load_lr_scheduler_states: bool = True,
+        load_module_only: bool = False,
+        custom_load_fn: Any = None,
+    ) -> tuple[str | None, dict[str, Any] | None]:
+        """Resume from a checkpoint of any layout, ours or DeepSpeed's. Returns its path and the client's state."""
+        return self._checkpointer().load(
+            load_dir=load_dir,
+            tag=tag,
+            load_module_strict=load_module_strict,
+            load_optimizer_states=load_optimizer_states,
+            load_lr_scheduler_states=load_lr_scheduler_states,
+            load_module_only=load_module_only,
+            custom_load_fn=custom_load_fn,
+        )
+
+    def save_16bit_model(
+        self,
+        save_dir: str | PathLike[str],
+        save_filename: str = "pytorch_model.bin",
+        exclude_frozen_parameters: bool = False,
+    ) -> bool:
+        """Write the model's whole weights, in its own dtype, as one file."""
+        return self._checkpointer().save_16bit_model(
+            save_dir=save_dir, save_filename=save_filename, exclude_frozen_parameters=exclude_frozen_parameters
+        )
+
+    save_fp16_model = save_16bit_model
+
+    def module_state_dict(
+        self,
+        destination: Any = None,
+        prefix: str = "",
+        keep_vars: bool = False,
+        exclude_frozen_parameters: bool = False,
+    ) -> dict[str, Any]:
+        state = self.module.state_dict(destination=destination, prefix=prefix, keep_vars=keep_vars)
+        for name, param in self.module.named_parameters(remove_duplicate=False):
+            if exclude_frozen_parameters and not param.requires_grad:
+                state.pop(prefix + name, None)
+        return state
+
+    def load_module_state_dict(self, checkpoint: dict[str, Any], strict: bool = True) -> None:
+        """Load whole weights from `checkpoint["module"]`."""
+        with GatheredParameters(self.module.parameters(), modifier_rank=0):
+            self.module.load_state_dict(checkpoint["module"], strict=strict)
+
+    @torch.no_grad()
+    def _consolidated_16bit_state_dict(self, exclude_frozen_parameters: bool = False) -> dict[str, Any] | None:
+        """The whole state dict on rank 0's host, gathered a bucket at a time; None on the other ranks."""
+        is_first, wanted = self.mesh.world.rank == 0, {}
+        for param in self.module.parameters():
+            if param.requires_grad or not exclude_frozen_parameters:
+                slot = sharded_slot_of(param)
+                wanted.setdefault(slot and slot.bucket, []).append(param)  # type: ignore[var-annotated]
+        whole: dict[Tensor, Tensor] = {}
+        for params in wanted.values():
+            with GatheredParameters(params):
+                whole |= {param: param.detach().to("cpu", copy=True) for param in params if is_first}
+        if not is_first:
+            return None
+        state = {}
+        for name, value in self.module.state_dict(keep_vars=True).items():
+            if not isinstance(value, nn.Parameter):
+                state[name] = value.detach().cpu() if isinstance(value, Tensor) else value
+            elif value in whole:
+                state[name] = whole[value]
+        return state
+
+    _zero3_consolidated_16bit_state_dict = _consolidated_16bit_state_dict
+
+    def _checkpointer(self) -> Any:
+        if "_open_checkpointer" not in vars(self):
+            from dsbackend.engine.checkpointing import Checkpointer
+
+            vars(self)["_open_checkpointer"] = Checkpointer(self)
+        return vars(self)["_open_checkpointer"]
+
+    def _close_checkpointer(self) -> None:
+        if checkpointer := vars(self).pop("_open_checkpointer", None):
+            checkpointer.close()

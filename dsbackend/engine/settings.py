@@ -1,0 +1,89 @@
+"""Translating a config into what the engine's parts take."""
+
+import gc
+import os
+from collections.abc import Callable
+
+import torch
+from torch import nn
+from torch.nn import Parameter
+
+from dsbackend.comm.mesh import Mesh
+from dsbackend.config import Config
+from dsbackend.log import logger
+from dsbackend.offload.memory import DEVICE
+from dsbackend.offload.places import place_of
+from dsbackend.optim.loss_scale import LossScaler
+from dsbackend.optim.sharded import OptimizerDtypes
+from dsbackend.zero.leaves import mark_leaves_by_name, set_z3_leaf_modules
+from dsbackend.zero.policy import Policy
+from dsbackend.zero.precision import dtype_named, kept_in_fp32
+
+
+def zero_policy(config: Config, num_data_ranks: int) -> Policy:
+    zero = config.zero_optimization
+    node_size = zero.zero_hpz_partition_size if zero.stage == 3 else 1
+    if node_size > 1 and num_data_ranks % node_size:
+        divisors = [size for size in range(1, num_data_ranks + 1) if num_data_ranks % size == 0]
+        advice = f"It must divide the {num_data_ranks} data-parallel ranks: one of {divisors}."
+        raise config.error("zero_optimization.zero_hpz_partition_size", node_size, advice)
+    return Policy(
+        stage=zero.stage,
+        gradient_scale=1.0 if config.gradient_allreduce_op == "sum" else 1 / num_data_ranks,
+        communication_dtype=dtype_named(config.communication_data_type),
+        accumulation_dtype=dtype_named(config.data_types.grad_accum_dtype) or optimizer_dtypes(config).master,
+        weight_place=place_of(zero.offload_param, "offload_param", config) if zero.stage == 3 else DEVICE,
+        state_place=place_of(zero.offload_optimizer, "offload_optimizer", config),
+        offloaded_share=zero.offload_optimizer.ratio,
+        node_size=node_size,
+        reduce_numel=zero.reduce_bucket_size,
+        prefetch_numel=zero.stage3_prefetch_bucket_size,
+        # Between a unit's forward and its backward, the units after it run twice.
+        cache_numel=min(zero.stage3_max_live_parameters, zero.stage3_max_reuse_distance // 2),
+    )
+
+
+def optimizer_dtypes(config: Config) -> OptimizerDtypes:
+    if config.fp16.enabled and config.fp16.fp16_master_weights_and_grads:
+        return OptimizerDtypes(master=torch.float16)
+    if config.bf16.enabled and config.bf16.bf16_master_weights_and_grads:
+        return OptimizerDtypes(torch.bfloat16, torch.bfloat16 if config.bf16.bf16_optimizer_states else None)
+    return OptimizerDtypes()
+
+
+def autocast_dtype(config: Config, device: torch.device) -> torch.dtype | None:
+    if not config.torch_autocast.enabled:
+        return None
+    return dtype_named(config.torch_autocast.dtype) or torch.get_autocast_dtype(device.type)
+
+
+def loss_scaler(config: Config, mesh: Mesh) -> LossScaler:
+    computes_in_fp16 = config.fp16.enabled or autocast_dtype(config, mesh.device) == torch.float16
+    return LossScaler(config.fp16 if computes_in_fp16 else None, fails_at_minimum=config.zero_optimization.stage > 0)
+
+
+def prepare_model(model: nn.Module, config: Config, device: torch.device) -> Callable[[Parameter], torch.dtype]:
+    """Move and cast the buffers and mark the leaf modules. Returns what gives each parameter's dtype."""
+    zero, dtype = config.zero_optimization, getattr(torch, config.model_dtype)
+    kept = kept_in_fp32(model, config.data_types.keep_in_fp32_modules, dtype)
+    for buffer in model.buffers():
+        wanted = torch.float32 if buffer in kept else dtype_named(config.data_types.buffer_dtype)
+        buffer.data = buffer.data.to(device, wanted if buffer.is_floating_point() else None)
+
+    set_z3_leaf_modules(model, zero.leaf_module.classes, raise_if_not_found=False)
+    mark_leaves_by_name(model, zero.leaf_module.names, zero.leaf_module.name_suffixes)
+    if zero.stage < 3 or zero.offload_param.is_on:
+        kept = set()  # DeepSpeed casts them there.
+    return lambda param: param.dtype if dtype == torch.float32 else torch.float32 if param in kept else dtype
+
+
+def apply_process_settings(config: Config) -> None:
+    if config.log_level:
+        logger.setLevel(config.log_level.upper())
+    if config.disable_python_gc:
+        gc.disable()
+    if config.deterministic_mode:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+        torch.backends.cudnn.benchmark = False
+        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False

@@ -1,0 +1,60 @@
+"""The few lines that rank 0 logs at start-up."""
+
+import json
+from collections import Counter
+from collections.abc import Mapping
+from math import prod
+
+from torch import nn
+
+from dsbackend.config import Config
+from dsbackend.log import logger
+from dsbackend.offload.memory import Tier
+from dsbackend.optim.sharded import ShardedOptimizer
+from dsbackend.zero.attributes import full_shape
+from dsbackend.zero.bucket import slot_of
+from dsbackend.zero.runtime import Runtime
+
+
+def log_config_warnings(config: Config) -> None:
+    for warning in config.warnings:
+        logger.warning(warning)
+    if config.auto_keys:
+        logger.warning(f'No client has filled in these "auto" keys, so defaults apply: {", ".join(config.auto_keys)}')
+
+
+def log_summary(
+    config: Config, model: nn.Module, runtime: Runtime, optimizer: ShardedOptimizer | None, fused: Mapping[str, int]
+) -> None:
+    mesh, total = runtime.mesh, sum(prod(full_shape(param)) for param in model.parameters())
+    trained = sum(sum(shard.bucket.layout.numels) for shard in optimizer.shards) if optimizer else 0
+    groups = {"tensor": mesh.tensor, "pipeline": mesh.pipeline, "sequence": mesh.sequence}
+    degrees = "".join(f" x {group.size} {name}" for name, group in groups.items() if group)
+    ranks = f"{mesh.num_replicas} data{degrees} ranks" if degrees else f"{mesh.world.size} rank(s)"
+    held = model_state_bytes(model, runtime, optimizer)
+    lines = [
+        f"ZeRO stage {config.zero_optimization.stage} in {config.model_dtype} on {ranks} ({mesh.device.type}); "
+        f"{total:,} parameters, {trained:,} trained",
+        "model state per rank: "
+        + ", ".join(f"{held[tier] / 2**20:,.1f} MiB on the {tier.name.lower()}" for tier in Tier if held[tier]),
+    ]
+    if fused:
+        lines.append("fused kernels: " + ", ".join(f"{name} x{count}" for name, count in fused.items()))
+    elif config.dsbackend.fused_kernels:
+        lines.append("fused kernels: no module of this model is one that they replace")
+    if config.keys_without_effect:
+        lines.append("keys with nothing to tune here: " + ", ".join(config.keys_without_effect))
+    if config.dump_state:
+        lines.append(json.dumps(config.model_dump(), indent=2, default=str))
+    logger.info("\n  ".join(lines))
+
+
+def model_state_bytes(model: nn.Module, runtime: Runtime, optimizer: ShardedOptimizer | None) -> Counter[Tier]:
+    """Weights, masters, optimizer state and reduced gradients. State that a client's optimizer makes is left out."""
+    held: Counter[Tier] = Counter()
+    held[Tier.DEVICE] = sum(param.nbytes for param in model.parameters() if not slot_of(param))
+    for bucket in runtime.buckets:
+        held[bucket.weights.place.tier] += bucket.weights.numel * bucket.dtype.itemsize
+    for shard in optimizer.shards if optimizer else ():
+        held[shard.place.tier] += shard.nbytes
+    return held

@@ -1,0 +1,1 @@
+"""Where a buffer lives (device, host or disk), and how it moves."""

@@ -1,0 +1,133 @@
+"""A flat tensor with a place. Its users are written once, and work wherever it lives."""
+
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from dsbackend.offload.disk import BLOCK, Extent
+from dsbackend.offload.memory import DEVICE, Copy, Memory, Place, Tier
+
+
+class Buffer:
+    """There are two ways to the contents.
+
+    `opened` gives them where they can be computed on in place: the device for a device buffer, else the host.
+    `to_device` and `store` move them to the device and back, and do not block the host unless they come from disk.
+    Each way has a prefetch, which starts the slow part early.
+    """
+
+    def __init__(self, memory: Memory, numel: int, dtype: torch.dtype, place: Place, tensor: Tensor | None = None):
+        """The contents are undefined, unless `tensor`, which the buffer then uses in place, is given."""
+        self.memory, self.numel, self.dtype, self.place = memory, numel, dtype, memory.resolve(place)
+        self.tensor = tensor  # The contents. For the disk, only while they are being read or are open.
+        self._copy: Copy | None = None  # The last copy between `tensor` and the device.
+        self._upload: Tensor | None = None  # Its target, if it is a prefetch.
+        self._extent: Extent | None = None
+        self._block: Tensor | None = None  # The whole disk blocks in which `tensor` lies.
+        self._read: Future[None] | None = None
+        if self.place.folder is not None:
+            self._extent = Extent(self.place.folder, numel * dtype.itemsize)
+        elif tensor is None and self.on_device:
+            self.tensor = memory.on_device(numel, dtype)
+        elif tensor is None:
+            self.tensor = memory.on_host(numel, dtype, place.pinned)
+
+    @classmethod
+    def around(cls, tensor: Tensor, memory: Memory) -> "Buffer":
+        return cls(memory, tensor.numel(), tensor.dtype, DEVICE, tensor)
+
+    @property
+    def on_device(self) -> bool:
+        return self.place.tier is Tier.DEVICE
+
+    def prefetch(self) -> None:
+        """Start reading from disk."""
+        if self._extent and self.tensor is None:
+            self._read = self._extent.read(self._new_block(self._extent))
+
+    @contextmanager
+    def opened(self, *, read: bool = True, write: bool = False) -> Iterator[Tensor]:
+        """The contents, valid until the context ends. Without `read` they are undefined, and all must be written."""
+        self._drop_upload()
+        if self._copy:
+            self._copy.wait_on_host()
+            self._copy = None
+        try:
+            yield self._in_memory(read)
+            if write and self._extent and self._block is not None:
+                self._extent.write(self._block)
+        finally:
+            self._leave_memory()
+
+    def prefetch_to_device(self) -> None:
+        if self._extent:
+            self.prefetch()
+        elif not self.on_device and self._upload is None:
+            self._start_upload()
+
+    def to_device(self) -> Tensor:
+        """The contents on the device: the buffer's own tensor if it lives there, else a copy."""
+        if self.on_device or self.memory.host_is_device:
+            tensor = self._in_memory(read=True)
+        else:
+            tensor = self._start_upload() if self._upload is None else self._upload
+            self._drop_upload()
+        self._leave_memory()
+        return tensor
+
+    def store(self, tensor: Tensor) -> None:
+        """Replace the contents by a device tensor's, cast to the buffer's dtype. Do not change `tensor` afterwards."""
+        if self.on_device or self.memory.host_is_device:
+            with self.opened(read=False, write=True) as contents:
+                if contents is not tensor:
+                    contents.copy_(tensor)
+            return
+        self._drop_upload()
+        self._copy = self.memory.copy(self._in_memory(read=False), tensor.to(self.dtype))
+        if self._extent and self._block is not None:
+            self._extent.write(self._block, self._copy.wait_on_host)
+        self._leave_memory()
+
+    def moved(self, place: Place, dtype: torch.dtype | None = None) -> "Buffer":
+        """A new buffer with these contents."""
+        other = Buffer(self.memory, self.numel, dtype or self.dtype, place)
+        other.store(self.to_device())
+        return other
+
+    def _start_upload(self) -> Tensor:
+        self._drop_upload()
+        self._upload = self.memory.on_device(self.numel, self.dtype)
+        self._copy = self.memory.copy(self._upload, self._in_memory(read=True))
+        return self._upload
+
+    def _drop_upload(self) -> None:
+        """Put the last copy before all device work from here on, so that its target may be used or freed."""
+        if self._copy:
+            self._copy.wait_on_device()
+        self._upload = None
+
+    def _in_memory(self, read: bool) -> Tensor:
+        if read:
+            self.prefetch()
+        elif self._extent and self.tensor is None:
+            self._new_block(self._extent)
+        if self._read:
+            self._read.result()
+            self._read = None
+        assert self.tensor is not None
+        return self.tensor
+
+    def _leave_memory(self) -> None:
+        if self._extent:
+            self.tensor = self._block = None
+
+    def _new_block(self, extent: Extent) -> Tensor:
+        pinned = self.place.pinned and not self.memory.host_is_device
+        raw = self.memory.on_host(extent.nbytes + BLOCK, torch.uint8, pinned)
+        start = -raw.data_ptr() % BLOCK
+        self._block = raw[start : start + extent.nbytes]
+        self.tensor = self._block.view(self.dtype)[: self.numel]
+        return self._block

@@ -1,0 +1,17 @@
+"""From the config's offload sections to places."""
+
+from pathlib import Path
+
+from dsbackend.config import Config
+from dsbackend.config.offload import OffloadOptimizer, OffloadParam
+from dsbackend.offload.memory import Place, Tier
+
+
+def place_of(section: OffloadOptimizer | OffloadParam, key: str, config: Config) -> Place:
+    tier = Tier(section.device)
+    if tier is not Tier.DISK:
+        return Place(tier, section.pin_memory)
+    if not section.nvme_path:
+        advice = 'It should be a folder on a fast local disk, since the device is "nvme".'
+        raise config.error(f"zero_optimization.{key}.nvme_path", section.nvme_path, advice)
+    return Place(tier, section.pin_memory, Path(section.nvme_path).expanduser().absolute())

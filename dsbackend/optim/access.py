@@ -1,0 +1,196 @@
+"""`safe_get_*` and `safe_set_*`: a parameter's master, gradient and optimizer state, however they are sharded.
+
+Every rank calls the `full` functions. The `local` ones need no other rank, and act on this rank's flat range of the
+parameter, which may be empty. Gradients are there between `backward` and `step`, and carry the fp16 loss scale.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dsbackend.errors import UsageError
+from dsbackend.layout import Span
+from dsbackend.optim.shard import Shard
+from dsbackend.optim.sharded import ShardedOptimizer
+from dsbackend.zero.bucket import sharded_slot_of, slot_of
+from dsbackend.zero.gathered import GatheredParameters
+
+
+class _Trained(NamedTuple):
+    optimizer: ShardedOptimizer
+    shard: Shard
+    position: int
+
+    @property
+    def span(self) -> Span:
+        return self.shard.span(self.position)
+
+    @property
+    def state_span(self) -> Span:
+        return self.optimizer.update.span(self.shard, self.position)
+
+    @property
+    def gradient_is_local(self) -> bool:
+        return self.optimizer.runtime.has_unreduced or self.shard.gradient.is_lent
+
+    def assemble(self, local: Tensor, span: Span) -> Tensor:
+        bucket = self.shard.bucket
+        dtype = torch.promote_types(bucket.dtype, torch.float32)
+        full = torch.zeros(bucket.layout.shapes[self.position], dtype=dtype, device=bucket.memory.device)
+        full.view(-1)[span.start : span.stop] = local
+        if bucket.sharding.splits_state:
+            for group in filter(None, (bucket.sharding.weights, bucket.sharding.replicas)):
+                group.all_reduce(full, f"a safe_get_full call on {bucket.label}").wait()
+        return full
+
+    def cut(self, full: Tensor, span: Span) -> Tensor:
+        if full.shape != (shape := self.shard.bucket.layout.shapes[self.position]):
+            raise UsageError(f"The value has shape {list(full.shape)}, but the parameter has {list(shape)}.")
+        return full.detach().reshape(-1)[span.start : span.stop]
+
+
+def _find(param: Tensor) -> _Trained | None:
+    slot = slot_of(param)
+    optimizer = slot.bucket.trainer() if slot else None
+    shard = optimizer.shard_of(slot.bucket) if slot and optimizer else None
+    return _Trained(optimizer, shard, slot.position) if slot and optimizer and shard else None
+
+
+def _require(param: Tensor) -> _Trained:
+    if trained := _find(param):
+        return trained
+    raise UsageError("No live engine trains this parameter, so it has no master, gradient or optimizer state.")
+
+
+@torch.no_grad()
+def safe_get_local_fp32_param(param: Tensor) -> Tensor:
+    trained = _require(param)
+    with trained.shard.opened_master() as master:
+        return master[trained.span.in_shard].to(
+            param.device, torch.promote_types(master.dtype, torch.float32), copy=True
+        )
+
+
+@torch.no_grad()
+def safe_get_full_fp32_param(param: Tensor) -> Tensor:
+    """The master weights; for a parameter that is not trained, its own values."""
+    if trained := _find(param):
+        return trained.assemble(safe_get_local_fp32_param(param), trained.span)
+    with GatheredParameters(param):
+        return param.to(torch.float32, copy=True)
+
+
+@torch.no_grad()
+def safe_set_local_fp32_param(param: Tensor, value: Tensor) -> None:
+    """At stage 3 only: below it, the other ranks' copies of the weights would be left behind."""
+    trained = _require(param)
+    if not sharded_slot_of(param) or trained.shard.bucket.sharding.replicas:
+        raise UsageError("Other ranks hold copies of these weights. Use safe_set_full_fp32_param.")
+    trained.optimizer.runtime.weights_will_change()
+    with trained.shard.opened_master(write=True) as master:
+        master[trained.span.in_shard] = value.reshape(-1)
+    trained.shard.copy_master_to_weights()
+
+
+@torch.no_grad()
+def safe_set_full_fp32_param(param: Tensor, value: Tensor) -> None:
+    """Set the master, and the model's weights with it."""
+    if trained := _find(param):
+        with trained.shard.opened_master(write=True) as master:
+            master[trained.span.in_shard] = trained.cut(value, trained.span)
+        trained.shard.bucket.write(trained.position, value)
+        return
+    with GatheredParameters(param, modifier_rank=0):
+        param.copy_(value)
+
+
+@torch.no_grad()
+def safe_get_local_optimizer_state(param: Tensor, optim_state_key: str) -> Tensor:
+    trained = _require(param)
+    with trained.optimizer.update.opened_state(trained.shard) as states:
+        return _elementwise(trained, states, optim_state_key).flatten().to(param.device, copy=True)
+
+
+def safe_get_full_optimizer_state(param: Tensor, optim_state_key: str) -> Tensor | None:
+    trained = _find(param)
+    return trained.assemble(_checked_on_all(trained, param, optim_state_key), trained.state_span) if trained else None
+
+
+@torch.no_grad()
+def safe_set_local_optimizer_state(param: Tensor, value: Tensor, optim_state_key: str) -> None:
+    trained = _require(param)
+    with trained.optimizer.update.opened_state(trained.shard, write=True) as states:
+        own = _elementwise(trained, states, optim_state_key)
+        own.copy_(value.reshape(own.shape))
+
+
+def safe_set_full_optimizer_state(param: Tensor, value: Tensor, optim_state_key: str) -> None:
+    trained = _require(param)
+    _checked_on_all(trained, param, optim_state_key)
+    safe_set_local_optimizer_state(param, trained.cut(value, trained.state_span), optim_state_key)
+
+
+@torch.no_grad()
+def safe_get_local_grad(param: Tensor) -> Tensor:
+    trained = _require(param)
+    local = trained.shard.gradient.read()[trained.span.in_shard]
+    return (
+        local.to(torch.promote_types(local.dtype, torch.float32)) / trained.optimizer.runtime.window.pending_divisor()
+    )
+
+
+def safe_get_full_grad(param: Tensor) -> Tensor | None:
+    """The mean over the ranks. At stages 0 and 1 it is this rank's own until the last micro-batch."""
+    trained = _find(param)
+    if trained is None or trained.gradient_is_local:
+        return param.grad
+    return trained.assemble(safe_get_local_grad(param), trained.span)
+
+
+@torch.no_grad()
+def safe_set_local_grad(param: Tensor, value: Tensor) -> None:
+    trained = _require(param)
+    shard = trained.shard.gradient.read(widened=True)
+    shard[trained.span.in_shard] = value.reshape(-1) * trained.optimizer.runtime.window.pending_divisor()
+    trained.shard.gradient.write(shard)
+
+
+def safe_set_full_grad(param: Tensor, value: Tensor) -> None:
+    trained = _require(param)
+    if trained.gradient_is_local:
+        param.grad = value.detach().to(param, copy=True)
+    else:
+        safe_set_local_grad(param, trained.cut(value, trained.span))
+
+
+def safe_update_full_grad_vectorized(
+    param_list: Iterable[Tensor], update_func: Callable[[Tensor, Tensor], Tensor]
+) -> None:
+    """Replace each parameter's gradient by `update_func(gradient, parameter)`."""
+    for param in param_list:
+        if (grad := safe_get_full_grad(param)) is not None:
+            safe_set_full_grad(param, update_func(grad, param))
+
+
+def _elementwise(trained: _Trained, states: list[dict[str, Tensor]], key: str) -> Tensor:
+    state, shape = states[trained.position], trained.optimizer.update.state_shape(trained.shard, trained.position)
+    keys = [name for name, value in state.items() if name != "step" and getattr(value, "shape", None) == shape]
+    if key in keys:
+        return state[key]
+    if not trained.state_span.numel:
+        return torch.empty(0)
+    raise UsageError(f"The optimizer has no elementwise state {key!r} for this parameter. It has {keys}.")
+
+
+def _checked_on_all(trained: _Trained, param: Tensor, key: str) -> Tensor:
+    """The local state. Only the ranks that hold some can tell that the key is wrong, so they tell the others."""
+    local, error = None, UsageError(f"The optimizer has no elementwise state {key!r} for this parameter.")
+    try:
+        local = safe_get_local_optimizer_state(param, key)
+    except UsageError as own_error:
+        error = own_error
+    if trained.optimizer.runtime.mesh.data.vote(local is None, 1, "a safe_get_full call") or local is None:
+        raise error
+    return local

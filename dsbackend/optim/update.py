@@ -1,0 +1,188 @@
+"""The update of the shards when a kernel can stand in for the optimizer, and the interface of all updates."""
+
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from dsbackend.layout import Span
+from dsbackend.optim.rules import Rule
+from dsbackend.optim.shard import Shard
+
+State = dict[str, Any]
+
+
+class Update(ABC):
+    """A way to apply `optimizer` to the shards. Hyperparameters stay in its groups, where schedulers write them."""
+
+    makes_own_state: bool  # Whether state appears only as the optimizer makes it, or is allocated from the start.
+
+    def __init__(self, optimizer: Optimizer, shards: Sequence[Shard]) -> None:
+        self.optimizer, self.shards = optimizer, shards
+
+    @property
+    def can_cancel_on_device(self) -> bool:
+        """Whether `apply` does nothing for a factor of NaN, so that the host need not know of an overflow first."""
+        return False
+
+    @abstractmethod
+    def apply(self, factor: Tensor) -> Iterator[Shard]:
+        """Update with the gradients times `factor`, yielding each shard once its weights are written."""
+
+    def count_step(self) -> None:  # noqa: B027
+        """The update was not cancelled."""
+
+    def span(self, shard: Shard, position: int) -> Span:
+        """The range of the flattened parameter for which this rank holds optimizer state."""
+        return shard.span(position)
+
+    def state_shape(self, shard: Shard, position: int) -> tuple[int, ...]:
+        """The shape of that parameter's elementwise state on this rank: flat, unless the rank holds all of it."""
+        is_whole = shard.bucket.sharding.num_shards == 1
+        return shard.bucket.layout.shapes[position] if is_whole else (self.span(shard, position).numel,)
+
+    @abstractmethod
+    def opened_state(self, shard: Shard, write: bool = False) -> AbstractContextManager[list[State]]:
+        """Each parameter's state under torch's names. To write, change the tensors in place, and replace scalars."""
+
+    def after_move(self) -> None:  # noqa: B027
+        """The shards have new places."""
+
+    def close(self) -> None:
+        self.optimizer.state.clear()
+
+    def load(self, states: Mapping[Tensor, State]) -> None:
+        """Take in state by parameter. An elementwise tensor may be whole, or just this rank's range."""
+        for shard in self.shards:
+            with self.opened_state(shard, write=True) as own_states:
+                for position, (param, own) in enumerate(zip(shard.bucket.params, own_states, strict=True)):
+                    if self.span(shard, position).numel or not self.makes_own_state:
+                        self._load_one(shard, position, own, states.get(param, {}))
+
+    def _load_one(self, shard: Shard, position: int, own: State, given: State) -> None:
+        span, shape = self.span(shard, position), shard.bucket.layout.shapes[position]
+        for name, value in given.items():
+            if name == "step" or not isinstance(value, Tensor):
+                own[name] = value.clone() if isinstance(value, Tensor) else value
+                continue
+            if value.shape == shape:
+                value = value.reshape(-1)[span.start : span.stop].view(self.state_shape(shard, position))
+            if self.makes_own_state:
+                dtype = shard.master_dtype if value.is_floating_point() else value.dtype
+                own[name] = value.to(shard.compute_device, dtype, copy=True)
+            elif name in own:
+                own[name].copy_(value)
+
+
+class KernelUpdate(Update):
+    """One pass per shard unscales, clips, updates, and writes the weights that will be sent.
+
+    The optimizer's own `step` never runs. Its groups keep the model's parameters, and its state shows ours.
+    """
+
+    makes_own_state = False
+
+    def __init__(
+        self, optimizer: Optimizer, shards: Sequence[Shard], rule: Rule, state_dtype: torch.dtype | None
+    ) -> None:
+        super().__init__(optimizer, shards)
+        self._rule = rule
+        self._steps = [0] * len(optimizer.param_groups)
+        self._shown_steps = torch.zeros(sum(len(shard.groups) for shard in shards), device="cpu")
+        self._state_dtype = state_dtype
+        earlier = {param: state for param, state in optimizer.state.items() if state}
+        for shard in shards:
+            self._allocate_state(shard)
+        if earlier:
+            self.load(earlier)
+        self.after_move()
+
+    @property
+    def can_cancel_on_device(self) -> bool:
+        return all(shard.is_on_device for shard in self.shards)
+
+    def apply(self, factor: Tensor) -> Iterator[Shard]:
+        factors = {factor.device: factor}
+        for shard, following in zip(self.shards, [*self.shards[1:], None], strict=True):
+            shard.prefetch()
+            if following:
+                following.prefetch()
+            if shard.compute_device not in factors:
+                factors[shard.compute_device] = factor.to(shard.compute_device)
+            self._update(shard, factors[shard.compute_device])
+            yield shard
+
+    def count_step(self) -> None:
+        self._steps = [step + 1 for step in self._steps]
+        self._shown_steps += 1
+
+    @contextmanager
+    def opened_state(self, shard: Shard, write: bool = False) -> Iterator[list[State]]:
+        with ExitStack() as stack:
+            flats = {name: stack.enter_context(buffer.opened(write=write)) for name, buffer in shard.state.items()}
+            states = [self._views(shard, position, flats) for position in range(len(shard.groups))]
+            for state, group in zip(states, shard.groups, strict=True):
+                state["step"] = self._steps[group]
+            before = self._steps.copy()
+            yield states
+        if write:
+            for state, group in zip(states, shard.groups, strict=True):
+                if int(state["step"]) != before[group]:
+                    self._steps[group] = int(state["step"])
+            if self._steps != before:
+                self._show_steps()
+
+    def after_move(self) -> None:
+        """Show the state that is in memory as `optimizer.state`."""
+        self.optimizer.state.clear()
+        steps = iter(self._shown_steps)
+        for shard in self.shards:
+            flats = {name: buffer.tensor for name, buffer in shard.state.items() if buffer.tensor is not None}
+            for position, param in enumerate(shard.bucket.params):
+                self.optimizer.state[param] = {"step": next(steps), **self._views(shard, position, flats)}
+
+    def _show_steps(self) -> None:
+        steps = [self._steps[group] for shard in self.shards for group in shard.groups]
+        self._shown_steps.copy_(torch.tensor(steps, device="cpu"))
+
+    def _views(self, shard: Shard, position: int, flats: Mapping[str, Tensor]) -> State:
+        names = self._rule.state_names(self.optimizer.param_groups[shard.groups[position]])
+        part, shape = shard.span(position).in_shard, self.state_shape(shard, position)
+        return {name: flats[name][part].view(shape) for name in names if name in flats}
+
+    def _allocate_state(self, shard: Shard) -> None:
+        groups = self.optimizer.param_groups
+        wanted = dict.fromkeys(name for group in set(shard.groups) for name in self._rule.state_names(groups[group]))
+        for name in wanted:
+            if name not in shard.state:
+                dtype = self._state_dtype or torch.promote_types(shard.master_dtype, torch.float32)
+                with shard.add_state(name, dtype).opened(read=False, write=True) as flat:
+                    for group, part in shard.segments:
+                        flat[part] = self._rule.initial_value(name, groups[group])
+
+    def _update(self, shard: Shard, factor: Tensor) -> None:
+        self._allocate_state(shard)  # A scheduler may have switched momentum on.
+        with ExitStack() as stack:
+            grad = stack.enter_context(shard.gradient.opened())
+            master = stack.enter_context(shard.opened_master(write=True))
+            weights = stack.enter_context(shard.opened_weights(scratch=grad))
+            state = {name: stack.enter_context(buffer.opened(write=True)) for name, buffer in shard.state.items()}
+            for group, part in shard.segments:
+                step = self._steps[group] + 1
+                # Ranks with copies of a weight must round it alike, and their buckets may have other labels.
+                name = shard.gradient.distribution.tie or shard.bucket.tag
+                self._rule.apply(
+                    self.optimizer.param_groups[group],
+                    step,
+                    master[part],
+                    grad[part],
+                    {name: flat[part] for name, flat in state.items()},
+                    grad_scale=factor,
+                    out=None if weights is None else weights[part],
+                    seed=zlib.crc32(f"{step} {name} {shard.bucket.state_range.start + part.start}".encode()),
+                )

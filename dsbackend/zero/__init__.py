@@ -1,0 +1,13 @@
+"""`deepspeed.zero`: one mechanism for all stages. docs/architecture.md explains how its parts fit."""
+
+from dsbackend.zero.attributes import ZeroParamStatus
+from dsbackend.zero.gathered import GatheredParameters, register_external_parameter, unregister_external_parameter
+from dsbackend.zero.init import Init
+
+__all__ = [
+    "GatheredParameters",
+    "Init",
+    "ZeroParamStatus",
+    "register_external_parameter",
+    "unregister_external_parameter",
+]

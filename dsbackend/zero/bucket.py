@@ -1,0 +1,217 @@
+"""A bucket: parameters of one dtype that lie in one flat buffer, and so move in one collective."""
+
+from collections.abc import Callable, Sequence
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from dsbackend.comm.transport import Transfer
+from dsbackend.layout import FlatLayout
+from dsbackend.offload.buffer import Buffer
+from dsbackend.offload.memory import DEVICE, Memory, Place
+from dsbackend.zero import attributes
+from dsbackend.zero.attributes import ZeroParamStatus, full_shape
+from dsbackend.zero.policy import Sharding
+
+
+class Residence(Enum):
+    """Invariant: the flat buffer has storage exactly when the state is not SHARDED."""
+
+    SHARDED = auto()  # Only this rank's part of the weights exists.
+    GATHERING = auto()  # The transport owns the flat buffer: do not read or free it.
+    GATHERED = auto()  # The flat buffer holds the weights. Below stage 3 it always does.
+
+
+class Slot(NamedTuple):
+    """Where a parameter's values are. It hangs on the parameter, so sharding outlives any engine."""
+
+    bucket: "Bucket"
+    position: int
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, ()  # A pickled parameter belongs to no bucket.
+
+
+def slot_of(param: Tensor) -> Slot | None:
+    slot = getattr(param, "_ds_slot", None)
+    # Some libraries copy one parameter's attributes to another.
+    return slot if slot and slot.bucket.params[slot.position] is param else None
+
+
+def sharded_slot_of(param: Tensor) -> Slot | None:
+    slot = slot_of(param)
+    return slot if slot and slot.bucket.is_sharded else None
+
+
+class Bucket:
+    """The flat buffer keeps one storage and one set of views for life, because autograd saves those views.
+
+    Releasing shrinks the storage to nothing and gathering grows it again. Gathering into any other buffer would
+    leave autograd reading the old one, and give wrong gradients with no error.
+    """
+
+    def __init__(
+        self, params: Sequence[Parameter], dtype: torch.dtype, sharding: Sharding, memory: Memory, label: str, tag: int
+    ) -> None:
+        """Fill `views` of the new bucket, then call `adopt`."""
+        self.params, self.dtype, self.sharding, self.memory = list(params), dtype, sharding, memory
+        self.label, self.tag = label, tag
+        self.is_sharded = sharding.weights is not None
+        self.layout = FlatLayout([full_shape(param) for param in params], sharding.num_shards)
+        self.flat = memory.on_device(self.layout.numel, dtype)
+        self.views = self.views_of(self.flat)
+        for gap in self.layout.padding():
+            self.flat[gap] = 0
+
+        # This rank's ranges of the flat buffer. The state's lies within the weights'.
+        self.state_range = self.layout.shard_in_flat(sharding.shard_index)
+        part = self.layout.shard_numel * sharding.state_parts
+        start = self.state_range.start // max(part, 1) * part
+        self.weight_range = slice(start, start + part)
+        self.state_in_weights = slice(self.state_range.start - start, self.state_range.stop - start)
+        self.weights = Buffer.around(self.flat[self.weight_range], memory)
+
+        self.residence = Residence.GATHERED
+        self.is_exposed = False  # Whether the parameters are the views, and not empty.
+        self.pins: dict[int, int] = {}  # By position, how many GatheredParameters contexts hold their own copy.
+        self.was_edited = False  # Whether the weights have changed behind the optimizer's back.
+        # Weak references, set by whoever runs and trains the bucket.
+        self.runtime: Callable[[], Any] = _nobody
+        self.trainer: Callable[[], Any] = _nobody
+        self._gather: Transfer | None = None
+        self._empty = self.flat.new_empty(0)
+        self._fingerprint: list[tuple[int, int]] = []
+
+    def adopt(self, place: Place = DEVICE) -> None:
+        """Become the home of the parameters. A sharded bucket keeps only this rank's part, at `place`."""
+        for position, param in enumerate(self.params):
+            param.grad = None
+            param._ds_slot = Slot(self, position)  # type: ignore[attr-defined]
+        if not self.is_sharded:
+            self.expose()
+            self._fingerprint = self._take_fingerprint()
+            return
+        for param, shape in zip(self.params, self.layout.shapes, strict=True):
+            attributes.mark_sharded(param, shape, self)
+        self.move_weights(place)
+        self.hide()
+        self.release()
+
+    def views_of(self, flat: Tensor) -> list[Tensor]:
+        return [flat[self.layout.in_flat(position)].view(shape) for position, shape in enumerate(self.layout.shapes)]
+
+    def move_weights(self, place: Place) -> None:
+        self.weights = self.weights.moved(place)
+        for position, param in enumerate(self.params):
+            own = self.layout.overlap(position, self.weight_range).in_shard
+            param.ds_tensor = self._empty if self.weights.tensor is None else self.weights.tensor[own]  # type: ignore[attr-defined]
+
+    def start_gather(self) -> None:
+        """Take part in a gather. Other ranks may need one when this rank has the weights already."""
+        if not self.is_sharded:
+            return
+        if self.residence is Residence.SHARDED:
+            self.memory.refill(self.flat)
+            self._gather = self._gather_into(self.flat)
+            self.residence = Residence.GATHERING
+        else:
+            self.gather_copy()
+
+    def gather_copy(self) -> Tensor:
+        """Gather into an ordinary flat tensor, which is the caller's to keep."""
+        flat = self.memory.on_device(self.layout.numel, self.dtype)
+        self._gather_into(flat).wait()
+        return flat
+
+    def expose(self) -> None:
+        """Make the parameters views of the gathered weights."""
+        self._finish_gather()
+        self.is_exposed = True
+        for position, (param, view) in enumerate(zip(self.params, self.views, strict=True)):
+            if position not in self.pins:
+                param.data = view
+                if self.is_sharded:
+                    param.ds_status = ZeroParamStatus.AVAILABLE  # type: ignore[attr-defined]
+
+    def hide(self) -> None:
+        """Make the parameters empty. The weights may stay gathered behind them."""
+        if not self.is_sharded:
+            return
+        self.is_exposed = False
+        for position, param in enumerate(self.params):
+            if position not in self.pins:
+                param.data = self._empty
+                param.ds_status = ZeroParamStatus.NOT_AVAILABLE  # type: ignore[attr-defined]
+
+    def release(self) -> None:
+        if self.is_sharded and self.residence is not Residence.SHARDED:
+            self._finish_gather()  # Even an unused prefetch: the transport would write to freed memory.
+            self.memory.free(self.flat)
+            self.residence = Residence.SHARDED
+
+    def write(self, position: int, values: Tensor) -> None:
+        """Set one parameter from its whole `values`, which every rank passes alike."""
+        self.was_edited = True
+        if self.residence is not Residence.SHARDED:
+            self._finish_gather()
+            self.views[position].copy_(values)
+        span = self.layout.overlap(position, self.weight_range)
+        if self.is_sharded and span.numel:
+            with self.weights.opened(write=True) as weights:
+                weights[span.in_shard] = values.reshape(-1)[span.start : span.stop]
+
+    def notice_edits(self) -> None:
+        """Below stage 3, find weights that the program has loaded or replaced, and take them in."""
+        if self.is_sharded or (fingerprint := self._take_fingerprint()) == self._fingerprint:
+            return
+        for param, view, (_, address) in zip(self.params, self.views, fingerprint, strict=True):
+            if address != view.data_ptr():
+                view.copy_(param.detach())
+                param.data = view
+        self.was_edited, self._fingerprint = True, self._take_fingerprint()
+
+    def share_update(self) -> Callable[[], None]:
+        """Start sending this rank's updated range of the weights to its replicas. Returns the wait."""
+        replicas = self.sharding.replicas
+        if replicas is None or not self.sharding.splits_state:
+            return _nobody
+        weights = self.weights.to_device()
+        transfer = replicas.all_gather(
+            weights, weights[self.state_in_weights], f"the weights of {self.label}", self.tag
+        )
+        if self.weights.on_device:
+            return transfer.wait
+        transfer.wait()
+        self.weights.store(weights)
+        return _nobody
+
+    def _gather_into(self, flat: Tensor) -> Transfer:
+        assert self.sharding.weights is not None
+        return self.sharding.weights.all_gather(
+            flat, self.weights.to_device(), f"the weights of {self.label}", self.tag
+        )
+
+    def _finish_gather(self) -> None:
+        if self._gather:
+            self._gather.wait()
+            self._gather, self.residence = None, Residence.GATHERED
+
+    def _take_fingerprint(self) -> list[tuple[int, int]]:
+        return [(param._version, param.data_ptr()) for param in self.params]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Bucket":
+        """A sharded copy, with new parameters. It needs no other rank, so `copy.deepcopy` of a module does not."""
+        twins = [Parameter(self.flat.new_empty(0), param.requires_grad) for param in self.params]
+        for twin, shape in zip(twins, self.layout.shapes, strict=True):
+            twin.ds_shape = torch.Size(shape)  # type: ignore[attr-defined]
+        copied = Bucket(twins, self.dtype, self.sharding, self.memory, self.label, self.tag)
+        copied.weights = self.weights
+        copied.adopt(self.weights.place)
+        return copied
+
+
+def _nobody() -> None:
+    return None

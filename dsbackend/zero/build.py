@@ -1,0 +1,117 @@
+"""Putting a model under ZeRO: buckets for its parameters, and the runtime of its stage."""
+
+from collections.abc import Callable, Mapping, Sequence
+from itertools import count
+
+import torch
+from torch import nn
+from torch.nn import Parameter
+
+from dsbackend.comm.mesh import Mesh
+from dsbackend.comm.transport import Group
+from dsbackend.errors import UnsupportedError, UsageError
+from dsbackend.offload.memory import DEVICE, Memory
+from dsbackend.zero.bucket import Bucket, slot_of
+from dsbackend.zero.gradient import Gradient
+from dsbackend.zero.grouping import BucketPlan, Role, is_shardable, plan_buckets
+from dsbackend.zero.hooks import ModelFollower
+from dsbackend.zero.leaves import z3_leaf_module
+from dsbackend.zero.policy import Policy, Sharding, distribution_of
+from dsbackend.zero.regroup import leave_whole, regroup
+from dsbackend.zero.residency import Unit
+from dsbackend.zero.runtime import Runtime, Window
+from dsbackend.zero.sharded_runtime import ShardedRuntime
+from dsbackend.zero.units import find_blocks
+from dsbackend.zero.whole_runtime import WholeRuntime
+
+
+def retire_earlier_engines(model: nn.Module, only_if_sharded: bool) -> None:
+    """A parameter has one home. An engine that needs no buckets can share whole weights with an earlier one."""
+    for param in model.parameters():
+        slot = slot_of(param)
+        if slot and (slot.bucket.is_sharded or not only_if_sharded) and (runtime := slot.bucket.runtime()):
+            runtime.close("its model has been given to `initialize` again, and belongs to the newer engine")
+
+
+def build_runtime(
+    model: nn.Module,
+    groups: Mapping[Parameter, int],
+    dtype_of: Callable[[Parameter], torch.dtype],
+    policy: Policy,
+    mesh: Mesh,
+    memory: Memory,
+    window: Window,
+) -> Runtime:
+    """Every rank calls it. `groups` gives each trained parameter's optimizer group.
+
+    Parameters move one bucket at a time, so a model that is sharded is never whole.
+    """
+    _check_parameters(model, groups)
+    blocks = find_blocks(model, z3_leaf_module if policy.stage == 3 else lambda _: False)
+    plans = plan_buckets(blocks, groups, dtype_of, policy, mesh.data.size)
+    node_groups = mesh.split(mesh.data, policy.node_size) if 1 < policy.node_size < mesh.data.size else None
+    offloaded = _offloaded_plans([plan for unit in plans for plan in unit], policy.offloaded_share)
+    tags = count(2, step=2)  # A bucket's gathers have its tag, and its reductions the next.
+
+    units = []
+    for index, unit_plans in enumerate(plans):
+        buckets, gradients, untrained = [], [], []
+        for plan in unit_plans:
+            sharding = _sharding(plan, policy, mesh, node_groups)
+            bucket = regroup(plan.params, plan.dtype, sharding, memory, policy.weight_place, plan.label, next(tags))
+            buckets.append(bucket)
+            if plan.role is Role.FROZEN:
+                untrained += [param for param in plan.params if param.requires_grad]
+            else:
+                gradients.append(Gradient(bucket, policy, policy.state_place if id(plan) in offloaded else DEVICE))
+        units.append(Unit(index, buckets, gradients, untrained))
+
+    all_buckets: list[Bucket] = [bucket for unit in units for bucket in unit.buckets]
+    bucketed = {param for bucket in all_buckets for param in bucket.params}
+    for name, param in model.named_parameters():
+        if param not in bucketed:
+            dtype = dtype_of(param) if is_shardable(param) else param.dtype
+            leave_whole(param, dtype, distribution_of(param).replicas or mesh.data, name)
+
+    if policy.stage < 3:
+        all_gradients = [gradient for unit in units for gradient in unit.gradients]
+        return WholeRuntime(all_buckets, all_gradients, mesh, memory, window, policy.stage)
+    runtime = ShardedRuntime(units, mesh, memory, window, policy)
+    runtime.reinstall_hooks = ModelFollower(model, blocks, runtime).install
+    return runtime
+
+
+def _sharding(plan: BucketPlan, policy: Policy, mesh: Mesh, node_groups: tuple[Group, Group] | None) -> Sharding:
+    own_replicas = distribution_of(plan.params[0]).replicas
+    if not plan.is_sharded:
+        return Sharding(replicas=own_replicas or mesh.data, splits_state=policy.stage > 0)
+    if node_groups and not own_replicas:
+        return Sharding(*node_groups)
+    return Sharding(weights=own_replicas or mesh.data)
+
+
+def _offloaded_plans(plans: Sequence[BucketPlan], share: float) -> set[int]:
+    """The ids of the last buckets, as near to `share` of the state as whole buckets come.
+
+    Their gradients arrive first, so their copies have all of backward to hide behind.
+    """
+    sizes = {id(plan): plan.numel for plan in reversed(plans) if plan.role is Role.TRAINED}
+    chosen, left = set(), share * sum(sizes.values())
+    for key, size in sizes.items():
+        if share == 1 or size <= 2 * left:
+            chosen.add(key)
+            left -= size
+    return chosen
+
+
+def _check_parameters(model: nn.Module, groups: Mapping[Parameter, int]) -> None:
+    for name, param in model.named_parameters():
+        if isinstance(param, nn.UninitializedParameter):
+            raise UsageError(f"Parameter {name!r} belongs to a lazy module. Run the model once before `initialize`.")
+        if param.is_meta:
+            raise UsageError(
+                f"Parameter {name!r} is on the meta device, so it has no values. To build a model that does not fit, "
+                "use deepspeed.zero.Init."
+            )
+        if param in groups and not is_shardable(param):
+            raise UnsupportedError(f"Parameter {name!r} is {param.dtype} or quantized, and cannot be trained.")

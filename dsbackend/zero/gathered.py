@@ -1,0 +1,141 @@
+"""`GatheredParameters`: sharded parameters made whole for a while."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dsbackend.errors import UsageError
+from dsbackend.zero.attributes import ZeroParamStatus
+from dsbackend.zero.bucket import Bucket, Slot, sharded_slot_of
+from dsbackend.zero.regroup import reshard
+
+
+class GatheredParameters:
+    """Within this context the parameters are ordinary, whole tensors. Every rank enters it with the same ones.
+
+    With `modifier_rank`, that rank's values are kept on exit; without it, edits are dropped. Parameters that are not
+    sharded are left alone. Contexts nest. `fwd_module` needs no action: a weight that is used outside its module is
+    gathered for backward in any case.
+    """
+
+    def __init__(
+        self,
+        params: Tensor | Iterable[Tensor] | None,
+        modifier_rank: int | None = None,
+        fwd_module: nn.Module | None = None,
+        enabled: bool = True,
+    ) -> None:
+        given = () if params is None or not enabled else [params] if isinstance(params, Tensor) else params
+        # Sorted, because a list made from a set has another order on each rank.
+        self._params: list[Any] = sorted(set(filter(sharded_slot_of, given)), key=lambda param: param.ds_id)  # type: ignore[attr-defined]
+        self._modifier_rank = modifier_rank
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def __enter__(self) -> None:
+        for param in self._params:
+            bucket = param._ds_slot.bucket
+            if param.dtype != bucket.dtype and not bucket.pins and bucket.runtime() is None:
+                reshard(param, param.dtype)  # The program has cast the model since `Init`.
+        for bucket, positions in self._by_bucket().items():
+            self._check_modifier(bucket)
+            if fresh := [position for position in positions if position not in bucket.pins]:
+                _give_own_copies(bucket, fresh)
+            for position in positions:
+                bucket.pins[position] = bucket.pins.get(position, 0) + 1
+
+    @torch.no_grad()
+    def __exit__(self, error_type: type[BaseException] | None, *_: Any) -> None:
+        try:
+            if self._modifier_rank is not None and error_type is None:
+                for param in self._params:
+                    _keep_edit(param._ds_slot, self._modifier_rank)
+        finally:
+            for bucket, positions in self._by_bucket().items():
+                _unpin(bucket, positions)
+
+    def _by_bucket(self) -> dict[Bucket, list[int]]:
+        positions = defaultdict(list)
+        for param in self._params:
+            positions[param._ds_slot.bucket].append(param._ds_slot.position)
+        return positions
+
+    def _check_modifier(self, bucket: Bucket) -> None:
+        if self._modifier_rank not in (None, *range(bucket.sharding.num_shards)):
+            raise UsageError(
+                f"modifier_rank is {self._modifier_rank}, but the parameters are sharded over ranks 0 to "
+                f"{bucket.sharding.num_shards - 1}."
+            )
+
+
+def register_external_parameter(module: nn.Module, parameter: nn.Parameter) -> None:
+    """Have `parameter` gathered whenever `module` runs.
+
+    A parameter that is read from its owner, as in `self.other.weight`, is gathered without this.
+    """
+    if not isinstance(parameter, nn.Parameter):
+        raise UsageError(f"An external parameter must be a torch.nn.Parameter, not a {type(parameter).__name__}.")
+    externals = vars(module).setdefault("_ds_externals", {})
+    if not externals:
+        module.register_forward_pre_hook(_gather_externals)
+    externals[parameter] = None
+
+
+def unregister_external_parameter(module: nn.Module, parameter: nn.Parameter) -> None:
+    if vars(module).get("_ds_externals", {}).pop(parameter, True):
+        raise UsageError(f"That parameter is not registered with this {type(module).__name__}.")
+
+
+def _gather_externals(module: nn.Module, _args: Any) -> None:
+    for param in vars(module)["_ds_externals"]:
+        if slot := sharded_slot_of(param):
+            _hold_in_pass(slot.bucket)
+
+
+def _hold_in_pass(bucket: Bucket) -> bool:
+    """Within a pass, gathers go through its tape, so that ranks may differ in what they ask for."""
+    runtime = bucket.runtime()
+    if runtime is None or runtime.closed_because or not runtime.in_pass:
+        return False
+    runtime.hold(runtime.unit_of[bucket])
+    return True
+
+
+def _give_own_copies(bucket: Bucket, positions: list[int]) -> None:
+    """Never views of the bucket's buffer: an alias of it would crash the process when read after a release."""
+    flat = bucket.flat if _hold_in_pass(bucket) else bucket.gather_copy()
+    for position in positions:
+        param, view = bucket.params[position], flat[bucket.layout.in_flat(position)]
+        is_own = flat is not bucket.flat and view.numel() == flat.numel()
+        param.data = (view if is_own else view.clone()).view(bucket.layout.shapes[position])
+        param.ds_status = ZeroParamStatus.AVAILABLE  # type: ignore[attr-defined]
+
+
+def _keep_edit(slot: Slot, modifier_rank: int) -> None:
+    bucket, position = slot
+    param, shape = bucket.params[position], bucket.layout.shapes[position]
+    if param.shape != shape:
+        raise UsageError(
+            f"A gathered parameter of {bucket.label} changed its shape from {list(shape)} to {list(param.shape)}. "
+            "To resize a weight, assign a new Parameter to its module."
+        )
+    values = param.data = param.data.to(bucket.memory.device, bucket.dtype).contiguous()
+    source = modifier_rank
+    for group in filter(None, (bucket.sharding.weights, bucket.sharding.replicas)):
+        group.broadcast(values, f"the edited weights of {bucket.label}", source % group.size).wait()
+        source //= group.size
+    bucket.write(position, values)
+
+
+def _unpin(bucket: Bucket, positions: list[int]) -> None:
+    for position in positions:
+        bucket.pins[position] -= 1
+        if not bucket.pins[position]:
+            del bucket.pins[position]
+    if bucket.is_exposed:
+        bucket.expose()
+    else:
+        bucket.hide()

@@ -1,0 +1,190 @@
+"""One bucket's gradient, on its way from `param.grad` to this rank's reduced shard."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from dsbackend.offload.buffer import Buffer
+from dsbackend.offload.memory import Place, Tier
+from dsbackend.zero.bucket import Bucket
+from dsbackend.zero.policy import Policy, distribution_of
+from dsbackend_kernels import accumulate, sum_of_squares
+
+
+class Gradient:
+    """Autograd adds into `param.grad`; a reduction empties those and adds their mean into the shard.
+
+    So a reduction may come at any time and any number of times. A parameter with no gradient sends zeros.
+    """
+
+    def __init__(self, bucket: Bucket, policy: Policy, place: Place) -> None:
+        self.bucket, self.place = bucket, bucket.memory.resolve(place)
+        self.distribution = distribution_of(bucket.params[0])
+        self._memory, self._scale = bucket.memory, policy.gradient_scale
+        self._label = f"the gradients of {bucket.label}"
+        self._communication_dtype = policy.communication_dtype or bucket.dtype
+        self._local_dtype = policy.accumulation_dtype or bucket.dtype
+        self._sum_dtype = policy.accumulation_dtype or torch.promote_types(bucket.dtype, torch.float32)
+        self.shard_dtype = self._communication_dtype  # Until there is a second term: one needs no wider dtype.
+        self._local_sum: Tensor | None = None
+        self._shard: Buffer | None = None
+        self._is_filled = False
+        self._squares: Tensor | None = None  # Of an offloaded shard, taken while it was on the device.
+        self._lent: tuple[Tensor, list[Tensor]] | None = None
+
+        layout, self._zero = bucket.layout, torch.zeros((), dtype=bucket.dtype, device=self._memory.device)
+        ends = [*layout.offsets[1:], layout.numel]
+        gaps = [end - offset - numel for end, offset, numel in zip(ends, layout.offsets, layout.numels, strict=True)]
+        self._padding = [self._zero.new_zeros(gap) if gap else None for gap in gaps]
+
+    @property
+    def has_unreduced(self) -> bool:
+        return any(param.grad is not None for param in self.bucket.params)
+
+    @property
+    def is_lent(self) -> bool:
+        return self._lent is not None
+
+    def accumulate_locally(self) -> None:
+        """After a backward that reduces nothing. Autograd's own sum will do, unless a wider dtype was asked for."""
+        if self._local_dtype != self.bucket.dtype and self.has_unreduced:
+            self._local_sum = self._pack(self._local_dtype)
+
+    def start_reduction(self) -> Callable[[], None]:
+        """Returns the function that finishes it. All ranks call those at the same point, for it may communicate."""
+        sharding, full = self.bucket.sharding, self._pack(self._communication_dtype)
+        first = sharding.weights or sharding.replicas
+        assert first is not None
+        if not sharding.splits_state:
+            reduced, transfer = full, first.all_reduce(full, self._label, self._scale, self.bucket.tag + 1)
+        else:
+            reduced = self._memory.take(full.numel() // first.size, full.dtype)
+            transfer = first.reduce_scatter(reduced, full, self._label, self._scale, self.bucket.tag + 1)
+
+        def finish() -> None:
+            transfer.wait()
+            if reduced is not full:
+                self._memory.give(full)
+            self._add(self._reduce_across_nodes(reduced) if sharding.weights and sharding.replicas else reduced)
+
+        return finish
+
+    def read(self, widened: bool = False) -> Tensor:
+        """The reduced shard, on the device. Ask for it `widened` to add to it."""
+        if widened:
+            self.shard_dtype = self._sum_dtype
+        if self._is_filled and self._shard:
+            return self._shard.to_device().to(self.shard_dtype)
+        return self._memory.take(self.bucket.layout.shard_numel, self.shard_dtype).zero_()
+
+    def write(self, shard: Tensor) -> None:
+        """Replace the reduced shard by a tensor from `read`, which is the gradient's from here on."""
+        self._is_filled = True
+        if self.place.tier is Tier.DEVICE:
+            self._shard = Buffer.around(shard, self._memory)
+            return
+        if self._shard is None or self._shard.dtype != shard.dtype:
+            self._shard = Buffer(self._memory, shard.numel(), shard.dtype, self.place)
+        self._squares = sum_of_squares([shard])
+        self._shard.store(shard)
+        self._memory.give(shard)
+
+    def move(self, place: Place) -> None:
+        shard = self.read() if self._is_filled else None
+        self.place, self._shard = self._memory.resolve(place), None
+        if shard is not None:
+            self.write(shard)
+
+    def for_norm(self) -> Tensor:
+        """A device tensor with the shard's L2 norm, which spares reading an offloaded shard back."""
+        if self.place.tier is Tier.DEVICE or self._squares is None:
+            return self.read()
+        return self._squares.sqrt()
+
+    def prefetch(self) -> None:
+        if self._is_filled and self._shard:
+            self._shard.prefetch()
+
+    @contextmanager
+    def opened(self) -> Iterator[Tensor]:
+        """The reduced shard where the update runs."""
+        if not self._is_filled:
+            self.write(self.read())
+        assert self._shard is not None
+        with self._shard.opened() as shard:
+            yield shard
+
+    def lend(self) -> None:
+        """At stage 0, show the reduced gradient as `param.grad`, where programs read, clip and clear it.
+
+        It is then as good as unreduced: the mean of equal values is that value.
+        """
+        replicas = self.bucket.sharding.replicas
+        is_mean = replicas is not None and self._scale == 1 / replicas.size
+        same_dtype = self.shard_dtype == self._local_dtype == self.bucket.dtype
+        if is_mean and same_dtype and self.place.tier is Tier.DEVICE:
+            flat = self.read()
+            self._lent, self._shard, self._is_filled = (flat, self.bucket.views_of(flat)), None, False
+            for param, view in zip(self.bucket.params, self._lent[1], strict=True):
+                param.grad = view
+
+    def take_back(self) -> None:
+        if self._lent is None:
+            return
+        flat, views = self._lent
+        if any(param.grad is not view for param, view in zip(self.bucket.params, views, strict=True)):
+            flat = self._pack(self.bucket.dtype)
+        self._drop_unreduced()
+        self.write(flat)
+
+    def clear(self) -> None:
+        self._drop_unreduced()
+        if self.place.tier is Tier.DEVICE and self._shard and self._shard.tensor is not None:
+            self._memory.give(self._shard.tensor)
+            self._shard = None
+        self._is_filled, self._squares = False, None
+
+    def _pack(self, dtype: torch.dtype) -> Tensor:
+        """Move everything unreduced into one flat tensor."""
+        layout, local_sum = self.bucket.layout, self._local_sum
+        terms: list[Tensor] = []
+        for param, numel, padding in zip(self.bucket.params, layout.numels, self._padding, strict=True):
+            grad = param.grad
+            if grad is None:
+                terms.append(self._zero.expand(numel))
+            else:
+                terms.append((grad.to_dense() if grad.is_sparse else grad).detach().reshape(-1))
+            if padding is not None:
+                terms.append(padding)
+        # A bucket of one large parameter, such as an embedding, sends autograd's own tensor.
+        is_whole = len(terms) == 1 and terms[0].dtype == dtype and terms[0].is_contiguous() and not self._lent
+        flat = terms[0] if is_whole else torch.cat(terms, out=self._memory.take(layout.numel, dtype))
+        self._drop_unreduced()
+        if local_sum is not None:
+            accumulate(flat, [local_sum], add=True)
+            self._memory.give(local_sum)
+        return flat
+
+    def _drop_unreduced(self) -> None:
+        for param in self.bucket.params:
+            param.grad = None
+        self._local_sum = self._lent = None
+
+    def _reduce_across_nodes(self, part: Tensor) -> Tensor:
+        replicas = self.bucket.sharding.replicas
+        assert replicas is not None
+        reduced = self._memory.take(part.numel() // replicas.size, part.dtype)
+        replicas.reduce_scatter(reduced, part, self._label, tag=self.bucket.tag + 1).wait()
+        self._memory.give(part)
+        return reduced
+
+    def _add(self, reduced: Tensor) -> None:
+        if not self._is_filled and reduced.dtype == self.shard_dtype:
+            self.write(reduced)
+            return
+        total = self.read(widened=True) if self._is_filled else self._memory.take(reduced.numel(), self.shard_dtype)
+        accumulate(total, [reduced], add=self._is_filled)
+        self._memory.give(reduced)
+        self.write(total)

@@ -1,0 +1,120 @@
+"""Which parameters share a bucket. It reads only shapes and flags, so it also works on the meta device."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from enum import Enum, auto
+from math import prod
+from typing import NamedTuple
+
+import torch
+from torch.nn import Parameter
+
+from dsbackend.offload.memory import Tier
+from dsbackend.zero.attributes import full_shape
+from dsbackend.zero.policy import Policy, distribution_of
+from dsbackend.zero.units import LARGE_NUMEL, Block
+
+_SHARDABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+# State on disk comes into memory a bucket's shard at a time, so that shard is kept small.
+_MAX_DISK_SHARD_NUMEL = 16_000_000
+
+
+class Role(Enum):
+    TRAINED = auto()
+    REDUCED = auto()  # At stage 0, in no optimizer of ours: the gradient is averaged for the program to use.
+    FROZEN = auto()
+
+
+class BucketPlan(NamedTuple):
+    params: list[Parameter]  # In the order of their optimizer groups.
+    dtype: torch.dtype
+    role: Role
+    is_sharded: bool
+    label: str
+
+    @property
+    def numel(self) -> int:
+        return sum(map(_numel, self.params))
+
+
+def is_shardable(param: Parameter) -> bool:
+    """Integer and quantized parameters stay whole and keep their dtype."""
+    return param.dtype in _SHARDABLE and not hasattr(param, "quant_state")
+
+
+def plan_buckets(
+    blocks: Sequence[Block],
+    groups: Mapping[Parameter, int],
+    dtype_of: Callable[[Parameter], torch.dtype],
+    policy: Policy,
+    num_ranks: int,
+) -> list[list[BucketPlan]]:
+    """The buckets of each unit; the root's come first. `groups` gives each trained parameter's optimizer group.
+
+    Below stage 3 frozen parameters are in no bucket, and small blocks are joined, since nothing gathers them.
+    """
+    in_model = {param for block in blocks for param in block.params}
+    outside = [param for param in groups if param not in in_model]  # Such as a loss's own temperature.
+    root = Block(blocks[0].name, None, [*blocks[0].params, *outside])
+    uses_disk = Tier.DISK in (policy.weight_place.tier, policy.state_place.tier)
+    max_numel = _MAX_DISK_SHARD_NUMEL * num_ranks if uses_disk else None
+
+    def role_of(param: Parameter) -> Role:
+        if param in groups:
+            return Role.TRAINED
+        return Role.REDUCED if groups and policy.stage == 0 and param.requires_grad else Role.FROZEN
+
+    def is_bucketed(param: Parameter) -> bool:
+        return is_shardable(param) and (policy.stage == 3 or role_of(param) is not Role.FROZEN)
+
+    def plan(block: Block) -> Iterator[BucketPlan]:
+        kinds = defaultdict(list)
+        for param in sorted(filter(is_bucketed, block.params), key=lambda param: groups.get(param, 0)):
+            lies = distribution_of(param)
+            alone = id(param) if block is root and _numel(param) >= LARGE_NUMEL else None
+            mesh_key = (lies.differs_across_tensor_ranks, _ranks(lies.replicas), *map(_ranks, lies.summed_over))
+            is_sharded = policy.stage == 3 and param in in_model
+            kinds[dtype_of(param), role_of(param), is_sharded, mesh_key, lies.tie, alone].append(param)
+        for (dtype, role, is_sharded, *_), params in kinds.items():
+            for run in _runs(params, max_numel):
+                yield BucketPlan(run, dtype, role, is_sharded, block.name)
+
+    others = blocks[1:] if policy.stage == 3 else _join(blocks[1:], is_bucketed, min(LARGE_NUMEL, policy.reduce_numel))
+    return [list(plan(block)) for block in (root, *others)]
+
+
+def _join(blocks: Sequence[Block], counts: Callable[[Parameter], bool], numel: int) -> list[Block]:
+    """Join neighbours for as long as they stay within `numel`."""
+    runs: list[list[Block]] = []
+    total = 0
+    for block in blocks:
+        size = sum(map(_numel, filter(counts, block.params)))
+        if not runs or total + size > numel:
+            runs.append([])
+            total = 0
+        runs[-1].append(block)
+        total += size
+    names = [run[0].name if len(run) == 1 else f"{run[0].name} to {run[-1].name}" for run in runs]
+    return [
+        Block(name, None, [p for block in run for p in block.params]) for name, run in zip(names, runs, strict=True)
+    ]
+
+
+def _runs(params: list[Parameter], max_numel: int | None) -> Iterator[list[Parameter]]:
+    run: list[Parameter] = []
+    total = 0
+    for param in params:
+        if run and max_numel and total + _numel(param) > max_numel:
+            yield run
+            run, total = [], 0
+        run.append(param)
+        total += _numel(param)
+    yield run
+
+
+def _numel(param: Parameter) -> int:
+    return prod(full_shape(param))
+
+
+def _ranks(group: object) -> tuple[int, ...]:
+    return tuple(getattr(group, "global_ranks", ()))

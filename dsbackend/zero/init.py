@@ -1,0 +1,191 @@
+"""`Init`: build a model that no rank could hold, by sharding each module as its constructor ends."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ContextDecorator, ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from dsbackend.comm.device import select_device
+from dsbackend.comm.mesh import Mesh
+from dsbackend.comm.startup import init_distributed
+from dsbackend.comm.transport import Group
+from dsbackend.config import load_config
+from dsbackend.errors import ConfigError, UnsupportedError
+from dsbackend.offload.memory import memory_for
+from dsbackend.offload.places import place_of
+from dsbackend.zero.bucket import sharded_slot_of
+from dsbackend.zero.grouping import is_shardable
+from dsbackend.zero.policy import Sharding, distribution_of
+from dsbackend.zero.precision import declared_fp32_names, kept_in_fp32
+from dsbackend.zero.regroup import regroup, reshard
+
+_entered: list["Init"] = []
+
+
+class Init(ContextDecorator):
+    """Each parameter is sharded alone, with rank 0's values; `initialize` regroups them. Every rank enters it.
+
+    Floating-point tensors that constructors make get `dtype`: by default the config's, or fp16 if there is none.
+    `module` shards a model that is already built. `mem_efficient_linear` has nothing to tune.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module | None = None,
+        data_parallel_group: dist.ProcessGroup | None = None,
+        mem_efficient_linear: bool = True,
+        remote_device: str | None = None,
+        pin_memory: bool = False,
+        config_dict_or_path: dict[str, Any] | str | Path | None = None,
+        config: dict[str, Any] | str | Path | None = None,
+        enabled: bool = True,
+        dtype: torch.dtype | None = None,
+        mpu: Any = None,
+        sequence_data_parallel_group: dist.ProcessGroup | None = None,
+        **unsupported: Any,
+    ) -> None:
+        if given := [name for name, value in unsupported.items() if value]:
+            raise UnsupportedError(f"dsbackend's zero.Init does not have {', '.join(given)}.")
+        self.enabled = enabled
+        self._contexts: list[ExitStack] = []
+        if not enabled:
+            return
+        source = config_dict_or_path or config
+        settings = load_config(source or {})
+        self.dtype = dtype or (getattr(torch, settings.model_dtype) if source else torch.float16)
+        self._keep_in_fp32 = settings.data_types.keep_in_fp32_modules
+        offload = settings.zero_optimization.offload_param
+        if remote_device not in (None, "none") and not str(remote_device).startswith("cuda"):
+            if remote_device not in ("cpu", "nvme"):
+                raise ConfigError(f'remote_device is {remote_device!r}. It should be "cpu", "nvme" or None.')
+            offload = offload.model_copy(update={"device": remote_device, "pin_memory": pin_memory})
+        self._place = place_of(offload, "offload_param", settings)
+
+        init_distributed()
+        device = select_device()
+        self._group, self._memory = Mesh.of(mpu, device).data, memory_for(device)
+        if process_group := data_parallel_group or sequence_data_parallel_group:
+            self._group = Group(process_group, device)
+        if module is not None:
+            self._after_constructor(module, is_outermost=True)
+
+    def __enter__(self) -> "Init":
+        with ExitStack() as stack:
+            if self.enabled:
+                if not _entered:
+                    stack.enter_context(_watching_constructors())
+                    stack.enter_context(_TensorDefaults())
+                _entered.append(self)
+                stack.callback(_entered.pop)
+            self._contexts.append(stack.pop_all())
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self._contexts.pop().close()
+
+    def _after_constructor(self, module: nn.Module, is_outermost: bool) -> None:
+        kept: set[Tensor] = set()
+        if is_outermost or declared_fp32_names(module, self.dtype):
+            kept = kept_in_fp32(module, self._keep_in_fp32, self.dtype)
+        # A parent may have given new parameters to a child that was done.
+        for name, param in module.named_parameters(recurse=is_outermost):
+            if is_shardable(param) and not (sharded_slot_of(param) or param.is_meta or nn.parameter.is_lazy(param)):
+                dtype = torch.float32 if param in kept else self.dtype
+                sharding = Sharding(weights=distribution_of(param).replicas or self._group)
+                regroup([param], dtype, sharding, self._memory, self._place, f"{type(module).__name__}.{name}")
+        for tensor in (*module.parameters(), *module.buffers()) if kept else ():
+            if tensor in kept and tensor.dtype != torch.float32:
+                if isinstance(tensor, nn.Parameter) and sharded_slot_of(tensor):
+                    reshard(tensor, torch.float32)
+                else:
+                    tensor.data = tensor.data.float()
+
+
+@contextmanager
+def init_paused() -> Iterator[None]:
+    """For an engine that is made within `Init`: its own tensors and modules are not the model's."""
+    paused = Init(enabled=False)
+    _entered.extend([paused] if _entered else [])
+    try:
+        yield
+    finally:
+        if paused in _entered:
+            _entered.remove(paused)
+
+
+class _TensorDefaults(TorchFunctionMode):
+    """Puts new tensors on the device, in the model's dtype.
+
+    `torch.set_default_dtype` would also lower `arange(n) / n`, and with it the precision of rotary tables.
+    """
+
+    _FACTORIES = frozenset({torch.empty, torch.zeros, torch.ones, torch.full, torch.eye, torch.randn, torch.tensor})
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, init = dict(kwargs or {}), _entered[-1]
+        if not init.enabled or not (function in self._FACTORIES or function is torch.arange):
+            return function(*args, **kwargs)
+        if kwargs.get("device") is None:
+            kwargs["device"] = init._memory.device
+        if kwargs.get("dtype") is not None or function is torch.arange:
+            return function(*args, **kwargs)
+        if function in (torch.empty, torch.zeros, torch.ones):
+            return function(*args, **{**kwargs, "dtype": init.dtype})
+        tensor = function(*args, **kwargs)
+        if tensor.is_floating_point():
+            tensor.data = tensor.data.to(init.dtype)
+        return tensor
+
+
+@contextmanager
+def _watching_constructors() -> Iterator[None]:
+    """Wrap the constructor of every module class, those that are defined meanwhile included."""
+    originals: dict[type, Callable[..., None]] = {}
+    under_way: list[nn.Module] = []
+
+    def watch(kind: Any) -> None:
+        original = vars(kind).get("__init__")
+        if original is None or kind in originals:
+            return
+
+        @functools.wraps(original)
+        def construct(module: nn.Module, *args: Any, **kwargs: Any) -> None:
+            if not _entered or any(module is other for other in under_way):
+                original(module, *args, **kwargs)  # A base class's constructor.
+                return
+            under_way.append(module)
+            try:
+                original(module, *args, **kwargs)
+            finally:
+                under_way.pop()
+            if _entered[-1].enabled:
+                _entered[-1]._after_constructor(module, is_outermost=not under_way)
+
+        originals[kind], kind.__init__ = original, construct
+
+    def on_new_class(kind: Any, **kwargs: Any) -> None:
+        super(nn.Module, kind).__init_subclass__(**kwargs)
+        watch(kind)
+
+    for kind in _subclasses(nn.Module):
+        watch(kind)
+    nn.Module.__init_subclass__ = classmethod(on_new_class)  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        del nn.Module.__init_subclass__
+        for kind, original in originals.items():
+            if getattr(vars(kind)["__init__"], "__wrapped__", None) is original:
+                kind.__init__ = original  # type: ignore[misc]
+
+
+def _subclasses(kind: type) -> Iterable[type]:
+    for subclass in kind.__subclasses__():
+        yield subclass
+        yield from _subclasses(subclass)

@@ -1,0 +1,52 @@
+"""Leaf modules: those that stage 3 is told to gather whole. Set them before `initialize`."""
+
+from collections.abc import Callable, Iterable
+
+from torch import nn
+
+from dsbackend.errors import ConfigError
+
+
+def z3_leaf_module(module: nn.Module) -> bool:
+    return vars(module).get("_z3_leaf", False)
+
+
+def get_z3_leaf_modules(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if z3_leaf_module(module)]
+
+
+def set_z3_leaf_module(model: nn.Module, flag: bool) -> None:
+    vars(model)["_z3_leaf"] = flag
+
+
+def set_z3_leaf_modules(
+    model: nn.Module, leaf_module_classes: Iterable[type | str], raise_if_not_found: bool = True
+) -> list[nn.Module]:
+    """Mark the modules of these classes, which may be given by plain or qualified name, and return them."""
+    return _mark_classes(model, list(leaf_module_classes), True, raise_if_not_found)
+
+
+def unset_z3_leaf_modules(model: nn.Module, leaf_module_classes: Iterable[type | str]) -> list[nn.Module]:
+    return _mark_classes(model, list(leaf_module_classes), False, True)
+
+
+def mark_leaves_by_name(model: nn.Module, names: Iterable[str], suffixes: Iterable[str]) -> None:
+    _mark(model, lambda name, _: name in set(names) or name.endswith(tuple(suffixes)), True)
+
+
+def _mark_classes(model: nn.Module, classes: list[type | str], flag: bool, must_find: bool) -> list[nn.Module]:
+    def matches(_name: str, module: nn.Module) -> bool:
+        names = ((kind, kind.__name__, f"{kind.__module__}.{kind.__name__}") for kind in type(module).__mro__)
+        return any(name in classes for of_one_class in names for name in of_one_class)
+
+    found = _mark(model, matches, flag)
+    if must_find and not found:
+        raise ConfigError(f"The model has no module of the leaf classes {classes}.")
+    return found
+
+
+def _mark(model: nn.Module, matches: Callable[[str, nn.Module], bool], flag: bool) -> list[nn.Module]:
+    found = [module for name, module in model.named_modules() if matches(name, module)]
+    for module in found:
+        set_z3_leaf_module(module, flag)
+    return found

@@ -1,0 +1,87 @@
+"""What a ZeRO stage means: which groups of ranks share out which state. There is no other code per stage."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from dsbackend.comm.mesh import Mesh
+from dsbackend.comm.transport import Group
+from dsbackend.layout import Slice
+from dsbackend.offload.memory import DEVICE, Place
+
+
+@dataclass(frozen=True)
+class Sharding:
+    """How one bucket is cut.
+
+    stage 0   replicas only                     stage 3          weights only
+    stage 1-2 replicas, which split the state   hybrid sharding  weights within a node, replicas across nodes
+    """
+
+    weights: Group | None = None  # Each of these ranks holds one part of the weights.
+    replicas: Group | None = None  # These ranks hold the same part of them.
+    splits_state: bool = True  # Whether the replicas share out that part's reduced gradient and optimizer state.
+
+    @property
+    def state_parts(self) -> int:
+        """How many shards of the state lie in one part of the weights."""
+        return self.replicas.size if self.replicas and self.splits_state else 1
+
+    @property
+    def num_shards(self) -> int:
+        return self.state_parts * (self.weights.size if self.weights else 1)
+
+    @property
+    def shard_index(self) -> int:
+        within = self.replicas.rank if self.replicas and self.splits_state else 0
+        return within + self.state_parts * (self.weights.rank if self.weights else 0)
+
+
+@dataclass(frozen=True)
+class Distribution:
+    """How a parameter lies on the mesh beyond data parallelism. Parallel layers set it as `ds_distribution`."""
+
+    slice: Slice | None = None  # Which part of the full tensor this is.
+    full_name: str | None = None  # Its name in the whole model, where that is not its name on this rank.
+    differs_across_tensor_ranks: bool = False
+    replicas: Group | None = None  # The ranks with the same values, if fewer than the data-parallel group: experts.
+    summed_over: tuple[Group, ...] = ()  # Ranks with a copy each and a part of its gradient: tied pipeline weights.
+    tie: str = ""  # Copies with one `tie` get a bucket to themselves, so that it is laid out alike on all those ranks.
+
+    def copies(self, mesh: Mesh) -> list[Group]:
+        """The model-parallel groups whose ranks all hold these same values. Their first ranks speak for the rest."""
+        if mesh.tensor is None or self.differs_across_tensor_ranks:
+            return list(self.summed_over)
+        return [*self.summed_over, mesh.tensor]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Distribution":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Distribution, ()  # Process groups mean nothing in another process.
+
+
+def distribution_of(param: torch.Tensor) -> Distribution:
+    if found := getattr(param, "ds_distribution", None):
+        return found
+    # Megatron marks its slices with one of these attributes.
+    is_slice = getattr(param, "tensor_model_parallel", False) or getattr(param, "model_parallel", False)
+    return Distribution(differs_across_tensor_ranks=bool(is_slice))
+
+
+@dataclass(frozen=True)
+class Policy:
+    """The config's choices, as ZeRO needs them."""
+
+    stage: int
+    gradient_scale: float  # What the sum of the ranks' gradients is multiplied by.
+    communication_dtype: torch.dtype | None = None  # None: the parameter's.
+    accumulation_dtype: torch.dtype | None = None  # None: the parameter's before reduction, fp32 or wider after.
+    weight_place: Place = DEVICE
+    state_place: Place = DEVICE
+    offloaded_share: float = 1.0  # Of the optimizer state; the rest stays on the device.
+    node_size: int = 1  # Above 1, weights are sharded within runs of this many ranks.
+    reduce_numel: int = 500_000_000  # Small units are reduced together, up to this size.
+    prefetch_numel: int = 50_000_000
+    cache_numel: int = 0  # Released units stay gathered, up to this total.

@@ -1,0 +1,76 @@
+"""Moving parameters into a new bucket from wherever they are: whole, or sharded by `Init` or an earlier engine."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from dsbackend.comm.transport import Group
+from dsbackend.offload.memory import Memory, Place
+from dsbackend.zero.attributes import mark_whole
+from dsbackend.zero.bucket import Bucket, sharded_slot_of
+from dsbackend.zero.policy import Sharding
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def regroup(
+    params: Sequence[Parameter],
+    dtype: torch.dtype,
+    sharding: Sharding,
+    memory: Memory,
+    place: Place,
+    label: str,
+    tag: int = 0,
+) -> Bucket:
+    """Make a bucket with the first rank's values. Every rank of the sharding's groups calls it."""
+    bucket = Bucket(params, dtype, sharding, memory, label, tag)
+    for view, values in zip(bucket.views, _whole_values(params), strict=True):
+        view.copy_(values)
+    if not all(map(sharded_slot_of, params)):
+        for group in filter(None, (sharding.weights, sharding.replicas)):
+            group.broadcast(bucket.flat, f"the first weights of {label}").wait()
+    if not bucket.is_sharded:
+        for param in params:
+            mark_whole(param)
+    bucket.adopt(place)
+    return bucket
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def leave_whole(param: Parameter, dtype: torch.dtype, replicas: Group, label: str) -> None:
+    """Put a parameter that is in no bucket on the device, with the first rank's values."""
+    if sharded_slot_of(param):
+        param.data = next(_whole_values([param])).to(dtype, copy=True)
+        mark_whole(param)
+        del param._ds_slot  # type: ignore[attr-defined]
+        return
+    moved = param.to(replicas.device)  # The parameter's own method: quantized ones have more to move.
+    param.data = moved if dtype == param.dtype else moved.to(dtype)
+    if type(param.data) is Tensor and param.numel():
+        values = param.data.contiguous()
+        replicas.broadcast(values, f"the first values of {label}").wait()
+        if not param.is_contiguous():
+            param.data.copy_(values)
+
+
+def _whole_values(params: Sequence[Parameter]) -> Iterator[Tensor]:
+    old, views = None, []
+    for param in params:
+        slot = sharded_slot_of(param)
+        if slot is None:
+            yield param.detach()
+            continue
+        if slot.bucket is not old:
+            old, views = slot.bucket, slot.bucket.views_of(slot.bucket.gather_copy())
+        yield views[slot.position]
+
+
+def reshard(param: Parameter, dtype: torch.dtype) -> None:
+    """Change the dtype of a parameter that `Init` has sharded."""
+    slot = sharded_slot_of(param)
+    assert slot is not None
+    old = slot.bucket
+    regroup([param], dtype, old.sharding, old.memory, old.weights.place, old.label)

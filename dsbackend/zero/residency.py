@@ -1,0 +1,110 @@
+"""Stage 3: which units are gathered right now, and why."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from torch.nn import Parameter
+
+from dsbackend.zero.bucket import Bucket, Residence
+from dsbackend.zero.gradient import Gradient
+
+# The reasons for which a unit's parameters are in use, as bits.
+FORWARD = 1  # Its module is running.
+BACKWARD = 2  # Autograd is between its outputs and its inputs.
+HELD = 4  # It is used outside its module, so nobody knows when it is safe to release before the pass ends.
+
+
+@dataclass(eq=False)
+class Unit:
+    index: int
+    buckets: list[Bucket]
+    gradients: list[Gradient]
+    untrained: list[Parameter]  # They get gradients that no optimizer wants.
+    uses: int = 0
+    reservations: int = 0  # Gathers that the tape has started and not yet passed.
+    is_exposed: bool = False
+    numel: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.numel = sum(bucket.layout.numel for bucket in self.buckets if bucket.is_sharded)
+
+    @property
+    def is_resident(self) -> bool:
+        return all(bucket.residence is not Residence.SHARDED for bucket in self.buckets)
+
+
+class Residency:
+    """A unit stays gathered while it is in use or reserved. After that it may stay in a cache of `cache_numel`.
+
+    The cache spares backward the gathers of the last units of forward, and of all of them if the model fits. It is
+    this rank's own affair: a rank that lacks a unit asks the tape for it.
+    """
+
+    def __init__(self, units: Sequence[Unit], cache_numel: int) -> None:
+        self._units, self._cache_numel = units, cache_numel
+        self.fits_in_cache = sum(unit.numel for unit in units) <= cache_numel
+        self.is_caching = False
+        self._cache: dict[Unit, None] = {}  # The least recently used comes first.
+        self._cached_numel = 0
+
+    def claim(self, unit: Unit, use: int) -> None:
+        unit.uses |= use
+        self._uncache(unit)
+
+    def expose(self, unit: Unit) -> None:
+        for bucket in unit.buckets:
+            bucket.expose()
+        unit.is_exposed = True
+
+    def release(self, unit: Unit, use: int) -> None:
+        if not unit.uses & use:
+            return
+        unit.uses &= ~use
+        if not unit.uses:
+            unit.is_exposed = False
+            for bucket in unit.buckets:
+                bucket.hide()
+            self._retire_if_idle(unit)
+
+    def release_all(self, use: int) -> None:
+        for unit in self._units:
+            self.release(unit, use)
+
+    def reserve(self, unit: Unit) -> bool:
+        was_cached = self._uncache(unit)
+        unit.reservations += 1
+        for bucket in unit.buckets:
+            bucket.start_gather()
+        return not was_cached
+
+    def unreserve(self, unit: Unit) -> None:
+        unit.reservations -= 1
+        self._retire_if_idle(unit)
+
+    def shrink_cache(self, numel: int = 0) -> None:
+        while self._cache and (self._cached_numel > numel or not numel):
+            oldest = next(iter(self._cache))
+            self._uncache(oldest)
+            _free(oldest)
+
+    def _retire_if_idle(self, unit: Unit) -> None:
+        if unit.uses or unit.reservations:
+            return
+        if self.is_caching and unit.numel <= self._cache_numel:
+            self._cache[unit] = None
+            self._cached_numel += unit.numel
+            self.shrink_cache(self._cache_numel)
+        else:
+            _free(unit)
+
+    def _uncache(self, unit: Unit) -> bool:
+        if unit not in self._cache:
+            return False
+        del self._cache[unit]
+        self._cached_numel -= unit.numel
+        return True
+
+
+def _free(unit: Unit) -> None:
+    for bucket in unit.buckets:
+        bucket.release()

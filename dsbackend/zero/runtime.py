@@ -1,0 +1,179 @@
+"""What every stage does around a backward pass: notice it, reduce its gradients, and leave nothing in flight."""
+
+import weakref
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+from torch import Tensor
+from torch.autograd import Variable
+
+from dsbackend.comm.mesh import Mesh
+from dsbackend.errors import UsageError
+from dsbackend.offload.memory import Memory
+from dsbackend.zero.bucket import Bucket
+from dsbackend.zero.gradient import Gradient
+
+_MAX_REDUCTIONS_IN_FLIGHT = 2
+
+
+class Window(Protocol):
+    """The engine's account of gradient accumulation. It is the same on every rank."""
+
+    @property
+    def is_last_backward(self) -> bool:
+        """Whether an update follows the coming backward."""
+
+    def count_backward(self, is_direct: bool) -> None:
+        """A backward has given gradients. A direct one is the program's own `loss.backward()`."""
+
+    def pending_divisor(self) -> int:
+        """What the gradients so far must still be divided by, because no engine divided their losses."""
+
+    def restart(self) -> None:
+        """The gradients have been used or discarded."""
+
+    @property
+    def is_open(self) -> bool:
+        """Whether the gradients so far belong to micro-batches that have been counted towards an update."""
+
+
+class Runtime(ABC):
+    """Its state is never thread-local, because CUDA runs backward on another thread."""
+
+    def __init__(
+        self, buckets: Sequence[Bucket], gradients: Sequence[Gradient], mesh: Mesh, memory: Memory, window: Window
+    ) -> None:
+        self.buckets, self.gradients, self.mesh, self.memory = list(buckets), list(gradients), mesh, memory
+        self.window = window
+        self.in_backward = False
+        self.has_unreduced = False  # Whether a backward has left its gradients in `param.grad`, on all ranks.
+        self.closed_because: str | None = None
+        self.on_close: list[Callable[[], Any]] = []  # Weak references to methods.
+        self.reinstall_hooks: Callable[[], None] = lambda: None
+        self._is_direct = False
+        self._has_gradients = False  # Whether this backward has given any, as `torch.autograd.grad` does not.
+        self._reductions: deque[Callable[[], None]] = deque()
+        self._handles: list[Any] = []
+        self._remove_hooks = weakref.finalize(self, _remove_all, self._handles)
+        for bucket in buckets:
+            bucket.runtime = weakref.ref(self)
+
+    @contextmanager
+    def backward(self) -> Iterator[None]:
+        """Wrap one backward pass, which may be several calls to autograd."""
+        self.check_open()
+        self._begin(is_direct=False)
+        try:
+            yield
+        except BaseException:
+            self.in_backward = False
+            raise
+        self._end()
+
+    def run_backward(self, loss: Tensor, **options: Any) -> None:
+        with self.backward():
+            loss.backward(**options)
+
+    def notice_backward(self) -> None:
+        """Hooks call this from within autograd, to make a pass of the program's own `loss.backward()`."""
+        if not self.in_backward:
+            self._begin(is_direct=True)
+            Variable._execution_engine.queue_callback(_Ending(self))
+
+    def settle(self) -> None:
+        """Finish what is under way, so that the gradient shards are whole. Every rank calls it."""
+        self.check_open()
+        self._finish_reductions()
+
+    def drop_gathered(self) -> None:  # noqa: B027
+        """Free weights that are gathered only in case they are needed again."""
+
+    def weights_will_change(self) -> None:  # noqa: B027
+        """Every rank calls this before an update or a load."""
+
+    def discard_gradients(self) -> None:
+        self._finish_reductions()
+        for gradient in self.gradients:
+            gradient.clear()
+        self.has_unreduced = False
+        self.window.restart()
+
+    def check_open(self) -> None:
+        if self.closed_because:
+            raise UsageError(f"This engine cannot be used any more: {self.closed_because}.")
+
+    def close(self, because: str) -> None:
+        """Remove the hooks and free the gradients. The parameters keep their buckets."""
+        if self.closed_because:
+            return
+        self.closed_because = because
+        self._remove_hooks()
+        for reference in self.on_close:
+            if callback := reference():
+                callback()
+        for gradient in self.gradients:
+            gradient.clear()
+        self.buckets, self.gradients = [], []
+        self.memory.trim()
+
+    def _begin(self, is_direct: bool) -> None:
+        self.in_backward, self._is_direct, self._has_gradients = True, is_direct, False
+        self._begin_backward()
+
+    def _end(self) -> None:
+        try:
+            self._end_backward()
+        finally:
+            self.in_backward = False
+        if self._has_gradients or not self._is_direct:
+            self.window.count_backward(self._is_direct)
+
+    @abstractmethod
+    def _begin_backward(self) -> None: ...
+
+    @abstractmethod
+    def _end_backward(self) -> None: ...
+
+    def _start_reduction(self, gradient: Gradient) -> None:
+        self._finish_reductions(keep=_MAX_REDUCTIONS_IN_FLIGHT - 1)
+        self._reductions.append(gradient.start_reduction())
+
+    def _finish_reductions(self, keep: int = 0) -> None:
+        while len(self._reductions) > keep:
+            self._reductions.popleft()()
+
+
+def weak_hook(method: Callable[..., None], *args: Any) -> Callable[[Any], None]:
+    """A tensor hook that does not keep the runtime alive. Python's collector cannot see through autograd."""
+    owner, function = weakref.ref(method.__self__), method.__func__  # type: ignore[attr-defined]
+
+    def hook(value: Any) -> None:
+        if (runtime := owner()) is not None:
+            function(runtime, *args, value)
+
+    hook.__torch_unserializable__ = True  # type: ignore[attr-defined]  # Spares a warning in `torch.save`.
+    return hook
+
+
+class _Ending:
+    """Autograd's final callback. If backward fails, autograd drops it uncalled."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime: Runtime | None = runtime
+
+    def __call__(self) -> None:
+        runtime, self._runtime = self._runtime, None
+        if runtime:
+            runtime._end()
+
+    def __del__(self) -> None:
+        if self._runtime:
+            self._runtime.in_backward = False
+
+
+def _remove_all(handles: list[Any]) -> None:
+    while handles:
+        handles.pop().remove()

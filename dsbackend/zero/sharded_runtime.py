@@ -1,0 +1,230 @@
+"""Stage 3: passes. Units are gathered and reduced through the tape of the pass that is running."""
+
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dsbackend.comm.mesh import Mesh
+from dsbackend.errors import UsageError
+from dsbackend.offload.memory import Memory
+from dsbackend.zero.boundary import Call
+from dsbackend.zero.bucket import Bucket
+from dsbackend.zero.policy import Policy
+from dsbackend.zero.residency import BACKWARD, FORWARD, HELD, Residency, Unit
+from dsbackend.zero.runtime import Runtime, Window, weak_hook
+from dsbackend.zero.tape import Entry, Replay, Tape
+
+PARTITIONED_ADVICE = (
+    "At ZeRO stage 3 a parameter is partitioned, and so empty, outside the model's forward. Use it within a forward "
+    "method, or read it under deepspeed.zero.GatheredParameters."
+)
+
+
+class ShardedRuntime(Runtime):
+    """`hooks.py` tells it what the model is doing."""
+
+    def __init__(self, units: Sequence[Unit], mesh: Mesh, memory: Memory, window: Window, policy: Policy) -> None:
+        buckets = [bucket for unit in units for bucket in unit.buckets]
+        super().__init__(buckets, [gradient for unit in units for gradient in unit.gradients], mesh, memory, window)
+        self.units = list(units)
+        self.unit_of = {bucket: unit for unit in units for bucket in unit.buckets}
+        self.in_forward = False
+        self.calls: deque[Call] = deque(maxlen=16 * len(units))  # Those of the forwards since the last backward.
+        self._has_seen_graph = False
+        self._residency = Residency(units, policy.cache_numel)
+        self._numels, self._prefetch_numel = [unit.numel for unit in units], policy.prefetch_numel
+        self._tapes: dict[tuple[str, str], Tape] = defaultdict(Tape)
+        self._replay: Replay | None = None
+        self._last_pass = ""  # What the cache holds depends on it, and so does what the next pass must gather.
+        self._builds_graph = False
+        self._borrowed: dict[Unit, None] = {}  # Held in a forward since the last update, so held in each backward.
+        self._reshaped: list[Bucket] = []
+        for bucket in buckets:
+            for position, param in enumerate(bucket.params):
+                if param.requires_grad:
+                    self._handles.append(param.register_hook(weak_hook(self._before_gradient, bucket.tag, position)))
+        self._bucket_by_tag = {bucket.tag: bucket for bucket in buckets}
+
+    @property
+    def in_pass(self) -> bool:
+        return self.in_forward or self.in_backward
+
+    @property
+    def is_all_pinned(self) -> bool:
+        """Whether GatheredParameters holds the whole model."""
+        return all(len(bucket.pins) == len(bucket.params) for bucket in self.buckets if bucket.is_sharded)
+
+    def begin_forward(self, module_name: str) -> None:
+        self._builds_graph = torch.is_grad_enabled()
+        if self._has_seen_graph:
+            self.calls.clear()
+            self._has_seen_graph = False
+        kind = "the forward" if self._builds_graph else "the gradient-free forward"
+        self._begin_pass(f"{kind} of {module_name}", self._builds_graph or self._residency.fits_in_cache)
+        self.in_forward = True
+
+    def end_forward(self, has_failed: bool) -> None:
+        self.in_forward = False
+        if has_failed:
+            return  # The error comes first. If the program goes on, the next pass finishes this one.
+        self._finish_pass()
+        for unit in self.units:
+            if unit.uses and unit not in self._borrowed:
+                self._residency.release(unit, HELD)
+
+    def acquire(self, unit: Unit, use: int) -> None:
+        self._residency.claim(unit, use)
+        if unit.is_exposed:
+            return
+        if unit.reservations or not unit.is_resident:
+            assert self._replay is not None
+            self._replay.play_to(Entry(False, unit.index))
+        self._residency.expose(unit)
+
+    def release_after_forward(self, unit: Unit) -> None:
+        self._residency.release(unit, FORWARD)
+
+    def hold(self, unit: Unit) -> None:
+        """Gather a unit until the end of backward, or of a pass that will have none."""
+        self.acquire(unit, HELD)
+        if self.in_forward and (self._builds_graph or torch.is_grad_enabled()):
+            self._borrowed[unit] = None
+
+    def enter_backward_of(self, unit: Unit) -> None:
+        if self.in_forward or torch.is_grad_enabled():
+            # `autograd.grad` within a forward, or with create_graph: new nodes use the weights and pass no hook.
+            self.acquire(unit, HELD)
+            self._borrowed[unit], self._builds_graph = None, True
+        else:
+            self.acquire(unit, BACKWARD)
+
+    def leave_backward_of(self, unit: Unit) -> None:
+        self._residency.release(unit, BACKWARD)
+        if self._replay and any(gradient.has_unreduced for gradient in unit.gradients):
+            self._replay.play_to(Entry(True, unit.index))
+        for param in unit.untrained:
+            param.grad = None
+
+    def notice_backward(self) -> None:
+        if self.in_forward:
+            return
+        super().notice_backward()
+        if not self._has_seen_graph:
+            self._has_seen_graph = True
+            for call in self.calls:
+                if call.is_entered_sideways:
+                    self.acquire(call.unit, HELD)
+
+    def run_backward(self, loss: Tensor, **options: Any) -> None:
+        # What the graph holds can be asked only from within it.
+        handle = loss.register_hook(lambda _: self.notice_backward())
+        try:
+            super().run_backward(loss, **options)
+        except RuntimeError as error:
+            if "got [0] but expected" in str(error):
+                raise UsageError(f"The loss depends on an empty parameter. {PARTITIONED_ADVICE}") from error
+            raise
+        finally:
+            handle.remove()
+
+    def settle(self) -> None:
+        self._finish_pass()
+        super().settle()
+
+    def drop_gathered(self) -> None:
+        self._residency.shrink_cache()
+
+    def weights_will_change(self) -> None:
+        if any(bucket.pins for bucket in self.buckets):
+            raise UsageError(
+                "The weights cannot be updated or loaded inside deepspeed.zero.GatheredParameters, whose copies would "
+                "go stale. Leave the context first."
+            )
+        self._finish_pass()
+        self._release_everything()
+        self._last_pass = ""
+
+    def close(self, because: str) -> None:
+        if not self.closed_because:
+            self._release_everything()
+            for bucket in self.buckets:
+                bucket.release()
+        super().close(because)
+
+    # The tape's player.
+
+    def reserve(self, unit: int) -> bool:
+        return self._residency.reserve(self.units[unit])
+
+    def unreserve(self, unit: int) -> None:
+        self._residency.unreserve(self.units[unit])
+
+    def prepare(self, unit: int) -> None:
+        for bucket in self.units[unit].buckets:
+            bucket.weights.prefetch_to_device()
+
+    def reduce(self, unit: int) -> bool:
+        gradients = self.units[unit].gradients
+        had_any = any(gradient.has_unreduced for gradient in gradients)
+        for gradient in gradients:
+            self._start_reduction(gradient)
+        return had_any
+
+    def _begin_pass(self, name: str, is_caching: bool) -> None:
+        self.check_open()
+        self._finish_pass()
+        tape = self._tapes[name, "" if name == "backward" else self._last_pass]
+        self._replay = Replay(tape, name, self, self.mesh.data, self._numels, self._prefetch_numel)
+        self._residency.is_caching, self._last_pass = is_caching, name if is_caching else ""
+
+    def _finish_pass(self) -> None:
+        replay, self._replay = self._replay, None
+        if replay:
+            replay.finish(self._unreduced)
+            self._finish_reductions()
+
+    def _unreduced(self) -> Iterator[Entry]:
+        if self._has_gradients:
+            for unit in self.units:
+                if any(gradient.has_unreduced for gradient in unit.gradients):
+                    yield Entry(True, unit.index)
+
+    def _begin_backward(self) -> None:
+        self._begin_pass("backward", is_caching=not self.window.is_last_backward)
+        self._builds_graph = self._has_seen_graph = False
+        for unit in self._borrowed:
+            self.acquire(unit, HELD)
+
+    def _end_backward(self) -> None:
+        self._residency.release_all(BACKWARD if self._builds_graph else BACKWARD | HELD)
+        self._finish_pass()
+        self._has_seen_graph = True
+        for bucket in self._reshaped:
+            if not bucket.is_exposed:
+                bucket.hide()
+        self._reshaped.clear()
+        for unit in self.units:
+            for param in unit.untrained:
+                param.grad = None
+
+    def _before_gradient(self, tag: int, position: int, grad: Tensor | None) -> None:
+        if not self.in_backward:
+            self.notice_backward()
+        self._has_gradients = True
+        bucket = self._bucket_by_tag[tag]
+        if bucket.is_exposed or grad is None or position in bucket.pins:
+            return
+        param, shape = bucket.params[position], bucket.layout.shapes[position]
+        if grad.shape != shape:
+            raise UsageError(f"The loss depends on an empty parameter of {bucket.label}. {PARTITIONED_ADVICE}")
+        # Autograd gives a gradient the shape that its parameter has at that moment.
+        param.data = param.new_full((), torch.nan).expand(shape)
+        self._reshaped.append(bucket)
+
+    def _release_everything(self) -> None:
+        self._residency.release_all(FORWARD | BACKWARD | HELD)
+        self._residency.shrink_cache()
+        self._borrowed.clear()
