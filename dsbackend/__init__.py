@@ -12,6 +12,8 @@ from dsbackend.version import __version__
 _EXPORTS = {
     "DeepSpeedConfigError": "errors:ConfigError",
     "DeepSpeedEngine": "engine.engine:DeepSpeedEngine",
+    "DeepSpeedTransformerConfig": "fused.transformer_layer:DeepSpeedTransformerConfig",
+    "DeepSpeedTransformerLayer": "fused.transformer_layer:DeepSpeedTransformerLayer",
     "add_config_arguments": "engine.initialize:add_config_arguments",
     "comm": "comm",
     "dist": "comm",

@@ -1,0 +1,80 @@
+"""`deepspeed.ops.op_builder`."""
+
+from types import SimpleNamespace
+
+from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
+
+from deepspeed.ops.op_builder.builder import OpBuilder
+
+
+class CPUAdamBuilder(OpBuilder):
+    NAME, PROVIDED_BY = "cpu_adam", "deepspeed.ops.adam.DeepSpeedCPUAdam"
+
+
+class FusedAdamBuilder(OpBuilder):
+    NAME, PROVIDED_BY = "fused_adam", "deepspeed.ops.adam.FusedAdam"
+
+
+class CPUAdagradBuilder(OpBuilder):
+    NAME, PROVIDED_BY = "cpu_adagrad", "deepspeed.ops.adagrad.DeepSpeedCPUAdagrad"
+
+
+class CPULionBuilder(OpBuilder):
+    NAME, PROVIDED_BY = "cpu_lion", "deepspeed.ops.lion.DeepSpeedCPULion"
+
+
+class FusedLionBuilder(OpBuilder):
+    NAME, PROVIDED_BY = "fused_lion", "deepspeed.ops.lion.FusedLion"
+
+
+class FusedLambBuilder(OpBuilder):
+    NAME, PROVIDED_BY = "fused_lamb", "deepspeed.ops.lamb.FusedLamb"
+
+
+class TransformerBuilder(OpBuilder):
+    NAME, PROVIDED_BY = "transformer", "deepspeed.DeepSpeedTransformerLayer"
+
+
+class StochasticTransformerBuilder(OpBuilder):
+    NAME, PROVIDED_BY = "stochastic_transformer", "deepspeed.DeepSpeedTransformerLayer"
+
+
+class AsyncIOBuilder(OpBuilder):
+    NAME, PROVIDED_BY = "async_io", "offload to nvme"
+
+
+class UtilsBuilder(OpBuilder):
+    NAME, PROVIDED_BY = "utils", "torch"
+
+    def load(self, verbose: bool = False) -> SimpleNamespace:
+        return SimpleNamespace(flatten=_flatten_dense_tensors, unflatten=_unflatten_dense_tensors)
+
+
+# Features that dsbackend lacks. Programs import these builders to find that out.
+
+
+class EvoformerAttnBuilder(OpBuilder):
+    NAME = "evoformer_attn"
+
+
+class FPQuantizerBuilder(OpBuilder):
+    NAME = "fp_quantizer"
+
+
+class GDSBuilder(OpBuilder):
+    NAME = "gds"
+
+
+class InferenceBuilder(OpBuilder):
+    NAME = "transformer_inference"
+
+
+class QuantizerBuilder(OpBuilder):
+    NAME = "quantizer"
+
+
+class RandomLTDBuilder(OpBuilder):
+    NAME = "random_ltd"
+
+
+ALL_OPS = {builder.NAME: builder() for builder in OpBuilder.__subclasses__()}

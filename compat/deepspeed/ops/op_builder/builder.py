@@ -1,0 +1,43 @@
+"""`deepspeed.ops.op_builder.builder`: programs ask a builder whether a feature can run, and build it ahead of time."""
+
+from typing import Any, ClassVar
+
+from dsbackend.errors import UnsupportedError
+
+
+class OpBuilder:
+    """dsbackend compiles nothing at run time, so a builder only says whether dsbackend has the feature."""
+
+    NAME: ClassVar[str]
+    # What provides the feature, or None if dsbackend lacks it.
+    PROVIDED_BY: ClassVar[str | None] = None
+
+    def __init__(self, name: str | None = None) -> None:
+        self.name = name or self.NAME
+
+    def absolute_name(self) -> str:
+        return f"deepspeed.ops.{self.NAME}_op"
+
+    def is_compatible(self, verbose: bool = False) -> bool:
+        return self.PROVIDED_BY is not None
+
+    def load(self, verbose: bool = False) -> Any:
+        if self.PROVIDED_BY is None:
+            raise UnsupportedError(f"dsbackend does not have DeepSpeed's {self.name} op. Run this job on DeepSpeed.")
+        return _LoadedOp(self.name, self.PROVIDED_BY)
+
+    def jit_load(self, verbose: bool = False) -> Any:
+        return self.load(verbose)
+
+
+class _LoadedOp:
+    def __init__(self, name: str, provided_by: str) -> None:
+        self._name, self._provided_by = name, provided_by
+
+    def __getattr__(self, function: str) -> Any:
+        if function.startswith("_"):
+            raise AttributeError(function)
+        raise UnsupportedError(
+            f"dsbackend does not have {function}, an internal function of DeepSpeed's {self._name} op. "
+            f"Use {self._provided_by} instead."
+        )
