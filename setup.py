@@ -13,6 +13,7 @@ INSTRUCTION_SETS: dict[str, list[str]] = {"portable": []}
 if platform.machine() in ("x86_64", "AMD64"):
     INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
     INSTRUCTION_SETS["avx512"] = ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma", "-mf16c"]
+    INSTRUCTION_SETS["avx512_bf16"] = [*INSTRUCTION_SETS["avx512"], "-mavx512bf16"]
 elif platform.machine() in ("aarch64", "arm64"):
     INSTRUCTION_SETS["neon"] = []
 
@@ -24,7 +25,7 @@ def extension(name: str, flags: list[str]) -> Extension:
     return Extension(
         f"dsbackend_kernels.native._{name}",
         sources=[str(KERNELS / "native" / f"{name}.cpp")],
-        depends=sorted(str(header) for header in KERNELS.rglob("*.h")),
+        depends=sorted(str(path) for pattern in ("*.h", "*.cpp") for path in KERNELS.rglob(pattern)),
         include_dirs=[str(KERNELS)],
         extra_compile_args=COMPILE_FLAGS + flags,
         extra_link_args=["-pthread"],

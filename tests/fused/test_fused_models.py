@@ -179,7 +179,7 @@ def test_lora_and_activation_checkpointing():
     for is_fused in (False, True):
         config = peft.LoraConfig(target_modules=["q_proj", "gate_proj", "down_proj"], init_lora_weights=False)
         model = peft.get_peft_model(tiny_model("llama"), config)
-        getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
+        model.activation_checkpointing_enable()
         assert apply_fused_kernels(model, is_fused) == (LLAMA if is_fused else {})
         results.append(train(model, steps=2))
     torch.testing.assert_close(*results)

@@ -61,7 +61,7 @@ inline void cross_entropy_forward(Array logits, Array labels, int64_t classes, i
           for_vectors(start, std::min(start + kSumBlock, classes), [=, &exps, &shifteds](auto place) {
             prefetch(in, place.at + classes);  // The next row arrives while this pass is busy with arithmetic.
             const Vec shifted = capped(load(in, place), softcap).value - top;
-            exps += fill_missing(exp_nonpositive(shifted), place, 0);
+            exps += fill_missing(exponential(shifted), place, 0);
             shifteds += fill_missing(shifted, place, 0);
           });
           exp_sum += sum_lanes(exps);
@@ -95,7 +95,7 @@ inline void cross_entropy_backward(Array logits, Array labels, int64_t classes, 
         const float weight = weights.as<float>()[row], spread = smoothing / classes;
         const auto gradient = [=](Vec logit, float target) {
           const Curve score = capped(logit, softcap);
-          return (exp_nonpositive(score.value - top) * inverse - target) * score.slope * weight;
+          return (exponential(score.value - top) * inverse - target) * score.slope * weight;
         };
         const Vec at_label = gradient(load(in, Tail{label, 1}), 1 - smoothing + spread);  // Before `out` overwrites it.
         for_vectors(0, classes, [=](auto place) { store(out, place, gradient(stream(in, place), spread)); });

@@ -35,8 +35,13 @@ INLINE Vec load(const Half* data, Whole place) { return load_halves(data + place
 INLINE void store(float* data, Whole place, Vec x) { std::memcpy(data + place.at, &x, sizeof x); }
 INLINE void store(Half* data, Whole place, Vec x) { store_halves(data + place.at, x); }
 INLINE void store(BFloat16* data, Whole place, Vec x) {
+#if defined(__AVX512BF16__)  // One instruction for eight. It makes denormals (below 1e-38) zero.
+  const __m256bh rounded = _mm512_cvtneps_pbh(x);
+  std::memcpy(data + place.at, &rounded, sizeof rounded);
+#else
   const Bits nearest_even = (as_bits(x) + 0x7FFF + (as_bits(x) >> 16 & 1)) >> 16;
   store_shorts(data + place.at, x == x ? nearest_even : Bits{} + 0x7FC0);
+#endif
 }
 
 template <class T>

@@ -15,6 +15,8 @@ INLINE Vec load_halves(const void* from) { return _mm256_cvtph_ps(_mm_loadu_si12
 INLINE void store_halves(void* to, Vec x) {
   _mm_storeu_si128((__m128i*)to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }
+INLINE Vec at_least(Vec x, float low) { return _mm256_max_ps(splat(low), x); }
+INLINE Vec at_most(Vec x, float high) { return _mm256_min_ps(splat(high), x); }
 INLINE Vec square_root(Vec x) { return _mm256_sqrt_ps(x); }
 INLINE float sum_lanes(Vec x) {
   const __m128 four = _mm256_castps256_ps128(x) + _mm256_extractf128_ps(x, 1);

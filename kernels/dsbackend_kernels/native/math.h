@@ -5,11 +5,13 @@
 
 INLINE Vec magnitude(Vec x) { return as_floats(as_bits(x) & 0x7FFFFFFF); }
 
-// e^x for x <= 0, which is all that sigmoids and softmaxes need. Results too small to be normal are zero.
-INLINE Vec exp_nonpositive(Vec x) {
-  // x = n ln 2 + r. Adding 1.5 * 2^23 rounds to an integer, and leaves it in the low bits.
-  const Vec shifted = x * 1.44269504f + 0x1.8p23f;
-  const Vec n = shifted - 0x1.8p23f;
+// e^x. It reaches exactly 0 and inf a little before fp32 does.
+INLINE Vec exponential(Vec x) {
+  x = at_most(at_least(x, -88), 89);
+  // x = n ln 2 + r. Adding 1.5 * 2^23 rounds to an integer, and leaves it in the low bits, here with the exponent bias.
+  constexpr float kRounder = 0x1.8p23f + 127;
+  const Vec shifted = x * 1.44269504f + kRounder;
+  const Vec n = shifted - kRounder;
   const Vec r = (x - n * 0.693359375f) + n * 2.12194440e-4f;
   // A minimax polynomial for e^r, where |r| <= ln(2) / 2.
   Vec p = r * 1.38368275e-3f + 8.37481115e-3f;
@@ -18,20 +20,20 @@ INLINE Vec exp_nonpositive(Vec x) {
   p = p * r + 4.99999911e-1f;
   p = p * r + 1.0f;
   p = p * r + 1.0f;
-  return x < -87.0f ? Vec{} : p * as_floats((as_bits(shifted) << 23) + 0x3F800000);
+  return p * as_floats(as_bits(shifted) << 23);
 }
 
 // A function's value and its derivative. The compiler drops whichever is not used.
 struct Curve { Vec value, slope; };
 
 INLINE Curve sigmoid(Vec x) {
-  const Vec e = exp_nonpositive(-magnitude(x)), upper = 1 / (1 + e), lower = e * upper;
-  return {x >= 0 ? upper : lower, upper * lower};
+  const Vec value = 1 / (1 + exponential(-x));
+  return {value, value - value * value};
 }
 
 // The standard normal distribution, by formula 7.1.26 of Abramowitz and Stegun. Its absolute error is below 1e-7.
 INLINE Curve normal_cdf(Vec x) {
-  const Vec t = 1 / (1 + magnitude(x) * (0.3275911f * 0.70710678f)), e = exp_nonpositive(x * x * -0.5f);
+  const Vec t = 1 / (1 + magnitude(x) * (0.3275911f * 0.70710678f)), e = exponential(x * x * -0.5f);
   const Vec p = (((t * 1.061405429f - 1.453152027f) * t + 1.421413741f) * t - 0.284496736f) * t + 0.254829592f;
   const Vec tail = p * t * e * 0.5f;
   return {x >= 0 ? 1 - tail : tail, e * 0.39894228f};
@@ -39,7 +41,7 @@ INLINE Curve normal_cdf(Vec x) {
 
 // tanh, with a series near zero, where the quotient would cancel.
 INLINE Curve hyperbolic_tangent(Vec x) {
-  const Vec size = magnitude(x), square = x * x, e = exp_nonpositive(size * -2);
+  const Vec size = magnitude(x), square = x * x, e = exponential(size * -2);
   const Vec series = (((square * (62.f / 2835) - 17.f / 315) * square + 2.f / 15) * square - 1.f / 3) * square * x + x;
   const Vec quotient = (1 - e) / (1 + e);
   const Vec value = size < 0.25f ? series : (x < 0 ? -quotient : quotient);

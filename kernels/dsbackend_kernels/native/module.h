@@ -10,6 +10,10 @@
 #include "reductions/cpu.h"
 #include "rope/cpu.h"
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
 // The instruction sets that this CPU can run, fastest first.
 inline PyObject* instruction_sets(PyObject*, PyObject*) {
 #if defined(__x86_64__)
@@ -17,7 +21,11 @@ inline PyObject* instruction_sets(PyObject*, PyObject*) {
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  return PyUnicode_FromString(!avx2 ? "portable" : avx512 ? "avx512 avx2 portable" : "avx2 portable");
+  if (!avx2 || !avx512) return PyUnicode_FromString(avx2 ? "avx2 portable" : "portable");
+  // Asked directly, because older compilers do not know this feature's name.
+  unsigned eax = 0, ebx, ecx, edx;
+  const bool bf16 = __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax >> 5 & 1);
+  return PyUnicode_FromString(bf16 ? "avx512_bf16 avx512 avx2 portable" : "avx512 avx2 portable");
 #elif defined(__aarch64__)
   return PyUnicode_FromString("neon portable");
 #else

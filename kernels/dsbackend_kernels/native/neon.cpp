@@ -14,6 +14,8 @@ INLINE Vec load_halves(const void* from) {
 INLINE void store_halves(void* to, Vec x) {
   vst1_u16((uint16_t*)to, vreinterpret_u16_f16(vcvt_f16_f32((float32x4_t)x)));
 }
+INLINE Vec at_least(Vec x, float low) { return (Vec)vmaxq_f32((float32x4_t)x, vdupq_n_f32(low)); }
+INLINE Vec at_most(Vec x, float high) { return (Vec)vminq_f32((float32x4_t)x, vdupq_n_f32(high)); }
 INLINE Vec square_root(Vec x) { return (Vec)vsqrtq_f32((float32x4_t)x); }
 INLINE float sum_lanes(Vec x) { return vaddvq_f32((float32x4_t)x); }
 

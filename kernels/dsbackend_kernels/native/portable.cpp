@@ -40,6 +40,8 @@ inline void store_halves(void* to, Vec x) {
   store_shorts(to, value | (as_bits(x) >> 16 & 0x8000));
 }
 
+INLINE Vec at_least(Vec x, float low) { return x < low ? splat(low) : x; }
+INLINE Vec at_most(Vec x, float high) { return x > high ? splat(high) : x; }
 INLINE Vec square_root(Vec x) { return Vec{std::sqrt(x[0]), std::sqrt(x[1]), std::sqrt(x[2]), std::sqrt(x[3])}; }
 INLINE float sum_lanes(Vec x) { return (x[0] + x[2]) + (x[1] + x[3]); }
 
