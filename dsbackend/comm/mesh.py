@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 
 from dsbackend.comm.transport import Group, job_timeout
+from dsbackend.config.degrees import divisors
+from dsbackend.errors import ConfigError
 
 _made: dict[tuple[Any, ...], dist.ProcessGroup] = {}
 
@@ -41,6 +43,17 @@ class Mesh:
         pipeline = ask("get_pipe_parallel_group", "get_pipeline_model_parallel_group")
         return cls(world, data or world, if_used(tensor), if_used(pipeline), sequence)
 
+    @classmethod
+    def with_degrees(cls, device: torch.device, tensor_size: int = 1, sequence_size: int = 1) -> "Mesh":
+        """Lay all ranks out as data x sequence x tensor, so that those that talk most are neighbours."""
+        world = Group.world(device)
+        check_degree("The tensor-parallel degree", tensor_size, world.size, "ranks")
+        check_degree("The sequence-parallel degree", sequence_size, world.size // tensor_size, "data-parallel ranks")
+        flat = cls(world, world)
+        tensor, data = flat.split(world, tensor_size) if tensor_size > 1 else (None, world)
+        sequence = flat.split(data, sequence_size)[0] if sequence_size > 1 else None
+        return cls(world, data, tensor, sequence=sequence)
+
     @property
     def device(self) -> torch.device:
         return self.world.device
@@ -67,6 +80,14 @@ class Mesh:
         runs = [ranks[start : start + size] for ranks in groups for start in range(0, len(ranks), size)]
         across = [ranks[start::size] for ranks in groups for start in range(size)]
         return make_group(runs, self.device), make_group(across, self.device)
+
+
+def check_degree(subject: str, degree: int, count: int, things: str) -> None:
+    """Refuse a degree of parallelism that does not divide `count`, and list those that do."""
+    if not isinstance(degree, int) or degree < 1 or count % degree:
+        raise ConfigError(
+            f"{subject} is {degree!r}, which does not divide the {count} {things}. Use one of {divisors(count)}."
+        )
 
 
 def make_group(partition: Sequence[Sequence[int]], device: torch.device) -> Group:

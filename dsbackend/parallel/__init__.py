@@ -1,0 +1,1 @@
+"""Tensor, expert and sequence parallelism."""
