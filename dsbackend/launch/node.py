@@ -90,21 +90,20 @@ def _run_attempt(
         max_restarts=0,
     )
     agent = _Agent(spec, logs_specs=DefaultLogsSpecs(log_dir=str(folder)))
+    host = node.name if len(job.nodes) > 1 else None
+    result = None
     try:
         result = agent.run()
     except OtherNodeFailed:
-        exits = {}
-    except BaseException:
-        _kill_leftovers(agent)
-        raise
-    else:
-        if not result.is_failed():
-            return None
-        exits = result.failures or None
-    _kill_leftovers(agent)
-    if exits is None:
-        return Failure(f"The agent on {node.name}", 1, time.time(), "A rank is stuck inside the kernel.")
-    return first_on_node(exits, notes, node.name if len(job.nodes) > 1 else None)
+        return first_on_node({}, notes, host)
+    finally:
+        if result is None or result.is_failed():
+            _kill_leftovers(agent)
+    if not result.is_failed():
+        return None
+    if not result.failures:  # The agent gives up on a rank that no signal can reach.
+        return Failure(f"A rank on {node.name}", 1, time.time(), "It is stuck inside the kernel or a driver.")
+    return first_on_node(result.failures, notes, host)
 
 
 def _kill_leftovers(agent: _Agent) -> None:
