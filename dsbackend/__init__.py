@@ -15,6 +15,7 @@ _EXPORTS = {
     "DeepSpeedTransformerConfig": "fused.transformer_layer:DeepSpeedTransformerConfig",
     "DeepSpeedTransformerLayer": "fused.transformer_layer:DeepSpeedTransformerLayer",
     "add_config_arguments": "engine.initialize:add_config_arguments",
+    "checkpointing": "checkpointing",
     "comm": "comm",
     "dist": "comm",
     "get_accelerator": "accelerator:get_accelerator",

@@ -124,8 +124,11 @@ class CudaMemory(Memory):
             self._downloading.popleft()
 
 
+MEMORY_BY_DEVICE_TYPE: dict[str, type[Memory]] = {"cpu": Memory, "cuda": CudaMemory}
+
+
 def memory_for(device: torch.device) -> Memory:
-    return CudaMemory(device) if device.type == "cuda" else Memory(device)
+    return MEMORY_BY_DEVICE_TYPE[device.type](device)
 
 
 def _allocate(numel: int, dtype: torch.dtype, device: torch.device, pinned: bool = False) -> Tensor:

@@ -1,0 +1,3 @@
+"""`deepspeed.checkpointing`."""
+
+from dsbackend.checkpointing import *  # noqa: F403

@@ -1,0 +1,3 @@
+"""`deepspeed.runtime.activation_checkpointing.checkpointing`."""
+
+from dsbackend.checkpointing import *  # noqa: F403

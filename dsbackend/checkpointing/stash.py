@@ -1,0 +1,77 @@
+"""Where a checkpoint's inputs wait for backward: split over the tensor-parallel ranks, on the host, or both."""
+
+import weakref
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter, functional
+
+from dsbackend.checkpointing.options import options
+from dsbackend.comm.transport import Group
+from dsbackend.offload.buffer import Buffer
+from dsbackend.offload.memory import DEVICE, Memory, Place, Tier, memory_for
+
+_LABEL = "a checkpointed activation"
+
+
+def stashing(inputs: Sequence[Any]) -> AbstractContextManager[Any]:
+    """Within it, autograd saves the activations among `inputs` as the options ask."""
+    group = options.tensor_group if options.partition else None
+    chosen = {id(value) for value in inputs if _is_activation(value)} if group or options.on_host else set()
+    if not chosen:
+        return nullcontext()
+    place = Place(Tier.HOST) if options.on_host else DEVICE
+
+    def pack(tensor: Tensor) -> Any:
+        return _Stashed(tensor.detach(), group, place) if id(tensor) in chosen else tensor.detach()
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, _unpack)
+
+
+def _is_activation(value: Any) -> bool:
+    """Masks and position tables need no gradient. All layers share them, so moving them would free nothing."""
+    if not isinstance(value, Tensor) or isinstance(value, Parameter) or getattr(value, "no_checkpointing", False):
+        return False
+    return value.requires_grad and value.layout is torch.strided
+
+
+class _Stashed:
+    """It comes back with its strides, because the recomputation must take the same path as the forward."""
+
+    _latest: "weakref.ref[_Stashed] | None" = None
+
+    def __init__(self, tensor: Tensor, group: Group | None, place: Place) -> None:
+        self._order = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim))
+        in_memory_order = tensor.permute(self._order)
+        self._shape, self._group, flat = in_memory_order.shape, group, in_memory_order.reshape(-1)
+        if group:
+            size = -(-flat.numel() // group.size)
+            part = flat[group.rank * size : (group.rank + 1) * size]
+            flat = functional.pad(part, (0, size - part.numel()))  # A copy, which lets the whole be freed.
+        self._buffer = Buffer.around(flat, _memory_of(tensor.device))
+        if self._buffer.memory.resolve(place) != DEVICE:
+            self._buffer = self._buffer.moved(place)
+        self._previous, _Stashed._latest = _Stashed._latest, weakref.ref(self)
+
+    def restore(self) -> Tensor:
+        flat = self._buffer.to_device()
+        if self._previous and (needed_next := self._previous()):
+            needed_next._buffer.prefetch_to_device()
+        if self._group:
+            part, flat = flat, flat.new_empty(flat.numel() * self._group.size)
+            self._group.all_gather(flat, part, _LABEL).wait()
+        in_memory_order = flat[: self._shape.numel()].view(self._shape)
+        return in_memory_order.permute([self._order.index(dim) for dim in range(len(self._order))])
+
+
+def _unpack(saved: Any) -> Tensor:
+    return saved.restore() if isinstance(saved, _Stashed) else saved
+
+
+@cache
+def _memory_of(device: torch.device) -> Memory:
+    return memory_for(device)
