@@ -109,6 +109,7 @@ class Tensor:
     # The rest of the optimizer's state for this tensor.
     scalars: dict[str, Any] = field(default_factory=dict)
     whole: set[str] = field(default_factory=set)  # The roles that are not elementwise.
+    record: str | None = None  # The record that holds any state that is neither a tensor nor a number.
 
     @property
     def best(self) -> Array:
@@ -164,7 +165,7 @@ class Checkpoint:
         self.groups, self.unusable_optimizer = [], None
         for tensor in self.tensors.values():
             tensor.arrays = {role: array for role, array in tensor.arrays.items() if role in (WEIGHT, MASTER)}
-            tensor.scalars, tensor.whole = {}, set()
+            tensor.scalars, tensor.whole, tensor.record = {}, set(), None
 
     def arrays(self) -> Iterator[tuple[str, Array]]:
         """Every array, with a label for messages."""

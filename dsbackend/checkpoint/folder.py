@@ -23,7 +23,9 @@ from dsbackend.errors import CheckpointError
 LATEST, LATEST_UNIVERSAL = "latest", "latest_universal"
 DEEPSPEED_FILES = ("*_model_states.pt", "*_optim_states.pt", "layer_*-model_states.pt")
 
-_OF_A_SAVE = re.compile(r"(?:(?:shard|client|rank)-\d+|manifest|job)-(?P<save>[0-9a-f]{16})\.(?:safetensors|json|pt)")
+_OF_A_SAVE = re.compile(
+    r"(?:(?:shard|client|rank|job|state)-\d+|manifest)-(?P<save>[0-9a-f]{16})\.(?:safetensors|json|pt)"
+)
 SCRIPT_NAME = "zero_to_fp32.py"
 _SCRIPT = b'''\
 #!/usr/bin/env python
@@ -102,6 +104,10 @@ def discard(folder: Path, save_id: str) -> None:
     for path in folder.glob(f"*-{save_id}.*"):
         with suppress(OSError):
             path.unlink()
+
+
+def ranks_in(folder: Path, save_id: str) -> list[int]:
+    return [int(path.name.split("-")[1]) for path in folder.glob(f"shard-*-{save_id}.safetensors")]
 
 
 def staged_saves(folder: Path) -> list[str]:

@@ -34,6 +34,7 @@ def dumps(checkpoint: Checkpoint) -> bytes:
             "elementwise": {role: array_json(a) for role, a in tensor.arrays.items() if role not in tensor.whole},
             "whole": {role: shaped_json(a) for role, a in tensor.arrays.items() if role in tensor.whole},
             "scalar": values.encode(tensor.scalars),
+            "record": tensor.record,
         }
         required = {"shape": tensor.shape, "dtype": tensor.dtype, "kind": tensor.kind}
         return required | {key: part for key, part in optional.items() if part}
@@ -119,6 +120,7 @@ def _parse(content: dict[str, Any], path: Path) -> Checkpoint:
         checkpoint.tensors[name] = Tensor(
             tuple(entry["shape"]), entry["dtype"], entry["kind"], aliases, arrays | whole, scalars, set(whole)
         )
+        checkpoint.tensors[name].record = entry.get("record")
     for group in content["groups"]:
         checkpoint.groups.append(Group(group["index"], values.decode(group["settings"]), group["params"]))
     checkpoint.records = {name: Record(**parse_shaped(parts)) for name, parts in content["records"].items()}
@@ -131,7 +133,7 @@ def combine(parts: list[Checkpoint]) -> Checkpoint:
     whole = Checkpoint(first.path, first.format, first.save_id, first.layout)
     for part in parts:
         whole.job = part.job | whole.job
-        whole.records = part.records | whole.records
+        whole.records |= {name: record for name, record in part.records.items() if name not in whole.records}
         whole.unusable_optimizer = whole.unusable_optimizer or part.unusable_optimizer
         for name, tensor in part.tensors.items():
             _add_tensor(whole.tensors.setdefault(name, Tensor(tensor.shape, tensor.dtype, tensor.kind)), tensor, name)
@@ -146,6 +148,7 @@ def _add_tensor(total: Tensor, part: Tensor, name: str) -> None:
     total.aliases += [alias for alias in part.aliases if alias not in total.aliases]
     total.scalars = part.scalars | total.scalars
     total.whole |= part.whole
+    total.record = total.record or part.record
     for role, array in part.arrays.items():
         known = total.arrays.setdefault(role, Array(array.dtype, array.shape))
         if (known.dtype, known.shape) != (array.dtype, array.shape):

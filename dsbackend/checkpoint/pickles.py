@@ -14,7 +14,8 @@ import torch
 from dsbackend.checkpoint.contents import some
 from dsbackend.errors import CheckpointError
 
-_TRUST = 'If you trust the file, set "dsbackend": {"trust_checkpoints": true} in the config, or give the tool --trust.'
+_TRUST = "If you trust the file, set TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1 for the job, or give the tool --trust."
+HOW_TO_LOAD = f"To load them, first allow these classes with torch.serialization.add_safe_globals. {_TRUST}"
 
 
 class StandIn:
@@ -67,10 +68,7 @@ def load(source: pathlib.Path | IO[bytes], where: object, *, trust: bool, inert:
             return torch.load(source, weights_only=False, pickle_module=_module(Unpickler=_Unpickler), **options)
         unknown = unknown_classes(source)
         if unknown and not inert:
-            raise CheckpointError(
-                f"{where} holds objects of {some(unknown)}, and loading them could run any code. Allow these classes "
-                f"with torch.serialization.add_safe_globals before loading. {_TRUST}"
-            )
+            raise CheckpointError(f"{where} holds objects of {some(unknown)}, which could run any code. {HOW_TO_LOAD}")
         allowed = [(value, name) for name, value in _harmless().items()] + [(stand_in(name), name) for name in unknown]
         with torch.serialization.safe_globals(allowed):
             return torch.load(source, weights_only=True, **options)

@@ -1,13 +1,15 @@
 """Between torch's tensors and the NumPy arrays that files are read into and written from."""
 
 import copy
+from math import prod
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 
-from dsbackend.checkpoint import dtypes
+from dsbackend.checkpoint import boxes, dtypes
+from dsbackend.layout import Shape
 
 
 def as_numpy(tensor: torch.Tensor) -> np.ndarray:
@@ -26,6 +28,39 @@ def as_numpy(tensor: torch.Tensor) -> np.ndarray:
         "typestr": f"<u{dtype.itemsize}",
     }
     return np.asarray(SimpleNamespace(__array_interface__=interface, owner=tensor)).view(dtype)
+
+
+class Staging:
+    """Host memory for one piece on its way to or from a device. Copies through it block, so it is free after each."""
+
+    def __init__(self) -> None:
+        self._bytes: dict[bool, torch.Tensor] = {}
+
+    def take(self, shape: Shape, dtype: torch.dtype, pinned: bool) -> torch.Tensor:
+        if pinned not in self._bytes:
+            self._bytes[pinned] = torch.empty(boxes.MAX_PIECE_BYTES, dtype=torch.uint8, device="cpu", pin_memory=pinned)
+        return self._bytes[pinned][: prod(shape) * dtype.itemsize].view(dtype).view(shape)
+
+    def download(self, piece: torch.Tensor) -> np.ndarray:
+        if not piece.is_cpu:
+            piece = self.take(tuple(piece.shape), piece.dtype, pinned=piece.is_cuda).copy_(piece)
+        return as_numpy(piece)
+
+
+class Snapshot:
+    """Host memory that is kept from one background save to the next, because touching new pages is the slow part."""
+
+    def __init__(self) -> None:
+        self._bytes = torch.empty(0, dtype=torch.uint8, device="cpu")
+
+    def carve(self, wanted: list[tuple[Shape, str]]) -> list[torch.Tensor]:
+        """A tensor of each shape and dtype."""
+        sizes = [-(-prod(shape) * dtypes.itemsize(dtype) // 64) * 64 for shape, dtype in wanted]
+        if sum(sizes) > len(self._bytes):
+            with torch.inference_mode(False):
+                self._bytes = torch.from_numpy(np.empty(sum(sizes), np.uint8))  # NumPy asks for huge pages.
+        rooms = zip(self._bytes[: sum(sizes)].split(sizes), wanted, strict=True)
+        return [room.view(getattr(torch, dtype))[: prod(shape)].view(shape) for room, (shape, dtype) in rooms]
 
 
 def clone_tensors_for_torch_save(item: Any, device: torch.device | str = "cpu") -> Any:

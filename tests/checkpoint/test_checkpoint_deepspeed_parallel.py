@@ -1,5 +1,7 @@
 """DeepSpeed's tensor-parallel, pipeline and expert layouts, against what its own ranks hold."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -27,12 +29,12 @@ def on_new_ranks(work, *args, world=2):
         return ranks.run(work, *args)
 
 
-def imported(path):
+def imported(out, path):
     """The weights and the first moments, by way of our format."""
-    checkpoint.import_deepspeed(path, path / "ours")
-    tensors = open_checkpoint(path / "ours").tensors
+    checkpoint.import_deepspeed(path, out)
+    tensors = open_checkpoint(out).tensors
     moments = {n: torch.tensor(Reader().read(t.arrays["exp_avg"], n)) for n, t in tensors.items() if t.state_roles}
-    return get_fp32_state_dict_from_zero_checkpoint(path / "ours"), moments
+    return get_fp32_state_dict_from_zero_checkpoint(out), moments
 
 
 def one_plain_step(model, loss):
@@ -42,34 +44,59 @@ def one_plain_step(model, loss):
     return model.state_dict(), {name: optimizer.state[p]["exp_avg"] for name, p in model.named_parameters()}
 
 
-def language_model(family):
+class Gated(nn.Module):
+    """The gate and the value come from one fused weight, so a rank holds two spans of it."""
+
+    def __init__(self):
+        super().__init__()
+        self.fused, self.down = nn.Linear(6, 16), nn.Linear(8, 6)
+
+    def forward(self, tokens, labels):
+        gate, value = self.fused(torch.sin(tokens[..., None] + torch.arange(6))).chunk(2, dim=-1)
+        return SimpleNamespace(loss=self.down(gate.sigmoid() * value).square().mean())
+
+
+GATED_CUTS = [
+    {"patterns": [r".*fused\.weight$"], "partition_type": "column", "shape": [2, -1], "partition_dim": 0},
+    {"patterns": [r".*down\.weight$"], "partition_type": "row"},
+]
+
+
+def model_of(family):
+    torch.manual_seed(0)
+    if family == "gated":
+        return Gated()
     import transformers
 
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 4, "num_key_value_heads": 4}
-    settings = transformers.AutoConfig.for_model(family, vocab_size=33, num_hidden_layers=1, pad_token_id=32, **sizes)
-    return transformers.AutoModelForCausalLM.from_config(settings)
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 4, "num_key_value_heads": 2}
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=33, num_hidden_layers=1, **sizes))
 
 
-def save_tensor_parallel(path, family, stage, preset):
+def save_tensor_parallel(path, family, stage):
     import deepspeed
 
-    settings = config(stage, tensor_parallel={"autotp_size": 2, **preset})
-    engine = deepspeed.initialize(model=language_model(family), config=settings)[0]
+    cuts = {"partition_config": {"use_default_specs": False, "layer_specs": GATED_CUTS}} if family == "gated" else {}
+    settings = config(stage, tensor_parallel={"autotp_size": 2, **cuts})
+    engine = deepspeed.initialize(model=model_of(family), config=settings)[0]
     engine.backward(engine(TOKENS, labels=TOKENS).loss)
     engine.step()
     engine.save_checkpoint(path)
-    model = language_model(family)
+    model = model_of(family)
     return one_plain_step(model, model(TOKENS, labels=TOKENS).loss)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("family", "stage", "preset"), [("llama", 0, {}), ("llama", 2, {}), ("phi3", 1, {"preset_model": "phi3"})]
-)
-def test_tensor_parallel_slices_join_to_the_state_of_one_process(family, stage, preset, tmp_path):
-    expected = on_new_ranks(save_tensor_parallel, str(tmp_path), family, stage, preset)[0]
-    torch.testing.assert_close(imported(tmp_path), expected)
+@pytest.mark.parametrize(("family", "stage"), [("llama", 0), ("llama", 2), ("gated", 1)])
+def test_tensor_parallel_slices_join_to_the_state_of_one_process(family, stage, tmp_path):
+    expected = on_new_ranks(save_tensor_parallel, str(tmp_path), family, stage)[0]
+    torch.testing.assert_close(imported(tmp_path / "with_map", tmp_path), expected)
+
+    # Older releases record only the lists of patterns.
+    for file in tmp_path.glob("global_step1/*_model_states.pt"):
+        content = torch.load(file)
+        del content["universal_checkpoint_info"]["affine_map"]
+        torch.save(content, file)
+    torch.testing.assert_close(imported(tmp_path / "with_patterns", tmp_path), expected)
 
 
 def save_pipeline(path, stage, is_tied):
@@ -105,7 +132,7 @@ def union(per_rank):
 @pytest.mark.parametrize(("stage", "is_tied"), [pytest.param(0, False, marks=pytest.mark.slow), (1, True)])
 def test_pipeline_stages_join(stage, is_tied, tmp_path):
     expected = union(on_new_ranks(save_pipeline, str(tmp_path), stage, is_tied))
-    torch.testing.assert_close(imported(tmp_path), expected)
+    torch.testing.assert_close(imported(tmp_path / "ours", tmp_path), expected)
 
 
 class Mixture(nn.Module):
@@ -145,7 +172,7 @@ def save_mixture(path, stage):
 def test_experts_get_their_global_numbers(stage, world, tmp_path):
     before, after = union(on_new_ranks(save_mixture, str(tmp_path), stage, world=world))
 
-    weights, moments = imported(tmp_path)
+    weights, moments = imported(tmp_path / "ours", tmp_path)
 
     torch.testing.assert_close(weights, after)
     gradients = {name: moment / (1 - 0.9) for name, moment in moments.items()}

@@ -64,7 +64,9 @@ def _check_exportable(checkpoint: Checkpoint, stage: int) -> None:
             "only DeepSpeed's data-parallel layouts. Use merge to carry the weights over."
         )
     for name, tensor in checkpoint.tensors.items():
-        if tensor.whole and stage:
+        if tensor.record:
+            raise CheckpointError(f"The optimizer keeps objects of its own for {name!r}, which export cannot write.")
+        if any(tensor.arrays[role].shape for role in tensor.whole) and stage:
             raise CheckpointError(
                 f"DeepSpeed's ZeRO cannot hold {label(name, min(tensor.whole))}, which is not elementwise. "
                 "Export with stage 0."

@@ -95,7 +95,7 @@ def _read_model(folder: TagFolder, tensor_rank: int, hints: Hints) -> Checkpoint
             for tensor in weights.tensors.values():
                 tensor.kind = BUFFER if tensor.kind == BUFFER else TRAINED
     part.tensors, part.groups = weights.tensors, manifest.combine_groups(part.groups)
-    part.records["job"] = _job_record(folder, weights)
+    part.records["job-0"] = _job_record(folder, weights)
     return part
 
 
@@ -157,7 +157,7 @@ def _read_universal(folder: TagFolder) -> Checkpoint:
         zero.stage3_tensors(folder.models(0), weights.tensors, list(shapes.values()))
     groups = universal.read_parameters(folder, weights.tensors, list(shapes.values()))
     job_record = _job_record(folder, weights)
-    return Checkpoint(folder.path, "deepspeed", tensors=weights.tensors, groups=groups, records={"job": job_record})
+    return Checkpoint(folder.path, "deepspeed", tensors=weights.tensors, groups=groups, records={"job-0": job_record})
 
 
 def _shapes(model: Archive) -> list[zero.Shapes]:

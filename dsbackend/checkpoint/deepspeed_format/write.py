@@ -128,7 +128,14 @@ class DeepSpeedFiles:
     def _flat_state(self, file: Blank, names: list[str], parts: list[Part], length: int) -> dict[str, Any]:
         roles = dict.fromkeys(role for name in names for role in self._tensors[name].state_roles)
         scalars = max((self._tensors[name].scalars for name in names), key=lambda state: state.get("step", -1))
-        return _scalars(scalars) | {role: self._vector(file, role, parts, length) for role in roles}
+        state = _scalars(scalars)
+        for role in roles:
+            holder = next(self._tensors[name] for name in names if role in self._tensors[name].arrays)
+            if role in holder.whole:  # It has no dimensions, like NAdam's mu_product.
+                state[role] = self._whole(file, holder.arrays[role], holder.arrays[role].dtype)
+            else:
+                state[role] = self._vector(file, role, parts, length)
+        return state
 
     def _parts_of_range(self, names: list[str], start: int, stop: int) -> list[Part]:
         """What a range of the group's flat vector holds."""
@@ -250,7 +257,7 @@ class DeepSpeedFiles:
 
         is_same_job = checkpoint.job.get("ranks", {}).get("world_size") == self._world_size
         client = f"client-{rank}" if is_same_job and f"client-{rank}" in checkpoint.records else "client-0"
-        job = records.unpack(checkpoint, "job", trust=self._trust, inert=True)
+        job = records.unpack(checkpoint, "job-0", trust=self._trust, inert=True)
         module.update(job.get("extra_state") or {})
         return {
             "module": module,

@@ -1,0 +1,219 @@
+"""What one rank's engine takes from a checkpoint. Everything is checked before anything is changed."""
+
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from dsbackend.checkpoint import records
+from dsbackend.checkpoint.contents import MASTER, WEIGHT, Array, Checkpoint, File, label
+from dsbackend.checkpoint.live import SavedState, TensorInfo, TensorState, View
+from dsbackend.checkpoint.loading import Loader
+from dsbackend.checkpoint.matching import Match
+from dsbackend.checkpoint.sources import Hints
+from dsbackend.engine.checkpoint_capture import layout_of
+from dsbackend.engine.checkpoint_random import set_random_state
+from dsbackend.engine.checkpoint_state import EngineState
+from dsbackend.layout import Box
+from dsbackend.log import logger
+from dsbackend.version import DEEPSPEED_VERSION
+from dsbackend.zero.gathered import GatheredParameters
+
+
+@dataclass(frozen=True)
+class Wanted:
+    is_strict: bool
+    progress: bool  # The counters and the masters' extra digits.
+    optimizer: bool
+    scheduler: bool
+    custom_load_fn: Callable[..., Any] | None
+
+
+class Restore:
+    """`match`, `check`, then `apply`."""
+
+    client_state: dict[str, Any]
+    _checkpoint: Checkpoint
+    _match: Match
+    _loader: Loader
+
+    def __init__(self, engine: Any, wanted: Wanted) -> None:
+        self._engine, self._wanted, self._rank = engine, wanted, engine.mesh.world.rank
+        self._state = EngineState(engine.module, engine.mesh, engine.runtime, engine.sharded_optimizer)
+        self._outline = {state.info.name: state for state in self._state.outline()}
+        # torch's own way to say that checkpoints may run code.
+        self.trust = os.environ.get("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "").lower() in ("1", "y", "yes", "true")
+        self._loads_optimizer = False
+        self._own: dict[str, Any] = {}  # This rank's record, if the job that saved had the same ranks.
+        self._job: dict[str, Any] = {}
+        self._saved_states: dict[str, SavedState] = {}
+        self._custom_source: dict[str, Any] = {}
+
+    def hints(self) -> Hints:
+        ranks, infos = self._engine.mesh.tensor, self._state.infos
+        slices = {info.name: info.slice for info in infos if info.slice}
+        return Hints(
+            self._state.group_members() or None, ranks.rank if ranks else 0, ranks.size if ranks else 1, slices
+        )
+
+    def match(self, checkpoint: Checkpoint) -> str:
+        self._checkpoint, engine, wanted = checkpoint, self._engine, self._wanted
+        self._match = Match(checkpoint, self._state.infos, checks_shapes=not wanted.custom_load_fn)
+        if wanted.is_strict:
+            self._match.check_complete()
+        if wanted.optimizer and engine.sharded_optimizer:
+            self._match.check_optimizer(type(engine.basic_optimizer).__name__, list(self._outline.values()))
+            self._loads_optimizer = bool(checkpoint.groups)
+            if not checkpoint.groups:
+                self._warn(f"{checkpoint.path} has no optimizer state, so only the weights are loaded.")
+        return self._match.used()
+
+    def check_all_used(self, used_by_ranks: list[str]) -> list[None]:
+        if not self._wanted.custom_load_fn:
+            self._match.check_all_used(used_by_ranks, self._wanted.is_strict)
+        return [None] * len(used_by_ranks)
+
+    def check(self) -> None:
+        checkpoint = self._checkpoint
+        self._loader = Loader(checkpoint, self._rank, self._engine.mesh.world.size)
+        wanted = [
+            (array, view.box, what) for state in self._outline.values() for array, view, what in self._sources(state)
+        ]
+        if self._loads_optimizer:
+            wanted += self._state_not_yet_made()
+        self._loader.check(wanted)
+        self._read_records()
+        if self._loads_optimizer:
+            self._read_other_state()
+        if self._wanted.custom_load_fn:
+            for name, tensor in checkpoint.tensors.items():
+                values = self._read_whole(tensor.weights_for(tensor.dtype), repr(name), tensor.dtype)
+                self._custom_source |= dict.fromkeys([name, *tensor.aliases], values)
+
+    @torch.no_grad()
+    def apply(self) -> None:
+        engine, wanted, job = self._engine, self._wanted, self._checkpoint.job
+        if wanted.scheduler and engine.lr_scheduler is not None:
+            if self._job.get("lr_scheduler") is None:
+                self._warn(f"{self._checkpoint.path} has no scheduler state, so the schedule is where it was.")
+            else:
+                engine.lr_scheduler.load_state_dict(self._job["lr_scheduler"])
+        if self._loads_optimizer:
+            self._match.restore_settings(engine.sharded_optimizer.param_groups)
+            engine.sharded_optimizer.loss_scaler.load_state_dict(job.get("loss_scaler", {}))
+        for states in self._state.to_load(self._saved_state if self._loads_optimizer else None):
+            for array, view, what in (source for state in states for source in self._sources(state)):
+                self._loader.read_into(view.data, array, view.box, what)
+        self._load_rest_of_module()
+
+        if wanted.progress:
+            engine.global_steps, engine.skipped_steps = job.get("global_steps") or 0, job.get("skipped_steps") or 0
+            samples = job.get("global_samples")
+            engine.global_samples = engine.global_steps * engine.train_batch_size() if samples is None else samples
+            engine.micro_steps = job.get("micro_steps", 0)
+        engine.micro_steps -= engine.micro_steps % engine.gradient_accumulation_steps()  # A new window starts here.
+        if self._loads_optimizer and "random" in self._own:
+            set_random_state(self._own["random"], engine.device)
+
+    def _sources(self, state: TensorState) -> Iterator[tuple[Array, View, str]]:
+        # DeepSpeed's stage 3 has only masters, so it restores them even with load_module_only.
+        masters = self._wanted.progress or self._engine.zero_optimization_stage() == 3
+        return self._match.sources(state, not self._wanted.custom_load_fn, masters, self._loads_optimizer)
+
+    def _state_not_yet_made(self) -> list[tuple[Array, Box, str]]:
+        """An optimizer that makes its own state has none before its first step, so the outline lacks it."""
+        return [
+            (array, box, label(name, role))
+            for name, boxes in self._state.state_boxes().items()
+            if name in self._match.saved
+            for role, array in self._match.state_arrays(name, set()).items()
+            for box in boxes
+        ]
+
+    def _saved_state(self, info: TensorInfo) -> SavedState:
+        return self._saved_states[info.name]
+
+    def _read_other_state(self) -> None:
+        infos, saved = [info for info in self._state.infos if info.group is not None], self._match.saved
+        steps: dict[int | None, Any] = {}
+        for info in infos:
+            if info.name in saved:
+                steps[info.group] = max(steps.get(info.group, 0), saved[info.name].scalars.get("step", 0))
+        has_state, objects = self._state.state_boxes(), {}
+        for info in infos:
+            state = SavedState({}, {})
+            if tensor := saved.get(info.name):
+                roles = self._outline[info.name].arrays.keys() - {WEIGHT, MASTER}
+                arrays = self._match.state_arrays(info.name, roles)
+                state = SavedState({role: getattr(torch, a.dtype) for role, a in arrays.items()}, dict(tensor.scalars))
+            if tensor and has_state[info.name]:
+                for role in tensor.whole:
+                    state.other[role] = self._read_whole(tensor.arrays[role], label(info.name, role))
+                if tensor.record:
+                    if tensor.record not in objects:
+                        objects[tensor.record] = self._unpack(tensor.record)
+                    state.other.update(objects[tensor.record][self._match.stored_as[info.name]])
+            if not self._engine.sharded_optimizer.update.makes_own_state:  # Our kernels count steps per group.
+                state.other["step"] = steps.get(info.group, 0)
+            self._saved_states[info.name] = state
+
+    def _read_whole(self, array: Array, what: str, dtype: str | None = None) -> torch.Tensor:
+        values = torch.empty(array.shape, dtype=getattr(torch, dtype or array.dtype), device="cpu")
+        self._loader.read_into(values, array, Box.whole(array.shape), what)
+        return values
+
+    def _read_records(self) -> None:
+        engine, job = self._engine, self._checkpoint.job
+        saved, live = job.get("ranks", {}), layout_of(engine)
+        has_same_ranks = all(saved.get(key) == live[key] for key in ("world_size", "tensor", "pipeline"))
+        if has_same_ranks:
+            self._own = self._unpack(f"rank-{self._rank}")
+        ranks = [self._rank, engine.mesh.data.global_ranks[0]] if has_same_ranks else []
+        self._job = self._unpack(self._record_of("job", ranks))
+        extra_state = self._job.setdefault("extra_state", {})
+        for name in self._checkpoint.records:  # On another layout, this rank's layers were on other ranks.
+            if name.startswith("job-") and self._state.extra_state.keys() - extra_state.keys() and not has_same_ranks:
+                extra_state.update(self._unpack(name)["extra_state"] | extra_state)
+
+        # DeepSpeed returns whatever it has not used itself along with the client's state.
+        unused = {"global_samples": job.get("global_samples"), "ds_config": job.get("config")}
+        unused["ds_version"] = DEEPSPEED_VERSION
+        if not self._wanted.scheduler:
+            unused["lr_scheduler"] = self._job.get("lr_scheduler")
+        if not self._wanted.progress:
+            unused |= {key: job.get(key) for key in ("global_steps", "skipped_steps")}
+        self.client_state = unused | self._unpack(self._record_of("client", ranks))
+
+    def _record_of(self, kind: str, ranks: list[int]) -> str:
+        """This rank's record of a kind if there is one, else the first that is within reach."""
+        available = self._checkpoint.records
+        for name in (self._own.get(kind), *(f"{kind}-{rank}" for rank in ranks)):
+            if name in available:
+                return name
+        for name in sorted((name for name in available if name.startswith(f"{kind}-")), key=lambda n: (len(n), n)):
+            source = available[name].data.pieces[0].source
+            if not isinstance(source, File) or source.path.is_file():
+                return name
+        return f"{kind}-0"
+
+    def _unpack(self, name: str) -> dict[str, Any]:
+        return records.unpack(self._checkpoint, name, trust=self.trust)
+
+    def _load_rest_of_module(self) -> None:
+        module, load = self._engine.module, self._wanted.custom_load_fn
+        saved_extra = self._job["extra_state"]
+        if load:
+            with GatheredParameters(list(module.parameters()), modifier_rank=0):
+                load(src=self._custom_source | saved_extra, dst=module)
+        else:
+            for name, buffer in self._state.buffers().items():
+                if name in self._match.saved and name in self._own.get("buffers", ()):
+                    buffer.copy_(self._own["buffers"][name])
+        extra_state = {name: saved_extra[name] for name in self._state.extra_state if name in saved_extra and not load}
+        self._state.finish_load(extra_state, weights_win=bool(load))
+
+    def _warn(self, message: str) -> None:
+        if self._rank == 0:
+            logger.warning(message)

@@ -1,0 +1,151 @@
+"""`save_checkpoint`, `load_checkpoint` and `save_16bit_model`: between the engine and `dsbackend.checkpoint`."""
+
+import os
+import weakref
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+
+from dsbackend.checkpoint import background, files, folder, loading
+from dsbackend.checkpoint.peers import Peers
+from dsbackend.checkpoint.saving import Save
+from dsbackend.checkpoint.sources import PathLike
+from dsbackend.checkpoint.tensors import Snapshot
+from dsbackend.engine.checkpoint_capture import Capture
+from dsbackend.engine.checkpoint_restore import Restore, Wanted
+from dsbackend.errors import CheckpointError
+from dsbackend.log import logger
+
+
+class Checkpointer:
+    """Every rank calls each method. Whatever can fail on one rank alone runs inside a step that all agree on."""
+
+    def __init__(self, engine: Any) -> None:
+        self._engine = weakref.proxy(engine)
+        self._snapshot = Snapshot()
+
+    def save(
+        self,
+        save_dir: PathLike,
+        tag: object,
+        client_state: Mapping[str, Any] | None,
+        save_latest: bool,
+        exclude_frozen_parameters: bool,
+    ) -> bool:
+        engine = self._engine
+        peers = self._meet("save_checkpoint")
+        capture = Capture(engine, exclude_frozen_parameters)
+        peers.agree(lambda: capture.describe(client_state, _as_path(save_dir, "save_dir")))
+
+        save = Save(peers, Path(save_dir).absolute(), save_latest)  # The program may change its directory meanwhile.
+        tag = f"global_step{engine.global_steps}" if tag is None else str(tag)
+        save.begin(tag, engine.settings.checkpoint.tag_validation)
+        shares = save.share_out(capture.outline, capture.shareable)
+        in_background = engine.settings.dsbackend.async_checkpoint and capture.fits_in_memory
+        records, values = {}, []
+
+        def collect() -> None:
+            nonlocal values
+            records.update(capture.records(shares))
+            buckets = capture.state.to_save()
+            values = save.snapshot(buckets, self._snapshot) if in_background else save.values(buckets)  # type: ignore[assignment]
+
+        save.together(collect)
+        part, lists_all = capture.part, engine.mesh.data.rank == 0
+        if in_background:
+            background.start(lambda: save.write(part, records, values, lists_all), str(save.folder))
+        else:
+            save.write(part, records, values, lists_all)
+        return True
+
+    def load(
+        self,
+        load_dir: PathLike,
+        tag: object,
+        load_module_strict: bool,
+        load_optimizer_states: bool,
+        load_lr_scheduler_states: bool,
+        load_module_only: bool,
+        custom_load_fn: Callable[..., Any] | None,
+    ) -> tuple[str | None, dict[str, Any] | None]:
+        engine = self._engine
+        peers = self._meet("load_checkpoint")
+        pointers = [folder.LATEST, folder.LATEST_UNIVERSAL]
+        if engine.settings.checkpoint.load_universal:
+            pointers.reverse()
+
+        def read_tag() -> str | None:
+            directory = _as_path(load_dir, "load_dir")
+            return folder.read_latest(directory, *pointers) if tag is None else str(tag)
+
+        found = loading.find_tag(peers, read_tag)
+        if found is None:
+            if peers.rank == 0:
+                logger.warning(
+                    f"Nothing was loaded: {Path(load_dir, pointers[0])} does not exist, and no tag was given."
+                )
+            return None, None
+        wanted = Wanted(
+            is_strict=load_module_strict and not custom_load_fn,
+            progress=not load_module_only,
+            optimizer=load_optimizer_states and not load_module_only,
+            scheduler=load_lr_scheduler_states and not load_module_only,
+            custom_load_fn=custom_load_fn,
+        )
+        restore = Restore(engine, wanted)
+        checkpoint = loading.open_together(peers, Path(load_dir), found, restore.trust, restore.hints())
+        peers.agree(lambda: restore.match(checkpoint), restore.check_all_used)
+        peers.agree(restore.check)
+        engine.runtime.weights_will_change()
+        peers.agree(restore.apply)
+        return str(checkpoint.path), restore.client_state
+
+    def save_16bit_model(self, save_dir: PathLike, save_filename: str, exclude_frozen_parameters: bool) -> bool:
+        engine = self._engine
+        peers = self._meet("save_16bit_model")
+        path = Path(save_dir, save_filename)
+        if engine.zero_optimization_stage() == 3 and not engine.zero_gather_16bit_weights_on_model_save():
+            logger.warning(
+                f"{path} was not written: at stage 3 the weights are sharded, and "
+                "stage3_gather_16bit_weights_on_model_save is off. Turn it on, or call save_checkpoint and then run "
+                "`dsbackend checkpoint merge`."
+            )
+            return False
+        peers.agree(lambda: None)  # Gathering would leave a lone caller with a less helpful error.
+        state_dict = engine._consolidated_16bit_state_dict(exclude_frozen_parameters=exclude_frozen_parameters)
+        peers.agree(lambda: _write_state_dict(state_dict, path) if peers.rank == 0 else None)
+        return True
+
+    def close(self) -> None:
+        self._snapshot = Snapshot()
+        background.wait()
+
+    def _meet(self, operation: str) -> Peers:
+        background.wait()
+        self._engine.runtime.check_open()
+        return Peers(self._engine.mesh.world.host, operation)
+
+
+def _as_path(path: PathLike, name: str) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise CheckpointError(f"{name} must be the path of a directory, but it is {path!r}.")
+    if "://" in str(path):
+        raise CheckpointError(f"{name} is {path}, but checkpoints need a file system. Mount the storage as a folder.")
+    return Path(path)
+
+
+def _write_state_dict(state_dict: dict[str, Any], path: Path) -> None:
+    files.make_folder(path.parent)
+    with files.replacing(path) as temporary, temporary.open("wb") as stream:
+        if path.suffix != ".safetensors":
+            torch.save(state_dict, stream)
+            return
+        tensors, seen = {}, set()
+        for name, value in state_dict.items():
+            if isinstance(value, torch.Tensor):  # The format has no ties, so each further name gets a copy.
+                tensors[name] = value.contiguous().clone() if value.data_ptr() in seen else value.contiguous()
+                seen.add(value.data_ptr())
+        safetensors.torch.save_file(tensors, temporary, {"format": "pt"})
