@@ -9,10 +9,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.utils._pytree import tree_map_only
 
 from dsbackend.errors import UsageError
+from dsbackend_kernels.operators import first_order
 
 
 def deferred_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, softcap: float | None, loss: Tensor) -> Tensor:
@@ -91,7 +91,7 @@ class _Linear(torch.autograd.Function):
         return logits
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor | None) -> Any:
         if grad is None:
             return None, None, None, None

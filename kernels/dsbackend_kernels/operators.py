@@ -34,6 +34,20 @@ def kernel(family: str, schema: str) -> Callable[..., None]:
     return define(schema, run)
 
 
+def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
+    """Refuses `create_graph`. torch's `once_differentiable` would let some second derivatives come out as zero."""
+
+    def checked(ctx: Any, *grads: Tensor | None) -> Any:
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                "The fused kernels have no second derivative, so backward cannot take create_graph=True. "
+                "Turn dsbackend.fused_kernels off for this model."
+            )
+        return backward(ctx, *grads)
+
+    return checked
+
+
 def is_plain(first: Tensor, *others: Tensor | None) -> bool:
     """Whether a kernel can take these. Empty, float64 and subclassed tensors (DTensor, say) take the reference."""
     for tensor in (first, *others):

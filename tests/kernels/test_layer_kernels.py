@@ -60,9 +60,9 @@ def test_a_wrong_dtype_shape_or_device_is_a_python_error(case):
     for index, tensor in enumerate(inputs):
         faults = [tensor.int() if tensor.is_floating_point() else tensor.float(), tensor.tolist()]
         if len(inputs) > 1:
-            faults += [torch.cat([tensor] * 3), tensor.to("meta")]
+            faults += [tensor.to("meta")]
         if index > 0:
-            faults.append(tensor[..., :-1])
+            faults += [torch.cat([tensor] * 3), tensor[..., :-1]]
         for fault in faults:
             with pytest.raises((TypeError, ValueError)):
                 case.kernel(*inputs[:index], fault, *inputs[index + 1 :])

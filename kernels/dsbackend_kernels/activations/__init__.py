@@ -4,12 +4,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from dsbackend_kernels.activations import reference
 from dsbackend_kernels.activations.reference import GELU_ERF, GELU_TANH, SILU
 from dsbackend_kernels.checks import check_alike, check_rows, check_shape
-from dsbackend_kernels.operators import backend_for, contiguous, kernel
+from dsbackend_kernels.operators import backend_for, contiguous, first_order, kernel
 
 # All three are activation(x + bias) * up, each with a part left out.
 _activation_forward = kernel(
@@ -67,7 +66,7 @@ class _Activation(torch.autograd.Function):
         return y
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad_y: Tensor) -> Any:
         x, bias, up = ctx.saved_tensors
         grad_x = torch.empty_like(x)

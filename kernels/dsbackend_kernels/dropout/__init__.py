@@ -4,11 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from dsbackend_kernels.checks import check_float, check_rows, check_shape
 from dsbackend_kernels.dropout import reference
-from dsbackend_kernels.operators import backend_for, contiguous, kernel
+from dsbackend_kernels.operators import backend_for, contiguous, first_order, kernel
 
 _bias_dropout_add_forward = kernel(
     __name__, "bias_dropout_add_forward(Tensor x, Tensor? bias, Tensor residual, Tensor? seed, float p, Tensor(a!) y)"
@@ -45,7 +44,7 @@ class _BiasDropoutAdd(torch.autograd.Function):
         return y
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad_y: Tensor) -> Any:
         (seed,) = ctx.saved_tensors
         grad_x = grad_y.new_empty(grad_y.shape, dtype=ctx.x_dtype)

@@ -13,13 +13,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from dsbackend_kernels.checks import check_float, check_rows, check_shape
 from dsbackend_kernels.losses import reference
 from dsbackend_kernels.losses.linear import LinearLosses, LinearLossSum
 from dsbackend_kernels.losses.rows import Options, row_gradients, row_losses
-from dsbackend_kernels.operators import is_plain
+from dsbackend_kernels.operators import first_order, is_plain
 
 
 def cross_entropy(
@@ -129,7 +128,7 @@ class _CrossEntropy(torch.autograd.Function):
         return losses
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad_losses: Tensor) -> Any:
         logits, labels, stats = ctx.saved_tensors
         grad = torch.empty_like(logits)  # Not in place: the caller may still want its logits.

@@ -5,10 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from dsbackend_kernels.losses.rows import Options, row_gradients, row_losses
-from dsbackend_kernels.operators import define
+from dsbackend_kernels.operators import define, first_order
 from dsbackend_kernels.reductions import accumulate
 
 # Every chunk reads the weight twice and updates all of its gradient, so a chunk must be large enough to hide that.
@@ -37,7 +36,7 @@ class LinearLossSum(torch.autograd.Function):
         return losses.sum() * scale
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad_loss: Tensor) -> Any:
         grads = [None if grad is None else _scaled(grad, grad_loss, ctx.dtype) for grad in ctx.saved_tensors]
         return *grads, None, None, None
@@ -58,7 +57,7 @@ class LinearLosses(torch.autograd.Function):
         return _run(hidden, weight, bias, labels, options, None, (False, False, False))[0]
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad_losses: Tensor) -> Any:
         hidden, weight, bias, labels = ctx.saved_tensors
         _, grads = _run(hidden, weight, bias, labels, ctx.options, grad_losses.contiguous(), ctx.needs_input_grad[:3])

@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from dsbackend_kernels.checks import check_alike, check_rows, check_shape
 from dsbackend_kernels.norms import reference
-from dsbackend_kernels.operators import MAX_TRITON_ROW, backend_for, contiguous, kernel
+from dsbackend_kernels.operators import MAX_TRITON_ROW, backend_for, contiguous, first_order, kernel
 
 _norm_forward = kernel(
     __name__,
@@ -80,7 +79,7 @@ class _Norm(torch.autograd.Function):
         return y if total is None else (y, total)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad_y: Tensor, grad_total: Tensor | None = None) -> Any:
         x, weight, stats = ctx.saved_tensors
         width, grad_x = x.shape[-1], torch.empty_like(x)

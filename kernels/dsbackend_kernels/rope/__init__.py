@@ -4,10 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from dsbackend_kernels.checks import check_alike, check_float
-from dsbackend_kernels.operators import backend_for, kernel
+from dsbackend_kernels.operators import backend_for, first_order, kernel
 from dsbackend_kernels.rope import reference
 
 # q and k are contiguous (batch, tokens, heads, dim). Row r of them uses row r % positions of cos and sin.
@@ -61,7 +60,7 @@ class _Rotary(torch.autograd.Function):
         return _rotate(q, k, cos, sin, backward=False)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad_q: Tensor, grad_k: Tensor) -> Any:
         cos, sin = ctx.saved_tensors
         return *_rotate(grad_q, grad_k, cos, sin, backward=True), None, None

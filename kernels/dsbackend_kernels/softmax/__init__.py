@@ -8,10 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from dsbackend_kernels.checks import check_float
-from dsbackend_kernels.operators import MAX_TRITON_ROW, backend_for, kernel
+from dsbackend_kernels.operators import MAX_TRITON_ROW, backend_for, first_order, kernel
 from dsbackend_kernels.softmax import reference
 
 # With no mask it is causal.
@@ -59,7 +58,7 @@ class _Softmax(torch.autograd.Function):
         return y
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad_y: Tensor) -> Any:
         (y,) = ctx.saved_tensors
         grad_x = torch.empty_like(y)
