@@ -10,11 +10,16 @@ from dsbackend.version import __version__
 
 # The public names: where each is defined, as "module" or "module:attribute".
 _EXPORTS = {
+    "DeepSpeedConfig": "engine.config_view:DeepSpeedConfig",
     "DeepSpeedConfigError": "errors:ConfigError",
+    "DeepSpeedDataLoader": "engine.data:DeepSpeedDataLoader",
     "DeepSpeedEngine": "engine.engine:DeepSpeedEngine",
+    "DeepSpeedOptimizer": "optim.sharded:ShardedOptimizer",
     "DeepSpeedTransformerConfig": "fused.transformer_layer:DeepSpeedTransformerConfig",
     "DeepSpeedTransformerLayer": "fused.transformer_layer:DeepSpeedTransformerLayer",
+    "OnDevice": "zero.tensor_defaults:OnDevice",
     "add_config_arguments": "engine.initialize:add_config_arguments",
+    "add_tuning_arguments": "optim.schedule_flags:add_tuning_arguments",
     "checkpointing": "checkpointing",
     "comm": "comm",
     "dist": "comm",

@@ -1,7 +1,10 @@
 """`get_accelerator()`: the device-neutral calls that DeepSpeed programs make, on torch's own device modules."""
 
+import os
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
+from functools import cache, partial
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -16,6 +19,13 @@ class Accelerator:
     def __init__(self, name: str) -> None:
         self._name, self._is_cuda, self._torch = name, name == "cuda", torch.get_device_module(name)
         self.Stream, self.Event = self._torch.Stream, self._torch.Event
+        self.FloatTensor, self.DoubleTensor = self._maker(torch.float32), self._maker(torch.float64)
+        self.HalfTensor, self.BFloat16Tensor = self._maker(torch.float16), self._maker(torch.bfloat16)
+        self.IntTensor, self.LongTensor = self._maker(torch.int32), self._maker(torch.int64)
+        self.ByteTensor = self._maker(torch.uint8)
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"dsbackend's accelerator does not have {name!r}. Call torch's device module directly.")
 
     def device_name(self, device_index: int | str | None = None) -> str:
         return f"cuda:{device_index}" if self._is_cuda and device_index is not None else self._name
@@ -24,6 +34,7 @@ class Accelerator:
         return torch.cuda.device(device_index) if self._is_cuda else nullcontext()
 
     def current_device(self) -> int | str:
+        """Something that `tensor.to` takes."""
         return self._torch.current_device()
 
     def current_device_name(self) -> str:
@@ -53,6 +64,9 @@ class Accelerator:
     def is_fp16_supported(self) -> bool:
         return True
 
+    def is_triton_supported(self) -> bool:
+        return self._is_cuda and torch.cuda.get_device_capability()[0] >= 8 and find_spec("triton") is not None
+
     def supported_dtypes(self) -> list[torch.dtype]:
         return [torch.float32, torch.float16, *[torch.bfloat16] * self.is_bf16_supported()]
 
@@ -62,8 +76,35 @@ class Accelerator:
     def current_stream(self, device_index: int | None = None) -> Any:
         return self._torch.current_stream(device_index)
 
+    def default_stream(self, device_index: int | None = None) -> Any:
+        return torch.cuda.default_stream(device_index) if self._is_cuda else self.current_stream()
+
     def stream(self, stream: Any) -> Any:
         return self._torch.stream(stream)
+
+    def range_push(self, msg: str) -> None:
+        if self._is_cuda:
+            torch.cuda.nvtx.range_push(msg)
+
+    def range_pop(self) -> None:
+        if self._is_cuda:
+            torch.cuda.nvtx.range_pop()
+
+    def lazy_call(self, callback: Callable[[], None]) -> None:
+        """Call it once the device is initialized."""
+        if self._is_cuda:
+            torch.cuda._lazy_call(callback)
+        else:
+            callback()
+
+    def visible_devices_envs(self) -> list[str]:
+        return ["CUDA_VISIBLE_DEVICES"]
+
+    def get_compile_backend(self) -> str:
+        return "inductor"
+
+    def default_generator(self, device_index: int) -> torch.Generator:
+        return torch.cuda.default_generators[device_index] if self._is_cuda else torch.default_generator
 
     def manual_seed(self, seed: int) -> None:
         (torch.cuda if self._is_cuda else torch).manual_seed(seed)
@@ -86,6 +127,9 @@ class Accelerator:
     def pin_memory(self, tensor: Tensor) -> Tensor:
         return tensor.pin_memory() if self._is_cuda else tensor
 
+    def is_pinned(self, tensor: Tensor) -> bool:
+        return self._is_cuda and tensor.is_pinned()
+
     def empty_cache(self) -> None:
         if self._is_cuda:
             torch.cuda.empty_cache()
@@ -105,6 +149,26 @@ class Accelerator:
 
     def max_memory_reserved(self, device_index: int | None = None) -> int:
         return torch.cuda.max_memory_reserved(device_index) if self._is_cuda else 0
+
+    # torch's older names, which DeepSpeed keeps.
+    memory_cached, max_memory_cached = memory_reserved, max_memory_reserved
+    reset_max_memory_allocated = reset_max_memory_cached = reset_peak_memory_stats
+
+    def memory_stats(self, device_index: int | None = None) -> dict[str, Any]:
+        return torch.cuda.memory_stats(device_index) if self._is_cuda else {}
+
+    def total_memory(self, device_index: int | None = None) -> int:
+        return torch.cuda.mem_get_info(device_index)[1] if self._is_cuda else _host_bytes("SC_PHYS_PAGES")
+
+    def available_memory(self, device_index: int | None = None) -> int:
+        return torch.cuda.mem_get_info(device_index)[0] if self._is_cuda else _host_bytes("SC_AVPHYS_PAGES")
+
+    def _maker(self, dtype: torch.dtype) -> Callable[..., Tensor]:
+        return partial(torch.tensor, dtype=dtype, device=self._name)
+
+
+def _host_bytes(pages: str) -> int:
+    return os.sysconf(pages) * os.sysconf("SC_PAGE_SIZE")
 
 
 @cache

@@ -1,10 +1,14 @@
 """`deepspeed.utils`: the helpers that programs take from there."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from functools import cache, wraps
+from operator import attrgetter
+from typing import Any
 
 import torch.distributed as dist
 
+from dsbackend.accelerator import get_accelerator
 from dsbackend.engine.data import RepeatingLoader
 from dsbackend.log import logger
 from dsbackend.optim.access import (
@@ -26,15 +30,24 @@ from dsbackend.zero.leaves import (
     get_z3_leaf_modules,
     set_z3_leaf_module,
     set_z3_leaf_modules,
+    set_z3_leaf_modules_by_name,
+    set_z3_leaf_modules_by_suffix,
     unset_z3_leaf_modules,
     z3_leaf_module,
 )
+from dsbackend.zero.tensor_defaults import OnDevice
 
 __all__ = [
+    "OnDevice",
     "RepeatingLoader",
     "get_z3_leaf_modules",
+    "instrument_w_nvtx",
     "log_dist",
+    "log_dist_once",
     "logger",
+    "print_dist",
+    "recursive_getattr",
+    "recursive_setattr",
     "safe_get_full_fp32_param",
     "safe_get_full_grad",
     "safe_get_full_optimizer_state",
@@ -48,8 +61,11 @@ __all__ = [
     "safe_set_local_grad",
     "safe_set_local_optimizer_state",
     "safe_update_full_grad_vectorized",
+    "set_log_level_from_string",
     "set_z3_leaf_module",
     "set_z3_leaf_modules",
+    "set_z3_leaf_modules_by_name",
+    "set_z3_leaf_modules_by_suffix",
     "unset_z3_leaf_modules",
     "z3_leaf_module",
 ]
@@ -57,5 +73,51 @@ __all__ = [
 
 def log_dist(message: str, ranks: Collection[int] | None = None, level: int = logging.INFO) -> None:
     """Log on the given ranks; -1 stands for all. Without a process group it always logs."""
-    if not dist.is_initialized() or {-1, dist.get_rank()} & set(ranks or ()):
+    if _is_among(ranks):
         logger.log(level, message)
+
+
+def log_dist_once(message: str, ranks: Collection[int] | None = None, level: int = logging.INFO) -> None:
+    if _is_among(ranks):
+        _log_once(level, message)
+
+
+def print_dist(message: str, ranks: Collection[int] | None = None) -> None:
+    if _is_among(ranks):
+        print(message)
+
+
+def set_log_level_from_string(log_level_str: str, custom_logger: logging.Logger | None = None) -> None:
+    (custom_logger or logger).setLevel(log_level_str.upper())
+
+
+def recursive_getattr(model: Any, module_name: str) -> Any:
+    return attrgetter(module_name)(model)
+
+
+def recursive_setattr(model: Any, module_name: str, module: Any) -> None:
+    parent, _, name = module_name.rpartition(".")
+    setattr(recursive_getattr(model, parent) if parent else model, name, module)
+
+
+def instrument_w_nvtx(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Show each call as a range in NVIDIA's profilers."""
+
+    @wraps(function)
+    def instrumented(*args: Any, **kwargs: Any) -> Any:
+        get_accelerator().range_push(function.__qualname__)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            get_accelerator().range_pop()
+
+    return instrumented
+
+
+def _is_among(ranks: Collection[int] | None) -> bool:
+    return not dist.is_initialized() or bool({-1, dist.get_rank()} & set(ranks or ()))
+
+
+@cache
+def _log_once(level: int, message: str) -> None:
+    logger.log(level, message)

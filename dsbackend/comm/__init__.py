@@ -4,14 +4,15 @@ import os
 from typing import Any
 
 import torch.distributed as dist
+from torch import Tensor
 from torch.distributed import (
+    P2POp,
+    ProcessGroup,
     ReduceOp,
     all_gather,
-    all_gather_into_tensor,
     all_gather_object,
     all_reduce,
     all_to_all,
-    all_to_all_single,
     barrier,
     batch_isend_irecv,
     broadcast,
@@ -31,7 +32,6 @@ from torch.distributed import (
     recv,
     reduce,
     reduce_scatter,
-    reduce_scatter_tensor,
     scatter,
     send,
 )
@@ -39,6 +39,8 @@ from torch.distributed import (
 from dsbackend.comm.startup import init_distributed
 
 __all__ = [
+    "P2POp",
+    "ProcessGroup",
     "ReduceOp",
     "all_gather",
     "all_gather_into_tensor",
@@ -46,6 +48,7 @@ __all__ = [
     "all_reduce",
     "all_to_all",
     "all_to_all_single",
+    "allgather_fn",
     "barrier",
     "batch_isend_irecv",
     "broadcast",
@@ -59,6 +62,8 @@ __all__ = [
     "get_rank",
     "get_world_group",
     "get_world_size",
+    "has_all_gather_into_tensor",
+    "has_reduce_scatter_tensor",
     "init_distributed",
     "irecv",
     "is_available",
@@ -70,10 +75,46 @@ __all__ = [
     "recv",
     "reduce",
     "reduce_scatter",
+    "reduce_scatter_fn",
     "reduce_scatter_tensor",
     "scatter",
     "send",
 ]
+
+
+# DeepSpeed gives the arguments of these three other names than torch does.
+
+
+def all_gather_into_tensor(output_tensor: Tensor, tensor: Tensor, group: Any = None, async_op: bool = False) -> Any:
+    return dist.all_gather_into_tensor(output_tensor, tensor, group, async_op)
+
+
+def reduce_scatter_tensor(
+    output_tensor: Tensor, tensor: Tensor, op: Any = ReduceOp.SUM, group: Any = None, async_op: bool = False
+) -> Any:
+    return dist.reduce_scatter_tensor(output_tensor, tensor, op, group, async_op)
+
+
+def all_to_all_single(
+    output: Tensor,
+    tensor: Tensor,
+    output_split_sizes: list[int] | None = None,
+    input_split_sizes: list[int] | None = None,
+    group: Any = None,
+    async_op: bool = False,
+) -> Any:
+    return dist.all_to_all_single(output, tensor, output_split_sizes, input_split_sizes, group, async_op)
+
+
+allgather_fn, reduce_scatter_fn = all_gather_into_tensor, reduce_scatter_tensor
+
+
+def has_all_gather_into_tensor() -> bool:
+    return True
+
+
+def has_reduce_scatter_tensor() -> bool:
+    return True
 
 
 def get_local_rank() -> int:

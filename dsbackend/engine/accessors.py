@@ -1,5 +1,7 @@
 """DeepSpeed's long tail of engine accessors. None of them is part of the step."""
 
+from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -9,7 +11,9 @@ from torch.optim import Optimizer
 from dsbackend.comm import get_local_rank
 from dsbackend.comm.mesh import Mesh
 from dsbackend.config import Config
+from dsbackend.config.batch import BatchSizes
 from dsbackend.engine.accumulation import Accumulation
+from dsbackend.engine.config_view import DeepSpeedConfig
 from dsbackend.engine.data import build_loader
 from dsbackend.errors import ConfigError
 from dsbackend.observe import Observer
@@ -18,7 +22,14 @@ from dsbackend.zero.precision import dtype_named
 from dsbackend.zero.runtime import Runtime
 
 
+def _setting(path: str) -> Callable[[Any], Any]:
+    """A method that returns one value of the config."""
+    read = attrgetter(f"settings.{path}")
+    return lambda engine: read(engine)
+
+
 class Accessors:
+    module: torch.nn.Module
     settings: Config
     mesh: Mesh
     runtime: Runtime
@@ -59,6 +70,19 @@ class Accessors:
     @property
     def data_parallel_group(self) -> Any:
         return self.mesh.data.process_group
+
+    seq_data_parallel_group = data_parallel_group  # Ours spans the sequence-parallel ranks already.
+
+    def get_data_parallel_rank(self) -> int:
+        return self.mesh.replica
+
+    def get_tensor_parallel_rank(self) -> int:
+        return self.mesh.tensor.rank if self.mesh.tensor else 0
+
+    get_model_parallel_rank = get_tensor_parallel_rank
+
+    def get_sequence_parallel_group(self) -> Any:
+        return self.mesh.sequence.process_group if self.mesh.sequence else None
 
     # Batches
 
@@ -140,6 +164,8 @@ class Accessors:
         """The last update's gradient norm before clipping: inf if it was skipped, None before the first."""
         return self.sharded_optimizer.global_grad_norm if self.sharded_optimizer else None
 
+    _global_grad_norm = property(get_global_grad_norm)
+
     def gradient_clipping(self) -> float:
         return self.sharded_optimizer.clip_grad if self.sharded_optimizer else self.settings.gradient_clipping
 
@@ -173,6 +199,15 @@ class Accessors:
 
     def torch_autocast_dtype(self) -> torch.dtype | None:
         return self._autocast_dtype
+
+    def get_data_types(self) -> tuple[torch.dtype, torch.dtype]:
+        """The dtypes of the model and of accumulated gradients."""
+        model_dtype = getattr(torch, self.settings.model_dtype)
+        default = torch.float32 if self.zero_optimization_partition_gradients() else model_dtype
+        return model_dtype, dtype_named(self.settings.data_types.grad_accum_dtype) or default
+
+    def initial_dynamic_scale(self) -> int:
+        return 2**self.settings.fp16.initial_scale_power
 
     def loss_scale(self) -> float:
         """As configured. The live scale is `optimizer.cur_scale`."""
@@ -210,6 +245,12 @@ class Accessors:
     def zero_cpu_offload(self) -> bool:
         return self.settings.zero_optimization.offload_optimizer.device == "cpu"
 
+    def zero_use_cpu_optimizer(self) -> bool:
+        return self.settings.zero_optimization.offload_optimizer.is_on
+
+    def zero_nvme_offload_optimizer(self) -> bool:
+        return self.settings.zero_optimization.offload_optimizer.device == "nvme"
+
     def zero_gather_16bit_weights_on_model_save(self) -> bool:
         return self.settings.zero_optimization.stage3_gather_16bit_weights_on_model_save
 
@@ -231,6 +272,14 @@ class Accessors:
         return self.settings.raw
 
     @property
+    def _config(self) -> DeepSpeedConfig:
+        return DeepSpeedConfig(self.settings, batch_sizes=BatchSizes(*self.get_batch_info()))
+
+    @property
+    def is_compiled(self) -> bool:
+        return self.module._compiled_call_impl is not None
+
+    @property
     def monitor(self) -> Any:
         return self._observer.monitor
 
@@ -246,3 +295,27 @@ class Accessors:
 
     def memory_breakdown(self) -> bool:
         return self.settings.memory_breakdown
+
+    dump_state = _setting("dump_state")
+    log_level = _setting("log_level")
+    gradient_predivide_factor = _setting("gradient_predivide_factor")
+    zero_allow_untested_optimizer = _setting("zero_allow_untested_optimizer")
+    zero_force_ds_cpu_optimizer = _setting("zero_force_ds_cpu_optimizer")
+    fp16_auto_cast = _setting("fp16.auto_cast")
+    use_node_local_storage = _setting("checkpoint.use_node_local_storage")
+    load_universal_checkpoint = _setting("checkpoint.load_universal")
+    flops_profiler_enabled = _setting("flops_profiler.enabled")
+    flops_profiler_profile_step = _setting("flops_profiler.profile_step")
+    tensor_parallel_config = _setting("tensor_parallel")
+    zero_partial_offload = _setting("zero_optimization.offload_optimizer.ratio")
+    zero_hpz_partition_size = _setting("zero_optimization.zero_hpz_partition_size")
+    zero_reduce_scatter = _setting("zero_optimization.reduce_scatter")
+    zero_overlap_comm = _setting("zero_optimization.overlap_comm")
+    zero_contiguous_gradients = _setting("zero_optimization.contiguous_gradients")
+    zero_reduce_bucket_size = _setting("zero_optimization.reduce_bucket_size")
+    zero_allgather_bucket_size = _setting("zero_optimization.allgather_bucket_size")
+    zero_sub_group_size = _setting("zero_optimization.sub_group_size")
+    zero_max_live_parameters = _setting("zero_optimization.stage3_max_live_parameters")
+    zero_max_reuse_distance = _setting("zero_optimization.stage3_max_reuse_distance")
+    zero_prefetch_bucket_size = _setting("zero_optimization.stage3_prefetch_bucket_size")
+    zero_param_persistence_threshold = _setting("zero_optimization.stage3_param_persistence_threshold")

@@ -1,7 +1,12 @@
 """`deepspeed.zero`: one mechanism for all stages. docs/architecture.md explains how its parts fit."""
 
 from dsbackend.zero.attributes import ZeroParamStatus
-from dsbackend.zero.gathered import GatheredParameters, register_external_parameter, unregister_external_parameter
+from dsbackend.zero.gathered import (
+    GatheredParameters,
+    register_external_parameter,
+    unregister_external_parameter,
+    unwrap_model_for_generation,
+)
 from dsbackend.zero.init import Init
 
 __all__ = [
@@ -10,4 +15,5 @@ __all__ = [
     "ZeroParamStatus",
     "register_external_parameter",
     "unregister_external_parameter",
+    "unwrap_model_for_generation",
 ]

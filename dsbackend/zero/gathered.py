@@ -1,7 +1,8 @@
 """`GatheredParameters`: sharded parameters made whole for a while."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -69,6 +70,13 @@ class GatheredParameters:
                 f"modifier_rank is {self._modifier_rank}, but the parameters are sharded over ranks 0 to "
                 f"{bucket.sharding.num_shards - 1}."
             )
+
+
+@contextmanager
+def unwrap_model_for_generation(model: nn.Module) -> Iterator[nn.Module]:
+    """Gather the whole model once, so that generating needs no other rank."""
+    with GatheredParameters(model.parameters()):
+        yield model
 
 
 def register_external_parameter(module: nn.Module, parameter: nn.Parameter) -> None:

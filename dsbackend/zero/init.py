@@ -20,10 +20,12 @@ from dsbackend.errors import ConfigError, UnsupportedError
 from dsbackend.offload.memory import memory_for
 from dsbackend.offload.places import place_of
 from dsbackend.zero.bucket import sharded_slot_of
+from dsbackend.zero.gathered import GatheredParameters
 from dsbackend.zero.grouping import is_shardable
 from dsbackend.zero.policy import Sharding, distribution_of
 from dsbackend.zero.precision import declared_fp32_names, kept_in_fp32
 from dsbackend.zero.regroup import regroup, reshard
+from dsbackend.zero.tensor_defaults import OnDevice
 
 _entered: list["Init"] = []
 
@@ -60,6 +62,7 @@ class Init(ContextDecorator):
         settings = load_config(source or {})
         self.dtype = dtype or (getattr(torch, settings.model_dtype) if source else torch.float16)
         self._keep_in_fp32 = settings.data_types.keep_in_fp32_modules
+        self._gathers_for_apply = settings.zero_optimization.override_module_apply
         offload = settings.zero_optimization.offload_param
         if remote_device not in (None, "none") and not str(remote_device).startswith("cuda"):
             if remote_device not in ("cpu", "nvme"):
@@ -70,6 +73,7 @@ class Init(ContextDecorator):
         init_distributed()
         device = select_device()
         self._group, self._memory = Mesh.of(mpu, device).data, memory_for(device)
+        self._on_device = OnDevice(self.dtype, device)
         if process_group := data_parallel_group or sequence_data_parallel_group:
             self._group = Group(process_group, device)
         if module is not None:
@@ -80,6 +84,7 @@ class Init(ContextDecorator):
             if self.enabled:
                 if not _entered:
                     stack.enter_context(_watching_constructors())
+                    stack.enter_context(_watching_initializers())
                     stack.enter_context(_TensorDefaults())
                 _entered.append(self)
                 stack.callback(_entered.pop)
@@ -120,27 +125,41 @@ def init_paused() -> Iterator[None]:
 
 
 class _TensorDefaults(TorchFunctionMode):
-    """Puts new tensors on the device, in the model's dtype.
-
-    `torch.set_default_dtype` would also lower `arange(n) / n`, and with it the precision of rotary tables.
-    """
-
-    _FACTORIES = frozenset({torch.empty, torch.zeros, torch.ones, torch.full, torch.eye, torch.randn, torch.tensor})
+    """The innermost `Init` alone decides where new tensors lie, and their dtype."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, init = dict(kwargs or {}), _entered[-1]
-        if not init.enabled or not (function in self._FACTORIES or function is torch.arange):
-            return function(*args, **kwargs)
-        if kwargs.get("device") is None:
-            kwargs["device"] = init._memory.device
-        if kwargs.get("dtype") is not None or function is torch.arange:
-            return function(*args, **kwargs)
-        if function in (torch.empty, torch.zeros, torch.ones):
-            return function(*args, **{**kwargs, "dtype": init.dtype})
-        tensor = function(*args, **kwargs)
-        if tensor.is_floating_point():
-            tensor.data = tensor.data.to(init.dtype)
-        return tensor
+        if not _entered[-1].enabled:
+            return function(*args, **(kwargs or {}))
+        return _entered[-1]._on_device.__torch_function__(function, types, args, kwargs)
+
+
+@contextmanager
+def _watching_initializers() -> Iterator[None]:
+    """A parent's constructor sets its children's weights with `apply`, or builds them with `skip_init`."""
+    plain_apply, plain_to_empty = nn.Module.apply, nn.Module.to_empty
+
+    def apply(module: nn.Module, fn: Callable[[nn.Module], None]) -> nn.Module:
+        if not _entered[-1].enabled or not _entered[-1]._gathers_for_apply:
+            return plain_apply(module, fn)
+        for child in module.children():
+            child.apply(fn)
+        # Initializers also reach one level down, as in `module.q_proj.weight`.
+        nearby = [param for owner in (module, *module.children()) for param in owner.parameters(recurse=False)]
+        with GatheredParameters(nearby, modifier_rank=0):
+            fn(module)
+        return module
+
+    def to_empty(module: nn.Module, **options: Any) -> nn.Module:
+        plain_to_empty(module, **options)
+        if _entered[-1].enabled:
+            _entered[-1]._after_constructor(module, is_outermost=True)
+        return module
+
+    nn.Module.apply, nn.Module.to_empty = apply, to_empty  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        nn.Module.apply, nn.Module.to_empty = plain_apply, plain_to_empty  # type: ignore[method-assign]
 
 
 @contextmanager

@@ -30,6 +30,19 @@ def unset_z3_leaf_modules(model: nn.Module, leaf_module_classes: Iterable[type |
     return _mark_classes(model, list(leaf_module_classes), False, True)
 
 
+def set_z3_leaf_modules_by_name(
+    model: nn.Module, module_names: Iterable[str], flag: bool = True, raise_if_not_found: bool = True
+) -> tuple[list[nn.Module], list[str]]:
+    """Returns the modules that were marked, and the names that matched none."""
+    return _mark_names(model, list(module_names), str.__eq__, flag, raise_if_not_found)
+
+
+def set_z3_leaf_modules_by_suffix(
+    model: nn.Module, module_name_suffixes: Iterable[str], flag: bool = True, raise_if_not_found: bool = True
+) -> tuple[list[nn.Module], list[str]]:
+    return _mark_names(model, list(module_name_suffixes), str.endswith, flag, raise_if_not_found)
+
+
 def mark_leaves_by_name(model: nn.Module, names: Iterable[str], suffixes: Iterable[str]) -> None:
     _mark(model, lambda name, _: name in set(names) or name.endswith(tuple(suffixes)), True)
 
@@ -43,6 +56,16 @@ def _mark_classes(model: nn.Module, classes: list[type | str], flag: bool, must_
     if must_find and not found:
         raise ConfigError(f"The model has no module of the leaf classes {classes}.")
     return found
+
+
+def _mark_names(
+    model: nn.Module, patterns: list[str], fits: Callable[[str, str], bool], flag: bool, must_find: bool
+) -> tuple[list[nn.Module], list[str]]:
+    names = [name for name, _ in model.named_modules()]
+    missing = [pattern for pattern in patterns if not any(fits(name, pattern) for name in names)]
+    if must_find and missing:
+        raise ConfigError(f"No module of the model has a name that fits {missing}.")
+    return _mark(model, lambda name, _: any(fits(name, pattern) for pattern in patterns), flag), missing
 
 
 def _mark(model: nn.Module, matches: Callable[[str, nn.Module], bool], flag: bool) -> list[nn.Module]:

@@ -143,9 +143,11 @@ def _copy_gathered_entries(module: nn.Module, state: dict[str, Any], prefix: str
             state[prefix + name] = state[prefix + name].clone()
 
 
-def _warn_once(has_warned: list[bool], model: nn.Module, *_: Any) -> None:
+def _warn_once(has_warned: list[bool], model: nn.Module, state: dict[str, Any], *_: Any) -> None:
     if has_warned or not any(sharded_slot_of(param) and not param.numel() for param in model.parameters()):
         return
+    if any(isinstance(value, nn.Parameter) for value in state.values()):
+        return  # With `keep_vars` the caller has the parameters themselves, and can gather them.
     has_warned.append(True)
     if torch.distributed.is_initialized() and torch.distributed.get_rank() == 0:
         logger.warning(

@@ -1,7 +1,1 @@
 """`deepspeed.runtime`."""
-
-from functools import partial
-
-from deepspeed._submodules import submodule
-
-__getattr__ = partial(submodule, __name__)

@@ -1,6 +1,7 @@
 """`deepspeed.runtime.zero.partition_parameters`."""
 
 from collections.abc import Callable
+from enum import Enum
 from typing import Any
 
 import torch
@@ -10,6 +11,14 @@ from dsbackend.errors import UnsupportedError
 from dsbackend.zero import *  # noqa: F403
 
 _orig_torch_arange = torch.arange
+
+
+class PartitionedParamStatus(Enum):
+    """OpenRLHF writes these to `ds_tensor.status` to mend DeepSpeed's record of offloaded shards. Ours needs none."""
+
+    AVAILABLE = 1
+    NOT_AVAILABLE = 2
+    INFLIGHT = 3
 
 
 def is_zero_param(parameter: Any) -> bool:

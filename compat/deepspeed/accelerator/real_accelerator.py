@@ -1,4 +1,4 @@
-"""`deepspeed.accelerator`."""
+"""`deepspeed.accelerator.real_accelerator`."""
 
 from dsbackend.accelerator import get_accelerator
 

@@ -1,0 +1,3 @@
+"""`deepspeed.comm.comm`."""
+
+from dsbackend.comm import *  # noqa: F403

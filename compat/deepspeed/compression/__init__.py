@@ -1,0 +1,1 @@
+"""DeepSpeed has removed its compression library. DeepSpeed-Chat still imports two helpers from here."""

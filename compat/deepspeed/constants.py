@@ -1,0 +1,3 @@
+"""`deepspeed.constants`."""
+
+TORCH_DISTRIBUTED_DEFAULT_PORT = 29500

@@ -1,0 +1,6 @@
+"""`deepspeed.runtime.config`."""
+
+from dsbackend.engine.config_view import DeepSpeedConfig
+from dsbackend.errors import ConfigError as DeepSpeedConfigError
+
+__all__ = ["DeepSpeedConfig", "DeepSpeedConfigError"]

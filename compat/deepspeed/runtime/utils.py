@@ -1,0 +1,42 @@
+"""`deepspeed.runtime.utils`."""
+
+import os
+import random
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy
+import torch
+from torch.utils._pytree import tree_map_only
+
+from dsbackend.accelerator import get_accelerator
+from dsbackend.observe.memory import see_memory_usage  # noqa: F401
+
+
+def set_random_seed(seed: int) -> None:
+    random.seed(seed)
+    numpy.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+def ensure_directory_exists(filename: str | os.PathLike[str]) -> None:
+    """Make the folder that is to hold this file."""
+    Path(filename).parent.mkdir(parents=True, exist_ok=True)
+
+
+def empty_cache() -> None:
+    get_accelerator().empty_cache()
+    get_accelerator().reset_peak_memory_stats()
+
+
+def move_to_device(item: Any, device: Any, criterion_func: Callable[[Any], bool] | None = None) -> Any:
+    """Move the tensors in nested containers. Those that meet `criterion_func` are moved in place."""
+
+    def move(value: Any) -> Any:
+        if criterion_func is None or not criterion_func(value):
+            return value.to(device)
+        value.data = value.data.to(device)
+        return value
+
+    return tree_map_only(lambda value: hasattr(value, "to"), move, item)

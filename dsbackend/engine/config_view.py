@@ -1,0 +1,70 @@
+"""`DeepSpeedConfig`: a config under the attribute names that DeepSpeed gives it."""
+
+import os
+from operator import attrgetter
+from typing import Any
+
+import torch.distributed as dist
+
+from dsbackend.config import Config, load_config
+from dsbackend.config.batch import BatchSizes
+from dsbackend.errors import UsageError
+
+_PATHS = {
+    "_param_dict": "raw",
+    "zero_config": "zero_optimization",
+    "zero_optimization_stage": "zero_optimization.stage",
+    "float16_config": "fp16",
+    "bfloat16_config": "bf16",
+    "fp16_enabled": "fp16.enabled",
+    "bfloat16_enabled": "bf16.enabled",
+    "torch_autocast_enabled": "torch_autocast.enabled",
+    "activation_checkpointing_config": "activation_checkpointing",
+    "flops_profiler_config": "flops_profiler",
+    "tensor_parallel_config": "tensor_parallel",
+    "use_node_local_storage": "checkpoint.use_node_local_storage",
+    "load_universal_checkpoint": "checkpoint.load_universal",
+}
+
+
+class DeepSpeedConfig:
+    """Read-only. Top-level keys are attributes too. The batch sizes are solved for the job's ranks, or `mpu`'s."""
+
+    def __init__(
+        self,
+        config: dict[str, Any] | str | os.PathLike[str] | Config,
+        mpu: Any = None,
+        *,
+        batch_sizes: BatchSizes | None = None,
+    ) -> None:
+        settings = load_config(config)
+        optimizer, scheduler = settings.optimizer, settings.scheduler
+        num_ranks = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", "1"))
+        if hasattr(mpu, "get_data_parallel_world_size"):
+            num_replicas = mpu.get_data_parallel_world_size()
+        else:
+            num_replicas = num_ranks // settings.sequence_parallel_size
+        total, micro, accumulation = batch_sizes or settings.batch_sizes(num_replicas)
+        vars(self).update(
+            {name: getattr(settings, name) for name in Config.model_fields},
+            **{name: attrgetter(path)(settings) for name, path in _PATHS.items()},
+            train_batch_size=total,
+            train_micro_batch_size_per_gpu=micro,
+            gradient_accumulation_steps=accumulation,
+            world_size=total // (micro * accumulation),
+            global_rank=dist.get_rank() if dist.is_initialized() else 0,
+            zero_enabled=settings.zero_optimization.stage > 0,
+            optimizer_name=optimizer.type.lower() if optimizer else None,
+            optimizer_params=optimizer.params if optimizer else None,
+            scheduler_name=scheduler.type if scheduler else None,
+            scheduler_params=scheduler.params if scheduler else None,
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"dsbackend's DeepSpeedConfig does not have {name!r}. `_param_dict` has the whole config.")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise UsageError(
+            f"Setting {name} here would have no effect. Change the config before `initialize`; for batch sizes there "
+            "are also the engine's set_train_batch_size and set_train_micro_batch_size."
+        )
