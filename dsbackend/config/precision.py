@@ -26,7 +26,7 @@ class Bf16(Section):
     strict = True
 
     enabled: bool = honoured(False, "Train with bfloat16 weights.")
-    check_grad_overflow: bool = honoured(True, "Skip a step whose gradients are not finite.")
+    check_grad_overflow: bool = tuning(True, "A step whose gradients are not finite is always skipped.")
     bf16_master_weights_and_grads: bool = honoured(False, "Keep master weights and gradients in bfloat16.")
     bf16_optimizer_states: bool = honoured(
         False, "Keep optimizer state in bfloat16. Needs `bf16_master_weights_and_grads`."

@@ -38,7 +38,9 @@ class ZeroOptimization(Section):
     }
 
     stage: Integer = honoured(0, "What is sharded: 0 nothing, 1 optimizer state, 2 also gradients, 3 also parameters.")
-    reduce_bucket_size: Positive = honoured(500_000_000, "The most gradient elements to reduce at once.")
+    reduce_bucket_size: Positive = honoured(
+        500_000_000, "Below stage 3, small units are reduced together up to this size."
+    )
     offload_optimizer: OffloadOptimizer = honoured(OffloadOptimizer(), "Keep optimizer state off the device.")
     offload_param: OffloadParam = honoured(OffloadParam(), "Keep parameter shards off the device.", stage3_only=True)
     leaf_module: LeafModule = honoured(LeafModule(), "Modules that are gathered whole.", stage3_only=True)
@@ -82,7 +84,7 @@ class ZeroOptimization(Section):
     compute_grad_norm: bool = tuning(True, "The norm comes with the overflow check, so it is always computed.")
     ignore_unused_parameters: bool = tuning(True, "Unused parameters always get zero gradients.")
     memory_efficient_linear: bool = tuning(True, "Linear layers need no replacement to free their weights.")
-    override_module_apply: bool = tuning(True, "Tunes how DeepSpeed patches `Module.apply`.")
+    override_module_apply: bool = honoured(True, "Under `zero.Init`, `Module.apply` sees whole parameters.")
     elastic_checkpoint: bool = tuning(False, "Every checkpoint loads on any number of ranks.")
     pipeline_loading_checkpoint: bool = tuning(False, "Each rank reads only the pieces that it needs.")
     load_from_fp32_weights: bool = tuning(True, "Has no effect in DeepSpeed either.")

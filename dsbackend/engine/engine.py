@@ -77,7 +77,13 @@ class DeepSpeedEngine(Accessors, Offloading, Saving, nn.Module):
         module = vars(self).get("_modules", {}).get("module")
         if module is None or name.startswith("__") or hasattr(type(self), name):
             return super().__getattr__(name)
-        return module if name == "module" else getattr(module, name)
+        try:
+            return module if name == "module" else getattr(module, name)
+        except AttributeError as error:
+            raise AttributeError(
+                f"Neither dsbackend's engine nor its {type(module).__name__} has {name!r}. If DeepSpeed's engine has, "
+                "it is a part that dsbackend lacks."
+            ) from error
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         self.runtime.check_open()
@@ -154,6 +160,9 @@ class DeepSpeedEngine(Accessors, Offloading, Saving, nn.Module):
         finally:
             self._observer.close()
             self.runtime.close("it has been destroyed")
+
+    def _use_training_data(self, dataset: Any) -> None:
+        self.training_dataloader = self.deepspeed_io(dataset)
 
     def _autocast(self) -> Any:
         return torch.autocast(self.device.type, self._autocast_dtype) if self._autocast_dtype else nullcontext()

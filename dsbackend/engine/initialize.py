@@ -49,7 +49,7 @@ def initialize(
         engine = engine_class(model, settings, optimizer, model_parameters, lr_scheduler, mpu)
     engine.collate_fn = collate_fn
     if training_data is not None:
-        engine.training_dataloader = engine.deepspeed_io(training_data)
+        engine._use_training_data(training_data)
     return engine, engine.optimizer, engine.training_dataloader, engine.lr_scheduler
 
 
