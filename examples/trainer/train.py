@@ -29,7 +29,7 @@ def load_pretrained(name):
 def make_small_model():
     tokenizer = ByT5Tokenizer()  # One token a byte, so it needs no files.
     end = tokenizer.eos_token_id
-    config = GPT2Config(len(tokenizer), n_layer=4, n_embd=128, n_head=4, bos_token_id=end, eos_token_id=end)
+    config = GPT2Config(vocab_size=len(tokenizer), n_layer=4, n_embd=128, n_head=4, bos_token_id=end, eos_token_id=end)
     return AutoModelForCausalLM.from_config(config), tokenizer
 
 
