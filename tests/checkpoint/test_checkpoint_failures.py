@@ -1,13 +1,13 @@
 """Crashes, full disks, damaged files and lost ranks. None may cost the last good checkpoint or the engine's state."""
 
 import errno
-import itertools
 import os
 import shutil
 import subprocess
 import sys
 import threading
 import time
+import zlib
 from contextlib import ExitStack, nullcontext
 from unittest import mock
 
@@ -44,15 +44,14 @@ def crash_states(path, is_node_local, tag):
     train(engine, range(1))
     engine.save_checkpoint(path / disk, tag="old", client_state={"step": 1})
     train(engine, range(1, 2))
-    count = itertools.count()
 
     def copying_first(operation):
         def wrapped(*args, **kwargs):
             with open(path / "lock", "w") as lock:  # Neither rank renames or deletes while the other copies.
                 os.lockf(lock.fileno(), os.F_LOCK, 0)
-                subprocess.run(
-                    ["cp", "-r", path / "disks", path / f"crash-{dist.get_rank()}-{next(count)}"], check=True
-                )
+                files = sorted((str(file), file.lstat().st_size) for file in (path / "disks").rglob("*"))
+                if not (copy := path / f"crash-{zlib.crc32(repr(files).encode())}").exists():
+                    subprocess.run(["cp", "-r", path / "disks", copy], check=True)
                 return operation(*args, **kwargs)
 
         return wrapped
