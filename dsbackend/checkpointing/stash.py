@@ -13,7 +13,7 @@ from torch.nn import Parameter, functional
 from dsbackend.checkpointing.options import options
 from dsbackend.comm.transport import Group
 from dsbackend.offload.buffer import Buffer
-from dsbackend.offload.memory import DEVICE, Memory, Place, Tier, memory_for
+from dsbackend.offload.memory import Memory, Place, Tier, memory_for
 
 _LABEL = "a checkpointed activation"
 
@@ -24,10 +24,9 @@ def stashing(inputs: Sequence[Any]) -> AbstractContextManager[Any]:
     chosen = {id(value) for value in inputs if _is_activation(value)} if group or options.on_host else set()
     if not chosen:
         return nullcontext()
-    place = Place(Tier.HOST) if options.on_host else DEVICE
 
     def pack(tensor: Tensor) -> Any:
-        return _Stashed(tensor.detach(), group, place) if id(tensor) in chosen else tensor.detach()
+        return _Stashed(tensor.detach(), group, options.on_host) if id(tensor) in chosen else tensor.detach()
 
     return torch.autograd.graph.saved_tensors_hooks(pack, _unpack)
 
@@ -44,7 +43,7 @@ class _Stashed:
 
     _latest: "weakref.ref[_Stashed] | None" = None
 
-    def __init__(self, tensor: Tensor, group: Group | None, place: Place) -> None:
+    def __init__(self, tensor: Tensor, group: Group | None, on_host: bool) -> None:
         self._order = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim))
         in_memory_order = tensor.permute(self._order)
         self._shape, self._group, flat = in_memory_order.shape, group, in_memory_order.reshape(-1)
@@ -53,8 +52,10 @@ class _Stashed:
             part = flat[group.rank * size : (group.rank + 1) * size]
             flat = functional.pad(part, (0, size - part.numel()))  # A copy, which lets the whole be freed.
         self._buffer = Buffer.around(flat, _memory_of(tensor.device))
-        if self._buffer.memory.resolve(place) != DEVICE:
-            self._buffer = self._buffer.moved(place)
+        if on_host and not (memory := self._buffer.memory).host_is_device:
+            pinned = memory.on_host(flat.numel(), flat.dtype, pinned=True)
+            self._buffer = Buffer(memory, flat.numel(), flat.dtype, Place(Tier.HOST), pinned)
+            self._buffer.store(flat)
         self._previous, _Stashed._latest = _Stashed._latest, weakref.ref(self)
 
     def restore(self) -> Tensor:

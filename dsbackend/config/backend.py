@@ -22,8 +22,12 @@ class Backend(Section):
         None, '"auto" offloads only what does not fit on the device.', auto_is_value=True
     )
     offload_budget: Bytes | None = honoured(
-        None, 'The device memory that automatic offload may fill, in bytes or as a size such as "40GiB".'
+        None, 'Switches automatic offload on, with the device memory that it may fill: bytes, or a size like "40GiB".'
     )
+
+    @property
+    def offloads_automatically(self) -> bool:
+        return self.offload == "auto" or self.offload_budget is not None
 
     @field_validator("fused_kernels", mode="before")
     @classmethod

@@ -23,6 +23,7 @@ class Buffer:
         """The contents are undefined, unless `tensor`, which the buffer then uses in place, is given."""
         self.memory, self.numel, self.dtype, self.place = memory, numel, dtype, memory.resolve(place)
         self.tensor = tensor  # The contents. For the disk, only while they are being read or are open.
+        self.is_parked = False  # Whether it belongs on the device, and is on the host for a while.
         self._copy: Copy | None = None  # The last copy between `tensor` and the device.
         self._upload: Tensor | None = None  # Its target, if it is a prefetch.
         self._extent: Extent | None = None
@@ -33,15 +34,26 @@ class Buffer:
         elif tensor is None and self.on_device:
             self.tensor = memory.on_device(numel, dtype)
         elif tensor is None:
-            self.tensor = memory.on_host(numel, dtype, place.pinned)
+            self.tensor = memory.on_host(numel, dtype, place.pinned, is_lasting=True)
 
     @classmethod
     def around(cls, tensor: Tensor, memory: Memory) -> "Buffer":
         return cls(memory, tensor.numel(), tensor.dtype, DEVICE, tensor)
 
+    @classmethod
+    def zeros(cls, memory: Memory, numel: int, dtype: torch.dtype, place: Place) -> "Buffer":
+        buffer = cls(memory, numel, dtype, place)
+        if buffer.tensor is not None:  # A new extent reads as zeros.
+            buffer.tensor.zero_()
+        return buffer
+
     @property
     def on_device(self) -> bool:
         return self.place.tier is Tier.DEVICE
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.itemsize
 
     def prefetch(self) -> None:
         """Start reading from disk."""
@@ -51,16 +63,20 @@ class Buffer:
     @contextmanager
     def opened(self, *, read: bool = True, write: bool = False) -> Iterator[Tensor]:
         """The contents, valid until the context ends. Without `read` they are undefined, and all must be written."""
-        self._drop_upload()
-        if self._copy:
-            self._copy.wait_on_host()
-            self._copy = None
+        self.wait()
         try:
             yield self._in_memory(read)
             if write and self._extent and self._block is not None:
                 self._extent.write(self._block)
         finally:
             self._leave_memory()
+
+    def wait(self) -> None:
+        """Block until no copy to or from the device is under way."""
+        self._drop_upload()
+        if self._copy:
+            self._copy.wait_on_host()
+            self._copy = None
 
     def prefetch_to_device(self) -> None:
         if self._extent:
@@ -79,7 +95,7 @@ class Buffer:
         return tensor
 
     def store(self, tensor: Tensor) -> None:
-        """Replace the contents by a device tensor's, cast to the buffer's dtype. Do not change `tensor` afterwards."""
+        """Replace the contents by a device tensor's, cast to the buffer's dtype. `tensor` may then only be dropped."""
         if self.on_device or self.memory.host_is_device:
             with self.opened(read=False, write=True) as contents:
                 if contents is not tensor:
@@ -91,11 +107,32 @@ class Buffer:
             self._extent.write(self._block, self._copy.wait_on_host)
         self._leave_memory()
 
-    def moved(self, place: Place, dtype: torch.dtype | None = None) -> "Buffer":
+    def copy_from(self, tensor: Tensor) -> None:
+        """Like `store`, for a tensor that will be changed or resized. Later device work waits for the copy."""
+        self.store(tensor)
+        self._drop_upload()
+
+    def moved(self, place: Place) -> "Buffer":
         """A new buffer with these contents."""
-        other = Buffer(self.memory, self.numel, dtype or self.dtype, place)
-        other.store(self.to_device())
+        other = Buffer(self.memory, self.numel, self.dtype, place)
+        if self.on_device or other.on_device:
+            other.copy_from(self.to_device())
+        else:
+            with self.opened() as contents, other.opened(read=False, write=True) as target:
+                target.copy_(contents)
         return other
+
+    def park(self, pinned: bool) -> None:
+        """Move a device buffer to the host until `unpark`. Views of `tensor` must be made anew after both."""
+        if self.on_device and not self.memory.host_is_device:
+            contents, self.tensor = self.to_device(), self.memory.on_host(self.numel, self.dtype, pinned)
+            self.place, self.is_parked = Place(Tier.HOST, pinned), True
+            self.copy_from(contents)
+
+    def unpark(self) -> None:
+        if self.is_parked:
+            self.tensor = self.to_device()
+            self.place, self.is_parked, self._copy = DEVICE, False, None
 
     def _start_upload(self) -> Tensor:
         self._drop_upload()
@@ -104,7 +141,7 @@ class Buffer:
         return self._upload
 
     def _drop_upload(self) -> None:
-        """Put the last copy before all device work from here on, so that its target may be used or freed."""
+        """Put the last copy before all device work from here on, so that its device side may be used or freed."""
         if self._copy:
             self._copy.wait_on_device()
         self._upload = None
@@ -125,8 +162,7 @@ class Buffer:
             self.tensor = self._block = None
 
     def _new_block(self, extent: Extent) -> Tensor:
-        pinned = self.place.pinned and not self.memory.host_is_device
-        raw = self.memory.on_host(extent.nbytes + BLOCK, torch.uint8, pinned)
+        raw = self.memory.staging(extent.nbytes + BLOCK, self.place.pinned)
         start = -raw.data_ptr() % BLOCK
         self._block = raw[start : start + extent.nbytes]
         self.tensor = self._block.view(self.dtype)[: self.numel]

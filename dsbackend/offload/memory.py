@@ -1,9 +1,11 @@
 """One engine's memory: allocation on the device and the host, and the copies between them."""
 
-import ctypes
 import mmap
-import sys
+import os
+import re
 from collections import defaultdict, deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from enum import Enum
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -11,8 +13,12 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-_HUGE_PAGE = 2 << 20
-_libc = ctypes.CDLL(None) if sys.platform == "linux" else None
+from dsbackend.errors import OffloadError
+from dsbackend.offload.pages import StagingPool, bytes_of, use_huge_pages
+
+_MIN_REGISTERED_BYTES = 1 << 20
+_REGISTER_PORTABLE = 1  # cudaHostRegisterPortable
+_DOWNLOADS_IN_FLIGHT = 2
 
 
 class Tier(Enum):
@@ -31,7 +37,10 @@ DEVICE = Place()
 
 
 class Copy(Protocol):
-    """A copy in flight. Until one of the waits, its source may be dropped but not changed, and its target neither."""
+    """A copy in flight. Either tensor may be dropped at any time.
+
+    The device's tensor may be used, changed or resized after either wait; the host's only after `wait_on_host`.
+    """
 
     def wait_on_device(self) -> None:
         """Work that is queued on the device from here on comes after the copy. The host does not block."""
@@ -48,6 +57,7 @@ class Memory:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._idle: dict[tuple[int, torch.dtype], list[Tensor]] = defaultdict(list)
+        self._staging = StagingPool()
 
     def take(self, numel: int, dtype: torch.dtype) -> Tensor:
         """A flat device tensor with any contents. Pooled, because fresh host memory costs a page fault per 4 KiB."""
@@ -62,29 +72,55 @@ class Memory:
             self._idle[tensor.numel(), tensor.dtype].append(tensor)
 
     def trim(self) -> None:
+        """Let go of what is kept only for reuse."""
         self._idle.clear()
+        self._staging.trim()
 
     def on_device(self, numel: int, dtype: torch.dtype) -> Tensor:
         return _allocate(numel, dtype, self.device)
 
-    def on_host(self, numel: int, dtype: torch.dtype, pinned: bool) -> Tensor:
+    def on_host(self, numel: int, dtype: torch.dtype, pinned: bool, is_lasting: bool = False) -> Tensor:
+        """A lasting tensor is one that lives for many steps: it may be slow to make, and must waste no space."""
         return _allocate(numel, dtype, torch.device("cpu"))
 
+    def staging(self, nbytes: int, pinned: bool) -> Tensor:
+        """At least `nbytes` bytes on the host, for a short while, on the way to or from disk."""
+        return self._staging.take(nbytes)
+
     def resolve(self, place: Place) -> Place:
-        return DEVICE if place.tier is Tier.HOST and self.host_is_device else place
+        is_device = place.tier is Tier.DEVICE or (place.tier is Tier.HOST and self.host_is_device)
+        return DEVICE if is_device else place
 
     def copy(self, out: Tensor, tensor: Tensor) -> Copy:
         """Start a copy between host and device, after the work that is queued on the device."""
         out.copy_(tensor)
         return _Done()
 
+    def wait_for_copies(self) -> None:
+        """Block until all that have been started are done."""
+
     def refill(self, tensor: Tensor) -> None:
         """Give a flat tensor whose storage was freed new storage in place, so that its views stay valid."""
         tensor.untyped_storage().resize_(tensor.nbytes)
-        _use_huge_pages(tensor)
+        use_huge_pages(tensor)
 
     def free(self, tensor: Tensor) -> None:
         tensor.untyped_storage().resize_(0)
+
+    def capacity(self) -> int:
+        """The bytes that this rank could fill on the device."""
+        return _kernel_figure("/proc/meminfo", "MemAvailable") // _ranks_on_this_node() + self.used()
+
+    def used(self) -> int:
+        return _kernel_figure("/proc/self/status", "VmRSS")
+
+    def peak(self) -> int:
+        """The most that `used` has been since `reset_peak`."""
+        return _kernel_figure("/proc/self/status", "VmHWM")
+
+    def reset_peak(self) -> None:
+        with suppress(OSError):  # Some sandboxes lack it. The peak then errs on the safe side.
+            Path("/proc/self/clear_refs").write_text("5")
 
 
 class CudaMemory(Memory):
@@ -95,33 +131,55 @@ class CudaMemory(Memory):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self._upload, self._download = torch.cuda.Stream(device), torch.cuda.Stream(device)
-        self._downloading: deque[tuple[Copy, Tensor]] = deque()
+        self._downloading: deque[Copy] = deque()
 
     def give(self, tensor: Tensor) -> None:
         """torch's caching allocator is the pool."""
 
-    def on_host(self, numel: int, dtype: torch.dtype, pinned: bool) -> Tensor:
+    def trim(self) -> None:
+        super().trim()
+        self._release_sources(keep=0)
+
+    def on_host(self, numel: int, dtype: torch.dtype, pinned: bool, is_lasting: bool = False) -> Tensor:
+        # torch's pinned allocator rounds up to a power of two and never frees, which can double the host's memory.
+        if pinned and is_lasting and numel * dtype.itemsize >= _MIN_REGISTERED_BYTES:
+            return _registered(numel * dtype.itemsize, self.device).view(dtype)
         return _allocate(numel, dtype, torch.device("cpu"), pinned)
 
-    def trim(self) -> None:
-        self._forget_downloads(keep=0)
+    def staging(self, nbytes: int, pinned: bool) -> Tensor:
+        # That allocator does know when the copies from a dropped block have ended. Unpinned ones end at once.
+        return self.on_host(nbytes, torch.uint8, pinned) if pinned else super().staging(nbytes, pinned)
 
     def copy(self, out: Tensor, tensor: Tensor) -> Copy:
-        stream = self._upload if out.is_cuda else self._download
-        stream.wait_stream(torch.cuda.current_stream(self.device))
+        compute, stream = torch.cuda.current_stream(self.device), self._upload if out.is_cuda else self._download
+        stream.wait_stream(compute)  # For an upload too: earlier work may still be using the target's memory.
         with torch.cuda.stream(stream):
             out.copy_(tensor, non_blocking=True)
-        copy = _StreamCopy(stream.record_event(), self.device)
+        copy = _StreamCopy(stream.record_event(), compute, out if out.is_cuda else tensor)
         if not out.is_cuda:
-            self._downloading.append((copy, tensor))
-            self._forget_downloads(keep=2)
+            self._downloading.append(copy)
+            self._release_sources(keep=_DOWNLOADS_IN_FLIGHT)
         return copy
 
-    def _forget_downloads(self, keep: int) -> None:
-        # The allocator may reuse a source as soon as we drop it, so the compute stream first waits for its copy.
+    def wait_for_copies(self) -> None:
+        self._upload.synchronize()
+        self._download.synchronize()
+
+    def capacity(self) -> int:
+        return torch.cuda.mem_get_info(self.device)[0] + torch.cuda.memory_reserved(self.device)
+
+    def used(self) -> int:
+        return torch.cuda.memory_allocated(self.device)
+
+    def peak(self) -> int:
+        return torch.cuda.max_memory_allocated(self.device)
+
+    def reset_peak(self) -> None:
+        torch.cuda.reset_peak_memory_stats(self.device)
+
+    def _release_sources(self, keep: int) -> None:
         while len(self._downloading) > keep:
-            self._downloading[0][0].wait_on_device()
-            self._downloading.popleft()
+            self._downloading.popleft().wait_on_device()
 
 
 MEMORY_BY_DEVICE_TYPE: dict[str, type[Memory]] = {"cpu": Memory, "cuda": CudaMemory}
@@ -131,17 +189,51 @@ def memory_for(device: torch.device) -> Memory:
     return MEMORY_BY_DEVICE_TYPE[device.type](device)
 
 
+@contextmanager
+def share_of_cores() -> Iterator[None]:
+    """Run torch and the kernels on this rank's share of the cores. torchrun leaves a rank just one thread."""
+    before = torch.get_num_threads()
+    is_chosen = os.environ.get("OMP_NUM_THREADS", "1") != "1"
+    share = before if is_chosen else max(len(os.sched_getaffinity(0)) // _ranks_on_this_node(), 1)
+    torch.set_num_threads(share)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def _ranks_on_this_node() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def _kernel_figure(path: str, name: str) -> int:
+    (kibibytes,) = re.findall(rf"{name}:\s+(\d+) kB", Path(path).read_text())
+    return int(kibibytes) * 1024
+
+
 def _allocate(numel: int, dtype: torch.dtype, device: torch.device, pinned: bool = False) -> Tensor:
     with torch.inference_mode(False):  # Buffers outlive the call, and inference tensors cannot be written to later.
-        return _use_huge_pages(torch.empty(numel, dtype=dtype, device=device, pin_memory=pinned))
+        return use_huge_pages(torch.empty(numel, dtype=dtype, device=device, pin_memory=pinned))
 
 
-def _use_huge_pages(tensor: Tensor) -> Tensor:
-    """Ask Linux to back a large host tensor with huge pages, which makes first touching it several times faster."""
-    if _libc and tensor.nbytes >= 2 * _HUGE_PAGE and tensor.is_cpu and type(tensor) is Tensor:
-        start = -(-tensor.data_ptr() // _HUGE_PAGE) * _HUGE_PAGE
-        length = (tensor.data_ptr() + tensor.nbytes - start) // _HUGE_PAGE * _HUGE_PAGE
-        _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
+def _registered(nbytes: int, device: torch.device) -> Tensor:
+    """Pinned bytes of just this size. The mapping is shared, so that forking a data loader does not copy it."""
+    runtime, pid = torch.cuda.cudart(), os.getpid()
+
+    def unregister(_region: mmap.mmap) -> None:
+        if is_registered and os.getpid() == pid:
+            torch.cuda.synchronize(device)  # A copy may still be using it.
+            runtime.cudaHostUnregister(address)
+
+    tensor = bytes_of(mmap.mmap(-1, nbytes, flags=mmap.MAP_SHARED), unregister)
+    address = tensor.data_ptr()
+    status = int(runtime.cudaHostRegister(address, nbytes, _REGISTER_PORTABLE))
+    is_registered = status == 0
+    if not is_registered:
+        raise OffloadError(
+            f"Cannot pin {nbytes:,} more bytes of host memory (CUDA error {status}). "
+            'Set "pin_memory" to false, or offload to "nvme".'
+        )
     return tensor
 
 
@@ -153,12 +245,26 @@ class _Done:
         pass
 
 
-class _StreamCopy(NamedTuple):
-    event: torch.cuda.Event
-    device: torch.device
+class _StreamCopy:
+    """It holds the device's tensor until a wait, because the allocator would hand a dropped one out again at once."""
+
+    def __init__(self, event: torch.cuda.Event, compute: torch.cuda.Stream, on_device: Tensor) -> None:
+        self._event, self._compute = event, compute
+        self._held: Tensor | None = on_device
 
     def wait_on_device(self) -> None:
-        torch.cuda.current_stream(self.device).wait_event(self.event)
+        current = torch.cuda.current_stream(self._compute.device)
+        if current != self._compute:
+            current.wait_event(self._event)
+        self._release()
 
     def wait_on_host(self) -> None:
-        self.event.synchronize()
+        self._event.synchronize()
+        self._held = None
+
+    def _release(self) -> None:
+        if self._held is not None:
+            self._compute.wait_event(self._event)
+            self._held = None
+
+    __del__ = _release  # An unused prefetch is never waited for.

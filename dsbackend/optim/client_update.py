@@ -38,6 +38,7 @@ class SliceUpdate(Update):
             if self.span(shard, position).numel
         }
         self._values: dict[Shard, Tensor] = {}  # The flat tensor of which a shard's stand-ins are views.
+        self._is_state_parked = False
         earlier = dict(optimizer.state)
         optimizer.state.clear()
         self._model_params = [group["params"] for group in optimizer.param_groups]
@@ -46,7 +47,7 @@ class SliceUpdate(Update):
         self.load(earlier)
         self.after_move()
 
-    def apply(self, factor: Tensor) -> Iterator[Shard]:
+    def _apply(self, factor: Tensor) -> Iterator[Shard]:
         for shard in self.shards:
             with shard.gradient.opened() as grad, shard.opened_master() as master:
                 scaled = grad.to(master.dtype, copy=True).mul_(factor.to(grad.device))
@@ -64,14 +65,27 @@ class SliceUpdate(Update):
         stand_ins = [self._stand_ins.get(param) for param in shard.bucket.params]
         yield [{} if stand_in is None else self.optimizer.state[stand_in] for stand_in in stand_ins]
 
+    def park(self, pinned: bool, masters: bool, state: bool) -> None:
+        self._is_state_parked |= state
+        super().park(pinned, masters, state)
+
+    def unpark(self) -> None:
+        self._is_state_parked = False
+        super().unpark()
+
+    def nbytes(self, shard: Shard) -> int:
+        with self.opened_state(shard) as states:
+            return shard.nbytes + sum(v.nbytes for state in states for v in state.values() if isinstance(v, Tensor))
+
     def after_move(self) -> None:
         for shard in self.shards:
+            device = torch.device("cpu") if self._is_state_parked else shard.compute_device
             with shard.opened_master() as master, self.opened_state(shard) as states:
                 self._point_stand_ins(shard, self._collect(shard, master), None)
                 for state in states:
                     # Step counts stay on the host, where torch's optimizers read them.
                     tensors = {name: value for name, value in state.items() if isinstance(value, Tensor)}
-                    state.update({name: value.to(master.device) for name, value in tensors.items() if name != "step"})
+                    state.update({name: value.to(device) for name, value in tensors.items() if name != "step"})
 
     def close(self) -> None:
         super().close()

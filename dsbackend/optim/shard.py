@@ -52,22 +52,37 @@ class Shard:
         return self.master_dtype != self.bucket.dtype
 
     @property
+    def buffers(self) -> list[Buffer]:
+        """The master, unless the weights serve as that, and the state."""
+        return list(filter(None, (self._master, *self.state.values())))
+
+    @property
     def nbytes(self) -> int:
-        buffers = filter(None, (self._master, *self.state.values()))
-        return self.numel * (self.gradient.shard_dtype.itemsize + sum(buffer.dtype.itemsize for buffer in buffers))
+        return self.numel * self.gradient.shard_dtype.itemsize + sum(buffer.nbytes for buffer in self.buffers)
 
     def span(self, position: int) -> Span:
         return self.bucket.layout.overlap(position, self.bucket.state_range)
 
     def add_state(self, name: str, dtype: torch.dtype) -> Buffer:
-        self.state[name] = Buffer(self.bucket.memory, self.numel, dtype, self.place)
+        """A new state buffer, full of zeros."""
+        self.state[name] = Buffer.zeros(self.bucket.memory, self.numel, dtype, self.place)
         return self.state[name]
 
     def move(self, place: Place) -> None:
+        """Call it also after the bucket's weights have moved."""
         self.gradient.move(place)
         self._place_master()
         for name, buffer in self.state.items():
-            self.state[name] = buffer.moved(self.place)
+            self.state[name] = self._in_place(buffer)
+
+    def park_master(self, pinned: bool) -> None:
+        if self._master:
+            self._master.park(pinned)
+
+    def unpark(self) -> None:
+        self.bucket.unpark()
+        for buffer in self.buffers:
+            buffer.unpark()
 
     def prefetch(self) -> None:
         self.gradient.prefetch()
@@ -104,7 +119,7 @@ class Shard:
             with weights.opened(read=weights.numel != self.numel, write=True) as whole:
                 yield whole[part]
         elif runs_on_device:
-            whole = weights.to_device()
+            whole = memory.on_device(self.numel, weights.dtype) if weights.numel == self.numel else weights.to_device()
             yield whole[part]
             weights.store(whole)
         else:
@@ -125,10 +140,13 @@ class Shard:
         if not self.has_master and self.place.tier is self.bucket.weights.place.tier:
             self._master = None
         elif self._master:
-            self._master = self._master.moved(self.place)
+            self._master = self._in_place(self._master)
         else:
             self._master = Buffer(self.bucket.memory, self.numel, self.master_dtype, self.place)
-            self._master.store(self._weights_on_device())
+            self._master.copy_from(self._weights_on_device())
+
+    def _in_place(self, buffer: Buffer) -> Buffer:
+        return buffer if buffer.place.tier is self.place.tier else buffer.moved(self.place)
 
     def _find_segments(self) -> Iterator[Segment]:
         layout, own = self.bucket.layout, self.bucket.state_range

@@ -3,7 +3,7 @@
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from dsbackend.layout import Span
+from dsbackend.offload.memory import Tier, share_of_cores
 from dsbackend.optim.rules import Rule
 from dsbackend.optim.shard import Shard
 
@@ -24,15 +25,43 @@ class Update(ABC):
 
     def __init__(self, optimizer: Optimizer, shards: Sequence[Shard]) -> None:
         self.optimizer, self.shards = optimizer, shards
+        self.is_parked = False
 
     @property
     def can_cancel_on_device(self) -> bool:
         """Whether `apply` does nothing for a factor of NaN, so that the host need not know of an overflow first."""
         return False
 
-    @abstractmethod
     def apply(self, factor: Tensor) -> Iterator[Shard]:
         """Update with the gradients times `factor`, yielding each shard once its weights are written."""
+        if self.is_parked:
+            self.unpark()
+        runs_on_host = any(not s.bucket.memory.host_is_device and s.place.tier is not Tier.DEVICE for s in self.shards)
+        with share_of_cores() if runs_on_host else nullcontext():
+            yield from self._apply(factor)
+
+    @abstractmethod
+    def _apply(self, factor: Tensor) -> Iterator[Shard]: ...
+
+    def park(self, pinned: bool, masters: bool, state: bool) -> None:
+        """Move these to the host until `unpark` or the next update. Call it also after parking weights."""
+        self.is_parked = True
+        for shard in self.shards:
+            if masters:
+                shard.park_master(pinned)
+            for buffer in shard.state.values() if state else ():
+                buffer.park(pinned)
+        self.after_move()
+
+    def unpark(self) -> None:
+        self.is_parked = False
+        for shard in self.shards:
+            shard.unpark()
+        self.after_move()
+
+    def nbytes(self, shard: Shard) -> int:
+        """What lies in the shard's place: its master, reduced gradient and optimizer state."""
+        return shard.nbytes
 
     def count_step(self) -> None:  # noqa: B027
         """The update was not cancelled."""
@@ -106,14 +135,13 @@ class KernelUpdate(Update):
     def can_cancel_on_device(self) -> bool:
         return all(shard.is_on_device for shard in self.shards)
 
-    def apply(self, factor: Tensor) -> Iterator[Shard]:
-        factors = {factor.device: factor}
+    def _apply(self, factor: Tensor) -> Iterator[Shard]:
+        # The host's copy comes first, while the device has no updates queued to wait for.
+        factors = {device: factor.to(device) for device in {shard.compute_device for shard in self.shards}}
         for shard, following in zip(self.shards, [*self.shards[1:], None], strict=True):
             shard.prefetch()
             if following:
                 following.prefetch()
-            if shard.compute_device not in factors:
-                factors[shard.compute_device] = factor.to(shard.compute_device)
             self._update(shard, factors[shard.compute_device])
             yield shard
 
@@ -142,7 +170,8 @@ class KernelUpdate(Update):
         self.optimizer.state.clear()
         steps = iter(self._shown_steps)
         for shard in self.shards:
-            flats = {name: buffer.tensor for name, buffer in shard.state.items() if buffer.tensor is not None}
+            in_memory = shard.state.items() if shard.place.tier is not Tier.DISK else ()
+            flats = {name: buffer.tensor for name, buffer in in_memory if buffer.tensor is not None}
             for position, param in enumerate(shard.bucket.params):
                 self.optimizer.state[param] = {"step": next(steps), **self._views(shard, position, flats)}
 
@@ -161,9 +190,11 @@ class KernelUpdate(Update):
         for name in wanted:
             if name not in shard.state:
                 dtype = self._state_dtype or torch.promote_types(shard.master_dtype, torch.float32)
-                with shard.add_state(name, dtype).opened(read=False, write=True) as flat:
-                    for group, part in shard.segments:
-                        flat[part] = self._rule.initial_value(name, groups[group])
+                buffer = shard.add_state(name, dtype)
+                for group, part in shard.segments:
+                    if value := self._rule.initial_value(name, groups[group]):
+                        with buffer.opened(write=True) as flat:
+                            flat[part] = value
 
     def _update(self, shard: Shard, factor: Tensor) -> None:
         self._allocate_state(shard)  # A scheduler may have switched momentum on.

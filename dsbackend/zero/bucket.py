@@ -105,6 +105,28 @@ class Bucket:
 
     def move_weights(self, place: Place) -> None:
         self.weights = self.weights.moved(place)
+        self._show_weights()
+
+    def park(self, pinned: bool) -> None:
+        """Move this rank's weights to the host for a while. Below stage 3 the parameters go with them."""
+        self.notice_edits()
+        self.weights.park(pinned)
+        if self.weights.is_parked:
+            self._show_weights()
+
+    def unpark(self) -> None:
+        if self.weights.is_parked:
+            self.notice_edits()
+            self.weights.unpark()
+            self._show_weights()
+
+    def _show_weights(self) -> None:
+        if not self.is_sharded:
+            assert self.weights.tensor is not None
+            self.flat, self.views = self.weights.tensor, self.views_of(self.weights.tensor)
+            self.expose()
+            self._fingerprint = self._take_fingerprint()
+            return
         for position, param in enumerate(self.params):
             own = self.layout.overlap(position, self.weight_range).in_shard
             param.ds_tensor = self._empty if self.weights.tensor is None else self.weights.tensor[own]  # type: ignore[attr-defined]

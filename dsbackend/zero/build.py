@@ -50,7 +50,7 @@ def build_runtime(
     blocks = find_blocks(model, z3_leaf_module if policy.stage == 3 else lambda _: False)
     plans = plan_buckets(blocks, groups, dtype_of, policy, mesh.data.size)
     node_groups = mesh.split(mesh.data, policy.node_size) if 1 < policy.node_size < mesh.data.size else None
-    offloaded = _offloaded_plans([plan for unit in plans for plan in unit], policy.offloaded_share)
+    offloaded = offloaded_plans([plan for unit in plans for plan in unit], policy.offloaded_share)
     tags = count(2, step=2)  # A bucket's gathers have its tag, and its reductions the next.
 
     units = []
@@ -85,12 +85,12 @@ def _sharding(plan: BucketPlan, policy: Policy, mesh: Mesh, node_groups: tuple[G
     own_replicas = distribution_of(plan.params[0]).replicas
     if not plan.is_sharded:
         return Sharding(replicas=own_replicas or mesh.data, splits_state=policy.stage > 0)
-    if node_groups and not own_replicas:
+    if node_groups and (own_replicas or mesh.data).global_ranks == mesh.data.global_ranks:
         return Sharding(*node_groups)
     return Sharding(weights=own_replicas or mesh.data)
 
 
-def _offloaded_plans(plans: Sequence[BucketPlan], share: float) -> set[int]:
+def offloaded_plans(plans: Sequence[BucketPlan], share: float) -> set[int]:
     """The ids of the last buckets, as near to `share` of the state as whole buckets come.
 
     Their gradients arrive first, so their copies have all of backward to hide behind.

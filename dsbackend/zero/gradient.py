@@ -57,6 +57,8 @@ class Gradient:
         sharding, full = self.bucket.sharding, self._pack(self._communication_dtype)
         first = sharding.weights or sharding.replicas
         assert first is not None
+        if self._is_filled and self._shard:
+            self._shard.prefetch_to_device()  # What the result will be added to.
         if not sharding.splits_state:
             reduced, transfer = full, first.all_reduce(full, self._label, self._scale, self.bucket.tag + 1)
         else:
@@ -86,16 +88,23 @@ class Gradient:
             self._shard = Buffer.around(shard, self._memory)
             return
         if self._shard is None or self._shard.dtype != shard.dtype:
+            self._shard = None  # First, so that the two are not held at once.
             self._shard = Buffer(self._memory, shard.numel(), shard.dtype, self.place)
         self._squares = sum_of_squares([shard])
         self._shard.store(shard)
         self._memory.give(shard)
 
     def move(self, place: Place) -> None:
+        if self._memory.resolve(place) == self.place:
+            return
         shard = self.read() if self._is_filled else None
         self.place, self._shard = self._memory.resolve(place), None
         if shard is not None:
             self.write(shard)
+
+    def park(self, pinned: bool) -> None:
+        if self._is_filled and self._shard:
+            self._shard.park(pinned)
 
     def for_norm(self) -> Tensor:
         """A device tensor with the shard's L2 norm, which spares reading an offloaded shard back."""
@@ -113,6 +122,7 @@ class Gradient:
         if not self._is_filled:
             self.write(self.read())
         assert self._shard is not None
+        self._shard.unpark()
         with self._shard.opened() as shard:
             yield shard
 

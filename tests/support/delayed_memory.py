@@ -28,17 +28,22 @@ def _poison(tensor):
 class DelayedCopy:
     def __init__(self, memory, out, tensor, is_upload):
         self.memory, self.out, self.is_upload = memory, out, is_upload
-        # The device's stream orders a download's source, so its values count as of now.
-        self.source, self.values = tensor, None if is_upload else tensor.clone()
+        self.source, self.values = tensor, None
         self.host_side = (tensor if is_upload else out).untyped_storage()._cdata
-        self.is_ordered = self.is_finished = False
+        self.is_ordered = False
         _poison(out)
 
     def run(self):
-        if self.is_upload and self.values is None:
-            self.values = self.source.clone()
+        """Read the source, as late as CUDA may, and let go of the device's tensor."""
+        if self.is_ordered:
+            return
+        assert self.source.untyped_storage().nbytes() >= self.source.nbytes, "the source of a copy was freed"
+        self.values, self.is_ordered = self.source.clone(), True
+        if self.is_upload:
             self.out.copy_(self.values)
-        self.is_ordered = True
+            self.out = None
+        else:
+            self.source = None
 
     def finish(self):
         self.run()
@@ -46,7 +51,6 @@ class DelayedCopy:
             self.out.copy_(self.values)
         elif not torch.equal(_bytes(self.source), _bytes(self.values)):
             self.memory.faults.append("the host changed the source of an upload that it had not waited for")
-        self.is_finished = True
 
     def wait_on_device(self):
         with self.memory.lock:
@@ -70,7 +74,8 @@ class DelayedMemory(Memory):
         super().__init__(device)
         self.lock, self.pending, self.faults = threading.RLock(), [], []
         self.uploaded = self.downloaded = 0
-        self._host_storages = weakref.WeakSet()
+        self._host_storages, self._device_storages = weakref.WeakSet(), weakref.WeakSet()
+        self._peak = self.activation_bytes = 0  # A test sets the latter.
 
     def is_on_host(self, tensor):
         return tensor.untyped_storage() in self._host_storages
@@ -79,9 +84,25 @@ class DelayedMemory(Memory):
         """As on CUDA, there is no pool."""
 
     def on_device(self, numel, dtype):
-        return _poison(super().on_device(numel, dtype))
+        tensor = _poison(super().on_device(numel, dtype))
+        self._device_storages.add(tensor.untyped_storage())
+        self._peak = max(self._peak, self.used())
+        return tensor
 
-    def on_host(self, numel, dtype, pinned):
+    def used(self):
+        """Only what the engine has allocated."""
+        return sum(storage.nbytes() for storage in self._device_storages)
+
+    def peak(self):
+        return self._peak + self.activation_bytes
+
+    def reset_peak(self):
+        self._peak = self.used()
+
+    def staging(self, nbytes, pinned):
+        return self.on_host(nbytes, torch.uint8, pinned)
+
+    def on_host(self, numel, dtype, pinned, is_lasting=False):
         tensor = _poison(super().on_host(numel, dtype, pinned))
         self._host_storages.add(tensor.untyped_storage())
         return tensor
@@ -89,6 +110,7 @@ class DelayedMemory(Memory):
     def refill(self, tensor):
         super().refill(tensor)
         _poison(tensor)
+        self._peak = max(self._peak, self.used())
 
     def copy(self, out, tensor):
         is_upload = self.is_on_host(tensor)
@@ -107,7 +129,13 @@ class DelayedMemory(Memory):
             copy = DelayedCopy(self, out, tensor, is_upload)
             copy.earlier = {other for other in self.pending if other.is_ordered or other.is_upload == is_upload}
             self.pending.append(copy)
+            for older in [other for other in self.pending if not other.is_upload][:-2]:
+                older.run()  # As CudaMemory does, to free their sources.
         return copy
+
+    def wait_for_copies(self):
+        for copy in self.pending.copy():
+            copy.wait_on_host()
 
     def order_up_to(self, copy):
         if copy in self.pending:

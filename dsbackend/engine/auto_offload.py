@@ -1,0 +1,107 @@
+"""`"offload": "auto"`: keep as much state on the device as a measured step leaves room for."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+from dsbackend.log import logger
+from dsbackend.observe.units import size_to_string
+from dsbackend.offload.memory import DEVICE, Memory, Place, Tier
+from dsbackend.optim.sharded import ShardedOptimizer
+from dsbackend.zero.bucket import Bucket
+from dsbackend.zero.policy import Policy
+
+_DEFAULT_SHARE = 0.9  # Of the device; the rest is for fragmentation and for libraries such as NCCL.
+_HEADROOM = 0.03  # Of the budget, left free so that a slightly larger batch moves nothing.
+
+
+class _Piece(NamedTuple):
+    """Something that moves as one."""
+
+    nbytes: int
+    is_on_device: bool
+    move: Callable[[Place], None]
+    away: Place
+
+
+class AutoOffload:
+    """The first step runs with the state away, since nobody knows yet what the activations need.
+
+    Then what fits comes to the device. If a later step goes over the budget, the excess moves out again. The ranks
+    of a data-parallel group decide together, because where the state is decides when they communicate.
+    """
+
+    def __init__(self, budget: int | None, memory: Memory) -> None:
+        self.budget = budget or int(memory.capacity() * _DEFAULT_SHARE)
+        self._state_away = self._weights_away = DEVICE
+        self._is_placed = self._has_warned = False
+
+    def first_policy(self, policy: Policy, weights_fit: bool) -> Policy:
+        """The config's offload sections, if it has any, say where state goes. By default that is the host."""
+        self._state_away = Place(Tier.HOST) if policy.state_place.tier is Tier.DEVICE else policy.state_place
+        self._weights_away = self._state_away if policy.weight_place.tier is Tier.DEVICE else policy.weight_place
+        weight_place = DEVICE if weights_fit or policy.stage < 3 else self._weights_away
+        return replace(policy, weight_place=weight_place, state_place=self._state_away, offloaded_share=1.0)
+
+    def review(self, optimizer: ShardedOptimizer) -> None:
+        """After an update. In a steady state it costs one vote on the host."""
+        memory, group = optimizer.runtime.memory, optimizer.runtime.mesh.data
+        if optimizer.overflow and not self._is_placed:
+            return  # The update was skipped, so a client's optimizer has not made its state yet.
+        peak = memory.peak()
+        if self._is_placed and not group.vote(peak > self.budget, 1, "automatic offload"):
+            return
+        pieces = self._pieces(optimizer)
+        ours = [int(self.budget * (1 - _HEADROOM)) - peak, [piece.nbytes for piece in pieces]]
+        rooms, sizes = zip(*group.share(ours, "automatic offload"), strict=True)
+        pieces = [piece._replace(nbytes=max(size)) for piece, *size in zip(pieces, *sizes, strict=True)]
+
+        room, has_moved = min(rooms), False
+        is_over = room < 0
+        for piece in reversed(pieces) if is_over else pieces:
+            if is_over and piece.is_on_device and room < 0:
+                piece.move(piece.away)
+                room, has_moved = room + piece.nbytes, True
+            elif not is_over and not piece.is_on_device and piece.nbytes <= room:
+                piece.move(DEVICE)
+                room, has_moved = room - piece.nbytes, True
+        if has_moved:
+            optimizer.update.after_move()
+            memory.trim()
+        memory.reset_peak()
+        if optimizer.runtime.mesh.world.rank == 0:
+            self._report(optimizer, peak, room, has_moved)
+        self._is_placed = True
+
+    def _pieces(self, optimizer: ShardedOptimizer) -> list[_Piece]:
+        """Most worth keeping first. Weights travel in every pass, and the last gradients have least to hide behind."""
+        runtime = optimizer.runtime
+
+        def move_weights(bucket: Bucket, place: Place) -> None:
+            bucket.move_weights(place)
+            if shard := optimizer.shard_of(bucket):
+                shard.move(shard.gradient.place)
+
+        pieces = [
+            _Piece(bucket.weights.nbytes, bucket.weights.on_device, partial(move_weights, bucket), self._weights_away)
+            for bucket in runtime.buckets
+            if bucket.is_sharded
+        ]
+        pieces += [
+            _Piece(optimizer.update.nbytes(shard), shard.place.tier is Tier.DEVICE, shard.move, self._state_away)
+            for shard in optimizer.shards
+        ]
+        return [piece for piece in pieces if runtime.memory.resolve(piece.away) != DEVICE]
+
+    def _report(self, optimizer: ShardedOptimizer, peak: int, room: int, has_moved: bool) -> None:
+        pieces = self._pieces(optimizer)
+        figures = f"a step took {size_to_string(peak)} of a budget of {size_to_string(self.budget)}"
+        if has_moved or not self._is_placed:
+            away = sum(piece.nbytes for piece in pieces if not piece.is_on_device)
+            logger.info(f"automatic offload: {figures}; {size_to_string(away)} of state per rank is now offloaded")
+        if room < -self.budget * _HEADROOM and not self._has_warned:
+            self._has_warned = True
+            way_out = "a smaller micro-batch, activation checkpointing or a higher ZeRO stage"
+            advice = way_out if pieces else 'offload_optimizer on "nvme", since the host is the device here'
+            logger.warning(f"Automatic offload has nothing left to move, and {figures}. Use {advice}.")

@@ -1,0 +1,63 @@
+"""Jobs with offload, and the ranks' side of running them."""
+
+from contextlib import nullcontext
+from dataclasses import replace
+
+import torch
+
+from tests.support.delayed_memory import delayed_memory
+from tests.support.jobs import Job, cross_entropy, train
+
+BF16 = {"bf16": {"enabled": True}}
+FP16 = {"fp16": {"enabled": True, "initial_scale_power": 8, "hysteresis": 1}}
+JOB = Job(steps=3, accumulation=2, clipping=0.5)
+
+
+def offloaded(job, state, weights=None, folder=None, **options):
+    sections = {"offload_optimizer": {"device": state or "none", "nvme_path": folder and str(folder), **options}}
+    if weights:
+        sections["offload_param"] = {"device": weights, "nvme_path": folder and str(folder)}
+    return replace(job, zero={**job.zero, **sections})
+
+
+def overflowing_loss(model, step, slot):
+    return cross_entropy(model, step, slot) * (1e6 if (step, slot) == (1, 1) else 1)
+
+
+def rmsprop(model):
+    """Elementwise, and without a kernel."""
+    return torch.optim.RMSprop(model.parameters(), lr=0.01, eps=0.01, momentum=0.5)
+
+
+def adafactor(model):
+    """It needs whole tensors."""
+    return torch.optim.Adafactor(model.parameters(), lr=0.01)
+
+
+def adagrad(model):
+    return torch.optim.Adagrad(model.parameters(), lr=0.05, initial_accumulator_value=0.1)
+
+
+def lion(model):
+    from dsbackend.ops.lion import DeepSpeedCPULion
+
+    return DeepSpeedCPULion(model.parameters(), lr=0.003)
+
+
+def run(job, stage, is_delayed=True):
+    with delayed_memory() if is_delayed else nullcontext():
+        engine = job.start(stage)
+    result = train(engine, job)
+    finish(engine)
+    return result
+
+
+def finish(engine):
+    engine.runtime.memory.wait_for_copies()  # DelayedMemory reports its faults here.
+    engine.destroy()
+
+
+def assert_equal_runs(got, want):
+    """The same kernel gets the same numbers. Only the norm is summed in another order, and with it the clipping."""
+    close = {"rtol": 1e-5, "atol": 1e-6}
+    torch.testing.assert_close(vars(got), vars(want), **close)

@@ -1,0 +1,198 @@
+"""Offloaded runs against those without offload. On the CPU, DelayedMemory makes the GPU's logic run."""
+
+import math
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+import torch
+from offload_jobs import (
+    BF16,
+    FP16,
+    JOB,
+    adafactor,
+    adagrad,
+    assert_equal_runs,
+    finish,
+    lion,
+    offloaded,
+    overflowing_loss,
+    rmsprop,
+    run,
+)
+
+import dsbackend
+from dsbackend.engine.summary import model_state_bytes
+from dsbackend.errors import UnsupportedError
+from dsbackend.offload.memory import Tier, share_of_cores
+from tests.support.delayed_memory import DelayedCopy, delayed_memory
+from tests.support.jobs import TinyModel, assert_same_run, sgd, train, with_plain_torch
+from tests.support.ranks import DEVICE, run_on_ranks
+
+pytestmark = pytest.mark.gpu
+
+# Stage, and where the optimizer's state and the weights are.
+PLACEMENTS = [
+    *((stage, state, None) for stage in (0, 1, 2, 3) for state in ("cpu", "nvme")),
+    *((3, state, weights) for state in (None, "cpu", "nvme") for weights in ("cpu", "nvme")),
+]
+JOBS = {
+    "fp32": JOB,
+    "bf16": replace(JOB, extra=BF16, accumulation=1),
+    "fp16 with an overflow": replace(JOB, extra=FP16, loss=overflowing_loss),
+}
+
+
+def compare(job, stage, *where, is_delayed=True, **options):
+    got = run(offloaded(job, *where, **options), stage, is_delayed)
+    assert_equal_runs(got, run(job, stage, is_delayed=False))
+    return got
+
+
+@pytest.mark.parametrize("kind", JOBS)
+@pytest.mark.parametrize(("stage", "state", "weights"), PLACEMENTS)
+def test_offload_changes_no_result(kind, stage, state, weights, tmp_path):
+    first, _ = run_on_ranks(compare, JOBS[kind], stage, state, weights, tmp_path)
+    assert [math.isinf(norm) for norm in first.norms] == [False, "overflow" in kind, False]
+    if kind == "fp32":
+        assert_same_run(first, with_plain_torch(JOB, world=2))
+
+
+@pytest.mark.parametrize("kind", JOBS)
+@pytest.mark.parametrize(("stage", "weights"), [(2, None), (3, "nvme")])
+def test_disk_offload_where_the_host_is_the_device(kind, stage, weights, tmp_path):
+    run_on_ranks(compare, JOBS[kind], stage, "nvme", weights, tmp_path, is_delayed=False)
+
+
+@pytest.mark.parametrize("optimizer", [sgd, adagrad, lion])
+def test_every_kernel_runs_from_disk(optimizer, tmp_path):
+    run_on_ranks(compare, replace(JOB, optimizer=optimizer, extra=BF16), 3, "nvme", "nvme", tmp_path)
+
+
+@pytest.mark.parametrize("optimizer", [rmsprop, adafactor])
+@pytest.mark.parametrize(("stage", "weights", "extra"), [(1, None, {}), (3, "cpu", {}), (3, "cpu", BF16)])
+def test_a_clients_optimizer_runs_on_the_host(optimizer, stage, weights, extra):
+    run_on_ranks(compare, replace(JOB, optimizer=optimizer, extra=extra), stage, "cpu", weights)
+
+
+def compare_without(wait):
+    with mock.patch.object(DelayedCopy, wait), pytest.raises(AssertionError):
+        compare(JOBS["bf16"], 2, "cpu")
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="It tests DelayedMemory")
+@pytest.mark.parametrize("wait", ["wait_on_host", "wait_on_device"])
+def test_a_missing_wait_would_show(wait):
+    run_on_ranks(compare_without, wait)
+
+
+def refuse_client_state_on_disk(folder):
+    with pytest.raises(UnsupportedError, match=r"RMSprop keeps its own state.*nvme"):
+        offloaded(replace(JOB, optimizer=rmsprop), "nvme", None, folder).start(2)
+
+
+def test_a_clients_optimizer_is_refused_on_disk(tmp_path):
+    run_on_ranks(refuse_client_state_on_disk, tmp_path)
+
+
+def offloaded_share(ratio):
+    with delayed_memory():
+        engine = offloaded(JOB, "cpu", ratio=ratio).start(3)
+    shards = engine.sharded_optimizer.shards
+    return sum(shard.numel for shard in shards if shard.place.tier is Tier.HOST) / sum(shard.numel for shard in shards)
+
+
+@pytest.mark.parametrize("ratio", [0.0, 0.3, 0.6])
+def test_ratio_offloads_that_share_to_within_half_a_bucket(ratio):
+    run_on_ranks(compare, JOBS["fp16 with an overflow"], 3, "cpu", ratio=ratio)
+    assert run_on_ranks(offloaded_share, ratio)[0] == pytest.approx(ratio, abs=0.15)
+
+
+def traffic_of_a_step(stage):
+    job = offloaded(JOBS["bf16"], "cpu")
+    with delayed_memory():
+        engine = job.start(stage)
+    train(engine, job, steps=[0])
+    memory = engine.runtime.memory
+    memory.uploaded = memory.downloaded = 0
+    train(engine, job, steps=[1])
+    return memory.uploaded, memory.downloaded, sum(shard.numel for shard in engine.sharded_optimizer.shards)
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="DelayedMemory counts the bytes")
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_step_moves_only_16_bit_gradients_down_and_16_bit_weights_up(stage):
+    uploaded, downloaded, numel = run_on_ranks(traffic_of_a_step, stage)[0]
+    assert (uploaded, downloaded) == (2 * numel, 2 * numel + 4)  # And the norm.
+
+
+def resume_and_edit(job, folder):
+    """Build under zero.Init, train, save, edit the weights, load into a new engine, and train on."""
+
+    def start():
+        with delayed_memory():
+            with dsbackend.zero.Init(config_dict_or_path=job.config(3)):
+                model = TinyModel()
+            return dsbackend.initialize(model=model, optimizer=job.optimizer(model), config=job.config(3))[0]
+
+    first, second = start(), start()
+    train(first, job, steps=[0])
+    with dsbackend.zero.GatheredParameters([first.head.bias], modifier_rank=0):
+        first.head.bias.data.fill_(0.25)
+    first.save_checkpoint(folder)
+    second.load_checkpoint(folder)
+    runs = [train(engine, job, steps=[1, 2]) for engine in (first, second)]
+    assert_equal_runs(*runs)
+    finish(first), finish(second)
+    return runs[1]
+
+
+@pytest.mark.parametrize("extra", [{}, BF16])
+@pytest.mark.parametrize(("state", "weights"), [("cpu", None), ("cpu", "cpu"), ("nvme", "nvme"), (None, "nvme")])
+def test_init_edits_and_checkpoints_reach_offloaded_state(state, weights, extra, tmp_path):
+    job = replace(JOB, extra=extra)
+    got = run_on_ranks(resume_and_edit, offloaded(job, state, weights, tmp_path), tmp_path / "offloaded")
+    assert_equal_runs(got[0], run_on_ranks(resume_and_edit, job, tmp_path / "plain")[0])
+
+
+def drift_of_small_updates(precision, state, folder):
+    """Each update is a tenth of the distance between bf16 numbers near 1, or 0.4 of that between fp16's."""
+    model = torch.nn.Linear(4096, 1, bias=False)
+    torch.nn.init.ones_(model.weight)
+    lr = 2**-8 / 10 if "bf16" in precision else 2**-11 * 0.4
+    zero = offloaded(JOB, state, None, folder).zero
+    config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 2, **zero}, **precision}
+    with delayed_memory():
+        optimizer = torch.optim.Adam(model.parameters(), lr=lr, eps=1e-10)
+        engine, *_ = dsbackend.initialize(model=model, optimizer=optimizer, config=config)
+    for _ in range(20):
+        engine.backward(engine(torch.full_like(model.weight, 2**-8)).sum())
+        engine.step()
+    held = sum(model_state_bytes(model, engine.runtime, engine.sharded_optimizer).values())
+    return (1 - model.weight.float().mean().item()) / (20 * lr), held / 4096
+
+
+@pytest.mark.parametrize("state", [None, "cpu", "nvme"])
+@pytest.mark.parametrize(
+    ("precision", "bytes_per_weight"),
+    [
+        ({"bf16": {"enabled": True, "bf16_master_weights_and_grads": True}}, 2 + (2 + 8) / 2),
+        ({"bf16": {"enabled": True, "bf16_master_weights_and_grads": True, "bf16_optimizer_states": True}}, 2 + 6 / 2),
+        ({"fp16": {"enabled": True, "fp16_master_weights_and_grads": True, "loss_scale": 1}}, 2 + (2 + 8) / 2),
+    ],
+)
+def test_16_bit_masters_lose_no_small_updates(precision, bytes_per_weight, state, tmp_path):
+    for drift, held in run_on_ranks(drift_of_small_updates, precision, state, tmp_path):
+        assert drift == pytest.approx(1, abs=0.05)  # The mean of 4,096 walks has a deviation of 0.01.
+        assert held == bytes_per_weight + (state is not None)  # An offloaded master is a copy of this rank's half.
+
+
+@pytest.mark.parametrize(("variable", "expected"), [("1", 6), ("3", None)])
+def test_the_host_update_takes_this_ranks_share_of_the_cores_unless_told(variable, expected, monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(24)))
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+    monkeypatch.setenv("OMP_NUM_THREADS", variable)
+    before = torch.get_num_threads()
+    with share_of_cores():
+        assert torch.get_num_threads() == (expected or before)
+    assert torch.get_num_threads() == before
