@@ -3,9 +3,9 @@
 import weakref
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, Protocol
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 from torch.autograd import Variable
@@ -40,6 +40,13 @@ class Window(Protocol):
         """Whether the gradients so far belong to micro-batches that have been counted towards an update."""
 
 
+class Focus(NamedTuple):
+    """The part of a model that passes go through, where that is not all of it: one of a pipeline stage's chunks."""
+
+    name: str
+    gradients: Collection[Gradient]
+
+
 class Runtime(ABC):
     """Its state is never thread-local, because CUDA runs backward on another thread."""
 
@@ -53,7 +60,8 @@ class Runtime(ABC):
         self.closed_because: str | None = None
         self.on_close: list[Callable[[], Any]] = []  # Weak references to methods.
         self.reinstall_hooks: Callable[[], None] = lambda: None
-        self._is_direct = False
+        self.focus: Focus | None = None  # The same on every rank. It only spares work, and changes no result.
+        self._is_direct = self._is_partial = False
         self._has_gradients = False  # Whether this backward has given any, as `torch.autograd.grad` does not.
         self._reductions: deque[Callable[[], None]] = deque()
         self._handles: list[Any] = []
@@ -62,10 +70,13 @@ class Runtime(ABC):
             bucket.runtime = weakref.ref(self)
 
     @contextmanager
-    def backward(self) -> Iterator[None]:
-        """Wrap one backward pass, which may be several calls to autograd."""
+    def backward(self, is_partial: bool = False) -> Iterator[None]:
+        """Wrap one backward pass, which may be several calls to autograd.
+
+        A partial one reduces nothing, because `complete_backward` will add the rest of its gradients.
+        """
         self.check_open()
-        self._begin(is_direct=False)
+        self._begin(is_direct=False, is_partial=is_partial)
         try:
             yield
         except BaseException:
@@ -76,6 +87,21 @@ class Runtime(ABC):
     def run_backward(self, loss: Tensor, **options: Any) -> None:
         with self.backward():
             loss.backward(**options)
+
+    def complete_backward(self, adders: Mapping[Tensor, Callable[[], None]]) -> None:
+        """Call what adds to each parameter's `grad`, and reduce bucket by bucket. The weights are not gathered."""
+        is_reducing = self._wants_reduction()
+        for gradient in reversed(self.gradients):
+            if params := [param for param in gradient.bucket.params if param in adders]:
+                with self._with_shapes(gradient.bucket):
+                    for param in reversed(params):
+                        adders[param]()
+            if not is_reducing:
+                gradient.accumulate_locally()
+            elif self._is_due(gradient):
+                self._start_reduction(gradient)
+        self._finish_reductions()
+        self.has_unreduced = not is_reducing
 
     def notice_backward(self) -> None:
         """Hooks call this from within autograd, to make a pass of the program's own `loss.backward()`."""
@@ -119,7 +145,8 @@ class Runtime(ABC):
         self.buckets, self.gradients = [], []
         self.memory.trim()
 
-    def _begin(self, is_direct: bool) -> None:
+    def _begin(self, is_direct: bool, is_partial: bool = False) -> None:
+        self._is_partial = is_partial
         self.in_backward, self._is_direct, self._has_gradients = True, is_direct, False
         self._begin_backward()
 
@@ -136,6 +163,17 @@ class Runtime(ABC):
 
     @abstractmethod
     def _end_backward(self) -> None: ...
+
+    def _wants_reduction(self) -> bool:
+        return True
+
+    def _is_due(self, gradient: Gradient) -> bool:
+        """Whether a backward that reduces must reduce this bucket."""
+        return self.focus is None or gradient in self.focus.gradients or self.window.is_last_backward
+
+    def _with_shapes(self, bucket: Bucket) -> AbstractContextManager[None]:
+        """Within it the parameters have their full shapes, which torch demands of a tensor that is given a `grad`."""
+        return nullcontext()
 
     def _start_reduction(self, gradient: Gradient) -> None:
         self._finish_reductions(keep=_MAX_REDUCTIONS_IN_FLIGHT - 1)

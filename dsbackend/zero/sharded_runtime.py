@@ -2,6 +2,7 @@
 
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -103,7 +104,7 @@ class ShardedRuntime(Runtime):
 
     def leave_backward_of(self, unit: Unit) -> None:
         self._residency.release(unit, BACKWARD)
-        if self._replay and any(gradient.has_unreduced for gradient in unit.gradients):
+        if self._replay and not self._is_partial and any(gradient.has_unreduced for gradient in unit.gradients):
             self._replay.play_to(Entry(True, unit.index))
         for param in unit.untrained:
             param.grad = None
@@ -176,7 +177,9 @@ class ShardedRuntime(Runtime):
     def _begin_pass(self, name: str, is_caching: bool) -> None:
         self.check_open()
         self._finish_pass()
-        tape = self._tapes[name, "" if name == "backward" else self._last_pass]
+        after = "" if name.endswith("backward") else self._last_pass
+        name += f" in {self.focus.name}" if self.focus else ""
+        tape = self._tapes[name, after]
         self._replay = Replay(tape, name, self, self.mesh.data, self._numels, self._prefetch_numel)
         self._residency.is_caching, self._last_pass = is_caching, name if is_caching else ""
 
@@ -187,13 +190,14 @@ class ShardedRuntime(Runtime):
             self._finish_reductions()
 
     def _unreduced(self) -> Iterator[Entry]:
-        if self._has_gradients:
+        if self._has_gradients and not self._is_partial:
             for unit in self.units:
                 if any(gradient.has_unreduced for gradient in unit.gradients):
                     yield Entry(True, unit.index)
 
     def _begin_backward(self) -> None:
-        self._begin_pass("backward", is_caching=not self.window.is_last_backward)
+        name = "a partial backward" if self._is_partial else "backward"
+        self._begin_pass(name, is_caching=not self.window.is_last_backward)
         self._builds_graph = self._has_seen_graph = False
         for unit in self._borrowed:
             self.acquire(unit, HELD)
@@ -223,6 +227,19 @@ class ShardedRuntime(Runtime):
         # Autograd gives a gradient the shape that its parameter has at that moment.
         param.data = param.new_full((), torch.nan).expand(shape)
         self._reshaped.append(bucket)
+
+    @contextmanager
+    def _with_shapes(self, bucket: Bucket) -> Iterator[None]:
+        if bucket.is_exposed or not bucket.is_sharded:
+            yield
+            return
+        for position, (param, shape) in enumerate(zip(bucket.params, bucket.layout.shapes, strict=True)):
+            if position not in bucket.pins:
+                param.data = param.new_full((), torch.nan).expand(shape)
+        try:
+            yield
+        finally:
+            bucket.hide()
 
     def _release_everything(self) -> None:
         self._residency.release_all(FORWARD | BACKWARD | HELD)

@@ -37,6 +37,7 @@ class WholeRuntime(Runtime):
         self._order = list(reversed(range(len(gradients))))
         self._has_learned_order = False
         self._is_reducing = False
+        self._due: list[int] = []  # The part of the order that this backward reduces.
         self._missing: list[int] = []  # By bucket, the gradients that this backward has yet to give.
         self._completed: list[int] = []
         self._waiting: set[int] = set()
@@ -52,8 +53,12 @@ class WholeRuntime(Runtime):
         for gradient in self.gradients:
             gradient.take_back()
 
+    def _wants_reduction(self) -> bool:
+        return self._stage == 2 or self.window.is_last_backward
+
     def _begin_backward(self) -> None:
-        self._is_reducing = self._stage == 2 or self.window.is_last_backward
+        self._is_reducing = self._wants_reduction()
+        self._due = [index for index in self._order if self._is_due(self.gradients[index])]
         self._missing, self._completed, self._waiting, self._sent = self._sizes.copy(), [], set(), set()
 
     def _on_gradient(self, index: int, _param: Tensor) -> None:
@@ -61,16 +66,16 @@ class WholeRuntime(Runtime):
             self.notice_backward()
         self._missing[index] -= 1
         self._has_gradients = True
-        if self._missing[index]:
+        if self._missing[index] or self._is_partial:
             return
         if not self._is_reducing:
             self.gradients[index].accumulate_locally()
             return
         self._completed.append(index)
-        if index not in self._sent:
+        if index not in self._sent and self._is_due(self.gradients[index]):
             self._waiting.add(index)
         while self._waiting:
-            first = self._order[len(self._sent)]
+            first = self._due[len(self._sent)]
             if first not in self._waiting and len(self._waiting) < _MAX_WAITING:
                 break
             self._waiting.discard(first)
@@ -78,14 +83,16 @@ class WholeRuntime(Runtime):
             self._start_reduction(self.gradients[first])
 
     def _end_backward(self) -> None:
+        if self._is_partial:
+            return
         if not self._is_reducing:
             for gradient in self.gradients:
                 gradient.accumulate_locally()
             self.has_unreduced = True
             return
-        for index in self._order[len(self._sent) :]:
+        for index in self._due[len(self._sent) :]:
             self._start_reduction(self.gradients[index])
-        ours = sum(1 << index for index in self._sent if self.gradients[index].has_unreduced)
+        ours = sum(1 << index for index, gradient in enumerate(self.gradients) if gradient.has_unreduced)
         late = self.mesh.data.vote(ours, len(self.gradients), "backward")
         self._reduce([index for index in self._order if late >> index & 1])
         if not self._has_learned_order:
