@@ -2,20 +2,24 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 
 import torch.distributed as dist
 
 from dsbackend.errors import CommunicationError
 
 _ROLL_CALL_SECONDS = 2.0
+_LINGER_SECONDS = 10.0
 _MAX_RANKS_NAMED = 8
+_CAUSE_KEY, _INFORMED_KEY = "dsbackend/cause", "dsbackend/informed"
 
 
 def explain(operation: str, cause: Exception) -> CommunicationError:
     """Ranks whose operation fails report to the job's store. Those that never do are dead, stuck or elsewhere."""
     rank, size = dist.get_rank(), dist.get_world_size()
+    if announced := announced_cause():
+        return CommunicationError(f"{announced} So rank {rank} could not finish {operation}.")
     reports = _roll_call(rank, size, operation)
     lines = [f"Rank {rank} could not finish {operation}."]
     if silent := [other for other in range(size) if other not in reports]:
@@ -28,6 +32,39 @@ def explain(operation: str, cause: Exception) -> CommunicationError:
     if elsewhere:
         lines.append("The ranks have diverged: every rank must make the same calls to the model and the engine.")
     return CommunicationError(f"{' '.join(lines)} The transport said: {cause}")
+
+
+@contextmanager
+def explained(operation: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise explain(operation, error) from error
+
+
+def announce(cause: str) -> None:
+    """Tell the other ranks why this one gives up, before it hangs up on them. The first cause stands."""
+    with suppress(RuntimeError):
+        dist.distributed_c10d._get_default_store().compare_set(_CAUSE_KEY, "", cause)
+
+
+def announced_cause() -> str | None:
+    with suppress(RuntimeError):
+        store = dist.distributed_c10d._get_default_store()
+        if store.check([_CAUSE_KEY]):
+            return store.get(_CAUSE_KEY).decode()
+    return None
+
+
+def linger() -> None:
+    """Wait a little for all ranks to have read the cause, because the store may go down with this one."""
+    deadline = time.monotonic() + _LINGER_SECONDS
+    with suppress(RuntimeError):
+        store = dist.distributed_c10d._get_default_store()
+        count = store.add(_INFORMED_KEY, 1)
+        while count < dist.get_world_size() and time.monotonic() < deadline:
+            time.sleep(0.05)
+            count = store.add(_INFORMED_KEY, 0)
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

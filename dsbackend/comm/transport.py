@@ -7,6 +7,7 @@ outputs, changes the inputs, or frees either. All ranks start their operations i
 import json
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from datetime import timedelta
 from functools import cache
 from typing import Any
@@ -16,12 +17,15 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dsbackend.comm import wires
-from dsbackend.comm.failure import explain
+from dsbackend.comm.failure import explain, explained
 
 # Each is called after every transfer with (operation, bytes, ranks in the group, seconds from start to end).
 listeners: list[Callable[[str, int, int, float], None]] = []
 
 _VOTE_TAG = 1 << 24
+_NOTE_TAG = 1 << 23
+_NOTE_BYTES = 2048  # A longer note sends its rest in a second message.
+_UNUSED_TAG = _NOTE_TAG - 1
 
 
 class Transfer:
@@ -131,6 +135,41 @@ class Group:
             known |= json.loads(theirs)
         return [known.get(str(rank)) for rank in range(self.size)]
 
+    def send_note(self, text: bytes, peer: int, label: str, channel: int = 0) -> wires.Wait:
+        """Start sending a few bytes on the host. Those of one channel arrive in order."""
+        data = bytearray(len(text).to_bytes(8, "little") + text.ljust(_NOTE_BYTES - 8))
+        parts = filter(None, (data[:_NOTE_BYTES], data[_NOTE_BYTES:]))
+        tag = _NOTE_TAG + 2 * channel
+        waits = [self._post(self.host.send, part, peer, tag + number, label) for number, part in enumerate(parts)]
+        return lambda: [wait() for wait in waits]
+
+    def expect_note(self, peer: int, label: str, channel: int = 0) -> Callable[[], bytes]:
+        """Post the receive of a note. Call the functions that are returned in order: each waits for its text."""
+        data, tag = bytearray(_NOTE_BYTES), _NOTE_TAG + 2 * channel
+        wait = self._post(self.host.recv, data, peer, tag, label)
+
+        def read() -> bytes:
+            wait()
+            length = int.from_bytes(data[:8], "little")
+            if rest := bytearray(max(8 + length - _NOTE_BYTES, 0)):
+                self._post(self.host.recv, rest, peer, tag + 1, label)()
+            return bytes(data[8 : 8 + length] + rest)
+
+        return read
+
+    def hang_up(self) -> None:
+        """Close this group's gloo connections for good, so that ranks that wait for this one fail at once."""
+        wires.close_mailboxes()
+        if self.size > 1 and _is_on_host(self.process_group):
+            _close_connections(self.process_group)
+        if self.host.size() > 1:
+            _close_connections(self.host)
+
+    def _post(self, operation: Callable[..., Any], data: bytearray, peer: int, tag: int, label: str) -> wires.Wait:
+        with explained(label):
+            work = operation([torch.frombuffer(data, dtype=torch.uint8)], self.global_ranks[peer], tag)
+        return explained(label)(lambda: work.wait())
+
     def _pass_on(self, ours: bytearray, theirs: bytearray, distance: int, label: str, tag: int = 0) -> None:
         """Send to the rank `distance` ahead, and receive from the one as far behind."""
         ahead, behind = (self.global_ranks[(self.rank + step) % self.size] for step in (distance, -distance))
@@ -147,13 +186,20 @@ class Group:
 
 def job_timeout() -> timedelta:
     """The timeout of torch's default group. Every group that the library makes has the same."""
-    world = dist.distributed_c10d._get_default_group()
-    options = getattr(world._get_backend(world._device_types[0]), "options", None)
-    return options._timeout if options else dist.default_pg_timeout
+    return wires.timeout_of(dist.distributed_c10d._get_default_group())
 
 
 @cache
 def _host_group(world: dist.ProcessGroup) -> dist.ProcessGroup:
-    if "cpu" in {device.type for device in world._device_types}:
-        return world
-    return dist.new_group(backend="gloo", timeout=job_timeout())
+    return world if _is_on_host(world) else dist.new_group(backend="gloo", timeout=job_timeout())
+
+
+def _is_on_host(group: dist.ProcessGroup) -> bool:
+    return "cpu" in {device.type for device in group._device_types}
+
+
+def _close_connections(group: dist.ProcessGroup) -> None:
+    """Gloo has no call for this, but closes all of a group's connections when a wait times out."""
+    for peer in set(range(group.size())) - {group.rank()}:  # Some may have gone, and their receives fail sooner.
+        with suppress(RuntimeError):
+            group.recv([torch.zeros(1)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
