@@ -1,0 +1,5 @@
+"""`deepspeed.runtime.pipe`."""
+
+from dsbackend.pipe import LayerSpec, PipelineModule, ProcessTopology, TiedLayerSpec
+
+__all__ = ["LayerSpec", "PipelineModule", "ProcessTopology", "TiedLayerSpec"]

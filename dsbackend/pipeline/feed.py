@@ -1,0 +1,70 @@
+"""A batch's micro-batches, from the program's iterator to the first and last chunk."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from dsbackend.errors import UsageError
+
+
+class DataExhausted(UsageError, StopIteration):
+    """The iterator ran out. Every rank raises it, nothing has been updated, and the engine can go on.
+
+    It is a StopIteration because programs written for DeepSpeed catch that at the end of an epoch.
+    """
+
+
+class Feed:
+    """Micro-batches are read one at a time, as they are needed.
+
+    If the iterator ends half way, the last micro-batch stands in for the missing ones. All stages can then finish
+    their programs, and give the batch up together.
+    """
+
+    def __init__(
+        self, iterator: Iterator[Any] | None, batch_fn: Callable[[Any], Any] | None, device: torch.device
+    ) -> None:
+        self._iterator, self._batch_fn, self._device = iterator, batch_fn, device
+        self._latest: Any = None
+        self._num_read = self._num_taken = 0
+        self.has_run_out = False
+
+    @property
+    def num_read(self) -> int:
+        return self._num_read
+
+    def read(self) -> None:
+        """Read the next micro-batch, if that has not been done."""
+        if self.has_run_out or self._num_read > self._num_taken:
+            return
+        try:
+            item = None if self._iterator is None else next(self._iterator)
+            item = self._batch_fn(item) if self._batch_fn else item
+        except StopIteration:
+            self.has_run_out = True
+            return
+        if isinstance(item, Tensor | str) or not hasattr(item, "__getitem__") or isinstance(item, dict):
+            raise UsageError(
+                f"A pipeline's micro-batch must be a pair (inputs, labels), and is a {type(item).__name__}. Change the "
+                "data, or convert each item with engine.set_batch_fn."
+            )
+        self._latest, self._num_read = item, self._num_read + 1
+
+    def take(self, wants_inputs: bool, wants_labels: bool) -> tuple[Any, Any]:
+        """Copies on the device, because an iterator may reuse its tensors and a layer may change them."""
+        self.read()
+        self._num_taken += 1
+        if wants_labels and len(self._latest) < 2:
+            raise UsageError("A pipeline's micro-batch must be a pair (inputs, labels), and this one has no labels.")
+        inputs = self._on_device(self._latest[0]) if wants_inputs else None
+        return inputs, self._on_device(self._latest[1]) if wants_labels else None
+
+    def _on_device(self, value: Any) -> Any:
+        value = tuple(value) if isinstance(value, list) else value  # A DataLoader turns tuples into lists.
+        # Only a copy from pageable memory has read its source by the time that it returns.
+        return tree_map_only(
+            Tensor, lambda t: t.detach().to(self._device, non_blocking=not t.is_pinned(), copy=True), value
+        )

@@ -1,0 +1,114 @@
+"""Weights of which several stages hold a copy. The engine sums their gradients, and so keeps the copies equal."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import chain
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from dsbackend.comm.mesh import make_group
+from dsbackend.comm.transport import Group
+from dsbackend.errors import ConfigError
+from dsbackend.pipeline.specs import Layer, TiedLayerSpec
+from dsbackend.pipeline.topology import PipelineParallelGrid
+from dsbackend.zero.policy import distribution_of
+
+
+class Tie(NamedTuple):
+    name: str  # In the whole model.
+    tensor: Tensor  # This rank's copy.
+    group: Group
+
+
+class Ties:
+    """Every rank makes it. Ties come from `TiedLayerSpec`s, and from tensors that built layers or the loss share."""
+
+    def __init__(
+        self,
+        layers: Sequence[Layer],
+        stages: Sequence[int],
+        tied_modules: Mapping[str, nn.Module],
+        loss_fn: Any,
+        grid: PipelineParallelGrid,
+    ) -> None:
+        """`stages` gives each layer's."""
+        self._grid = grid
+        self.ties: list[Tie] = []
+        self.groups: dict[str, Group] = {}  # By the key of a TiedLayerSpec.
+        self._own_names: dict[Tensor, str] = {}
+
+        indices_by_key = defaultdict(list)
+        for index, layer in enumerate(layers):
+            if isinstance(layer, TiedLayerSpec):
+                indices_by_key[layer.key].append(index)
+        for key, indices in indices_by_key.items():
+            if group := self._group_of({stages[index] for index in indices}):
+                own = next(index for index in indices if stages[index] == grid.stage_id)
+                self._tie_module(layers[own], tied_modules[key], group, own)
+
+        holders: dict[Tensor, tuple[str, set[int]]] = {}
+        users: list[tuple[Any, Any, Any]] = [(index, layer, [stages[index]]) for index, layer in enumerate(layers)]
+        for prefix, module, held_by in [*users, ("loss_fn", loss_fn, range(grid.pipe_parallel_size))]:
+            for name, tensor in named_tensors(module):
+                holders.setdefault(tensor, (f"{prefix}.{name}", set()))[1].update(held_by)
+        for tensor, (name, held_by) in holders.items():
+            if group := self._group_of(held_by):
+                self.ties.append(Tie(name, tensor, group))
+
+    @torch.no_grad()
+    def synchronize(self) -> None:
+        """Give every copy the values of the first stage's."""
+        for name, tensor, group in self.ties:
+            shapes = group.share([list(tensor.shape), str(tensor.dtype)], f"the tying of {name}")
+            if any(shape != shapes[0] for shape in shapes):
+                raise ConfigError(f"The tied weight {name} differs between its stages: {shapes}.")
+            values = tensor.detach().to(group.device).contiguous()
+            group.broadcast(values, f"the tied weight {name}").wait()
+            tensor.copy_(values)
+
+    def mark(self) -> None:
+        """Tell the engine and checkpoints, once the layers' places are final."""
+        for name, tensor, group in self.ties:
+            lies = distribution_of(tensor)
+            if not lies.tie:
+                changes = {"summed_over": (*lies.summed_over, group), "tie": name, "full_name": lies.full_name or name}
+                tensor.ds_distribution = replace(lies, **changes)  # type: ignore[attr-defined, arg-type]
+        for tensor, name in self._own_names.items():
+            tensor.ds_distribution = replace(distribution_of(tensor), full_name=name)  # type: ignore[attr-defined]
+
+    def _tie_module(self, spec: Any, module: nn.Module, group: Group, index: int) -> None:
+        self.groups[spec.key] = group
+        tensors = dict(named_tensors(module, remove_duplicate=False))
+        for attribute in spec.tied_weight_attr:
+            if attribute not in tensors:
+                raise ConfigError(
+                    f"The tied layer {spec.key!r} has no weight {attribute!r}. Set tied_weight_attr to some of: "
+                    f"{', '.join(tensors)}."
+                )
+            self.ties.append(Tie(f"tied_modules.{spec.key}.{attribute}", tensors[attribute], group))
+        if group.rank:
+            # The module's other tensors go their own way on each stage, so checkpoints need a name for each copy.
+            tied = {tensors[attribute] for attribute in spec.tied_weight_attr}
+            self._own_names |= {tensor: f"{index}.{name}" for name, tensor in tensors.items() if tensor not in tied}
+
+    def _group_of(self, stages: set[int]) -> Group | None:
+        """These stages of this rank's pipeline, if it is one of several."""
+        if len(stages) < 2:
+            return None
+        partition = []
+        for ranks in self._grid.pipe_groups:
+            partition.append([ranks[stage] for stage in sorted(stages)])
+            partition += [[rank] for stage, rank in enumerate(ranks) if stage not in stages]
+        group = make_group(partition, self._grid.pipeline.device)
+        return group if self._grid.stage_id in stages else None
+
+
+def named_tensors(module: Any, remove_duplicate: bool = True) -> Iterator[tuple[str, Tensor]]:
+    """The parameters and buffers of a module; none for anything else."""
+    if not isinstance(module, nn.Module):
+        return iter(())
+    options = {"remove_duplicate": remove_duplicate}
+    return chain(module.named_parameters(**options), module.named_buffers(**options))  # type: ignore[arg-type]
