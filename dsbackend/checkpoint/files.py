@@ -53,6 +53,9 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write_at(descriptor: int, data: memoryview, offset: int) -> None:
-    while data:
-        count = os.pwrite(descriptor, data, offset)
-        data, offset = data[count:], offset + count
+    done = 0
+    while done < len(data):
+        done += os.pwrite(descriptor, data[done:], offset + done)
+    if done >= 1 << 20 and hasattr(os, "posix_fadvise"):
+        # For pages that are not on the disk yet this only starts writing them, so the final fsync has little to do.
+        os.posix_fadvise(descriptor, offset, done, os.POSIX_FADV_DONTNEED)

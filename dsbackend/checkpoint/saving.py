@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -26,6 +26,7 @@ from dsbackend.errors import CheckpointError
 from dsbackend.layout import Box
 from dsbackend.log import logger
 
+T = TypeVar("T")
 Values = Iterable[tuple[Slot, np.ndarray]]
 
 
@@ -63,7 +64,7 @@ class Save:
             return [(tags[0], folder.new_save_id())] * len(tags)
 
         self.tag, self._id = self._peers.agree(lambda: tag, choose)
-        self.together(self._create_shard)
+        self._together(self._create_shard)
 
     def share_out(self, outline: list[TensorState], others: dict[str, bytes]) -> dict[str, Share]:
         """Decide which pieces this rank writes, and find the ranks that have the same bytes for each of `others`.
@@ -78,7 +79,7 @@ class Save:
                 held[key].append((Slot(state.info.name, role, view.box), dtypes.dtype_name(view.data.dtype, role)))
         contents = {key: repr(boxes).encode() for key, boxes in held.items()} | others
         digests = [digest(repr(key).encode() + content) for key, content in contents.items()]
-        self._keeper, rows = self.together(lambda: (self._find_keeper(), digests), _find_shares)
+        self._keeper, rows = self._together(lambda: (self._find_keeper(), digests), _find_shares)
         shares = {key: Share(*row) for key, row in zip(contents, rows, strict=True)}
 
         for key, boxes in held.items():
@@ -108,13 +109,21 @@ class Save:
 
         A rank reports only the tensors that it writes, unless it `lists_all` to give the manifest the model's order.
         """
-        plan = self.together(lambda: (self._keeper, self._write_shard(part, records, values, lists_all)), self._combine)
-        self.together(lambda: self._stage(plan) if plan else None)
+        plan = self._together(
+            lambda: (self._keeper, self._write_shard(part, records, values, lists_all)), self._combine
+        )
+        self._together(lambda: self._stage(plan) if plan else None)
         # From here on this save may be the one that counts, so a failure deletes nothing.
         self._peers.agree(lambda: folder.commit(self.folder, self._id) if plan else None)
         self._peers.agree(lambda: self._publish() if plan else None)
 
-    def together(self, work: Callable[[], Any], decide: Decide | None = None) -> Any:
+    def locally(self, work: Callable[[], T]) -> T:
+        """Do work whose result stays on this rank, but whose failure stops all."""
+        results = []
+        self._together(lambda: results.append(work()))
+        return results[0]
+
+    def _together(self, work: Callable[[], Any], decide: Decide | None = None) -> Any:
         """A step before the commit. If it fails on any rank, the save's files are deleted."""
         try:
             return self._peers.agree(work, decide)

@@ -1,6 +1,7 @@
 """Between torch's tensors and the NumPy arrays that files are read into and written from."""
 
 import copy
+import mmap
 from math import prod
 from types import SimpleNamespace
 from typing import Any
@@ -53,12 +54,16 @@ class Snapshot:
     def __init__(self) -> None:
         self._bytes = torch.empty(0, dtype=torch.uint8, device="cpu")
 
+    def reserve(self, nbytes: int) -> None:
+        if nbytes > len(self._bytes):
+            with torch.inference_mode(False):
+                self._bytes = torch.from_numpy(np.empty(nbytes, np.uint8))  # NumPy asks for huge pages.
+            self._bytes[:: mmap.PAGESIZE] = 0
+
     def carve(self, wanted: list[tuple[Shape, str]]) -> list[torch.Tensor]:
         """A tensor of each shape and dtype."""
         sizes = [-(-prod(shape) * dtypes.itemsize(dtype) // 64) * 64 for shape, dtype in wanted]
-        if sum(sizes) > len(self._bytes):
-            with torch.inference_mode(False):
-                self._bytes = torch.from_numpy(np.empty(sum(sizes), np.uint8))  # NumPy asks for huge pages.
+        self.reserve(sum(sizes))
         rooms = zip(self._bytes[: sum(sizes)].split(sizes), wanted, strict=True)
         return [room.view(getattr(torch, dtype))[: prod(shape)].view(shape) for room, (shape, dtype) in rooms]
 

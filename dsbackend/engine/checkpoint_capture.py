@@ -16,10 +16,9 @@ from dsbackend.checkpoint.records import Packed
 from dsbackend.checkpoint.saving import Share
 from dsbackend.checkpoint.tensors import as_numpy
 from dsbackend.engine.checkpoint_random import random_state
-from dsbackend.engine.checkpoint_state import EngineState
+from dsbackend.engine.state import EngineState
 from dsbackend.errors import CheckpointError
 from dsbackend.log import logger
-from dsbackend.offload.memory import Tier
 
 
 def layout_of(engine: Any) -> dict[str, int]:
@@ -46,27 +45,12 @@ class Capture:
         self._packed: dict[str, Packed] = {}
         self._objects: dict[str, dict[str, Any]] = {}  # The optimizer's state that is neither tensor nor number.
 
-    @property
-    def fits_in_memory(self) -> bool:
-        """Whether a snapshot can be taken. State is offloaded to disk because it does not fit."""
-        optimizer, buckets = self._engine.sharded_optimizer, self._engine.runtime.buckets
-        places = [bucket.weights.place for bucket in buckets] + [
-            s.place for s in (optimizer.shards if optimizer else ())
-        ]
-        if is_on_disk := any(place.tier is Tier.DISK for place in places):
-            self._warn(
-                "State is offloaded to disk, so this checkpoint is streamed from there, not written in the background."
-            )
-        return not is_on_disk
-
     def describe(self, client_state: Mapping[str, Any] | None, directory: Path) -> None:
         engine = self._engine
         if not isinstance(client_state, Mapping | None):
             raise CheckpointError(f"client_state must be a dict, but it is a {type(client_state).__name__}.")
         if engine.runtime.window.is_open:
-            self._warn(
-                "This checkpoint is saved within a gradient accumulation window, and lacks the gradients so far."
-            )
+            self.warn("This checkpoint is saved within a gradient accumulation window, and lacks the gradients so far.")
         self.state = EngineState(engine.module, engine.mesh, engine.runtime, engine.sharded_optimizer)
         self.outline = [s for s in self.state.outline() if not (self._exclude_frozen and s.info.kind == FROZEN)]
         tensors = {state.info.name: self._describe_tensor(state) for state in self.outline}
@@ -97,7 +81,7 @@ class Capture:
             written[f"state-{self._rank}"] = records.pack(self._objects, "the optimizer's state")
         for _, pickled in written.values():
             if pickled and (unknown := pickles.unknown_classes(io.BytesIO(pickled))):
-                self._warn(f"This checkpoint holds pickled objects of {some(unknown)}. {pickles.HOW_TO_LOAD}")
+                self.warn(f"This checkpoint holds pickled objects of {some(unknown)}. {pickles.HOW_TO_LOAD}")
         return written
 
     def _describe_tensor(self, state: TensorState) -> Tensor:
@@ -142,7 +126,7 @@ class Capture:
             )
         return values.plain(job)
 
-    def _warn(self, message: str) -> None:
+    def warn(self, message: str) -> None:
         if self._rank == 0:
             logger.warning(message)
 

@@ -15,7 +15,7 @@ from dsbackend.checkpoint.matching import Match
 from dsbackend.checkpoint.sources import Hints
 from dsbackend.engine.checkpoint_capture import layout_of
 from dsbackend.engine.checkpoint_random import set_random_state
-from dsbackend.engine.checkpoint_state import EngineState
+from dsbackend.engine.state import EngineState
 from dsbackend.layout import Box
 from dsbackend.log import logger
 from dsbackend.version import DEEPSPEED_VERSION

@@ -3,6 +3,7 @@
 import os
 import weakref
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +11,17 @@ import safetensors.torch
 import torch
 
 from dsbackend.checkpoint import background, files, folder, loading
+from dsbackend.checkpoint.boxes import MAX_PIECE_BYTES
 from dsbackend.checkpoint.peers import Peers
-from dsbackend.checkpoint.saving import Save
+from dsbackend.checkpoint.records import Packed
+from dsbackend.checkpoint.saving import Save, Values
 from dsbackend.checkpoint.sources import PathLike
 from dsbackend.checkpoint.tensors import Snapshot
 from dsbackend.engine.checkpoint_capture import Capture
 from dsbackend.engine.checkpoint_restore import Restore, Wanted
 from dsbackend.errors import CheckpointError
 from dsbackend.log import logger
+from dsbackend.offload.memory import Tier
 
 
 class Checkpointer:
@@ -26,6 +30,8 @@ class Checkpointer:
     def __init__(self, engine: Any) -> None:
         self._engine = weakref.proxy(engine)
         self._snapshot = Snapshot()
+        if engine.settings.dsbackend.async_checkpoint and not _is_on_disk(engine):
+            self._snapshot.reserve(_share_of_state(engine))
 
     def save(
         self,
@@ -44,21 +50,21 @@ class Checkpointer:
         tag = f"global_step{engine.global_steps}" if tag is None else str(tag)
         save.begin(tag, engine.settings.checkpoint.tag_validation)
         shares = save.share_out(capture.outline, capture.shareable)
-        in_background = engine.settings.dsbackend.async_checkpoint and capture.fits_in_memory
-        records, values = {}, []
+        in_background = engine.settings.dsbackend.async_checkpoint
+        if in_background and _is_on_disk(engine):  # It is there because a snapshot of it would not fit.
+            capture.warn("State is offloaded to disk, so this checkpoint is streamed now and not in the background.")
+            in_background = False
 
-        def collect() -> None:
-            nonlocal values
-            records.update(capture.records(shares))
+        def collect() -> tuple[dict[str, Packed], Values]:
             buckets = capture.state.to_save()
-            values = save.snapshot(buckets, self._snapshot) if in_background else save.values(buckets)  # type: ignore[assignment]
+            values = save.snapshot(buckets, self._snapshot) if in_background else save.values(buckets)
+            return capture.records(shares), values
 
-        save.together(collect)
-        part, lists_all = capture.part, engine.mesh.data.rank == 0
+        write = partial(save.write, capture.part, *save.locally(collect), lists_all=engine.mesh.data.rank == 0)
         if in_background:
-            background.start(lambda: save.write(part, records, values, lists_all), str(save.folder))
+            background.start(write, str(save.folder))
         else:
-            save.write(part, records, values, lists_all)
+            write()
         return True
 
     def load(
@@ -129,6 +135,24 @@ class Checkpointer:
         return Peers(self._engine.mesh.world.host, operation)
 
 
+def _is_on_disk(engine: Any) -> bool:
+    shards = engine.sharded_optimizer.shards if engine.sharded_optimizer else []
+    places = [bucket.weights.place for bucket in engine.runtime.buckets] + [shard.place for shard in shards]
+    return any(place.tier is Tier.DISK for place in places)
+
+
+def _share_of_state(engine: Any) -> int:
+    """About how many bytes this rank writes. Replicas share whole pieces out, so one may get a little more."""
+    nbytes = 0
+    for bucket in engine.runtime.buckets:
+        replicas = bucket.sharding.replicas.size if bucket.sharding.replicas else 1
+        nbytes += bucket.weights.numel * bucket.dtype.itemsize // replicas
+        if shard := engine.sharded_optimizer and engine.sharded_optimizer.shard_of(bucket):
+            state = shard.nbytes - shard.numel * shard.gradient.shard_dtype.itemsize
+            nbytes += state if bucket.sharding.splits_state else state // replicas
+    return nbytes + min(nbytes, 2 * MAX_PIECE_BYTES)
+
+
 def _as_path(path: PathLike, name: str) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise CheckpointError(f"{name} must be the path of a directory, but it is {path!r}.")
@@ -139,9 +163,10 @@ def _as_path(path: PathLike, name: str) -> Path:
 
 def _write_state_dict(state_dict: dict[str, Any], path: Path) -> None:
     files.make_folder(path.parent)
-    with files.replacing(path) as temporary, temporary.open("wb") as stream:
+    with files.replacing(path) as temporary:
         if path.suffix != ".safetensors":
-            torch.save(state_dict, stream)
+            with temporary.open("wb") as stream:
+                torch.save(state_dict, stream)
             return
         tensors, seen = {}, set()
         for name, value in state_dict.items():

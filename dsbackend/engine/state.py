@@ -5,78 +5,55 @@ Checkpoints read and write the engine through this alone, so they know nothing o
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
+from dsbackend.checkpoint.contents import BUFFER, FROZEN, MASTER, TRAINED, WEIGHT
+from dsbackend.checkpoint.live import SavedState, TensorInfo, TensorState, View
 from dsbackend.comm.mesh import Mesh
-from dsbackend.layout import Box, Shape, Span, boxes_of_range
+from dsbackend.layout import Box, Shape, Slice, Span, boxes_of_range
+from dsbackend.offload.memory import Tier
+from dsbackend.optim.rules import rule_for
 from dsbackend.optim.shard import Shard
 from dsbackend.optim.sharded import ShardedOptimizer
-from dsbackend.optim.update import Update
+from dsbackend.optim.update import State, Update
 from dsbackend.zero.attributes import full_shape
-from dsbackend.zero.bucket import Bucket
-from dsbackend.zero.policy import Distribution, distribution_of
+from dsbackend.zero.bucket import Bucket, sharded_slot_of
+from dsbackend.zero.policy import distribution_of
 from dsbackend.zero.runtime import Runtime
 
-WEIGHT, MASTER = "weight", "master"
-
-
-class TensorInfo(NamedTuple):
-    name: str
-    aliases: list[str]
-    shape: Shape  # Of the full tensor.
-    dtype: torch.dtype
-    kind: Literal["trained", "frozen", "buffer"]
-    group: int | None  # The optimizer's.
-
-
-class Holding(NamedTuple):
-    box: Box  # In the full tensor.
-    data: Tensor  # A live view with the box's sizes, on the device or the host.
-
-
-@dataclass
-class TensorState:
-    info: TensorInfo
-    # By role: WEIGHT, MASTER if it is more precise, and the optimizer's elementwise state.
-    arrays: dict[str, list[Holding]] = field(default_factory=dict)
-    # The rest of the optimizer's state for this tensor: numbers, such as "step", and tensors of other shapes.
-    other: dict[str, Any] = field(default_factory=dict)
-
-
-class SavedState(NamedTuple):
-    """What a checkpoint has of the optimizer's state for one tensor."""
-
-    elementwise: dict[str, torch.dtype]
-    other: dict[str, Any]
+_TORCH_SCALARS = ("step", "mu_product", "eta", "mu")
 
 
 class EngineState:
-    """Both iterators hand out a bucket's tensors at a time, so offloaded state streams. Every rank runs them alike."""
+    """The iterators hand out a bucket's tensors at a time, so offloaded state streams."""
 
     def __init__(self, module: nn.Module, mesh: Mesh, runtime: Runtime, optimizer: ShardedOptimizer | None) -> None:
         runtime.check_open()
-        self._mesh, self._runtime, self._optimizer = mesh, runtime, optimizer
+        self._module, self._mesh, self._runtime, self._optimizer = module, mesh, runtime, optimizer
         groups = {
             param: group
             for shard in (optimizer.shards if optimizer else ())
             for param, group in zip(shard.bucket.params, shard.groups, strict=True)
         }
         self._infos: dict[Tensor, TensorInfo] = {}
-        self.extra_state: dict[str, Any] = {}  # What the module's state dict holds besides parameters and buffers.
+        self.extra_state: dict[str, Any] = {}  # From `get_extra_state`.
+        self._derived: dict[str, Tensor] = {}  # Tensors that a state dict hook has made, such as quantization scales.
         own = {*module.parameters(), *module.buffers()}
         for name, value in module.state_dict(keep_vars=True).items():
-            if isinstance(value, Tensor) and value in own:
-                self._add(name, value, groups.get(value))
-            else:
+            if not isinstance(value, Tensor) or name.rpartition(".")[2] == "_extra_state":
                 self.extra_state[name] = value
+                continue
+            if value not in own:
+                self._derived[name] = value
+            self._add(name, value, groups.get(value))
         for name, param in module.named_parameters():
             if param not in self._infos:  # The module's state dict leaves it out.
                 self._add(name, param, groups.get(param))
-        for number, param in enumerate(param for param in groups if param not in self._infos):
+        for number, param in enumerate([param for param in groups if param not in self._infos]):
             self._add(f"optimizer_only.{number}", param, groups[param])
         bucketed = {param for bucket in runtime.buckets for param in bucket.params}
         self._loose = [tensor for tensor in self._infos if tensor not in bucketed]
@@ -86,170 +63,212 @@ class EngineState:
         """Every tensor of which this rank's model has a part."""
         return list(self._infos.values())
 
-    @torch.no_grad()
-    def to_save(
-        self, with_optimizer: bool = True, spread: tuple[int, int] | None = None
-    ) -> Iterator[list[TensorState]]:
-        """This rank's share of the work: over all ranks, each element of each array comes exactly once.
+    def group_members(self) -> list[list[str]]:
+        """The names in each of the optimizer's groups, in the program's order and with the frozen ones."""
+        groups = self._optimizer._params if self._optimizer else []
+        return [[self._infos[param].name for param in params if param in self._infos] for params in groups]
 
-        `spread` is (this rank's index, count) among the data-parallel ranks that share a file system, when that is
-        not all of them: each such set then writes all that its ranks hold copies of. The views stay valid, and keep
-        their values until training goes on.
-        """
-        for bucket in self._runtime.buckets:
-            self._catch_up(bucket)
-            lies, sharding = distribution_of(bucket.params[0]), bucket.sharding
-            if not self._writes(lies):
-                continue
-            replicas = sharding.replicas
-            index, count = spread or (replicas.rank, replicas.size) if replicas else (0, 1)
-            with ExitStack() as stack:
-                states = self._weights(bucket, stack, _share(bucket.weight_range, index, count), write=False)
-                if with_optimizer and (shard := self._shard(bucket)):
-                    part = bucket.state_range if sharding.splits_state else _share(bucket.state_range, index, count)
-                    self._add_master(states, shard, stack, part, write=False)
-                    self._add_optimizer_state(states, shard, stack, None if sharding.splits_state else part)
-            yield states
-        yield self._loose_to_save(spread)
+    def buffers(self) -> dict[str, Tensor]:
+        return {info.name: tensor.detach() for tensor, info in self._infos.items() if info.kind == BUFFER}
+
+    def state_boxes(self) -> dict[str, list[Box]]:
+        """The boxes of each trained tensor for which this rank holds the optimizer's state."""
+        boxes = {}
+        for shard in self._update.shards:
+            for position, (param, shape) in enumerate(
+                zip(shard.bucket.params, shard.bucket.layout.shapes, strict=True)
+            ):
+                info, span = self._infos[param], self._update.span(shard, position)._replace(at=0)
+                boxes[info.name] = [view.box for view in _views(info, shape, span, _shape_only(span.numel, info.dtype))]
+        return boxes
 
     @torch.no_grad()
-    def to_load(self, saved: Callable[[TensorInfo], SavedState | None] | None) -> Iterator[list[TensorState]]:
-        """All that this rank holds, to be filled in place before the next item is taken. Exhaust the iterator.
-
-        `saved` describes the checkpoint's optimizer state, or is None to leave the optimizer's as it is. Fill
-        WEIGHT and MASTER both, or neither. Gradients so far are discarded.
-        """
-        self._runtime.weights_will_change()
-        self._runtime.discard_gradients()
+    def outline(self) -> list[TensorState]:
+        """What `to_save` will give, without touching the disk: the views have sizes and dtypes, but may lack data."""
+        states = []
         for bucket in self._runtime.buckets:
-            self._catch_up(bucket)
             with ExitStack() as stack:
-                states = self._weights(bucket, stack, bucket.weight_range, write=True)
+                in_bucket = _weights(bucket, self._infos, _shape_only(bucket.weights.numel, bucket.dtype))
                 if shard := self._shard(bucket):
                     if shard.has_master:
-                        self._add_master(states, shard, stack, bucket.state_range, write=True)
-                    if saved:
-                        self._add_optimizer_state(states, shard, stack, None, saved)
+                        _add_master(in_bucket, shard, _shape_only(shard.numel, shard.master_dtype))
+                    self._add_state(in_bucket, shard, self._outline_state(shard, stack))
+            states += in_bucket
+        return states + [self._whole(tensor) for tensor in self._loose]
+
+    @torch.no_grad()
+    def to_save(self) -> Iterator[list[TensorState]]:
+        """All that this rank holds. The views are valid until the next item is taken."""
+        for bucket in self._runtime.buckets:
+            with ExitStack() as stack:
+                states = self._open(bucket, stack, write=False)
+                if shard := self._shard(bucket):
+                    self._add_state(states, shard, stack.enter_context(self._update.opened_state(shard)))
+                yield states
+        yield [self._whole(tensor) for tensor in self._loose]
+
+    @torch.no_grad()
+    def to_load(self, saved: Callable[[TensorInfo], SavedState] | None) -> Iterator[list[TensorState]]:
+        """All that this rank holds, to be filled in place before the next item is taken. Exhaust the iterator.
+
+        `saved` describes the checkpoint's optimizer state, or is None to leave the optimizer's as it is. State that it
+        lacks starts afresh. Gradients so far are discarded.
+        """
+        self._runtime.discard_gradients()
+        for bucket in self._runtime.buckets:
+            with ExitStack() as stack:
+                states, shard = self._open(bucket, stack, write=True), self._shard(bucket)
+                if shard and saved:
+                    own_states = stack.enter_context(self._update.opened_state(shard, write=True))
+                    for position, (state, own) in enumerate(zip(states, own_states, strict=True)):
+                        _make_room(own, saved(state.info), shard, position, self._update)
+                    self._add_state(states, shard, own_states)
                 yield states
             # A master of the weights' own dtype, kept in another place, follows them.
             bucket.was_edited = bool(shard and not shard.has_master)
         yield [self._whole(tensor) for tensor in self._loose]
 
+    def finish_load(self, extra_state: dict[str, Any], weights_win: bool) -> None:
+        """With `weights_win`, a master is replaced wherever it does not round to the model's weight."""
+        if state_dict := self._derived | extra_state:
+            self._module.load_state_dict(state_dict, strict=False)
+        for bucket in self._runtime.buckets:
+            bucket.was_edited |= weights_win
+            self._catch_up(bucket)
+
+    @property
+    def _update(self) -> Update:
+        assert self._optimizer is not None
+        return self._optimizer.update
+
     def _add(self, name: str, tensor: Tensor, group: int | None) -> None:
         if tensor in self._infos:
             self._infos[tensor].aliases.append(name)
             return
-        lies = distribution_of(tensor)
-        kind: Any = "buffer" if not isinstance(tensor, nn.Parameter) else "frozen" if group is None else "trained"
-        shape = lies.slice.full_shape if lies.slice else full_shape(tensor)
-        self._infos[tensor] = TensorInfo(lies.full_name or name, [], shape, tensor.dtype, kind, group)
+        lies, cut = distribution_of(tensor), _slice_of(tensor, self._mesh)
+        name = lies.full_name or name
+        if lies.differs_across_tensor_ranks and self._mesh.tensor and not cut:
+            name += f".tensor_rank_{self._mesh.tensor.rank}"  # Nothing says how the ranks' parts join.
+        is_parameter = isinstance(tensor, nn.Parameter)
+        kind = TRAINED if group is not None else FROZEN if is_parameter else BUFFER
+        spread = (lies.tie, lies.differs_across_tensor_ranks, lies.replicas is None, sharded_slot_of(tensor) is None)
+        shape = cut.full_shape if cut else tuple(full_shape(tensor))
+        self._infos[tensor] = TensorInfo(name, [], shape, tensor.dtype, kind, group, cut, spread)
 
     def _shard(self, bucket: Bucket) -> Shard | None:
         return self._optimizer.shard_of(bucket) if self._optimizer else None
 
     def _catch_up(self, bucket: Bucket) -> None:
-        """Take the program's own edits of the weights into the master, before either is opened."""
+        """Take the program's own edits of the weights into the master."""
         bucket.notice_edits()
         if bucket.was_edited and (shard := self._shard(bucket)):
             with shard.opened_master():
                 pass
 
-    def _writes(self, lies: Distribution) -> bool:
-        return not any(group.rank for group in lies.copies(self._mesh))
-
-    def _weights(self, bucket: Bucket, stack: ExitStack, part: slice, write: bool) -> list[TensorState]:
-        flat = stack.enter_context(bucket.weights.opened(write=write))[part.start - bucket.weight_range.start :]
-        return [
-            TensorState(self._infos[param], {WEIGHT: _holdings(param, bucket.layout.overlap(position, part), flat)})
-            for position, param in enumerate(bucket.params)
-        ]
-
-    def _add_master(self, states: list[TensorState], shard: Shard, stack: ExitStack, part: slice, write: bool) -> None:
-        if not shard.has_master:
-            return
-        bucket = shard.bucket
-        flat = stack.enter_context(shard.opened_master(write))[part.start - bucket.state_range.start :]
-        for position, (param, state) in enumerate(zip(bucket.params, states, strict=True)):
-            state.arrays[MASTER] = _holdings(param, bucket.layout.overlap(position, part), flat)
-
-    def _add_optimizer_state(
-        self,
-        states: list[TensorState],
-        shard: Shard,
-        stack: ExitStack,
-        part: slice | None,
-        saved: Callable[[TensorInfo], SavedState | None] | None = None,
-    ) -> None:
-        """`part` narrows state that every replica holds whole. With `saved`, the state is made ready for a load."""
-        assert self._optimizer is not None
-        update, bucket = self._optimizer.update, shard.bucket
-        own_states = stack.enter_context(update.opened_state(shard, write=saved is not None))
-        for position, (param, state, own) in enumerate(zip(bucket.params, states, own_states, strict=True)):
-            span, shape = update.span(shard, position), update.state_shape(shard, position)
-            if saved and (found := saved(state.info)) and (span.numel or not update.makes_own_state):
-                _make_room(own, found, shape, shard, update)
-            wanted = bucket.layout.overlap(position, part) if part else span
-            wanted = Span(wanted.start, wanted.stop, wanted.start - span.start)
-            for name, value in own.items():
-                if name != "step" and isinstance(value, Tensor) and value.shape == shape:
-                    if saved and not value.is_contiguous():
-                        value = own[name] = value.contiguous()
-                    state.arrays[name] = _holdings(param, wanted, value.reshape(-1))
-                elif wanted.numel and wanted.start == 0:
-                    state.other[name] = value
-
-    def _loose_to_save(self, spread: tuple[int, int] | None) -> list[TensorState]:
-        states = []
-        loads: dict[int, list[int]] = {}
-        for tensor in self._loose:
-            lies = distribution_of(tensor)
-            replicas = lies.replicas or self._mesh.data
-            index, count = spread or (replicas.rank, replicas.size)
-            load = loads.setdefault(count, [0] * count)
-            # Buffers may differ by rank, as BatchNorm's do. The first rank's are the ones kept.
-            writer = load.index(min(load)) if isinstance(tensor, nn.Parameter) else 0
-            load[writer] += tensor.numel()
-            if writer == index and self._writes(lies):
-                states.append(self._whole(tensor))
+    def _open(self, bucket: Bucket, stack: ExitStack, write: bool) -> list[TensorState]:
+        self._catch_up(bucket)
+        states = _weights(bucket, self._infos, stack.enter_context(bucket.weights.opened(write=write)))
+        if (shard := self._shard(bucket)) and shard.has_master:
+            _add_master(states, shard, stack.enter_context(shard.opened_master(write)))
         return states
 
+    def _outline_state(self, shard: Shard, stack: ExitStack) -> list[State]:
+        update = self._update
+        if shard.place.tier is not Tier.DISK or not (rule := rule_for(update.optimizer)):
+            return stack.enter_context(update.opened_state(shard))
+        states = []
+        for position, (param, group) in enumerate(zip(shard.bucket.params, shard.groups, strict=True)):
+            names = [name for name in rule.state_names(update.optimizer.param_groups[group]) if name in shard.state]
+            shape = update.state_shape(shard, position)
+            arrays = {name: _shape_only(shape, shard.state[name].dtype) for name in names}
+            states.append({"step": int(update.optimizer.state[param]["step"]), **arrays})
+        return states
+
+    def _add_state(self, states: list[TensorState], shard: Shard, own_states: list[State]) -> None:
+        sharding = shard.bucket.sharding
+        is_first_copy = sharding.splits_state or not (sharding.replicas and sharding.replicas.rank)
+        for position, (state, own) in enumerate(zip(states, own_states, strict=True)):
+            span, shape = self._update.span(shard, position), self._update.state_shape(shard, position)
+            has_start = span.numel and span.start == 0
+            for name, value in own.items():
+                is_tensor = isinstance(value, Tensor) and name != "step"
+                if is_tensor and value.shape == shape and (shape or name not in _TORCH_SCALARS):
+                    local_shape = shard.bucket.layout.shapes[position]
+                    state.arrays[name] = _views(state.info, local_shape, span._replace(at=0), value.reshape(-1))
+                elif is_tensor and has_start:
+                    state.whole[name] = value
+                elif has_start and is_first_copy:
+                    state.other[name] = value
+
     def _whole(self, tensor: Tensor) -> TensorState:
-        return TensorState(self._infos[tensor], {WEIGHT: list(_located(tensor, Box.whole(tensor.shape), tensor.data))})
+        info = self._infos[tensor]
+        return TensorState(info, {WEIGHT: list(_located(info, Box.whole(tensor.shape), tensor.data))})
 
 
-def _make_room(own: dict[str, Any], found: SavedState, shape: Shape, shard: Shard, update: Update) -> None:
+def _slice_of(tensor: Tensor, mesh: Mesh) -> Slice | None:
+    lies, dim = distribution_of(tensor), getattr(tensor, "partition_dim", -1)
+    if lies.slice or not (lies.differs_across_tensor_ranks and mesh.tensor) or dim < 0:
+        return lies.slice
+    # Megatron's marks: the full tensor is `stride` parts along `dim`, and each rank has a share of every part.
+    shape, stride = tuple(full_shape(tensor)), getattr(tensor, "partition_stride", 1)
+    share, ranks = shape[dim] // stride, mesh.tensor
+    spans = tuple(((part * ranks.size + ranks.rank) * share, share) for part in range(stride))
+    return Slice((*shape[:dim], shape[dim] * ranks.size, *shape[dim + 1 :]), dim, spans)
+
+
+def _shape_only(shape: Shape | int, dtype: torch.dtype) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def _weights(bucket: Bucket, infos: dict[Tensor, TensorInfo], flat: Tensor) -> list[TensorState]:
+    states = [TensorState(infos[param]) for param in bucket.params]
+    _add_role(states, WEIGHT, bucket, bucket.weight_range, flat)
+    return states
+
+
+def _add_master(states: list[TensorState], shard: Shard, flat: Tensor) -> None:
+    _add_role(states, MASTER, shard.bucket, shard.bucket.state_range, flat)
+
+
+def _add_role(states: list[TensorState], role: str, bucket: Bucket, part: slice, flat: Tensor) -> None:
+    for position, (state, shape) in enumerate(zip(states, bucket.layout.shapes, strict=True)):
+        state.arrays[role] = _views(state.info, shape, bucket.layout.overlap(position, part), flat)
+
+
+def _make_room(own: State, found: SavedState, shard: Shard, position: int, update: Update) -> None:
     if not update.makes_own_state:
-        own["step"] = found.other.get("step", own["step"])
+        rule, group = rule_for(update.optimizer), update.optimizer.param_groups[shard.groups[position]]
+        for name in own.keys() - found.elementwise.keys() - {"step"}:
+            own[name].fill_(rule.initial_value(name, group) if rule else 0)
+        own["step"] = found.other.get("step", 0)
         return
     own.clear()
-    for name, dtype in found.elementwise.items():
-        dtype = shard.master_dtype if dtype.is_floating_point else dtype
-        own[name] = torch.zeros(shape, dtype=dtype, device=shard.compute_device)
-    for name, value in found.other.items():
-        is_moved = isinstance(value, Tensor) and name != "step"
-        own[name] = value.to(shard.compute_device, copy=True) if is_moved else value
-    if isinstance(own.get("step"), int | float) and type(update.optimizer).__module__.startswith("torch."):
-        own["step"] = torch.tensor(float(own["step"]), device="cpu")  # torch's optimizers insist on a tensor.
-
-
-def _share(whole: slice, index: int, count: int) -> slice:
-    size = whole.stop - whole.start
-    return slice(whole.start + size * index // count, whole.start + size * (index + 1) // count)
-
-
-def _holdings(param: Tensor, span: Span, flat: Tensor) -> list[Holding]:
-    """The boxes of the full tensor that a span of the flattened local one covers. It lies at `span.at` in `flat`."""
-    holdings, at = [], span.at
-    for box in boxes_of_range(full_shape(param), span.start, span.stop):
-        holdings += _located(param, box, flat[at : at + box.numel].view(box.sizes))
-        at += box.numel
-    return holdings
-
-
-def _located(param: Tensor, local: Box, data: Tensor) -> Iterator[Holding]:
-    cut = distribution_of(param).slice
-    if cut is None:
-        yield Holding(local, data)
+    if not update.span(shard, position).numel:
         return
-    for part, in_full in cut.locate(local):
-        yield Holding(in_full, data[part.index(local)])
+    for name, dtype in found.elementwise.items():
+        own[name] = torch.zeros(update.state_shape(shard, position), dtype=dtype, device=shard.compute_device)
+    is_torchs = any(c.__module__.startswith("torch.") and c is not Optimizer for c in type(update.optimizer).__mro__)
+    for name, value in found.other.items():
+        # A number that was saved from a tensor is a float. torch's own optimizers insist on tensors.
+        if name in _TORCH_SCALARS and isinstance(value, int | float) and (is_torchs or isinstance(value, float)):
+            value = torch.tensor(float(value), dtype=torch.float32, device="cpu")
+        own[name] = torch.utils._pytree.tree_map_only(
+            Tensor, lambda tensor, name=name: tensor.to("cpu" if name == "step" else shard.compute_device), value
+        )
+
+
+def _views(info: TensorInfo, local_shape: Shape, span: Span, flat: Tensor) -> list[View]:
+    """The boxes of the full tensor that a span of the flattened local one covers. It lies at `span.at` in `flat`."""
+    views, at = [], span.at
+    for box in boxes_of_range(local_shape, span.start, span.stop):
+        views += _located(info, box, flat[at : at + box.numel].view(box.sizes))
+        at += box.numel
+    return views
+
+
+def _located(info: TensorInfo, local: Box, data: Tensor) -> Iterator[View]:
+    if info.slice is None:
+        yield View(local, data)
+        return
+    for part, in_full in info.slice.locate(local):
+        yield View(in_full, data[part.index(local)])
