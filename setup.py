@@ -2,6 +2,7 @@
 
 import os
 import platform
+import sysconfig
 from pathlib import Path
 
 from setuptools import Extension, find_packages, setup
@@ -19,6 +20,9 @@ elif platform.machine() in ("aarch64", "arm64"):
 
 # No -ffast-math: overflow checks need inf and NaN to propagate.
 COMPILE_FLAGS = ["-std=c++17", "-O2", "-g0", "-fno-math-errno", "-fvisibility=hidden", "-pthread"]
+
+# One wheel serves every Python from 3.10. Free-threaded builds have no stable ABI, and get the references.
+STABLE_ABI = False if sysconfig.get_config_var("Py_GIL_DISABLED") else "cp310"
 
 
 def extension(name: str, flags: list[str]) -> Extension:
@@ -48,5 +52,5 @@ setup(
     package_data={"dsbackend": ["py.typed"], "dsbackend_kernels": ["py.typed"], "dsbackend._compat": ["**/*"]},
     exclude_package_data={"dsbackend._compat": ["*.pyc"]},
     ext_modules=[extension(name, flags) for name, flags in INSTRUCTION_SETS.items()],
-    options={"bdist_wheel": {"py_limited_api": "cp310"}, "build_ext": {"parallel": os.cpu_count()}},
+    options={"bdist_wheel": {"py_limited_api": STABLE_ABI}, "build_ext": {"parallel": os.cpu_count()}},
 )

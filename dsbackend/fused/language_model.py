@@ -17,6 +17,9 @@ from dsbackend.fused.losses import TRANSFORMERS_LOSS, causal_loss, has_causal_lo
 from dsbackend.fused.replacement import Replacement, can_bypass, full_name
 from dsbackend.fused.source import definition_of
 
+# ZeRO gathers the head's weight when it is read, and the profiler only watches.
+_HARMLESS_HOOKS = ("dsbackend.zero.", "dsbackend.observe.")
+
 _SOFTCAP = """\
 if self.config.final_logit_softcapping is not None:
     logits = logits / self.config.final_logit_softcapping
@@ -75,7 +78,8 @@ def _is_training_step(model: Any, kwargs: dict[str, Any]) -> bool:
     returns_tuple = kwargs.get("return_dict") is False or model.config.return_dict is False
     loss = model.loss_function
     has_known_loss = loss is causal_loss or full_name(loss) == TRANSFORMERS_LOSS
-    return has_known_loss and not returns_tuple and type(model.lm_head) is nn.Linear and can_bypass(model.lm_head)
+    has_plain_head = type(model.lm_head) is nn.Linear and can_bypass(model.lm_head, _HARMLESS_HOOKS)
+    return has_known_loss and has_plain_head and not returns_tuple
 
 
 class _StandIn:

@@ -12,13 +12,11 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from dsbackend.errors import UsageError
-from dsbackend_kernels.operators import first_order
+from dsbackend_kernels.operators import autocast_dtype, first_order
 
 
 def deferred_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, softcap: float | None, loss: Tensor) -> Tensor:
-    device = hidden.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
-    recipe = _Recipe(hidden.detach(), weight, bias, softcap, dtype)
+    recipe = _Recipe(hidden.detach(), weight, bias, softcap, autocast_dtype(hidden) or hidden.dtype)
     if loss.requires_grad:
         loss.register_hook(recipe.expire)  # From backward on, the weight may be released or updated at any time.
     return _Linear.apply(hidden, weight, bias, recipe)

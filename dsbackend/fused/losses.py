@@ -10,6 +10,7 @@ from torch import Tensor, nn
 import dsbackend_kernels as kernels
 from dsbackend.fused.rebinding import global_used_by_forward, with_global
 from dsbackend.fused.replacement import Replacement, full_name, layer
+from dsbackend_kernels.operators import autocast_dtype
 
 TRANSFORMERS_LOSS = "transformers.loss.loss_utils.ForCausalLMLoss"
 
@@ -75,7 +76,7 @@ def _cross_entropy(module: Any, logits: Tensor, labels: Tensor) -> Tensor | None
         label_smoothing=module.label_smoothing,
         reduction=module.reduction,
     )
-    return loss if logits.is_meta or torch.is_autocast_enabled(logits.device.type) else loss.to(logits.dtype)
+    return loss.to(logits.dtype) if autocast_dtype(logits) is None else loss
 
 
 class _CrossEntropyLoss(nn.CrossEntropyLoss):

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 import dsbackend_kernels as kernels
 from dsbackend.fused.replacement import Replacement, layer
 from dsbackend.fused.source import forward_expression, match
+from dsbackend_kernels.operators import autocast_dtype
 
 _NORMAL = "(x.float() * torch.rsqrt(x.float().pow(2).mean(-1, keepdim=True) + self.EPS))"
 
@@ -53,6 +54,6 @@ def _is_ordinary(x: Tensor, weight: Any) -> bool:
     """Otherwise the output's dtype or shape depends on the form, so the module's own code decides."""
     if x.is_nested or x.dim() == 0 or not x.is_floating_point():
         return False
-    if x.dtype is not torch.float32 and not x.is_meta and torch.is_autocast_enabled(x.device.type):
+    if x.dtype is not torch.float32 and autocast_dtype(x) is not None:
         return False
     return weight is None or (isinstance(weight, Tensor) and weight.dtype is x.dtype and weight.shape == x.shape[-1:])

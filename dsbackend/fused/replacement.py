@@ -39,12 +39,12 @@ def has_foreign_forward(module: nn.Module) -> bool:
     return "forward" in vars(module) and not hasattr(module.forward, "fused_kernel")
 
 
-def can_bypass(module: nn.Module) -> bool:
-    """Whether we may do a module's work without calling it: nobody has patched it, and only our own hooks are on it."""
+def can_bypass(module: nn.Module, harmless_hooks: tuple[str, ...] = ()) -> bool:
+    """Whether we may do a module's work without calling it: it has no patch, and no hooks but from those packages."""
     if "forward" in module.__dict__ or module._backward_hooks or module._backward_pre_hooks:
         return False
     hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
-    return all(getattr(hook, "__module__", "").startswith("dsbackend.") for hook in hooks)
+    return all(getattr(hook, "__module__", "").startswith(harmless_hooks) for hook in hooks)
 
 
 def full_name(kind: Any) -> str:

@@ -60,6 +60,13 @@ def backend_for(first: Tensor, *others: Tensor | None) -> str:
     return backend_name(first.device.type) if is_plain(first, *others) else "reference"
 
 
+def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+    """The dtype that autocast would run a matrix product of this tensor in, or None if it would not cast."""
+    if tensor.is_meta or tensor.dtype is torch.float64 or not torch.is_autocast_enabled(tensor.device.type):
+        return None
+    return torch.get_autocast_dtype(tensor.device.type)
+
+
 def contiguous(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.contiguous()
 

@@ -18,7 +18,7 @@ from dsbackend_kernels.checks import check_float, check_rows, check_shape
 from dsbackend_kernels.losses import reference
 from dsbackend_kernels.losses.linear import LinearLosses, LinearLossSum
 from dsbackend_kernels.losses.rows import Options, row_gradients, row_losses
-from dsbackend_kernels.operators import first_order, is_plain
+from dsbackend_kernels.operators import autocast_dtype, first_order, is_plain
 
 
 def cross_entropy(
@@ -109,9 +109,7 @@ def _divisor(labels: Tensor, ignore_index: int, reduction: str, count: Tensor | 
 
 def _in_one_dtype(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
     """What torch's linear does: cast under autocast, and otherwise insist."""
-    device = hidden.device.type
-    if device != "meta" and torch.is_autocast_enabled(device) and hidden.dtype is not torch.float64:
-        dtype = torch.get_autocast_dtype(device)
+    if (dtype := autocast_dtype(hidden)) is not None:
         return hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
     for name, tensor in (("weight", weight), ("bias", bias)):
         if tensor is not None and tensor.dtype is not hidden.dtype:

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import warnings
 from types import ModuleType
 
 
@@ -11,6 +12,9 @@ def load() -> dict[str, ModuleType]:
     try:
         portable = importlib.import_module(f"{__name__}._portable")
     except ModuleNotFoundError:
+        return {}
+    except ImportError as error:  # Built on another system, or against a newer C++ library.
+        warnings.warn(f"dsbackend's C++ kernels do not load, so slower ones run. Reinstall it. {error}", stacklevel=1)
         return {}
     extensions = {}
     # Only the portable one is safe to import before asking.
