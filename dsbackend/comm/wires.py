@@ -4,12 +4,14 @@ Each call starts an operation and returns the function that waits for it. That f
 """
 
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from dsbackend.comm.mailbox import Mailbox
 from dsbackend_kernels import accumulate
 from dsbackend_kernels.reductions import MAX_SOURCES
 
@@ -22,6 +24,9 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_ten
 
 # Programs that send messages of their own use small tags.
 _FIRST_TAG = 1 << 20
+_SMALL_BYTES = 1 << 17  # Up to here, one round of whole tensors is quicker than two rounds of parts.
+
+_mailboxes: dict[dist.ProcessGroup, Mailbox | None] = {}
 
 
 class Collectives:
@@ -82,7 +87,10 @@ class Collectives:
 
 
 class PointToPoint(Collectives):
-    """For a few CPU ranks: shards go straight to their place and are summed in fp32. Gloo's collectives copy more."""
+    """For a few CPU ranks: shards go straight to their place and are summed in fp32. Gloo's collectives copy more.
+
+    They go through shared memory where the ranks have that in common, and as gloo's messages elsewhere.
+    """
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         super().__init__(group, device)
@@ -90,30 +98,20 @@ class PointToPoint(Collectives):
 
     def all_gather(self, full: Tensor, shard: Tensor, tag: int) -> Wait:
         slots = full.view(self.size, -1).unbind()
-        wait = self._post([(shard, peer) for peer in self.peers], [(slots[peer], peer) for peer in self.peers], tag)
+        wait = self._exchange(shard, slots, tag)
         if slots[self.rank].data_ptr() != shard.data_ptr():
-            slots[self.rank].copy_(shard)
+            slots[self.rank].copy_(shard.view(-1))
         return wait
 
     def reduce_scatter(self, shard: Tensor, full: Tensor, scale: float, tag: int) -> Wait:
-        slots = full.view(self.size, -1).unbind()
-        terms = list(slots)
-        for peer in self.peers:
-            is_free = peer == self.peers[0] and shard.data_ptr() != slots[self.rank].data_ptr()
-            terms[peer] = shard if is_free else torch.empty_like(shard)
-        sends, receives = [(slots[peer], peer) for peer in self.peers], [(terms[peer], peer) for peer in self.peers]
-        wait = self._post(sends, receives, tag)
-
-        def finish() -> None:
-            wait()
-            accumulate(shard, terms, scale=scale)
-
-        return finish
+        return self._reduce(shard.view(-1), full.view(self.size, -1).unbind(), scale, tag)
 
     def all_reduce(self, tensor: Tensor, scale: float, tag: int) -> Wait:
-        if not tensor.is_floating_point() or tensor.numel() % self.size:
+        if not tensor.is_floating_point():
             return super().all_reduce(tensor, scale, tag)
         full = tensor.view(-1)
+        if full.nbytes <= _SMALL_BYTES or full.numel() % self.size:
+            return self._reduce(full, [full] * self.size, scale, tag)
         shard = full.view(self.size, -1)[self.rank]
         reduced = self.reduce_scatter(shard, full, scale, tag)
 
@@ -122,6 +120,45 @@ class PointToPoint(Collectives):
             self.all_gather(full, shard, _FIRST_TAG + tag)()
 
         return finish
+
+    def _reduce(self, out: Tensor, for_each_rank: Sequence[Tensor], scale: float, tag: int) -> Wait:
+        terms = list(for_each_rank)
+        for peer in self.peers:
+            is_free = peer == self.peers[0] and out.data_ptr() != terms[self.rank].data_ptr()
+            terms[peer] = out if is_free else torch.empty_like(out)
+        wait = self._exchange(for_each_rank, terms, tag)
+
+        def finish() -> None:
+            wait()
+            accumulate(out, terms, scale=scale)
+
+        return finish
+
+    def _exchange(self, sent: Tensor | Sequence[Tensor], received: Sequence[Tensor], tag: int) -> Wait:
+        """Send one tensor to all peers, or to each its own, and receive from each. Sequences are indexed by rank."""
+        if self.peers and self.group not in _mailboxes:
+            _mailboxes[self.group] = Mailbox.open(self.group, timeout_of(self.group))
+        mailbox = _mailboxes.get(self.group)
+        if mailbox is None:
+            sends = [(sent if isinstance(sent, Tensor) else sent[peer], peer) for peer in self.peers]
+            return self._post(sends, [(received[peer], peer) for peer in self.peers], tag)
+        if isinstance(sent, Tensor):
+            mailbox.send(sent, self.peers, tag)
+        else:
+            for peer in self.peers:
+                mailbox.send(sent[peer], [peer], tag)
+        return lambda: [mailbox.receive(received[peer], peer, tag) for peer in self.peers]
+
+
+def close_mailboxes() -> None:
+    """Make the ranks that wait for this one through shared memory fail at once."""
+    for mailbox in filter(None, _mailboxes.values()):
+        mailbox.close()
+
+
+def timeout_of(group: dist.ProcessGroup) -> timedelta:
+    options = getattr(group._get_backend(group._device_types[0]), "options", None)
+    return options._timeout if options else dist.default_pg_timeout
 
 
 def pick_wire(group: dist.ProcessGroup, device: torch.device) -> Collectives:

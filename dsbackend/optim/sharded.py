@@ -3,6 +3,7 @@
 import copy
 import math
 import weakref
+from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +23,8 @@ from dsbackend.optim.shard import Shard
 from dsbackend.optim.update import KernelUpdate, Update
 from dsbackend.zero.bucket import Bucket
 from dsbackend.zero.runtime import Runtime
+
+_MAX_GATHERS_IN_FLIGHT = 2
 
 
 @dataclass(frozen=True)
@@ -214,7 +217,12 @@ class ShardedOptimizer(DeepSpeedOptimizer, Optimizer):
 
     def _apply(self, factor: Tensor) -> None:
         # Each bucket's new weights travel while the next is updated.
-        for wait in [shard.bucket.share_update() for shard in self.update.apply(factor)]:
+        waits: deque[Callable[[], None]] = deque()
+        for shard in self.update.apply(factor):
+            waits.append(shard.bucket.share_update())
+            if len(waits) > _MAX_GATHERS_IN_FLIGHT:
+                waits.popleft()()
+        for wait in waits:
             wait()
 
     def _check_unchanged(self) -> None:

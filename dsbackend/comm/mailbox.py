@@ -1,0 +1,172 @@
+"""Messages between CPU ranks of one machine, through shared memory. Over loopback TCP they cost three times as much.
+
+Each rank has an outbox, which is a file in memory, and a pipe to each other rank. To send, it copies the tensor into
+its outbox and writes a notice to the pipe. The receiver reads from the outbox when it waits, and answers with a
+receipt that frees the space. So a send never waits for its receiver, and no thread takes turns with the computation.
+"""
+
+import bisect
+import ctypes
+import fcntl
+import mmap
+import os
+import select
+import struct
+import zlib
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+_OUTBOX_BYTES = 64 << 30  # Address space only: pages exist once they are written.
+_PIPE_BYTES = 1 << 20
+_NOTICE = struct.Struct("qqq")  # The tag, and the offset and length in the outbox.
+_RECEIPT = -1  # In place of a tag.
+
+
+class Mailbox:
+    """One rank's end. Messages with one tag arrive in the order in which they were sent."""
+
+    def __init__(self, group: dist.ProcessGroup, timeout: timedelta) -> None:
+        self._peers = [rank for rank in range(group.size()) if rank != group.rank()]
+        self._timeout, self._files = timeout, ExitStack()
+        self._outbox_of: dict[int, int] = {}  # File descriptors, by peer.
+        self._pipe_to: dict[int, int] = {}
+        self._pipe_from: dict[int, int] = {}
+        self._arrived: dict[tuple[int, int], deque[tuple[int, int]]] = defaultdict(deque)
+        self._taken: list[tuple[int, int]] = []  # The ranges of the outbox that are in use, in order.
+        self._unread: dict[int, int] = {}  # By offset, how many receipts are due.
+
+    @classmethod
+    def open(cls, group: dist.ProcessGroup, timeout: timedelta) -> "Mailbox | None":
+        """Every rank of the group calls it. None, on all of them, unless they can all reach one another's files."""
+        mailbox, card = cls(group, timeout), [0] * (3 + group.size())
+        with ExitStack() as until_connected:
+            with suppress(OSError, AttributeError):  # Not Linux, or a sandbox.
+                card = mailbox._create(group.size(), until_connected)
+            cards = [torch.tensor(card, device="cpu") for _ in range(group.size())]
+            dist.all_gather(cards, cards[group.rank()].clone(), group)
+            is_connected = torch.zeros(1, device="cpu", dtype=torch.int32)
+            if card[0] and all(other[0] == card[0] for other in cards):
+                with suppress(OSError):
+                    mailbox._connect(group.rank(), [other.tolist() for other in cards])
+                    is_connected += 1
+            dist.all_reduce(is_connected, dist.ReduceOp.MIN, group)
+        if not is_connected:
+            mailbox.close()
+        return mailbox if is_connected else None
+
+    def send(self, tensor: Tensor, peers: Sequence[int], tag: int) -> None:
+        """The tensor is the caller's again at once."""
+        _check_dense(tensor)
+        for peer in self._peers:
+            self._read_notices(peer)
+        offset = self._take(tensor.nbytes)
+        self._unread[offset] = len(peers)
+        ctypes.memmove(self._address + offset, tensor.data_ptr(), tensor.nbytes)
+        for peer in peers:
+            self._notify(peer, tag, offset, tensor.nbytes)
+
+    def receive(self, out: Tensor, peer: int, tag: int) -> None:
+        """Block until the message is in `out`."""
+        _check_dense(out)
+        arrived = self._arrived[peer, tag]
+        while not arrived:
+            self._await_notice(peer)
+        offset, length = arrived.popleft()
+        if length != out.nbytes:
+            raise RuntimeError(f"expected {out.nbytes} bytes, but {length} came")
+        # Read, not mapped: mapped pages would count towards the memory of both processes.
+        target, done = memoryview((ctypes.c_char * length).from_address(out.data_ptr())), 0
+        while done < length:
+            done += os.preadv(self._outbox_of[peer], [target[done:]], offset + done)
+        self._notify(peer, _RECEIPT, offset, 0)
+
+    def close(self) -> None:
+        """Ranks that wait for this one fail at once."""
+        self._files.close()
+        self._pipe_to.clear()
+        self._pipe_from.clear()
+
+    __del__ = close
+
+    def _create(self, size: int, until_connected: ExitStack) -> list[int]:
+        """Make this rank's files, and return what the others need to open them."""
+        outbox = self._keep(os.memfd_create("dsbackend-outbox"))
+        os.ftruncate(outbox, _OUTBOX_BYTES)
+        self._mapping = mmap.mmap(outbox, _OUTBOX_BYTES)
+        self._address = ctypes.addressof(ctypes.c_char.from_buffer(self._mapping))
+        read_ends = [-1] * size
+        for peer in self._peers:
+            read_ends[peer], write_end = os.pipe()
+            until_connected.callback(os.close, read_ends[peer])
+            self._pipe_to[peer] = self._keep(write_end)
+            with suppress(PermissionError):
+                fcntl.fcntl(write_end, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+        # A process id means the same to two ranks only on one running kernel and in one namespace.
+        machine = Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink("/proc/self/ns/pid")
+        return [1 + zlib.crc32(machine.encode()), os.getpid(), outbox, *read_ends]
+
+    def _connect(self, rank: int, cards: list[list[int]]) -> None:
+        for peer in self._peers:
+            _, process, outbox, *read_ends = cards[peer]
+            self._outbox_of[peer] = self._keep(os.open(f"/proc/{process}/fd/{outbox}", os.O_RDONLY))
+            pipe = os.open(f"/proc/{process}/fd/{read_ends[rank]}", os.O_RDONLY | os.O_NONBLOCK)
+            self._pipe_from[peer] = self._keep(pipe)
+
+    def _keep(self, descriptor: int) -> int:
+        self._files.callback(os.close, descriptor)
+        return descriptor
+
+    def _take(self, length: int) -> int:
+        """The lowest free range, which keeps the outbox small and in the cache."""
+        offset, length = 0, max(length, 1)
+        for start, stop in self._taken:
+            if start - offset >= length:
+                break
+            offset = stop
+        if offset + length > _OUTBOX_BYTES:
+            raise RuntimeError(f"more than {_OUTBOX_BYTES >> 30} GiB of messages are in flight")
+        bisect.insort(self._taken, (offset, offset + -(-length // mmap.PAGESIZE) * mmap.PAGESIZE))
+        return offset
+
+    def _notify(self, peer: int, tag: int, offset: int, length: int) -> None:
+        with suppress(BrokenPipeError, KeyError):  # A rank that has gone shows when this one waits for it.
+            os.write(self._pipe_to[peer], _NOTICE.pack(tag, offset, length))
+
+    def _await_notice(self, peer: int) -> None:
+        if peer not in self._pipe_from:
+            raise RuntimeError("the connection was closed after an earlier failure")
+        poller = select.poll()
+        poller.register(self._pipe_from[peer], select.POLLIN)
+        if not poller.poll(self._timeout / timedelta(milliseconds=1)):
+            self.close()
+            raise RuntimeError(f"timed out after {self._timeout.total_seconds():g} s")
+        if not self._read_notices(peer):
+            self.close()
+            raise RuntimeError("connection closed by peer")
+
+    def _read_notices(self, peer: int) -> bool:
+        try:
+            notices = os.read(self._pipe_from[peer], 256 * _NOTICE.size)
+        except (BlockingIOError, KeyError):
+            return False
+        for tag, offset, length in _NOTICE.iter_unpack(notices):
+            if tag != _RECEIPT:
+                self._arrived[peer, tag].append((offset, length))
+                continue
+            self._unread[offset] -= 1
+            if not self._unread[offset]:
+                del self._unread[offset], self._taken[bisect.bisect_left(self._taken, (offset, 0))]
+        return bool(notices)
+
+
+def _check_dense(tensor: Tensor) -> None:
+    """The copies work on addresses, where a mistake would corrupt memory."""
+    if not (tensor.is_cpu and tensor.is_contiguous() and tensor.untyped_storage().nbytes() >= tensor.nbytes):
+        raise ValueError("A message must be a contiguous host tensor that has storage.")

@@ -1,0 +1,122 @@
+"""Each wire gives the results of the definitions, and the strict transport catches what it is meant to."""
+
+import os
+from contextlib import nullcontext
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from dsbackend.comm import wires
+from dsbackend.comm.mailbox import Mailbox
+from dsbackend.comm.transport import Group
+from tests.support.ranks import DEVICE, run_on_ranks
+from tests.support.strict import strict_transport
+
+WIRES = {
+    "default": nullcontext,
+    "gloo messages": lambda: mock.patch.dict(wires._mailboxes, {dist.group.WORLD: None}),
+    "collectives": lambda: mock.patch.object(wires, "pick_wire", wires.Collectives),
+}
+
+
+def values_of(rank, numel, dtype):
+    return ((torch.arange(numel, device=DEVICE) + rank) % 7).to(dtype)
+
+
+def run_every_operation(wire, numel, dtype):
+    with WIRES[wire]():
+        group = Group.world(torch.device(DEVICE))
+        rank, ranks, total = group.rank, range(group.size), numel * group.size
+        full, shard = torch.empty(total, dtype=dtype, device=DEVICE), torch.empty(numel, dtype=dtype, device=DEVICE)
+        summed, odd, sent = (values_of(rank, size, dtype) for size in (total, total + 1, numel))
+        # All in flight at once, and waited for in another order.
+        transfers = [
+            group.all_gather(full, values_of(rank, numel, dtype), "a test", tag=1),
+            group.reduce_scatter(shard, values_of(rank, total, dtype), "a test", scale=0.5, tag=2),
+            group.all_reduce(summed, "a test", tag=3),
+            group.all_reduce(odd, "a test", tag=4),
+            group.broadcast(sent, "a test", source=group.size - 1),
+        ]
+        for transfer in reversed(transfers):
+            transfer.wait()
+    expected = sum(values_of(other, total + 1, dtype) for other in ranks)
+    assert torch.equal(full, torch.cat([values_of(other, numel, dtype) for other in ranks]))
+    assert torch.equal(shard, expected[rank * numel : (rank + 1) * numel] / 2)
+    assert torch.equal(summed, expected[:-1])
+    assert torch.equal(odd, expected)
+    assert torch.equal(sent, values_of(ranks[-1], numel, dtype))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("wire", WIRES)
+@pytest.mark.parametrize(
+    ("world", "numel", "dtype"), [(1, 5, torch.float32), (2, 70_001, torch.bfloat16), (3, 50_000, torch.float16)]
+)
+def test_operations_give_their_definitions(wire, world, numel, dtype):
+    run_on_ranks(run_every_operation, wire, numel, dtype, world=world)
+
+
+def mean_of_large_halves(wire):
+    with WIRES[wire]():
+        group, values = Group.world(torch.device(DEVICE)), torch.full((32,), 60_000, dtype=torch.float16, device=DEVICE)
+        group.all_reduce(values, "a test", scale=1 / group.size).wait()
+    return values.tolist()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("wire", WIRES)
+def test_a_mean_in_fp16_does_not_overflow_on_the_way(wire):
+    assert run_on_ranks(mean_of_large_halves, wire)[0] == [60_000] * 32
+
+
+def vote_and_share():
+    group = Group.world(torch.device("cpu"))
+    return group.vote(1 << 100 * group.rank, 300, "a test"), group.share({"é": [group.rank] * group.rank}, "a test")
+
+
+def test_votes_and_shared_values_reach_every_rank():
+    expected = (1 | 1 << 100 | 1 << 200, [{"é": []}, {"é": [1]}, {"é": [2, 2]}])
+    assert run_on_ranks(vote_and_share, world=3) == [expected] * 3
+
+
+def open_mailboxes():
+    group, timeout = dist.group.WORLD, wires.timeout_of(dist.group.WORLD)
+    with mock.patch("os.readlink", return_value=f"machine {group.rank()}"):
+        assert Mailbox.open(group, timeout) is None
+    with mock.patch.object(Mailbox, "_connect", side_effect=[PermissionError if group.rank() else None]):
+        assert Mailbox.open(group, timeout) is None
+
+    mailbox, peer, out = Mailbox.open(group, timeout), 1 - group.rank(), torch.empty(5000)
+    for number in range(50):
+        mailbox.send(torch.full((5000,), float(number)), [peer], 0)
+        mailbox.receive(out, peer, 0)
+        assert out.eq(number).all()
+    dist.barrier()
+    return os.fstat(mailbox._outbox_of[peer]).st_blocks * 512
+
+
+def test_shared_memory_is_used_by_all_ranks_or_none_and_its_space_is_reused():
+    assert max(run_on_ranks(open_mailboxes)) <= 3 * 20_480
+
+
+def break_the_rules():
+    with pytest.raises(AssertionError, match="never waited"), strict_transport():
+        group = Group.world(torch.device("cpu"))
+        full, shard = torch.zeros(4), torch.ones(2)
+        transfer = group.all_gather(full, shard, "a test")
+        assert full.isnan().all()
+        shard += 1
+        with pytest.raises(AssertionError, match="changed in flight"):
+            transfer.wait()
+        transfer = group.all_gather(full, shard, "a test")
+        full.untyped_storage().resize_(0)
+        with pytest.raises(AssertionError, match="freed in flight"):
+            transfer.wait()
+        group.all_reduce(shard, "a test")
+    dist.barrier()
+
+
+def test_the_strict_transport_catches_missing_waits():
+    run_on_ranks(break_the_rules)

@@ -1,0 +1,95 @@
+"""The tape by itself: ranks are threads here, and the player only takes notes."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import reduce
+from operator import or_
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from dsbackend.zero.tape import Entry, Replay, Tape
+
+NUM_UNITS = 4
+
+
+class Rank:
+    """Stands in for both the group and the player."""
+
+    def __init__(self, rank, ballots, barrier, prefetch):
+        self.rank, self.ballots, self.barrier, self.prefetch = rank, ballots, barrier, prefetch
+        self.tape, self.started, self.votes, self.reserved, self.dirty = Tape(), [], [], 0, set()
+
+    def vote(self, bits, num_bits, label):
+        assert bits.bit_length() <= num_bits
+        self.ballots[self.rank] = bits
+        self.barrier.wait()
+        result = reduce(or_, self.ballots)
+        self.barrier.wait()
+        self.votes[-1] += 1
+        return result
+
+    def reserve(self, unit):
+        self.started.append(Entry(False, unit))
+        self.reserved += 1
+        return True
+
+    def unreserve(self, unit):
+        self.reserved -= 1
+
+    def prepare(self, unit):
+        pass
+
+    def reduce(self, unit):
+        self.started.append(Entry(True, unit))
+        was_dirty, self.dirty = unit in self.dirty, self.dirty - {unit}
+        return was_dirty
+
+    def run(self, passes):
+        for needs in passes:
+            self.votes.append(0)
+            replay, first = Replay(self.tape, "a pass", self, self, [1] * NUM_UNITS, self.prefetch), len(self.started)
+            for entry in needs:
+                self.dirty |= {entry.unit} if entry.is_reduction else set()
+                replay.play_to(entry)
+                assert entry in self.started[first:]
+                assert not self.dirty
+            replay.finish(list)
+            assert self.reserved == 0
+        return self
+
+
+def run(passes_by_rank, prefetch=2):
+    world = len(passes_by_rank)
+    ballots, barrier = [0] * world, threading.Barrier(world, timeout=10)
+    with ThreadPoolExecutor(world) as pool:
+        ranks = [Rank(rank, ballots, barrier, prefetch) for rank in range(world)]
+        return list(pool.map(Rank.run, ranks, passes_by_rank))
+
+
+entries = st.builds(Entry, st.booleans(), st.integers(0, NUM_UNITS - 1))
+three_passes = st.lists(st.lists(entries, max_size=6), min_size=3, max_size=3)
+
+
+@settings(max_examples=40)
+@given(st.lists(three_passes, min_size=1, max_size=3), st.integers(0, 3))
+def test_whatever_ranks_need_they_start_the_same_operations_in_one_order(passes_by_rank, prefetch):
+    first, *others = run(passes_by_rank, prefetch)
+    for other in others:
+        assert (other.started, other.tape) == (first.started, first.tape)
+
+
+def gathers(*units):
+    return [Entry(False, unit) for unit in units]
+
+
+def test_a_steady_pass_costs_one_vote():
+    first, _ = run([[gathers(0, 1, 2)] * 3, [gathers(0, 3)] * 3])
+    assert first.votes[1:] == [1, 1]
+
+
+def test_the_tape_follows_a_new_order_and_forgets_what_nobody_uses():
+    (rank,) = run([[gathers(0, 2, 3), gathers(0, 1, 2, 3)]])
+    assert rank.tape.entries == gathers(0, 1, 2, 3)
+    (rank,) = run([[gathers(0, 1, 2)] + [gathers(0, 2)] * 8])
+    assert rank.tape.entries == gathers(0, 2)
