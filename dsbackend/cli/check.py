@@ -6,6 +6,7 @@ import click
 
 from dsbackend.config import Config, load_config
 from dsbackend.config.batch import MICRO, STEPS, TOTAL
+from dsbackend.config.degrees import batch_ranks, check_degrees, check_node_size
 from dsbackend.config.messages import show
 from dsbackend.config.schema import json_schema
 from dsbackend.errors import ConfigError, UnsupportedError
@@ -57,23 +58,16 @@ def _describe_batch(config: Config, world_size: int | None) -> str:
 
 
 def _data_parallel_size(config: Config, world_size: int | None) -> int:
+    tensor_size = max(config.tensor_parallel.autotp_size, 1)
     if world_size is None:
-        return config.data_parallel_size or _implied_by_batch_sizes(config)
-    dp, remainder = divmod(world_size, config.sequence_parallel_size)
-    if remainder:
-        advice = f"It should divide the world size, {world_size}."
-        raise config.error("sequence_parallel_size", config.sequence_parallel_size, advice)
-    autotp_size = config.tensor_parallel.autotp_size
-    if autotp_size and world_size % autotp_size:
-        raise config.error(
-            "tensor_parallel.autotp_size", autotp_size, f"It should divide the world size, {world_size}."
-        )
-    if config.data_parallel_size not in (None, dp):
-        advice = (
-            f"With {world_size} ranks and sequence_parallel_size {config.sequence_parallel_size} it should be {dp}."
-        )
-        raise config.error("data_parallel_size", config.data_parallel_size, advice)
-    return dp
+        world_size = (config.data_parallel_size or 1) * tensor_size * config.sequence_parallel_size
+        num_replicas = check_degrees(config, world_size, tensor_size)
+        if config.data_parallel_size is None:
+            return _implied_by_batch_sizes(config)
+        return batch_ranks(config, num_replicas, tensor_size)
+    num_replicas = check_degrees(config, world_size, tensor_size)
+    check_node_size(config, world_size // tensor_size)
+    return batch_ranks(config, num_replicas, tensor_size)
 
 
 def _implied_by_batch_sizes(config: Config) -> int:

@@ -23,10 +23,13 @@ class Mesh:
     tensor: Group | None = None
     pipeline: Group | None = None
     sequence: Group | None = None
+    across_sequences: Group | None = None  # With `sequence`: the ranks that hold the same part of other sequences.
 
     @classmethod
     def of(cls, mpu: Any, device: torch.device) -> "Mesh":
         """Read the groups of a client's model-parallel unit. Without one, all ranks are data parallel."""
+        if isinstance(own := getattr(mpu, "mesh", None), cls):
+            return own
         world = Group.world(device)
 
         def ask(*getters: str) -> Group | None:
@@ -39,9 +42,10 @@ class Mesh:
 
         sequence = if_used(ask("get_sequence_parallel_group"))
         data = ask("get_sequence_data_parallel_group") if sequence else ask("get_data_parallel_group")
+        across = ask("get_data_parallel_group") if sequence else None
         tensor = ask("get_tensor_model_parallel_group", "get_slice_parallel_group", "get_model_parallel_group")
         pipeline = ask("get_pipe_parallel_group", "get_pipeline_model_parallel_group")
-        return cls(world, data or world, if_used(tensor), if_used(pipeline), sequence)
+        return cls(world, data or world, if_used(tensor), if_used(pipeline), sequence, across)
 
     @classmethod
     def with_degrees(cls, device: torch.device, tensor_size: int = 1, sequence_size: int = 1) -> "Mesh":
@@ -51,8 +55,8 @@ class Mesh:
         check_degree("The sequence-parallel degree", sequence_size, world.size // tensor_size, "data-parallel ranks")
         flat = cls(world, world)
         tensor, data = flat.split(world, tensor_size) if tensor_size > 1 else (None, world)
-        sequence = flat.split(data, sequence_size)[0] if sequence_size > 1 else None
-        return cls(world, data, tensor, sequence=sequence)
+        sequence, across = flat.split(data, sequence_size) if sequence_size > 1 else (None, None)
+        return cls(world, data, tensor, None, sequence, across)
 
     @property
     def device(self) -> torch.device:

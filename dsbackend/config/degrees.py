@@ -1,5 +1,47 @@
-"""Degrees of parallelism: which ones fit a number of ranks."""
+"""Degrees of parallelism: which ones fit a number of ranks, and what they mean for the batch sizes."""
+
+from dsbackend.config.root import Config
 
 
 def divisors(count: int) -> list[int]:
     return [degree for degree in range(1, count + 1) if count % degree == 0]
+
+
+def check_degrees(config: Config, world_size: int, tensor_size: int) -> int:
+    """Refuse degrees that do not fit the job. Returns the number of ranks that take different samples."""
+    sequence_size = config.sequence_parallel_size
+    if tensor_size > 1 and sequence_size > 1:
+        advice = "Automatic tensor parallelism does not combine with it. Leave out this or tensor_parallel.autotp_size."
+        raise config.error("sequence_parallel_size", sequence_size, advice)
+    for key, size in (("tensor_parallel.autotp_size", tensor_size), ("sequence_parallel_size", sequence_size)):
+        if world_size % size:
+            raise config.error(
+                key, size, f"It should divide the world size, {world_size}: one of {divisors(world_size)}."
+            )
+    num_replicas = world_size // (tensor_size * sequence_size)
+    if config.data_parallel_size not in (None, num_replicas):
+        advice = f"With {world_size} ranks, {tensor_size * sequence_size} to each sample, it should be {num_replicas}."
+        raise config.error("data_parallel_size", config.data_parallel_size, advice)
+    return num_replicas
+
+
+def batch_ranks(config: Config, num_replicas: int, tensor_size: int) -> int:
+    """The ranks in the batch-size triangle, for a mesh that comes from the config.
+
+    DeepSpeed counts the ranks of automatic tensor parallelism too, although they share their samples, and the Hugging
+    Face Trainer fills in "auto" to match. Three sizes that fit the true number of replicas are also accepted.
+    """
+    micro, steps = config.train_micro_batch_size_per_gpu, config.gradient_accumulation_steps
+    if micro and steps and config.train_batch_size == micro * steps * num_replicas:
+        return num_replicas
+    return num_replicas * tensor_size
+
+
+def check_node_size(config: Config, num_data_ranks: int) -> int:
+    """Within how many ranks stage 3 shards the weights; 1 for all of them."""
+    zero = config.zero_optimization
+    size = zero.zero_hpz_partition_size if zero.stage == 3 else 1
+    if size > 1 and num_data_ranks % size:
+        advice = f"It must divide the {num_data_ranks} data-parallel ranks: one of {divisors(num_data_ranks)}."
+        raise config.error("zero_optimization.zero_hpz_partition_size", size, advice)
+    return size

@@ -59,7 +59,9 @@ class Config(Section):
     dataloader_drop_last: bool = honoured(False, "The engine's data loader drops a last, short batch.")
     communication_data_type: Dtype | None = honoured(None, "The dtype of gradient reductions; the model's if absent.")
     sequence_parallel_size: Positive = honoured(1, "Ranks that share each sequence.")
-    data_parallel_size: Positive | None = honoured(None, "Ranks that take different samples; derived if absent.")
+    data_parallel_size: Positive | None = honoured(
+        None, "Ranks that take different samples. With it, gradients add up over a sequence's ranks."
+    )
     steps_per_print: Interval = honoured(None, "Log progress every this many updates.")
     wall_clock_breakdown: bool = honoured(False, "Log the time of forward, backward and step.")
     memory_breakdown: bool = honoured(False, "Log the memory in use.")

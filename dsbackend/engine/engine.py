@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from dsbackend.comm.device import select_device
-from dsbackend.comm.mesh import Mesh
+from dsbackend.comm.transport import Group
 from dsbackend.config import Config
 from dsbackend.engine import settings
 from dsbackend.engine.accessors import Accessors
@@ -23,6 +23,7 @@ from dsbackend.observe import Observer, StepReport
 from dsbackend.offload.memory import memory_for
 from dsbackend.optim.factory import build_optimizer, build_scheduler
 from dsbackend.optim.sharded import DeepSpeedOptimizer, ShardedOptimizer, group_of_each_parameter
+from dsbackend.parallel.preparation import Parallelism
 from dsbackend.zero.build import build_runtime, retire_earlier_engines
 
 
@@ -39,19 +40,23 @@ class DeepSpeedEngine(Accessors, Offloading, Saving, nn.Module):
         mpu: Any = None,
     ) -> None:
         super().__init__()
-        self.module, self.settings, self.mpu = model, config, mpu
-        self.mesh = mesh = Mesh.of(mpu, select_device())
+        self.module, self.settings = model, config
         self.global_steps = self.global_samples = self.skipped_steps = 0
         self.training_dataloader = self.collate_fn = None
         self._was_step_applied = False
 
         # All that can be refused comes before the model is changed.
         settings.apply_process_settings(config)
-        if mesh.world.rank == 0:
+        world = Group.world(select_device())
+        if world.rank == 0:
             log_config_warnings(config)
-        check_same_config(config, mesh.world)
-        _, self._micro_batch_size, accumulation_steps = config.batch_sizes(mesh.num_replicas)
-        policy, loss_scaler = settings.zero_policy(config, mesh.data.size), settings.loss_scaler(config, mesh)
+        check_same_config(config, world)
+        parallelism = Parallelism(model, config, mpu, world.device)
+        self.mesh = mesh = parallelism.mesh
+        self.mpu = parallelism.mpu
+        _, self._micro_batch_size, accumulation_steps = config.batch_sizes(parallelism.batch_ranks)
+        policy = settings.zero_policy(config, mesh.data.size, parallelism.gradient_divisor)
+        loss_scaler = settings.loss_scaler(config, mesh)
         retire_earlier_engines(model, only_if_sharded=optimizer is None and not config.optimizer and policy.stage < 3)
         self.basic_optimizer = _choose_optimizer(model, config, optimizer, model_parameters)
         self.lr_scheduler = _choose_scheduler(config, lr_scheduler, self.basic_optimizer)
@@ -59,6 +64,7 @@ class DeepSpeedEngine(Accessors, Offloading, Saving, nn.Module):
         check_same_model(model, groups, mesh)
         self._observer = Observer(config, model, mesh.device, mesh.world.rank)
 
+        parallelism.apply(self.basic_optimizer)
         fused = _fuse(model, config)
         dtype_of = settings.prepare_model(model, config, mesh.device)
         self._autocast_dtype = settings.autocast_dtype(config, mesh.device)

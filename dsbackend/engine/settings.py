@@ -10,6 +10,7 @@ from torch.nn import Parameter
 
 from dsbackend.comm.mesh import Mesh
 from dsbackend.config import Config
+from dsbackend.config.degrees import check_node_size
 from dsbackend.log import logger
 from dsbackend.offload.memory import DEVICE
 from dsbackend.offload.places import place_of
@@ -20,22 +21,18 @@ from dsbackend.zero.policy import Policy
 from dsbackend.zero.precision import dtype_named, kept_in_fp32
 
 
-def zero_policy(config: Config, num_data_ranks: int) -> Policy:
+def zero_policy(config: Config, num_data_ranks: int, gradient_divisor: int | None = None) -> Policy:
+    """Gradients are averaged over the data-parallel ranks, unless some of those share samples and so add up."""
     zero = config.zero_optimization
-    node_size = zero.zero_hpz_partition_size if zero.stage == 3 else 1
-    if node_size > 1 and num_data_ranks % node_size:
-        divisors = [size for size in range(1, num_data_ranks + 1) if num_data_ranks % size == 0]
-        advice = f"It must divide the {num_data_ranks} data-parallel ranks: one of {divisors}."
-        raise config.error("zero_optimization.zero_hpz_partition_size", node_size, advice)
     return Policy(
         stage=zero.stage,
-        gradient_scale=1.0 if config.gradient_allreduce_op == "sum" else 1 / num_data_ranks,
+        gradient_scale=1.0 if config.gradient_allreduce_op == "sum" else 1 / (gradient_divisor or num_data_ranks),
         communication_dtype=dtype_named(config.communication_data_type),
         accumulation_dtype=dtype_named(config.data_types.grad_accum_dtype) or optimizer_dtypes(config).master,
         weight_place=place_of(zero.offload_param, "offload_param", config) if zero.stage == 3 else DEVICE,
         state_place=place_of(zero.offload_optimizer, "offload_optimizer", config),
         offloaded_share=zero.offload_optimizer.ratio,
-        node_size=node_size,
+        node_size=check_node_size(config, num_data_ranks),
         reduce_numel=zero.reduce_bucket_size,
         prefetch_numel=zero.stage3_prefetch_bucket_size,
         # Between a unit's forward and its backward, the units after it run twice.

@@ -13,6 +13,8 @@ from dsbackend.comm.startup import init_distributed
 from dsbackend.comm.transport import Group
 
 _current: Mesh | None = None
+# By a name such as "ep_size_2": the ranks that share a layer's experts, and those with the same experts.
+expert_groups: dict[str, tuple[Group, Group]] = {}
 
 
 def use_mpu(mpu: Any) -> None:

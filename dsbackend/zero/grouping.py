@@ -88,7 +88,7 @@ def _join(blocks: Sequence[Block], counts: Callable[[Parameter], bool], numel: i
     runs: list[list[Block]] = []
     total = 0
     for block in blocks:
-        size = sum(map(_numel, filter(counts, block.params)))
+        size = sum(map(_even_numel, filter(counts, block.params)))
         if not runs or total + size > numel:
             runs.append([])
             total = 0
@@ -114,6 +114,12 @@ def _runs(params: list[Parameter], max_numel: int | None) -> Iterator[list[Param
 
 def _numel(param: Parameter) -> int:
     return prod(full_shape(param))
+
+
+def _even_numel(param: Parameter) -> int:
+    """A size on which the tensor-parallel ranks agree. Their slices may differ by a row; their buckets must not."""
+    cut = distribution_of(param).slice
+    return prod(cut.full_shape) if cut else _numel(param)
 
 
 def _ranks(group: object) -> tuple[int, ...]:

@@ -1,6 +1,6 @@
 """Moving parameters into a new bucket from wherever they are: whole, or sharded by `Init` or an earlier engine."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -54,6 +54,18 @@ def leave_whole(param: Parameter, dtype: torch.dtype, replicas: Group, label: st
         replicas.broadcast(values, f"the first values of {label}").wait()
         if not param.is_contiguous():
             param.data.copy_(values)
+
+
+@torch.no_grad()
+def replace_values(param: Parameter, change: Callable[[Tensor], Tensor], holders: Group) -> None:
+    """Give a parameter values of another shape, made from its whole ones. A sharded one stays so, over `holders`."""
+    slot = sharded_slot_of(param)
+    param.data, param.grad = change(next(_whole_values([param]))), None
+    if slot:
+        mark_whole(param)
+        del param._ds_slot  # type: ignore[attr-defined]
+        old = slot.bucket
+        regroup([param], old.dtype, Sharding(weights=holders), old.memory, old.weights.place, old.label)
 
 
 def _whole_values(params: Sequence[Parameter]) -> Iterator[Tensor]:

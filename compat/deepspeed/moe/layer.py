@@ -1,0 +1,5 @@
+"""`deepspeed.moe.layer`."""
+
+from dsbackend.parallel.moe.layer import MoE
+
+__all__ = ["MoE"]

@@ -1,0 +1,5 @@
+"""`deepspeed.sequence.layer`."""
+
+from dsbackend.parallel.sequence.layer import DistributedAttention
+
+__all__ = ["DistributedAttention"]

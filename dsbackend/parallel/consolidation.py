@@ -1,0 +1,83 @@
+"""The whole model's state dict on the first rank, whatever shards, slices, experts and stages it lies in."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dsbackend.comm.mesh import Mesh
+from dsbackend.layout import Slice
+from dsbackend.parallel.slices import put
+from dsbackend.zero.bucket import sharded_slot_of
+from dsbackend.zero.gathered import GatheredParameters
+from dsbackend.zero.policy import distribution_of
+
+_LABEL = "the whole state dict"
+
+
+@torch.no_grad()
+def whole_state_dict(module: nn.Module, mesh: Mesh, exclude_frozen_parameters: bool = False) -> dict[str, Any] | None:
+    """On rank 0's host; None on the other ranks. Every rank calls it. The devices hold one bucket more at a time."""
+    state = module.state_dict(keep_vars=True)
+    for name, value in list(state.items()):
+        if exclude_frozen_parameters and isinstance(value, nn.Parameter) and not value.requires_grad:
+            del state[name]
+    names: dict[Tensor, list[str]] = defaultdict(list)
+    for name, value in state.items():
+        if isinstance(value, Tensor):
+            names[value].append(name if names[value] else distribution_of(value).full_name or name)
+
+    copies = dict(_host_copies(list(names), mesh))
+    listings = mesh.world.share([_describe(tensor, copy, names[tensor]) for tensor, copy in copies.items()], _LABEL)
+    if mesh.world.rank:
+        for copy in copies.values():
+            mesh.world.send_and_receive([(copy.to(mesh.device).contiguous(), 0)], [], _LABEL).wait()
+        return None
+
+    # Rank 0's names keep their order.
+    whole = {name: value for name, value in state.items() if not isinstance(value, Tensor) or value in copies}
+    own = iter(copies.values())
+    started: dict[str, Tensor] = {}
+    for rank, listing in enumerate(listings):
+        for aliases, shape, dtype, cut in listing:
+            values = _receive(shape, getattr(torch, dtype), rank, mesh) if rank else next(own)
+            if cut:
+                cut = Slice(tuple(cut[0]), cut[1], tuple(map(tuple, cut[2])))
+                if aliases[0] not in started:
+                    started[aliases[0]] = values.new_empty(cut.full_shape)
+                put(started[aliases[0]], cut, values)
+                values = started[aliases[0]]
+            whole |= dict.fromkeys(aliases, values)
+    return whole
+
+
+def _host_copies(tensors: list[Tensor], mesh: Mesh) -> Iterator[tuple[Tensor, Tensor]]:
+    """Of the tensors for which this rank is the first of those that hold the same values."""
+    by_bucket = defaultdict(list)
+    for tensor in tensors:
+        slot = sharded_slot_of(tensor)
+        by_bucket[slot and slot.bucket].append(tensor)
+    for together in by_bucket.values():
+        with GatheredParameters(together):
+            for tensor in together:
+                lies = distribution_of(tensor)
+                if not any(group.rank for group in (lies.replicas or mesh.data, *lies.copies(mesh))):
+                    yield tensor, tensor.detach().to("cpu", copy=True)
+
+
+def _describe(tensor: Tensor, copy: Tensor, names: list[str]) -> list[Any]:
+    cut = distribution_of(tensor).slice
+    return [
+        names,
+        list(copy.shape),
+        str(copy.dtype).removeprefix("torch."),
+        cut and [cut.full_shape, cut.dim, cut.spans],
+    ]
+
+
+def _receive(shape: list[int], dtype: torch.dtype, rank: int, mesh: Mesh) -> Tensor:
+    values = torch.empty(shape, dtype=dtype, device=mesh.device)
+    mesh.world.send_and_receive([], [(values, rank)], _LABEL).wait()
+    return values.cpu()

@@ -1,0 +1,116 @@
+"""The MoE layer. Its submodules have DeepSpeed's names, so state dicts and checkpoints carry over."""
+
+import copy
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from dsbackend.comm.mesh import check_degree
+from dsbackend.comm.transport import Group
+from dsbackend.errors import ConfigError, UsageError
+from dsbackend.parallel import collectives
+from dsbackend.parallel.moe.dispatch import through_experts
+from dsbackend.parallel.moe.gate import TopKGate
+
+_MEGATRON_MARKS = ("model_parallel", "tensor_model_parallel", "partition_dim", "partition_stride")
+
+
+class MoE(nn.Module):
+    """Sends each token to `k` of `num_experts` copies of `expert`, which are shared out over `ep_size` ranks.
+
+    `forward` returns the output, the auxiliary loss to add to the job's own, and how many tokens chose each expert.
+    `initialize` gives the layer its groups. `use_tutel` has nothing to tune: there is one dispatch.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        expert: nn.Module,
+        num_experts: int = 1,
+        ep_size: int = 1,
+        k: int = 1,
+        capacity_factor: float = 1.0,
+        eval_capacity_factor: float = 1.0,
+        min_capacity: int = 4,
+        use_residual: bool = False,
+        noisy_gate_policy: str | None = None,
+        drop_tokens: bool = True,
+        use_rts: bool = True,
+        use_tutel: bool = False,
+        enable_expert_tensor_parallelism: bool = False,
+        top2_2nd_expert_sampling: bool = True,
+    ) -> None:
+        super().__init__()
+        if not isinstance(num_experts, int) or num_experts < 1:
+            raise ConfigError(f"num_experts is {num_experts!r}. It should be a whole number, 1 or more.")
+        check_degree("ep_size", ep_size, num_experts, "experts")
+        self.num_experts, self.ep_size, self.num_local_experts = num_experts, ep_size, num_experts // ep_size
+        self.use_residual, self.enable_expert_tensor_parallelism = use_residual, enable_expert_tensor_parallelism
+        self.expert_group_name = f"ep_size_{ep_size}"
+        capacity = (capacity_factor, eval_capacity_factor, min_capacity)
+        gate = TopKGate(
+            hidden_size, num_experts, k, *capacity, noisy_gate_policy, drop_tokens, use_rts, top2_2nd_expert_sampling
+        )
+        experts = Experts(expert, self.num_local_experts, self.expert_group_name)
+        self.deepspeed_moe = MOELayer(gate, experts, ep_size)
+        if use_residual:
+            self.mlp = expert
+            self.coefficient = nn.Linear(hidden_size, 2)
+
+    def forward(self, hidden_states: Tensor, used_token: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
+        output, balance_loss, counts = self.deepspeed_moe(hidden_states, used_token)
+        if self.use_residual:
+            mix = self.coefficient(hidden_states).softmax(-1)
+            output = output * mix[..., :1] + _without_bias_term(self.mlp(hidden_states)) * mix[..., 1:]
+        return output, balance_loss, counts
+
+
+class Experts(nn.Module):
+    """This rank's experts. They start as equal copies."""
+
+    def __init__(self, expert: nn.Module, num_local_experts: int, expert_group_name: str) -> None:
+        super().__init__()
+        self.deepspeed_experts = nn.ModuleList(copy.deepcopy(expert) for _ in range(num_local_experts))
+        self.num_local_experts = num_local_experts
+        for twin in self.deepspeed_experts:
+            for param, original in zip(twin.parameters(), expert.parameters(), strict=True):
+                # A deep copy of a parameter drops its attributes.
+                kept = {name: value for name, value in vars(original).items() if name in _MEGATRON_MARKS}
+                vars(param).update(kept, allreduce=False, group_name=expert_group_name)
+
+
+class MOELayer(nn.Module):
+    """The gate and the experts. `l_aux` and `exp_counts` hold the last call's results."""
+
+    def __init__(self, gate: TopKGate, experts: Experts, ep_size: int) -> None:
+        super().__init__()
+        self.gate, self.experts, self.ep_size = gate, experts, ep_size
+        self.expert_group: Group | None = None
+        self.token_sharers: Group | None = None  # Tensor-parallel ranks, which hold the same tokens and share them out.
+
+    def forward(self, hidden_states: Tensor, used_token: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
+        if self.ep_size > 1 and self.expert_group is None:
+            raise UsageError(f"This MoE layer has ep_size {self.ep_size}, so it runs only after `initialize`.")
+        tokens = hidden_states.reshape(-1, hidden_states.shape[-1])
+        routing = self.gate(tokens, used_token)
+        if sharers := self.token_sharers:
+            is_own = torch.arange(len(tokens), device=tokens.device).unsqueeze(1) % sharers.size == sharers.rank
+            tokens, weights = collectives.copy_to(tokens, sharers), collectives.copy_to(routing.weights, sharers)
+            routing = routing._replace(is_kept=routing.is_kept & is_own, weights=weights)
+        experts = [partial(_run, expert) for expert in self.experts.deepspeed_experts]
+        output = through_experts(tokens, routing, experts, self.expert_group)
+        if sharers:
+            output = collectives.sum_over(output, sharers, in_place=True)
+        self.l_aux, self.exp_counts = routing.balance_loss, routing.counts
+        return output.view(*hidden_states.shape[:-1], output.shape[1]), routing.balance_loss, routing.counts
+
+
+def _run(expert: nn.Module, rows: Tensor) -> Tensor:
+    # Experts that were written for DeepSpeed may count on its four dimensions.
+    return _without_bias_term(expert(rows[None, None])).flatten(0, -2)
+
+
+def _without_bias_term(output: Tensor | tuple[Tensor, ...]) -> Tensor:
+    """Megatron's MLP returns its bias apart, and DeepSpeed leaves that out."""
+    return output[0] if isinstance(output, tuple) else output

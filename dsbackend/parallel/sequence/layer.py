@@ -1,0 +1,100 @@
+"""Ulysses attention: each rank trades its part of the sequence, with all heads, for all of it with some heads."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+
+from dsbackend.comm.device import select_device
+from dsbackend.comm.transport import Group
+from dsbackend.config.degrees import divisors
+from dsbackend.errors import ConfigError, UnsupportedError, UsageError
+from dsbackend.parallel.collectives import trade_dims
+
+HEADS = 2  # The dimension, in all that follows.
+
+
+class DistributedAttention(nn.Module):
+    """Wraps an attention function of (sequence, batch, heads, size) tensors, or of batch-first ones.
+
+    As in DeepSpeed, `batch_dim_idx` says where the sequence is, whatever `gather_idx`. `sp_stream` has nothing to tune:
+    queries, keys and values travel in one all-to-all. `validate_shards` checks that the ranks' parts are equally long.
+    """
+
+    def __init__(
+        self,
+        local_attention: Callable[..., Tensor],
+        sequence_process_group: ProcessGroup,
+        scatter_idx: int = 2,
+        gather_idx: int = 0,
+        sp_stream: Any = None,
+        num_kv_heads: int | None = None,
+        validate_shards: bool = False,
+    ) -> None:
+        super().__init__()
+        if scatter_idx != HEADS or gather_idx not in (0, 1):
+            raise UnsupportedError(
+                f"scatter_idx is {scatter_idx} and gather_idx {gather_idx}, but the heads must be dimension 2 and the "
+                "sequence 0 or 1. Transpose the tensors."
+            )
+        self.local_attn, self.validate_shards = local_attention, validate_shards
+        device = select_device()
+        self.group = Group(sequence_process_group, device) if sequence_process_group else Group.world(device)
+        if num_kv_heads:
+            check_heads(self.group.size, None, num_kv_heads)
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        batch_dim_idx: int,
+        rotary_pos_emb: Sequence[Tensor] | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Tensor:
+        if batch_dim_idx not in (0, 1):
+            raise UsageError(f"batch_dim_idx is {batch_dim_idx!r}. It should be 0 or 1.")
+        dim = 1 - batch_dim_idx
+        if self.validate_shards:
+            lengths = self.group.share([tensor.shape[dim] for tensor in (query, key, value)], "attention")
+            if any(other != lengths[0] for other in lengths):
+                raise UsageError(f"The ranks' query, key and value lengths differ: {lengths}. Pad the sequence.")
+        query, key, value = to_heads(query, key, value, dim, self.group)
+        if rotary_pos_emb is not None:
+            cos, sin = (table.transpose(0, 1) for table in rotary_pos_emb[:2])
+            query, key = _rotated(query, cos, sin), _rotated(key, cos, sin)
+        return to_sequence(self.local_attn(query, key, value, *args, **kwargs), dim, self.group)
+
+
+def to_heads(query: Tensor, key: Tensor, value: Tensor, dim: int, group: Group) -> tuple[Tensor, ...]:
+    """The whole sequence, which lies along `dim`, of this rank's heads. Ranks that share a key head each get a copy."""
+    check_heads(group.size, query.shape[HEADS], key.shape[HEADS])
+    if (copies := group.size // key.shape[HEADS]) > 1:
+        key, value = key.repeat_interleave(copies, HEADS), value.repeat_interleave(copies, HEADS)
+    return trade_dims([query, key, value], HEADS, dim, group)
+
+
+def to_sequence(context: Tensor, dim: int, group: Group) -> Tensor:
+    return trade_dims([context], dim, HEADS, group)[0]
+
+
+def check_heads(degree: int, heads: int | None, key_heads: int) -> None:
+    def fits(size: int) -> bool:
+        return key_heads % size == 0 or size % key_heads == 0
+
+    if (heads and heads % degree) or not fits(degree):
+        counts = f"{heads} attention heads and " if heads else ""
+        raise ConfigError(
+            f"The sequence-parallel degree is {degree}, which does not divide the {counts}{key_heads} key-value heads. "
+            f"Use one of {list(filter(fits, divisors(heads or key_heads)))}."
+        )
+
+
+def _rotated(tensor: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    turning, rest = tensor[..., : cos.shape[-1]], tensor[..., cos.shape[-1] :]
+    first, second = turning.chunk(2, -1)
+    turned = turning * cos + torch.cat([-second, first], -1) * sin
+    return torch.cat([turned, rest], -1) if rest.numel() else turned
