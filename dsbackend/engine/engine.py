@@ -16,6 +16,7 @@ from dsbackend.engine.accessors import Accessors
 from dsbackend.engine.accumulation import Accumulation
 from dsbackend.engine.agreement import check_same_config, check_same_model
 from dsbackend.engine.offloading import Offloading
+from dsbackend.engine.out_of_memory import MemoryAdvice
 from dsbackend.engine.saving import Saving
 from dsbackend.engine.summary import log_config_warnings, log_summary
 from dsbackend.errors import ConfigError, UsageError
@@ -70,11 +71,13 @@ class DeepSpeedEngine(Accessors, Offloading, Saving, nn.Module):
         self._autocast_dtype = settings.autocast_dtype(config, mesh.device)
         self._window = Accumulation(accumulation_steps, config.managed_gradient_accumulation, loss_scaler.is_enabled)
         policy = self._first_placement(policy, groups)
-        self.runtime = build_runtime(model, groups, dtype_of, policy, mesh, memory_for(mesh.device), self._window)
-        self.sharded_optimizer = None
-        if self.basic_optimizer:
-            options = (loss_scaler, config.gradient_clipping, settings.optimizer_dtypes(config))
-            self.sharded_optimizer = ShardedOptimizer(self.basic_optimizer, model, self.runtime, *options)
+        self._memory_advice = MemoryAdvice(model, groups, self._training(policy), mesh.device)
+        with self._memory_advice:
+            self.runtime = build_runtime(model, groups, dtype_of, policy, mesh, memory_for(mesh.device), self._window)
+            self.sharded_optimizer = None
+            if self.basic_optimizer:
+                options = (loss_scaler, config.gradient_clipping, settings.optimizer_dtypes(config))
+                self.sharded_optimizer = ShardedOptimizer(self.basic_optimizer, model, self.runtime, *options)
         self.optimizer = self.sharded_optimizer or (DeepSpeedOptimizer(model, self.runtime) if policy.stage else None)
         if mesh.world.rank == 0:
             log_summary(config, model, self.runtime, self.sharded_optimizer, fused)
@@ -95,7 +98,7 @@ class DeepSpeedEngine(Accessors, Offloading, Saving, nn.Module):
         self.runtime.check_open()
         if self.settings.fp16.enabled and self.settings.fp16.auto_cast:
             args = torch.utils._pytree.tree_map_only(Tensor, _to_half, args)
-        with self._observer.phase("forward"), self._autocast():
+        with self._observer.phase("forward"), self._memory_advice, self._autocast():
             return self.module(*args, **kwargs)
 
     def backward(self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Tensor:
@@ -105,7 +108,7 @@ class DeepSpeedEngine(Accessors, Offloading, Saving, nn.Module):
             raise UsageError(f"backward needs a loss that is a tensor of one element, and got {got}.")
         if scale_wrt_gas and self._window.steps > 1:
             loss = loss / self._window.steps
-        with self._observer.phase("backward"):
+        with self._observer.phase("backward"), self._memory_advice:
             self.runtime.run_backward(self._scaled(loss), retain_graph=retain_graph)
         self._observer.record_loss(loss)
         return loss
@@ -179,7 +182,7 @@ class DeepSpeedEngine(Accessors, Offloading, Saving, nn.Module):
 
     def _update(self, num_micro_batches: int, lr_kwargs: dict[str, Any] | None) -> None:
         optimizer = self._require_optimizer()
-        with self._observer.phase("step"):
+        with self._observer.phase("step"), self._memory_advice:
             optimizer.step()
         self._review_placement()
         self._was_step_applied = not optimizer.overflow

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import nn
 from dsbackend.comm.startup import init_distributed
 from dsbackend.config import load_config
 from dsbackend.engine.engine import DeepSpeedEngine
-from dsbackend.errors import ConfigError, UnsupportedError
+from dsbackend.errors import ConfigError
 from dsbackend.zero.init import init_paused
 
 
@@ -38,9 +39,10 @@ def initialize(
         raise ConfigError(f"initialize needs a torch.nn.Module as `model`, and got {type(model).__name__}.")
     if isinstance(model, DeepSpeedEngine):
         raise ConfigError("The model is an engine already. To start anew, pass its `module` to initialize.")
-    if mesh_param is not None:
-        raise UnsupportedError("dsbackend has no mesh_param. Set sequence_parallel_size in the config, or pass an mpu.")
     settings = load_config(_config_source(args, config_params if config is None else config))
+    if mesh_param is not None:
+        degrees = zip(("data_parallel_size", "sequence_parallel_size"), mesh_param, strict=True)
+        settings = settings.model_copy(update=dict(degrees))
     init_distributed(distributed_port=distributed_port, dist_init_required=dist_init_required)
     _reconcile_local_rank(args)
     # A model that needs another engine, as a pipeline does, names it.
@@ -48,6 +50,8 @@ def initialize(
     with init_paused():
         engine = engine_class(model, settings, optimizer, model_parameters, lr_scheduler, mpu)
     engine.collate_fn = collate_fn
+    if engine.optimizer:
+        engine.optimizer.engine_reference = weakref.ref(engine)
     if training_data is not None:
         engine._use_training_data(training_data)
     return engine, engine.optimizer, engine.training_dataloader, engine.lr_scheduler

@@ -111,9 +111,11 @@ class Offloading:
             self._auto_offload.review(self.sharded_optimizer)
 
     def _footprint(self, policy: Policy, groups: Mapping[Parameter, int]) -> Footprint:
+        return footprint_of(find_blocks(self.module), groups, self._training(policy))
+
+    def _training(self, policy: Policy) -> Training:
         num_states = count_states(self.basic_optimizer)
-        training = Training(self.settings, policy, self.mesh.data.size, num_states, self._window.steps)
-        return footprint_of(find_blocks(self.module), groups, training)
+        return Training(self.settings, policy, self.mesh.data.size, num_states, self._window.steps)
 
 
 class _ParkedWeights:

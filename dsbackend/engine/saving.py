@@ -3,11 +3,10 @@
 from os import PathLike
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from dsbackend.comm.mesh import Mesh
-from dsbackend.zero.bucket import sharded_slot_of
+from dsbackend.parallel.consolidation import whole_state_dict
 from dsbackend.zero.gathered import GatheredParameters
 
 
@@ -86,27 +85,9 @@ class Saving:
         with GatheredParameters(self.module.parameters(), modifier_rank=0):
             self.module.load_state_dict(checkpoint["module"], strict=strict)
 
-    @torch.no_grad()
     def _consolidated_16bit_state_dict(self, exclude_frozen_parameters: bool = False) -> dict[str, Any] | None:
         """The whole state dict on rank 0's host, gathered a bucket at a time; None on the other ranks."""
-        is_first, wanted = self.mesh.world.rank == 0, {}
-        for param in self.module.parameters():
-            if param.requires_grad or not exclude_frozen_parameters:
-                slot = sharded_slot_of(param)
-                wanted.setdefault(slot and slot.bucket, []).append(param)  # type: ignore[var-annotated]
-        whole: dict[Tensor, Tensor] = {}
-        for params in wanted.values():
-            with GatheredParameters(params):
-                whole |= {param: param.detach().to("cpu", copy=True) for param in params if is_first}
-        if not is_first:
-            return None
-        state = {}
-        for name, value in self.module.state_dict(keep_vars=True).items():
-            if not isinstance(value, nn.Parameter):
-                state[name] = value.detach().cpu() if isinstance(value, Tensor) else value
-            elif value in whole:
-                state[name] = whole[value]
-        return state
+        return whole_state_dict(self.module, self.mesh, exclude_frozen_parameters)
 
     _zero3_consolidated_16bit_state_dict = _consolidated_16bit_state_dict
 

@@ -45,6 +45,19 @@ class DeepSpeedOptimizer:
         self.module, self.runtime = module, runtime
         self.forward_hooks: list[Any] = []
         self.backward_hooks: list[Any] = []
+        self.engine_reference: Callable[[], Any] = lambda: None  # A weak one, which `initialize` sets.
+
+    def offload_states(self, *args: Any, **kwargs: Any) -> None:
+        """The engine's method. OpenRLHF calls it here."""
+        self._engine().offload_states(*args, **kwargs)
+
+    def reload_states(self, non_blocking: bool = False) -> None:
+        self._engine().reload_states(non_blocking)
+
+    def _engine(self) -> Any:
+        if (engine := self.engine_reference()) is None:
+            raise UsageError("This optimizer's engine is gone. Keep a reference to it while the optimizer is in use.")
+        return engine
 
     def _register_deepspeed_module(self, module: nn.Module) -> None:
         self.runtime.reinstall_hooks()
@@ -283,7 +296,7 @@ def _choose_update(optimizer: Optimizer, shards: list[Shard], dtypes: OptimizerD
     if all(shard.bucket.sharding.num_shards == 1 for shard in shards):
         return SliceUpdate(optimizer, shards)
     is_known = type(optimizer).__module__.startswith(("torch.", "dsbackend."))
-    if not is_known and shards[0].bucket.sharding.shard_index == 0:
+    if not is_known and not shards[0].bucket.sharding.shard_index:
         logger.warning(
             f"{name} gets whole tensors, but each rank only some of them. An optimizer that keeps statistics over all "
             "parameters together needs ZeRO stage 0."

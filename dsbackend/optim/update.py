@@ -4,6 +4,7 @@ import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -138,7 +139,7 @@ class KernelUpdate(Update):
     def _apply(self, factor: Tensor) -> Iterator[Shard]:
         # The host's copy comes first, while the device has no updates queued to wait for.
         factors = {device: factor.to(device) for device in {shard.compute_device for shard in self.shards}}
-        for shard, following in zip(self.shards, [*self.shards[1:], None], strict=True):
+        for shard, following in zip_longest(self.shards, self.shards[1:]):
             shard.prefetch()
             if following:
                 following.prefetch()

@@ -55,7 +55,7 @@ def _outermost(
             is_block = False
         elif is_leaf(child):
             is_block = True
-        elif isinstance(parent, _LISTS):
+        elif isinstance(parent, _LISTS) or getattr(type(parent), "is_layer_list", False):
             is_block = sizes[child] <= _HUGE_NUMEL or not _has_stack(child, sizes)
         elif _is_composite(child, sizes):
             is_block = kinds[type(child)] > 1 and not _has_stack(child, sizes)
