@@ -80,7 +80,8 @@ class Mesh:
 
         Every rank of the job calls it, each with its own group of the same dimension.
         """
-        groups = sorted({tuple(ranks) for ranks in self.world.share(group.global_ranks, "the making of groups")})
+        # Only each group's first rank lists it, or the lists would grow with the square of the ranks.
+        groups = list(filter(None, self.world.share(None if group.rank else group.global_ranks, "making groups")))
         runs = [ranks[start : start + size] for ranks in groups for start in range(0, len(ranks), size)]
         across = [ranks[start::size] for ranks in groups for start in range(size)]
         return make_group(runs, self.device), make_group(across, self.device)
