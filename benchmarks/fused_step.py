@@ -8,6 +8,7 @@ On a GPU, Liger Kernel (if it is installed) and torch.compile run in the same en
 import argparse
 import importlib.util
 import statistics
+import sys
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -106,6 +107,7 @@ def run_in_turns(variants: list[str], model: Model, options: argparse.Namespace)
             for name, ranks in entrants.items():
                 times, peaks, losses = zip(*ranks.run(time_step, index, deadline=DEADLINE), strict=True)
                 seconds[name].append(max(times))
+                print(f"step {index}, {name}: {max(times):.2f} s, {max(peaks) // measure.MIB} MiB", file=sys.stderr)
                 results[name] = statistics.median(seconds[name]), max(peaks), losses[0]
     return results
 

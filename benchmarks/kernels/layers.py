@@ -4,6 +4,7 @@ On a GPU, DeepSpeed's Triton ops and Liger Kernel (if it is installed) join in, 
 """
 
 import argparse
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -37,11 +38,11 @@ def peak_gpu_mib(work: Callable[[], object]) -> int:
     return (torch.cuda.max_memory_allocated() - before) // MIB
 
 
-def compare(case: Case, device: str, turns: int) -> dict[str, str]:
+def compare(case: Case, device: str) -> dict[str, str]:
     functions = {"dsbackend": case.ours, "eager": case.composed, "torch.compile": torch.compile(case.composed)}
     # Each has its own inputs, because Liger's kernels overwrite theirs.
     contenders = {name: forward_and_backward(each, case.inputs()) for name, each in (functions | case.peers).items()}
-    seconds = median_seconds(contenders, device, turns=turns)
+    seconds = median_seconds(contenders, device)
     ours = seconds["dsbackend"]
     cells = {name: f"{theirs / ours:.2f}x" for name, theirs in seconds.items()} | {"dsbackend": f"{ours * 1e3:.3f} ms"}
     if device == "cuda":
@@ -56,7 +57,6 @@ def main() -> None:
     parser.add_argument("--sizes", choices=SIZES, help="default: llama3-8b on a GPU, smollm2-135m on the CPU")
     parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
     parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--turns", type=int, default=5)
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
     sizes = options.sizes or ("llama3-8b" if options.device == "cuda" else "smollm2-135m")
@@ -64,9 +64,10 @@ def main() -> None:
     if unknown := set(options.kernels) - set(known):
         parser.error(f"there is no {', '.join(sorted(unknown))} on this device; choose from {', '.join(known)}")
 
-    rows = [
-        {"kernel": name, **compare(known[name], options.device, options.turns)} for name in options.kernels or known
-    ]
+    rows = []
+    for name in options.kernels or known:
+        rows.append({"kernel": name, **compare(known[name], options.device)})
+        print(*(f"{heading}: {cell}" for heading, cell in rows[-1].items()), sep=", ", file=sys.stderr)
     print(f"Sizes of {sizes}, {options.dtype}, {options.threads} threads; {report.hardware(options.device)}")
     print(f"A peer's column is its time over ours.\n\n{report.table(rows)}")
 

@@ -6,19 +6,23 @@ from collections.abc import Callable, Mapping
 
 import torch
 
+MIN_TURNS, MAX_TURNS = 3, 9
+ENOUGH_SECONDS = 3.0  # After this long, MIN_TURNS will do.
+TURN_SECONDS = 0.02
 
-def median_seconds(
-    contenders: Mapping[str, Callable[[], object]], device: str, *, turns: int = 7, turn_seconds: float = 0.03
-) -> dict[str, float]:
+
+def median_seconds(contenders: Mapping[str, Callable[[], object]], device: str) -> dict[str, float]:
     """Each contender's time for one call. A turn repeats a quick one, so that a GPU's queue stays full."""
-    calls = {}
-    for name, work in contenders.items():
+    for work in contenders.values():
         work()  # It may compile.
-        calls[name] = max(int(turn_seconds / _seconds(work, 1, device)), 1)
     times: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(turns):
+    start = time.perf_counter()
+    for turn in range(MAX_TURNS):
+        if turn >= MIN_TURNS and time.perf_counter() - start > ENOUGH_SECONDS:
+            break
         for name, work in contenders.items():
-            times[name].append(_seconds(work, calls[name], device))
+            calls = max(int(TURN_SECONDS / min(times[name], default=TURN_SECONDS)), 1)
+            times[name].append(_seconds(work, calls, device))
     return {name: statistics.median(seconds) for name, seconds in times.items()}
 
 
