@@ -1,0 +1,1 @@
+"""Benchmarks of offload and of the planner."""

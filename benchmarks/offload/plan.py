@@ -1,0 +1,77 @@
+"""The planner's model state against the memory that a rank really holds between backward and the update.
+
+    python -m benchmarks.offload.plan
+
+On CPU that is the growth of the resident set, and on a GPU the allocator's figure.
+"""
+
+import argparse
+import ctypes
+import gc
+from dataclasses import replace
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from benchmarks.harness import report
+from benchmarks.harness.contenders import Job
+from benchmarks.harness.measure import MIB
+from benchmarks.harness.models import MODELS
+from benchmarks.harness.ranks import DEADLINE, current_device, default_device, pinned_ranks
+
+
+def memory_in_use() -> int:
+    gc.collect()
+    if current_device().type == "cuda":
+        return torch.cuda.memory_allocated()
+    ctypes.CDLL(None).malloc_trim(0)  # Freed activations would otherwise count.
+    return psutil.Process().memory_info().rss
+
+
+def measured(job: Job) -> int:
+    """Against what is left once the engine and the model are gone, so that libraries' own memory does not count."""
+    import dsbackend
+
+    model = replace(MODELS[job.model], tokens=8)
+    engine = dsbackend.initialize(model=model.build(), config=job.config())[0]
+    batch = model.batch(0, dist.get_rank(), current_device())
+    engine.backward(engine(**batch).loss)
+    engine.step()
+    engine.backward(engine(**batch).loss)
+    engine.empty_partition_cache()
+    engine.runtime.memory.trim()  # The plan counts these as buffers, and not as state.
+    with_state = memory_in_use()
+    engine.destroy()
+    del engine
+    return with_state - memory_in_use()
+
+
+def planned(job: Job, world: int) -> int:
+    from dsbackend.plan.choices import Choice, Planner
+    from dsbackend.plan.parallelism import Degrees, blocks_of_one_rank
+
+    with torch.device("meta"):
+        model = MODELS[job.model].build()
+    degrees = Degrees(world)
+    return Planner(blocks_of_one_rank(model, degrees), job.config(), degrees).row(Choice(job.stage)).costs.state
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=["gpt2", "deep-llama", "large-llama"])
+    parser.add_argument("--stages", nargs="+", type=int, choices=range(4), default=[0, 2, 3])
+    parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default=default_device())
+    options = parser.parse_args()
+    rows = []
+    for job in (Job(model, "dsbackend", stage) for model in options.models for stage in options.stages):
+        with pinned_ranks(options.ranks, options.device) as ranks:
+            got, want = max(ranks.run(measured, job, deadline=DEADLINE)), planned(job, options.ranks)
+        sizes = {"planned MiB": want // MIB, "measured MiB": got // MIB, "error": f"{want / got - 1:+.1%}"}
+        rows.append({"model": job.model, "stage": job.stage, **sizes})
+    print(f"{options.ranks} ranks, bf16, AdamW; {report.hardware(options.device)}\n\n{report.table(rows)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,123 @@
+"""DeepSpeed's `estimate_zero*_model_states_mem_needs*` functions, answered for this engine.
+
+They assume 16-bit weights, Adam and gradient accumulation. Host memory is per node and device memory per GPU.
+"""
+
+from math import prod
+
+import torch
+from torch import nn
+
+from dsbackend.errors import ConfigError
+from dsbackend.plan.choices import DEFAULT_CONFIG, Choice, Planner
+from dsbackend.plan.parallelism import Degrees
+from dsbackend.zero.attributes import full_shape
+from dsbackend.zero.units import Block, find_blocks
+
+_CONFIG = {**DEFAULT_CONFIG, "gradient_accumulation_steps": 2}
+_ASSUMED_LAYERS, _MAX_LAYERS = 64, 1024
+_FP32 = 4
+
+
+def estimate_zero2_model_states_mem_needs(
+    total_params: float,
+    num_gpus_per_node: int = 1,
+    num_nodes: int = 1,
+    cpu_offload: bool = True,
+    additional_buffer_factor: float = 1.5,
+) -> tuple[int, int]:
+    """(host bytes, device bytes)."""
+    cluster = _Cluster(_made_up(total_params), num_gpus_per_node, num_nodes, additional_buffer_factor)
+    return cluster.needs(Choice(2, _device(cpu_offload)), zero_init=False)
+
+
+def estimate_zero3_model_states_mem_needs(
+    total_params: float,
+    largest_layer_params: float,
+    num_gpus_per_node: int = 1,
+    num_nodes: int = 1,
+    cpu_offload: bool = True,
+    cpu_offload_params: bool = True,
+    zero_init: bool = True,
+    additional_buffer_factor: float = 1.5,
+) -> tuple[int, int, int]:
+    """(host bytes, device bytes, bytes of the largest layer's weights and gradients)."""
+    blocks = _made_up(total_params, largest_layer_params)
+    choice = Choice(3, _device(cpu_offload), _device(cpu_offload and cpu_offload_params))
+    cluster = _Cluster(blocks, num_gpus_per_node, num_nodes, additional_buffer_factor)
+    return *cluster.needs(choice, zero_init), 4 * int(largest_layer_params)
+
+
+def estimate_zero2_model_states_mem_needs_all_live(
+    model: nn.Module, num_gpus_per_node: int = 1, num_nodes: int = 1, additional_buffer_factor: float = 1.5
+) -> None:
+    _Cluster(find_blocks(model), num_gpus_per_node, num_nodes, additional_buffer_factor).show(stage=2)
+
+
+def estimate_zero3_model_states_mem_needs_all_live(
+    model: nn.Module, num_gpus_per_node: int = 1, num_nodes: int = 1, additional_buffer_factor: float = 1.5
+) -> None:
+    _Cluster(find_blocks(model), num_gpus_per_node, num_nodes, additional_buffer_factor).show(stage=3)
+
+
+def estimate_zero2_model_states_mem_needs_all_cold(
+    total_params: float, num_gpus_per_node: int = 1, num_nodes: int = 1, additional_buffer_factor: float = 1.5
+) -> None:
+    _Cluster(_made_up(total_params), num_gpus_per_node, num_nodes, additional_buffer_factor).show(stage=2)
+
+
+def estimate_zero3_model_states_mem_needs_all_cold(
+    total_params: float,
+    largest_layer_params: float,
+    num_gpus_per_node: int = 1,
+    num_nodes: int = 1,
+    additional_buffer_factor: float = 1.5,
+) -> None:
+    blocks = _made_up(total_params, largest_layer_params)
+    _Cluster(blocks, num_gpus_per_node, num_nodes, additional_buffer_factor).show(stage=3)
+
+
+class _Cluster:
+    def __init__(self, blocks: list[Block], gpus_per_node: int, num_nodes: int, host_factor: float) -> None:
+        if min(gpus_per_node, num_nodes) < 1:
+            raise ConfigError(
+                f"num_gpus_per_node is {gpus_per_node} and num_nodes {num_nodes}. Each must be 1 or more."
+            )
+        self._gpus_per_node, self._num_nodes, self._host_factor = gpus_per_node, num_nodes, host_factor
+        self._sizes = [sum(prod(full_shape(param)) for param in block.params) for block in blocks]
+        self._planner = Planner(blocks, _CONFIG, Degrees(gpus_per_node * num_nodes))
+
+    def needs(self, choice: Choice, zero_init: bool) -> tuple[int, int]:
+        costs = self._planner.row(choice).costs
+        # Without zero.Init every rank first builds the whole model on the host.
+        to_build = _FP32 * (max(self._sizes) if zero_init else sum(self._sizes))
+        return int(max(costs.host, to_build) * self._gpus_per_node * self._host_factor), costs.state + costs.buffers
+
+    def show(self, stage: int) -> None:
+        print(
+            f"Weights, gradients and optimizer state of {sum(self._sizes) / 1e6:,.0f}M parameters at ZeRO stage "
+            f"{stage}, on {self._num_nodes} node(s) of {self._gpus_per_node} GPU(s). Activations come on top.\n"
+            "  per CPU  |  per GPU |   Options"
+        )
+        for state, weights in [("cpu", "cpu")] * (stage == 3) + [("cpu", "none"), ("none", "none")]:
+            for zero_init in (True, False) if stage == 3 else (False,):
+                host, device = self.needs(Choice(stage, state, weights), zero_init)
+                options = f"offload_optimizer={state:4}"
+                if stage == 3:
+                    options = f"offload_param={weights:4}, {options}, zero_init={zero_init:d}"
+                print(f" {host / 2**30:7.2f}GB | {device / 2**30:6.2f}GB | {options}")
+
+
+def _made_up(total: float, largest: float | None = None) -> list[Block]:
+    """An empty root, the largest layer, and the rest in equal layers."""
+    total, largest = int(total), -int(-total // _ASSUMED_LAYERS) if largest is None else int(largest)
+    if not 0 < largest <= total:
+        raise ConfigError(f"The model has {total:,} parameters, and its largest layer {largest:,}. That cannot be.")
+    count = min(-((largest - total) // largest), _MAX_LAYERS)
+    sizes = [largest, *((total - largest) // count for _ in range(count))]
+    layers = [Block("a layer", None, [nn.Parameter(torch.empty(size, device="meta"))]) for size in sizes]
+    return [Block("the root", None), *layers]
+
+
+def _device(is_offloaded: bool) -> str:
+    return "cpu" if is_offloaded else "none"

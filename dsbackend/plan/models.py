@@ -1,0 +1,93 @@
+"""A model without weights: from a Hugging Face config, or a typical decoder with a given number of parameters."""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from dsbackend.errors import ConfigError
+
+_COUNT = re.compile(r"([-+]?\d[\d,_]*\.?\d*(?:e[-+]?\d{1,2})?)\s*([kmbgt]?)", re.IGNORECASE)
+_GROUPED = re.compile(r"\d{1,3}(,\d{3})+")
+_MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
+_MIN_COUNT, _MAX_COUNT = 10**6, 10**14
+_MAX_LAYERS = 2000
+
+
+class Model(NamedTuple):
+    module: nn.Module
+    description: str
+    hidden_size: int
+    vocabulary: int
+    experts_per_token: int = 1
+
+
+def load_model(name: str) -> Model:
+    """`name` is a folder, a config.json, a name on the Hugging Face hub, or a count such as 7B."""
+    name = name.strip()
+    match = _COUNT.fullmatch(name)
+    if match is None or Path(name).exists():
+        return _from_transformers(name)
+    digits, suffix = match.groups()
+    if "," in digits and not _GROUPED.fullmatch(digits):
+        raise ConfigError(f"The parameter count {name!r} has a decimal comma. Write it with a point, as in 1.3B.")
+    count = float(digits.replace(",", "").replace("_", "")) * _MULTIPLES[suffix.lower()]
+    if not _MIN_COUNT <= count <= _MAX_COUNT:
+        raise ConfigError(f"The parameter count is {name!r}. It should be from 1M to 100T, written as 350M, 7B or 7e9.")
+    return typical_decoder(int(count))
+
+
+def typical_decoder(count: int) -> Model:
+    """Llama's proportions: a layer has 12 x hidden squared weights, and there are hidden / 128 layers."""
+    hidden = max(round((count * 128 / 12) ** (1 / 3) / 128), 1) * 128
+    vocabulary, layers = min(32_000, count // (8 * hidden)), hidden // 128
+    inner = round(((count - 2 * vocabulary * hidden) / layers - 4 * hidden**2) / (3 * hidden))
+
+    def layer() -> nn.Module:
+        block = nn.Module()
+        for index, size in enumerate([(hidden, hidden)] * 4 + [(hidden, inner)] * 2 + [(inner, hidden)]):
+            block.add_module(f"linear{index}", nn.Linear(*size, bias=False))
+        return block
+
+    with torch.device("meta"):
+        model = nn.Module()
+        model.embedding = nn.Embedding(vocabulary, hidden)
+        model.layers = nn.ModuleList(layer() for _ in range(layers))
+        model.head = nn.Linear(hidden, vocabulary, bias=False)
+    return Model(model, f"a typical decoder of {layers} layers, {hidden} wide", hidden, vocabulary)
+
+
+def _from_transformers(name: str) -> Model:
+    try:
+        import transformers
+    except ImportError:
+        raise ConfigError(
+            f"{name!r} is not a parameter count such as 7B, and reading a model needs `pip install transformers`."
+        ) from None
+    try:
+        config = transformers.AutoConfig.from_pretrained(str(Path(name).expanduser()), trust_remote_code=False)
+        text = config.get_text_config()
+        if (layers := getattr(text, "num_hidden_layers", 0)) > _MAX_LAYERS:
+            raise ValueError(f"It has {layers:,} layers, and the limit is {_MAX_LAYERS:,}.")
+        with torch.device("meta"):
+            if kind := getattr(transformers, (config.architectures or [""])[0], None):
+                module = kind(config)
+            elif type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+                module = transformers.AutoModelForCausalLM.from_config(config)
+            else:
+                module = transformers.AutoModel.from_config(config)
+    except Exception as error:  # transformers and the hub raise many kinds.
+        raise ConfigError(
+            f"Cannot read the model {name!r}. Give a folder with a config.json, a name on the Hugging Face hub, or a "
+            f"parameter count such as 7B.\n{type(error).__name__}: {error}"
+        ) from error
+    head = module.get_output_embeddings()
+    return Model(
+        module,
+        type(module).__name__,
+        getattr(text, "hidden_size", 0),
+        getattr(head, "out_features", 0),
+        getattr(text, "num_experts_per_tok", None) or 1,
+    )
