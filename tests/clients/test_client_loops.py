@@ -70,7 +70,9 @@ def accelerate_loop(folder, stage, is_dummy, resumes):
 
     network = Network()
     if is_dummy:
-        config = auto_config(stage, reduce_bucket_size=100) | {"optimizer": {"type": "AdamW", "params": ADAM | {"lr": "auto"}}}
+        config = auto_config(stage, reduce_bucket_size=100) | {
+            "optimizer": {"type": "AdamW", "params": ADAM | {"lr": "auto"}}
+        }
         accelerator = new_accelerator(DeepSpeedPlugin(hf_ds_config=config | {"gradient_clipping": 1.0}))
         optimizer = DummyOptim(network.parameters(), ADAM["lr"])
         scheduler = DummyScheduler(

@@ -78,6 +78,37 @@ def test_lora_trains_saves_and_resumes(folder, stage, options):
     torch.testing.assert_close(resumed[0]["weights"], ranks[0]["weights"], rtol=0, atol=0)
 
 
+def train_adapter(folder, config, kind, options):
+    import deepspeed
+    import peft
+    from transformers import Trainer, TrainingArguments
+
+    args = arguments(TrainingArguments, folder / "out", config, ddp_find_unused_parameters=True)
+    model = peft.get_peft_model(load_llama(folder / "start"), getattr(peft, kind)(task_type="CAUSAL_LM", **options))
+    torch.manual_seed(1)
+    for param in (param for param in model.parameters() if param.requires_grad):
+        with deepspeed.zero.GatheredParameters(param, modifier_rank=0), torch.no_grad():
+            param.normal_(std=0.3)
+    trainer = Trainer(model, args, train_dataset=token_dataset(16))
+    trainer.train()
+    return outcome(trainer)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("AdaLoraConfig", {"init_r": 4, "target_r": 2, "total_step": 4}),
+        ("IA3Config", {}),
+        ("PrefixTuningConfig", {"num_virtual_tokens": 3}),
+        ("PromptTuningConfig", {"num_virtual_tokens": 3}),
+    ],
+)
+def test_other_adapters_at_stage_3(folder, kind, options):
+    expected = run_client(train_adapter, folder, None, kind, options)[0]
+    assert_same_training(run_client(train_adapter, folder, auto_config(3), kind, options), expected, 3)
+
+
 def tokenizer():
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast

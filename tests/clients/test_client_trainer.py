@@ -73,6 +73,28 @@ def test_train_evaluate_save_and_resume(folder, stage, zero):
 
 @slow
 @pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize("optim", ["adafactor", "sgd", "paged_adamw_32bit", "adamw_8bit"])
+def test_the_trainers_other_optimizers_train_and_resume(tmp_path, stage, optim):
+    run_client(save_llama, tmp_path / "start", intermediate_size=160)  # bitsandbytes quantizes large tensors only.
+    options = {"optim": optim, "save_strategy": "steps", "save_steps": 2}
+    expected = run_client(train, tmp_path, "ddp", None, **options)[0]
+    ranks = run_client(train, tmp_path, "whole", auto_config(stage), **options)
+    assert_same_training(ranks, expected, stage)
+    checkpoint = str(tmp_path / "whole/checkpoint-2")
+    resumed = run_client(train, tmp_path, "resumed", auto_config(stage), checkpoint, **options)[0]
+    torch.testing.assert_close(resumed["weights"], ranks[0]["weights"], rtol=0, atol=0)
+
+
+@slow
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_compiled_model(folder, stage):
+    expected = run_client(train, folder, "ddp", None)[0]
+    ranks = run_client(train, folder, "whole", auto_config(stage), torch_compile_backend="aot_eager")
+    assert_same_training(ranks, expected, stage)
+
+
+@slow
+@pytest.mark.parametrize("stage", [2, 3])
 def test_the_best_model_is_restored(folder, stage):
     options = {"eval_strategy": "steps", "save_strategy": "steps", "eval_steps": 1, "save_steps": 1}
     options |= {"load_best_model_at_end": True, "metric_for_best_model": "loss"}  # On noise it is lowest early.
@@ -137,3 +159,25 @@ def test_an_engine_with_no_optimizer_is_followed_by_one_that_trains(folder):
     assert ranks[0]["first stage"] == 3
     torch.testing.assert_close(ranks[0]["logits"], logits)
     assert_same_training(ranks, expected, 3)
+
+
+def translate(folder, config):
+    from transformers import Seq2SeqTrainer, Seq2SeqTrainingArguments, T5Config, T5ForConditionalGeneration
+
+    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 2, "num_heads": 2}
+    T5ForConditionalGeneration(T5Config(vocab_size=VOCAB, decoder_start_token_id=0, **sizes)).save_pretrained(folder)
+    torch.distributed.barrier()
+    args = arguments(Seq2SeqTrainingArguments, folder, config, predict_with_generate=True)
+    model = T5ForConditionalGeneration.from_pretrained(folder, dropout_rate=0.0)
+    trainer = Seq2SeqTrainer(model, args, train_dataset=token_dataset(16))
+    trainer.train()
+    tokens = trainer.predict(token_dataset(8, seed=1), max_length=6, num_beams=2).predictions
+    return outcome(trainer) | {"tokens": tokens.tolist()}
+
+
+@slow
+def test_beam_search_in_the_seq2seq_trainer(tmp_path):
+    expected = run_client(translate, tmp_path, None)[0]
+    ranks = run_client(translate, tmp_path, auto_config(3))
+    assert_same_training(ranks, expected, 3)
+    assert ranks[0]["tokens"] == expected["tokens"]

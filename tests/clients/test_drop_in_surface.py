@@ -187,3 +187,29 @@ def edit_by_hand(has_been_updated):
 @pytest.mark.parametrize(("has_been_updated", "value"), [(True, 2), (False, 1)])
 def test_a_parameter_is_gathered_and_partitioned_by_hand(has_been_updated, value):
     assert run_on_swapped_ranks(edit_by_hand, has_been_updated) == [(0, [value])] * 2
+
+
+def train_with_pauses(pauses):
+    """As OpenRLHF lends the device to its generator between steps."""
+    import deepspeed
+    from deepspeed.runtime.zero.offload_config import OffloadDeviceEnum, OffloadStateTypeEnum
+
+    torch.manual_seed(0)
+    config = {**CONFIG, "optimizer": {"type": "AdamW"}}
+    engine, *_ = deepspeed.initialize(model=nn.Linear(5, 4), config=config, args={"local_rank": dist.get_rank()})
+    losses = []
+    for _ in range(6):
+        losses.append(engine(torch.ones(3, 5, dtype=torch.bfloat16, device=engine.device)).float().square().sum())
+        engine.backward(losses[-1])
+        engine.step()
+        if pauses and engine.was_step_applied():
+            engine.optimizer.offload_states(include=list(OffloadStateTypeEnum), device=OffloadDeviceEnum.cpu)
+            engine.empty_partition_cache()
+            engine.optimizer.reload_states()
+    return [loss.item() for loss in losses]
+
+
+def test_states_are_offloaded_through_the_optimizer():
+    losses = run_on_swapped_ranks(train_with_pauses, True)
+    assert losses == run_on_swapped_ranks(train_with_pauses, False)
+    assert losses[0][-1] < losses[0][0]
