@@ -8,7 +8,7 @@ PYTEST := $(BIN)/python -m pytest
 # Two ranks cannot share one GPU over NCCL.
 DEMO_RANKS ?= $(if $(filter 1,$(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU')),1,2)
 
-.PHONY: help setup demo test lint bench gpu-test test-slow test-clients test-hosts test-packaging
+.PHONY: help setup demo test lint bench gpu-test test-slow test-kernels test-clients test-hosts test-packaging
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{ printf "make %-16s %s\n", $$1, $$2 }'
@@ -49,3 +49,6 @@ test-hosts: setup ## Launch over ssh on two network namespaces (needs root, ipro
 
 test-packaging: setup ## Install from a wheel, from git and without a compiler, and run the demo script
 	$(PYTEST) -m slow tests/cli/test_packaging.py $(ARGS)
+
+test-kernels: setup ## Run the kernels under ASan and UBSan, on more sizes and under torch.compile
+	$(PYTEST) -m slow tests/kernels tests/fused $(ARGS)
