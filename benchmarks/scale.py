@@ -56,7 +56,7 @@ def simulated(world: int, counts: Counter[str]) -> Iterator[None]:
         "dsbackend.comm.transport.Group._pass_on": echo,
         "dsbackend.comm.transport.listeners": [lambda *_: counts.update(["collectives"])],
         "dsbackend.offload.memory.Memory.copy": copy_norm,
-        "dsbackend.optim.clipping.sum_of_squares": lambda parts: torch.zeros((), device=[*parts][0].device),
+        "dsbackend.optim.clipping.sum_of_squares": lambda parts: list(parts).pop().new_zeros((), dtype=torch.float32),
         "dsbackend_kernels.adam_step": nothing,
     }
     dist.init_process_group("fake", rank=0, world_size=world, store=FakeStore())
