@@ -7,6 +7,7 @@ from dsbackend.comm.mesh import Mesh
 from dsbackend.log import logger
 from dsbackend.parallel.slices import amend, slice_of
 from dsbackend.zero.attributes import full_shape
+from dsbackend.zero.bucket import sharded_slot_of
 from dsbackend.zero.policy import distribution_of
 
 _LABEL = "the search for tensor-parallel slices"
@@ -21,8 +22,7 @@ def describe_foreign_slices(model: nn.Module, mesh: Mesh, known: set[Tensor]) ->
     group = mesh.tensor
     assert group is not None
     params = {name: param for name, param in model.named_parameters() if param not in known}
-    copies = {name: param for name, param in params.items() if not distribution_of(param).differs_across_tensor_ranks}
-    unmarked = _differing(copies, mesh)
+    unmarked = _differing({name: param for name, param in params.items() if _may_be_unmarked(param, mesh)}, mesh)
     if unmarked and group.rank == 0 and mesh.data.rank == 0:
         logger.warning(
             f"{len(unmarked)} parameters, such as {unmarked[0]}, differ across the tensor-parallel ranks and so are "
@@ -43,6 +43,13 @@ def describe_foreign_slices(model: nn.Module, mesh: Mesh, known: set[Tensor]) ->
         shape, stride = list(full_shape(param)), getattr(param, "partition_stride", 1)
         shape[dim] *= group.size
         amend(param, slice=slice_of(shape, dim, group.rank, group.size, [shape[dim] // stride] * stride))
+
+
+def _may_be_unmarked(param: Tensor, mesh: Mesh) -> bool:
+    # What `zero.Init` has sharded over more than the data-parallel ranks has one value for all of them.
+    slot = sharded_slot_of(param)
+    has_one_value = slot is not None and slot.bucket.sharding.num_shards > mesh.data.size
+    return not (has_one_value or distribution_of(param).differs_across_tensor_ranks)
 
 
 @torch.no_grad()

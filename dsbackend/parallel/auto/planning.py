@@ -4,6 +4,7 @@ Activations stay split between the columns and the row only where all that lies 
 columns gather their outputs and the row picks its part, which is right whatever the code does.
 """
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from math import prod
@@ -51,7 +52,10 @@ def plan_region(region: Region, degree: int) -> RegionPlan | None:
     gathering, parent = RegionPlan(region), region.parent
     sizes = (getattr(parent, name, None) for name in _HEAD_SIZES)
     head_size = next((size for size in sizes if isinstance(size, int)), None)
-    is_attention = any(name in _QUERY_NAMES for name in outputs)
+    has_query = any(name in _QUERY_NAMES for name in outputs)
+    is_attention = (
+        has_query or len(outputs) > 2 or re.search("attention|attn", type(parent).__name__.lower()) is not None
+    )
     plan = RegionPlan(region, True, head_size if is_attention else None)
     if len(inputs) > 1 or (is_attention and not head_size):
         return gathering

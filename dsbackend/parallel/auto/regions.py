@@ -1,15 +1,16 @@
 """Finding a model's regions: column layers that read one input, and the row layer that joins what comes of them."""
 
 import re
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from torch import nn
 
+from dsbackend.config.tensor_parallel import LayerRule, PartitionRules
+
 _COLUMN_STYLES = ("colwise", "colwise_rep", "colwise_gather_output")
 _ROW_STYLES = ("rowwise", "rowwise_rep", "rowwise_split_input")
-_SUMMED_STYLE = "replicated_with_grad_allreduce"
+_SUMMED_STYLE, _WHOLE_STYLE = "replicated_with_grad_allreduce", "replicated"
 
 # For models without a plan: the usual names of a region's columns and of its row, relative to one module.
 _USUAL_NAMES = (
@@ -43,7 +44,6 @@ class Region:
     rows: dict[str, nn.Module] = field(default_factory=dict)
     summed: list[nn.Module] = field(default_factory=list)  # Within it, and the same for every head.
     needs_whole_values: bool = False  # Whether the plan says that the code between the layers does.
-    is_planned: bool = False
 
     @property
     def parent(self) -> nn.Module:
@@ -51,7 +51,28 @@ class Region:
         return self.module.get_submodule(next(iter(self.columns)).rpartition(".")[0])
 
 
-def styles_of(model: nn.Module) -> dict[nn.Module, str]:
+def styles_of(model: nn.Module, rules: PartitionRules) -> dict[nn.Module, str]:
+    """How each module is to be split, in transformers' words. The config's first rule that matches wins."""
+    styles = _own_styles(model) if rules.use_default_specs else {}
+    model_type = str(getattr(getattr(model, "config", None), "model_type", "")).lower()
+    for rule in reversed(rules.layer_specs):
+        if not rule.model_types or model_type in map(str.lower, rule.model_types):
+            for name, module in model.named_modules():
+                is_named = any(pattern.match(f"{name}.weight") for pattern in rule.patterns)
+                if is_named and ("weight" in module._parameters or hasattr(module, "base_layer")):
+                    styles[module] = _style_of(rule)
+    return styles
+
+
+def _style_of(rule: LayerRule) -> str:
+    if rule.partition_type == "column":
+        return "colwise_gather_output" if rule.gather_output or rule.shape else "colwise"
+    if rule.partition_type == "row":
+        return "rowwise_split_input" if rule.shape else "rowwise"
+    return _SUMMED_STYLE if rule.grad_allreduce else _WHOLE_STYLE
+
+
+def _own_styles(model: nn.Module) -> dict[nn.Module, str]:
     """What the `_tp_plan` of a transformers model, at any depth, says of each module. Any model may have one."""
     for holder in model.modules():
         plan = vars(holder).get("_tp_plan") or getattr(type(holder), "_tp_plan", None)
@@ -68,7 +89,7 @@ def styles_of(model: nn.Module) -> dict[nn.Module, str]:
 
 def find_regions(model: nn.Module, styles: dict[nn.Module, str]) -> list[Region]:
     has_plan = any(style in _ROW_STYLES for style in styles.values())
-    return list(_planned(model, styles) if has_plan else _by_usual_names(model))
+    return list(_planned(model, styles) if has_plan else _by_usual_names(model, styles))
 
 
 def is_column_style(style: str | None) -> bool:
@@ -90,20 +111,19 @@ def is_transposed(linear: nn.Module) -> bool:
 
 def _planned(model: nn.Module, styles: dict[nn.Module, str]) -> Iterator[Region]:
     for name, module in model.named_modules():
-        children: dict[str, dict[str, nn.Module]] = defaultdict(dict)
-        for child_name, child in module.named_children():
-            style = styles.get(child)
-            children["column" if style in _COLUMN_STYLES else "row" if style in _ROW_STYLES else style or ""] |= {
-                child_name: child
-            }
-        columns, rows = children["column"], children["row"]
+        columns, rows = _children(module, styles, _COLUMN_STYLES), _children(module, styles, _ROW_STYLES)
         if columns and rows:
             is_whole = any(styles[layer] not in ("colwise", "rowwise") for layer in (columns | rows).values())
-            yield Region(name, module, columns, rows, list(children[_SUMMED_STYLE].values()), is_whole, True)
+            summed = list(_children(module, styles, (_SUMMED_STYLE,)).values())
+            yield Region(name, module, columns, rows, summed, needs_whole_values=is_whole)
 
 
-def _by_usual_names(model: nn.Module) -> Iterator[Region]:
-    taken: set[nn.Module] = set()
+def _children(module: nn.Module, styles: dict[nn.Module, str], wanted: tuple[str, ...]) -> dict[str, nn.Module]:
+    return {name: child for name, child in module.named_children() if styles.get(child) in wanted}
+
+
+def _by_usual_names(model: nn.Module, styles: dict[nn.Module, str]) -> Iterator[Region]:
+    taken = {module for module, style in styles.items() if style == _WHOLE_STYLE}
     for name, module in model.named_modules():
         for column_names, row_name in _USUAL_NAMES:
             try:

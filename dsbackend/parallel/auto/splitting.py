@@ -42,7 +42,7 @@ class Splitter:
         for module in model.modules():
             for param in module.parameters(recurse=False):
                 self._owners[param].add(module)
-        styles = styles_of(model)
+        styles = styles_of(model, options.partition_rules)
         regions = find_regions(model, styles)
         plans = [plan_region(region, self._group.size) for region in regions]
         self._plans = [plan for plan in plans if plan and not self._shares_weights(plan)]
@@ -168,7 +168,7 @@ def _make_head_counts_local(plan: RegionPlan, degree: int) -> None:
         _HEAD_COUNTS: (heads, own_heads),
         _KEY_VALUE_HEAD_COUNTS: (key_heads, own_key_heads),
         _HEADS_PER_KEY: (heads // key_heads, own_heads // own_key_heads),
-        () if region.is_planned else _WIDTHS: (width, width // degree),
+        _WIDTHS: (width, width // degree),
     }
     holders: list[Any] = [parent]
     if "qkv_proj" in plan.sections:  # Phi-3 finds the keys in its fused output by the config's count.
