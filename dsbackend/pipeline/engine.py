@@ -32,8 +32,6 @@ from dsbackend.zero.runtime import Focus
 if TYPE_CHECKING:
     from dsbackend.pipeline.module import PipelineModule
 
-_SPLITS_BACKWARD = ("zero_bubble", "dualpipev")
-
 
 class PipelineEngine(DeepSpeedEngine):
     """Made by `initialize` for a `PipelineModule`. Every rank makes the same calls to it."""
@@ -85,7 +83,7 @@ class PipelineEngine(DeepSpeedEngine):
         self.reset_activation_shape()
 
         self._halves = None
-        if schedule in _SPLITS_BACKWARD:
+        if schedule == "dualpipev" or (schedule == "zero_bubble" and self.stage_id > 0):
             self._halves = WeightHalves(
                 model, {p for gradient in self.runtime.gradients for p in gradient.bucket.params}
             )

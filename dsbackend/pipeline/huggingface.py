@@ -8,7 +8,6 @@ import copy
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -31,7 +30,10 @@ def from_causal_lm(model: Any, module_class: type[PipelineModule] = PipelineModu
     them: not shifted, and -100 where there is no loss. Checkpoints use the model's own parameter names.
     """
     options.setdefault("loss_fn", causal_lm_loss)
-    return module_class(causal_lm_layers(model), **options)
+    module = module_class(causal_lm_layers(model), **options)
+    module.config = copy.deepcopy(model.config)  # Checkpoints keep it, and merging writes it beside the weights.
+    module.config.architectures = [type(model).__name__]
+    return module
 
 
 def causal_lm_layers(model: Any) -> list[nn.Module]:
@@ -87,7 +89,7 @@ class Head(nn.Module):
         super().__init__()
         self.norm, self.projection = norm, projection
 
-    def forward(self, state: State) -> torch.Tensor:
+    def forward(self, state: State) -> Tensor:
         return self.projection(self.norm(state[0]))
 
 

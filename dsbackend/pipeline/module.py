@@ -37,6 +37,7 @@ class PipelineModule(nn.Module):
     """
 
     engine_class = PipelineEngine
+    is_layer_list = True  # So each layer is a unit of ZeRO's, as in an nn.Sequential.
     fixed_schedule: str | None = None  # A subclass's, if its chunks suit no other.
 
     def __init__(

@@ -85,7 +85,7 @@ def _zero_bubble(stage: int, num_stages: int, num_micro_batches: int) -> Iterato
     """
     owed: deque[Action] = deque()
     for action in _one_f_one_b(stage, num_stages, num_micro_batches):
-        if action.kind is Kind.FORWARD:
+        if action.kind is Kind.FORWARD or stage == 0:  # Nobody waits for the first stage's input half.
             yield action
             continue
         yield action._replace(kind=Kind.INPUT_HALF)
