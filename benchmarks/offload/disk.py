@@ -57,7 +57,7 @@ def run_phase(name: str, work: Callable[[], Any], speeds: tuple[float, float]) -
         "seconds": f"{seconds:.1f}",
         "GB read": f"{read / GB:.1f}",
         "GB written": f"{written / GB:.1f}",
-        "the disk alone, s": f"{read / speeds[0] + written / speeds[1]:.1f}",
+        "plain I/O, s": f"{read / speeds[0] + written / speeds[1]:.1f}",
         "peak MiB so far": measure.peak_host_memory() // MIB,
         "loss": f"{result:.3f}" if isinstance(result, float) else "",
     }

@@ -22,7 +22,9 @@ def main() -> None:
     parser.add_argument("--stages", nargs="+", type=int, choices=[1, 2, 3], default=[2, 3])
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--device", choices=["cpu", "cuda"], default=default_device())
-    parser.add_argument("--reflow", action="store_true", help="at stage 3, add DeepSpeed's other offload engine")
+    parser.add_argument(
+        "--reflow", action="store_true", help="at stage 3, add DeepSpeed's other engine; it needs a GPU"
+    )
     options = parser.parse_args()
 
     rows = []

@@ -6,7 +6,6 @@ On CPU that is the growth of the resident set, and on a GPU the allocator's figu
 """
 
 import argparse
-import ctypes
 import gc
 from dataclasses import replace
 
@@ -19,13 +18,14 @@ from benchmarks.harness.contenders import Job
 from benchmarks.harness.measure import MIB
 from benchmarks.harness.models import MODELS
 from benchmarks.harness.ranks import DEADLINE, current_device, default_device, pinned_ranks
+from dsbackend.offload.pages import release_free_heap
 
 
 def memory_in_use() -> int:
     gc.collect()
     if current_device().type == "cuda":
         return torch.cuda.memory_allocated()
-    ctypes.CDLL(None).malloc_trim(0)  # Freed activations would otherwise count.
+    release_free_heap()  # Freed activations would otherwise count.
     return psutil.Process().memory_info().rss
 
 

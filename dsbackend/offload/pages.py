@@ -23,6 +23,12 @@ def use_huge_pages(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def release_free_heap() -> None:
+    """glibc keeps freed tensors of up to 32 MiB resident, and seldom reuses them: in the end, the whole model's size."""
+    if malloc_trim := getattr(_libc, "malloc_trim", None):
+        malloc_trim(0)
+
+
 def bytes_of(region: mmap.mmap, when_dropped: Callable[[mmap.mmap], None]) -> Tensor:
     """The region as a tensor. Once that and all its views are gone, `when_dropped` gets the region, still mapped."""
     view = memoryview(region)  # The tensor's storage holds the only reference.
@@ -37,13 +43,19 @@ class StagingPool:
     A block comes back when its last view is dropped, on whichever thread; only a deque is safe to touch from there.
     """
 
-    _MAX_IDLE_BYTES = 384 << 20
+    _MAX_IDLE_BYTES = 256 << 20
+    _RELEASE_EVERY_BYTES = 256 << 20  # What streams through here has mostly just been freed on the heap.
 
     def __init__(self) -> None:
         self._returned: deque[mmap.mmap] = deque()
         self._idle: list[mmap.mmap] = []  # The longest idle comes first.
+        self._since_release = 0
 
     def take(self, nbytes: int) -> Tensor:
+        self._since_release += nbytes
+        if self._since_release >= self._RELEASE_EVERY_BYTES:
+            self._since_release = 0
+            release_free_heap()
         while self._returned:
             self._idle.append(self._returned.popleft())
         region = min((idle for idle in self._idle if nbytes <= len(idle) <= 1.5 * nbytes), key=len, default=None)

@@ -37,6 +37,8 @@ class Update(ABC):
         """Update with the gradients times `factor`, yielding each shard once its weights are written."""
         if self.is_parked:
             self.unpark()
+        if on_disk := [shard for shard in self.shards if shard.place.tier is Tier.DISK]:
+            on_disk[0].bucket.memory.trim()  # Backward's idle buffers make room for the state that streams through.
         runs_on_host = any(not s.bucket.memory.host_is_device and s.place.tier is not Tier.DEVICE for s in self.shards)
         with share_of_cores() if runs_on_host else nullcontext():
             yield from self._apply(factor)

@@ -83,7 +83,7 @@ def compare_without(wait):
 @pytest.mark.skipif(DEVICE != "cpu", reason="It tests DelayedMemory")
 @pytest.mark.parametrize("wait", ["wait_on_host", "wait_on_device"])
 def test_a_missing_wait_would_show(wait):
-    run_on_ranks(compare_without, wait)
+    run_on_ranks(compare_without, wait, world=1)  # With a peer, the failure could leave messages in flight.
 
 
 def refuse_client_state_on_disk(folder):

@@ -59,8 +59,7 @@ def measure(job, choice, folder):
     """Every live tensor counts, wherever the engine keeps it. At stage 1 the peak is before the last backward."""
     from dsbackend.comm import transport
 
-    config = {**job.config(choice.stage), "zero_optimization": {"stage3_max_reuse_distance": 0}}
-    degrees = Degrees(2)
+    config, degrees = job.config(choice.stage), Degrees(2)
     row = Planner(blocks_of_one_rank(wide_model(), degrees), config, degrees, str(folder)).row(choice)
     job = replace(job, zero=row.config["zero_optimization"])
     gc.freeze()  # What exists so far is then neither listed nor scanned.

@@ -51,6 +51,7 @@ class DelayedCopy:
             self.out.copy_(self.values)
         elif not torch.equal(_bytes(self.source), _bytes(self.values)):
             self.memory.faults.append("the host changed the source of an upload that it had not waited for")
+        self.values = None
 
     def wait_on_device(self):
         with self.memory.lock:
