@@ -93,7 +93,7 @@ class PipelineEngine(DeepSpeedEngine):
                 f"pipeline schedule {schedule}; layers are cut at {model.parts} for stages {list(model.owners)}"
             )
 
-    def train_batch(self, data_iter: Iterable[Any] | None = None) -> Tensor:
+    def train_batch(self, data_iter: Iterator[Any] | None = None) -> Tensor:
         """Train on `gradient_accumulation_steps` micro-batches and update. Every rank gets their mean loss."""
         self._require_optimizer()
         if not torch.is_grad_enabled():
@@ -116,7 +116,7 @@ class PipelineEngine(DeepSpeedEngine):
 
     def eval_batch(
         self,
-        data_iter: Iterable[Any] | None,
+        data_iter: Iterator[Any] | None,
         return_logits: bool = False,
         compute_loss: bool = True,
         reduce_output: str | None = "avg",
@@ -134,7 +134,7 @@ class PipelineEngine(DeepSpeedEngine):
         count = self.micro_batches if num_micro_batches is None else num_micro_batches
         self.module.eval()
         with torch.no_grad():
-            iterator = _as_iterator(data_iter) if self._reads_data else None
+            iterator = data_iter if self._reads_data else None
             executor = self._run("eval_batch", iterator, count, computes_loss=compute_loss, keeps_output=return_logits)
 
         result = None
@@ -172,9 +172,9 @@ class PipelineEngine(DeepSpeedEngine):
         if self._reads_data:
             self.training_dataloader, self.data_iterator = loader, iter(loader)
 
-    def set_dataiterator(self, iterator: Iterable[Any] | None) -> None:
+    def set_dataiterator(self, iterator: Iterator[Any] | None) -> None:
         if self._reads_data:
-            self.training_dataloader, self.data_iterator = None, _as_iterator(iterator)
+            self.training_dataloader, self.data_iterator = None, iterator
 
     def set_batch_fn(self, fn: Callable[[Any], Any] | None) -> None:
         """Have `fn` turn each item of the data into `(inputs, labels)`. On a rank without data it is given None."""
@@ -211,7 +211,7 @@ class PipelineEngine(DeepSpeedEngine):
         batch.agree_to_start(world, call, count, own_feed, fault)
 
         executor = Executor(self._stage(), Links(self.grid.pipeline, self._forecasts[call]), feed, **options)
-        with batch.ending_all_ranks(self.runtime, executor, self.stage_id):
+        with batch.ending_all_ranks(self.runtime, executor, self.stage_id), self._memory_advice:
             executor.run(programs[self.stage_id])
             has_run_out = batch.has_any_run_out(world, call, own_feed)
         self._window.forced_boundary, self.runtime.focus = False, None
@@ -264,12 +264,3 @@ def _refuse_other_degrees(config: Config) -> None:
             raise config.error(
                 key, degree, "A pipeline takes its degrees from the module's topology. Leave the key out."
             )
-
-
-def _as_iterator(data: Any) -> Iterator[Any] | None:
-    if data is not None and not hasattr(data, "__next__"):
-        raise UsageError(
-            f"The pipeline was given a {type(data).__name__} and needs an iterator, so that each batch goes on where "
-            "the last one ended. Pass iter(data), or deepspeed.utils.RepeatingLoader(data)."
-        )
-    return data

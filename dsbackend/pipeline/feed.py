@@ -29,17 +29,18 @@ class Feed:
     ) -> None:
         self._iterator, self._batch_fn, self._device = iterator, batch_fn, device
         self._latest: Any = None
-        self._num_read = self._num_taken = 0
+        self.num_read = self._num_taken = 0
         self.has_run_out = False
-
-    @property
-    def num_read(self) -> int:
-        return self._num_read
 
     def read(self) -> None:
         """Read the next micro-batch, if that has not been done."""
-        if self.has_run_out or self._num_read > self._num_taken:
+        if self.has_run_out or self.num_read > self._num_taken:
             return
+        if self._iterator is not None and not hasattr(self._iterator, "__next__"):
+            raise UsageError(
+                f"The pipeline was given a {type(self._iterator).__name__} and needs an iterator, so that each batch "
+                "goes on where the last one ended. Pass iter(data), or deepspeed.utils.RepeatingLoader(data)."
+            )
         try:
             item = None if self._iterator is None else next(self._iterator)
             item = self._batch_fn(item) if self._batch_fn else item
@@ -51,7 +52,7 @@ class Feed:
                 f"A pipeline's micro-batch must be a pair (inputs, labels), and is a {type(item).__name__}. Change the "
                 "data, or convert each item with engine.set_batch_fn."
             )
-        self._latest, self._num_read = item, self._num_read + 1
+        self._latest, self.num_read = item, self.num_read + 1
 
     def take(self, wants_inputs: bool, wants_labels: bool) -> tuple[Any, Any]:
         """Copies on the device, because an iterator may reuse its tensors and a layer may change them."""
@@ -64,7 +65,8 @@ class Feed:
 
     def _on_device(self, value: Any) -> Any:
         value = tuple(value) if isinstance(value, list) else value  # A DataLoader turns tuples into lists.
+        return tree_map_only(Tensor, self._copy, value)
+
+    def _copy(self, tensor: Tensor) -> Tensor:
         # Only a copy from pageable memory has read its source by the time that it returns.
-        return tree_map_only(
-            Tensor, lambda t: t.detach().to(self._device, non_blocking=not t.is_pinned(), copy=True), value
-        )
+        return tensor.detach().to(self._device, non_blocking=tensor.is_cpu and not tensor.is_pinned(), copy=True)

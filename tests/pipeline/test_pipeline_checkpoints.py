@@ -48,7 +48,9 @@ def test_merging_gives_the_sequential_model(saved, tmp_path):
     job, folder = saved
     checkpoint.merge(folder, tmp_path / "model.safetensors")
     model = nn.Sequential(*make_layers())
-    model.load_state_dict(load_file(tmp_path / "model.safetensors"))
+    missing, unexpected = model.load_state_dict(load_file(tmp_path / "model.safetensors"), strict=False)
+    assert not unexpected
+    assert set(missing) <= {"8.weight"}  # It is "0.weight".
     torch.testing.assert_close(model.state_dict(), on_plain_torch(job)[1])
 
 
@@ -64,7 +66,7 @@ def train_on_either(folder, stages, zero, saves):
     layers = [TiedLayerSpec("embed", nn.Embedding, 17, 6), *(LayerSpec(nn.Linear, 6, 6) for _ in range(3)), torch.tanh]
     layers += [TiedLayerSpec("embed", nn.Embedding, 17, 6, forward_fn=unembed)]
     module = PipelineModule(layers, num_stages=stages, loss_fn=loss_fn, partition_method="uniform")
-    job, optimizer = Job(zero=zero, clipping=0.0), torch.optim.Adam(module.parameters(), lr=0.05)
+    job, optimizer = Job(zero=zero, clipping=0.0), torch.optim.Adam([{"params": module.parameters()}], lr=0.05)
     config = {**job.config(), "zero_optimization": {"stage": zero}}
     del config["log_level"]
     engine, *_ = deepspeed.initialize(model=module, optimizer=optimizer, config=config)
