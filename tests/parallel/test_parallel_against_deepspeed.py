@@ -101,7 +101,7 @@ def train(kind, stage, sections):
         engine.backward(loss)
         engine.step()
         losses.append(loss.item())
-    return losses, engine.train_micro_batch_size_per_gpu(), engine.gradient_accumulation_steps()
+    return losses, int(engine.train_micro_batch_size_per_gpu()), engine.gradient_accumulation_steps()
 
 
 @pytest.mark.slow

@@ -192,8 +192,10 @@ def run_trainer(folder, kind, stage):
         optimizer.step()
         optimizer.zero_grad()
 
+    # transformers refuses to load under both ZeRO-3 and tensor parallelism, so that model comes before the arguments.
+    early = build("llama") if kind == "tensor" else None
     args = arguments(TrainingArguments, folder / "end", config, max_steps=2, **options)
-    trainer = Trainer(type(plain).from_pretrained(folder / "start"), args, train_dataset=data)
+    trainer = Trainer(early or type(plain).from_pretrained(folder / "start"), args, train_dataset=data)
     trainer.train()
     trainer.save_model()
     torch.distributed.barrier()

@@ -99,6 +99,7 @@ class Splitter:
             self._sum_gradients(module)
 
     def _split_vocabulary(self, plan: VocabularyPlan) -> None:
+        head_width = 0 if plan.head is None else widths(plan.head)[1]  # Before a tied embedding is cut.
         if plan.embedding is not None:
             embedding, size = plan.embedding, plan.embedding.num_embeddings
             sizes = part_sizes(size, self._group.size)
@@ -108,7 +109,7 @@ class Splitter:
                 embedding.padding_idx = own if 0 <= own < sizes[self._group.rank] else None
             embedding.forward = partial(forwards.embedding, embedding.forward, self._group, size)  # type: ignore[method-assign]
         if plan.head is not None:
-            sizes = part_sizes(widths(plan.head)[1], self._group.size)
+            sizes = part_sizes(head_width, self._group.size)
             self._cut_outputs(plan.head, (), 1)
             plan.head.forward = partial(forwards.head, plan.head.forward, self._group, sizes, plan.gathers_logits)
             if model := plan.causal_model:
@@ -119,6 +120,8 @@ class Splitter:
             assert linear is not None
             self._cut(linear, "weight", 1 if is_transposed(linear) else 0, sections, copies)
             self._cut(linear, "bias", 0, sections, copies)
+            if is_transposed(linear):
+                linear.nf = widths(linear)[1]  # type: ignore[assignment]  # It shapes its output by this.
         for first_half in getattr(layer, "lora_A", {}).values():
             self._sum_gradients(first_half)
 

@@ -1,7 +1,7 @@
 """The data loader for Ulysses: the ranks of a group take each of their batches in turn, each a part of its sequence."""
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from typing import Any
 
 import torch
@@ -31,22 +31,30 @@ class UlyssesSPDataLoaderAdapter:
                 f"sp_rank is {sp_rank} and sp_world_size {sp_world_size}, but this is rank {self._group.rank} of the "
                 f"{self._group.size} in sp_group."
             )
-        self._batches = iter(dl)
+        self._batches, self._num_taken = iter(dl), 0
         self._parts: deque[dict[str, Any]] = deque()
 
     def __len__(self) -> int:
         return len(self.dl) * self._group.size
 
     def __iter__(self) -> "UlyssesSPDataLoaderAdapter":
+        # The Trainer takes exactly an epoch's batches and never meets its end. The next epoch must not begin with it.
+        if not self._parts and isinstance(self.dl, Sized) and self._num_taken >= len(self.dl):
+            next(self._batches, None)  # Accelerate's loader counts an epoch, and so reshuffles, only at its end.
+            self._start_epoch()
         return self
 
     def __next__(self) -> dict[str, Any]:
         if not self._parts:
             self._parts.extend(self._trade(next(self._batches, None)))
+            self._num_taken += 1
         if not self._parts:
-            self._batches = iter(self.dl)  # For the next epoch.
+            self._start_epoch()
             raise StopIteration
         return self._parts.popleft()
+
+    def _start_epoch(self) -> None:
+        self._batches, self._num_taken = iter(self.dl), 0
 
     def _trade(self, batch: Mapping[str, Any] | None) -> list[dict[str, Any]]:
         """This rank's part of each rank's batch. The ranks' batches may differ in size, and some may have run out."""
