@@ -8,7 +8,7 @@ PYTEST := $(BIN)/python -m pytest
 # Two ranks cannot share one GPU over NCCL.
 DEMO_RANKS ?= $(if $(filter 1,$(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU')),1,2)
 
-.PHONY: help setup demo test lint bench gpu-test test-slow test-kernels test-clients test-hosts test-packaging
+.PHONY: help setup demo test lint bench gpu-test test-slow test-kernels test-clients test-parallel test-hosts test-packaging
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{ printf "make %-16s %s\n", $$1, $$2 }'
@@ -43,6 +43,9 @@ test-slow: setup ## Run every slow test, those of the targets below included
 
 test-clients: setup ## Run every test of Trainer, Accelerate, PEFT, TRL, Lightning and the model families
 	$(PYTEST) -m "slow or not slow" tests/clients $(ARGS)
+
+test-parallel: setup ## Run every test of tensor, expert and sequence parallelism, on up to 8 ranks
+	$(PYTEST) -m "slow or not slow" tests/parallel $(ARGS)
 
 test-hosts: setup ## Launch over ssh on two network namespaces (needs root, iproute2 and openssh-server)
 	$(PYTEST) -m slow tests/launch/test_two_hosts.py $(ARGS)
