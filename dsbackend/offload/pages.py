@@ -24,7 +24,7 @@ def use_huge_pages(tensor: Tensor) -> Tensor:
 
 
 def release_free_heap() -> None:
-    """glibc keeps freed tensors of up to 32 MiB resident, and seldom reuses them: in the end, the whole model's size."""
+    """glibc keeps freed tensors of up to 32 MiB resident, and seldom reuses them. They add up to the whole model."""
     if malloc_trim := getattr(_libc, "malloc_trim", None):
         malloc_trim(0)
 
