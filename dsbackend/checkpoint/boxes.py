@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from math import prod
 
+import numpy as np
+
 from dsbackend.layout import Box, Shape
 
 # A piece is checked as a whole, so this bounds both a reader's scratch memory and what it reads in vain.
@@ -34,6 +36,11 @@ def follow_each_other(parts: list[Box], shape: Shape) -> bool:
             return False
         position += box.numel
     return position == prod(shape)
+
+
+def view(values: np.ndarray, box: Box, within: Box | None = None) -> np.ndarray:
+    """A box of `values`, which hold `within` or the full tensor. It is a view even with no dimensions."""
+    return values[box.index(within)] if values.ndim else values
 
 
 def narrow(box: Box, dim: int, start: int, stop: int) -> Box:

@@ -62,10 +62,10 @@ def _choose_save(views: list[dict[str, Any]]) -> list[str]:
 class Loader:
     """First `check` everything that will be read, so that a bad file is found before any state has changed."""
 
-    def __init__(self, checkpoint: Checkpoint, rank: int, world_size: int) -> None:
+    def __init__(self, checkpoint: Checkpoint, data_rank: int, data_size: int) -> None:
         self._reader, self._staging = Reader(check_members=False), Staging()
         # DeepSpeed's checksums cover whole storages, and every rank reads from most. So each checks a share of them.
-        self._own_members = [file for file in checkpoint.files() if file.member][rank::world_size]
+        self._own_members = [] if checkpoint.format == manifest.FORMAT else checkpoint.files()[data_rank::data_size]
 
     def check(self, wanted: list[tuple[Array, Box, str]]) -> None:
         pieces = {

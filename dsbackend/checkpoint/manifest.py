@@ -1,13 +1,16 @@
 """`manifest.json`: a `Checkpoint` as JSON. docs/checkpoints.md specifies it."""
 
+import gc
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from xxhash import xxh3_64_hexdigest as checksum
 
-from dsbackend.checkpoint import boxes, dtypes, values
+from dsbackend.checkpoint import boxes, values
 from dsbackend.checkpoint.contents import WEIGHT, Array, Checkpoint, File, Group, Piece, Record, Tensor, label
 from dsbackend.errors import CheckpointError
 from dsbackend.layout import Box, Shape
@@ -15,6 +18,32 @@ from dsbackend.layout import Box, Shape
 FORMAT = "dsbackend"
 VERSION = 1
 NAME = "manifest.json"
+
+
+class _ListedArray(Array):
+    """Its pieces are made on first use: a rank of a large job reads few of the arrays."""
+
+    def __init__(self, dtype: str, shape: Shape, rows: list[list[Any]], files: list[File]) -> None:
+        self.dtype, self.shape, self._listed, self._files = dtype, shape, rows, files
+
+    @cached_property
+    def pieces(self) -> list[Piece]:  # type: ignore[override]
+        return [
+            Piece(Box(tuple(offsets), tuple(sizes)), self._files[file], offset, piece_checksum)
+            for file, offset, offsets, sizes, piece_checksum in self._listed
+        ]
+
+
+@contextmanager
+def without_collections() -> Iterator[None]:
+    """A large manifest is millions of small objects with no cycles. Collecting while they are made triples the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def dumps(checkpoint: Checkpoint) -> bytes:
@@ -57,7 +86,7 @@ def dumps(checkpoint: Checkpoint) -> bytes:
         },
     }
     text = _canonical(content)
-    return text[:-1] + f',"checksum":"{checksum(text)}"}}\n'.encode()
+    return text[:-1] + _ending(checksum(text))
 
 
 def read(path: Path) -> Checkpoint:
@@ -67,6 +96,7 @@ def read(path: Path) -> Checkpoint:
         raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from error
 
 
+@without_collections()
 def loads(text: bytes, path: Path) -> Checkpoint:
     """Parse a manifest that lies, or will lie, at `path`."""
     try:
@@ -79,7 +109,10 @@ def loads(text: bytes, path: Path) -> Checkpoint:
                 "Upgrade dsbackend to read a newer version."
             )
         checkpoint = _parse(content, path)
-        if content.pop("checksum") != checksum(_canonical(content)):
+        expected = content.pop("checksum")
+        as_written = text[: -len(_ending(expected))] + b"}"
+        is_as_written = text.endswith(_ending(expected)) and checksum(as_written) == expected
+        if not is_as_written and checksum(_canonical(content)) != expected:
             raise ValueError("it does not match its checksum")
     except (ValueError, KeyError, TypeError, IndexError, AttributeError, RecursionError) as error:
         cause = f"it lacks or misuses {error}" if isinstance(error, KeyError) else str(error)
@@ -87,6 +120,10 @@ def loads(text: bytes, path: Path) -> Checkpoint:
             f"{path} is damaged or was altered: {cause}. Restore it from a copy, or use another checkpoint."
         ) from error
     return checkpoint
+
+
+def _ending(manifest_checksum: str) -> bytes:
+    return f',"checksum":"{manifest_checksum}"}}\n'.encode()
 
 
 def _canonical(content: dict[str, Any]) -> bytes:
@@ -102,12 +139,7 @@ def _parse(content: dict[str, Any], path: Path) -> Checkpoint:
         files.append(File(path.parent / name, size, header_size, header_checksum))
 
     def parse_array(entry: dict[str, Any], shape: Shape) -> Array:
-        dtypes.numpy_dtype(entry["dtype"])
-        pieces = [
-            Piece(Box(tuple(offsets), tuple(sizes)), files[file], offset, piece_checksum)
-            for file, offset, offsets, sizes, piece_checksum in entry["pieces"]
-        ]
-        return Array(entry["dtype"], tuple(shape), pieces)
+        return _ListedArray(entry["dtype"], tuple(shape), entry["pieces"], files)
 
     def parse_shaped(entries: dict[str, Any]) -> dict[str, Array]:
         return {key: parse_array(entry, entry["shape"]) for key, entry in entries.items()}

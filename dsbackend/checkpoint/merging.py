@@ -53,7 +53,8 @@ def merge(
         claims = ["model-*-of-*.safetensors", weights.SINGLE_NAME, weights.INDEX_NAME]
 
     with output.staged(directory, claims, checkpoint, overwrite, sum(sizes.values())) as folder:
-        writers, notes = {}, _notes(tensors)
+        writers: dict[str, SafetensorsWriter] = {}
+        notes = _notes(tensors)
         for file, names in shards.items():
             metadata = {key: json.dumps({n: note[n] for n in names if n in note}) for key, note in notes.items()}
             writer = SafetensorsWriter(folder / file, {n: entries[n] for n in names}, {"format": "pt", **metadata})

@@ -69,7 +69,8 @@ def load(source: pathlib.Path | IO[bytes], where: object, *, trust: bool, inert:
         unknown = unknown_classes(source)
         if unknown and not inert:
             raise CheckpointError(f"{where} holds objects of {some(unknown)}, which could run any code. {HOW_TO_LOAD}")
-        allowed = [(value, name) for name, value in _harmless().items()] + [(stand_in(name), name) for name in unknown]
+        allowed: list[Any] = [(value, name) for name, value in _harmless().items()]
+        allowed += [(stand_in(name), name) for name in unknown]
         with torch.serialization.safe_globals(allowed):
             return torch.load(source, weights_only=True, **options)
     except CheckpointError:

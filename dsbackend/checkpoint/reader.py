@@ -44,7 +44,7 @@ class Reader:
         dtype = dtypes.numpy_dtype(array.dtype)
         out = np.empty(box.sizes, dtype) if out is None else out
         for piece, parts in locate(array, box, what):
-            target = out[(*parts[0].index(box), ...)]
+            target = boxes.view(out, parts[0], box)
             if parts == [piece.stored or piece.box] and target.dtype == dtype and target.flags.c_contiguous:
                 self._fill(dtypes.bytes_of(target), piece, what)
                 continue
@@ -73,7 +73,7 @@ class Reader:
             self._fill(self._scratch[:nbytes].data, piece, what)
             self._in_scratch = piece
         values = self._scratch[:nbytes].view(dtypes.numpy_dtype(array.dtype)).reshape(stored.sizes)
-        return values[(*piece.box.index(stored), ...)]
+        return boxes.view(values, piece.box, stored)
 
     def check_files(self, files: Iterable[File]) -> None:
         """Check sizes and headers, and name all the files that are missing at once."""

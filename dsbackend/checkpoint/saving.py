@@ -75,7 +75,7 @@ class Save:
         held: dict[Hashable, list[tuple[Slot, str]]] = defaultdict(list, {BUFFER: []})
         for state in outline:
             for role, view in _views(state):
-                key = BUFFER if state.info.kind == BUFFER else (role, state.info.spread)
+                key: Hashable = BUFFER if state.info.kind == BUFFER else (role, state.info.spread)
                 held[key].append((Slot(state.info.name, role, view.box), dtypes.dtype_name(view.data.dtype, role)))
         contents = {key: repr(boxes).encode() for key, boxes in held.items()} | others
         digests = [digest(repr(key).encode() + content) for key, content in contents.items()]
@@ -172,6 +172,7 @@ class Save:
             part = replace(part, job={}, tensors=tensors, groups=[group for group in groups if group.params])
         return manifest.dumps(part).decode()
 
+    @manifest.without_collections()
     def _combine(self, reports: list[tuple[int, str]]) -> list[Any]:
         """For each keeper, the manifests to join: its own ranks' first, so that it lists the copies within reach."""
         whole = manifest.dumps(self._join(text for _, text in reports)).decode()
@@ -184,6 +185,7 @@ class Save:
     def _join(self, texts: Iterable[str]) -> Checkpoint:
         return manifest.combine([manifest.loads(text.encode(), self.folder / manifest.NAME) for text in texts])
 
+    @manifest.without_collections()
     def _stage(self, plan: list[str]) -> None:
         text = plan[-1].encode()
         if len(plan) > 1:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from dsbackend.checkpoint import folder, manifest, weights
+from dsbackend.checkpoint import background, folder, manifest, weights
 from dsbackend.checkpoint.contents import Checkpoint, some
 from dsbackend.errors import CheckpointError
 from dsbackend.layout import Slice
@@ -23,6 +23,7 @@ class Hints:
     tensor_rank: int = 0
     tensor_degree: int = 1
     slices: dict[str, Slice] = field(default_factory=dict)
+    names: frozenset[str] = frozenset()
 
 
 def open_checkpoint(
@@ -33,6 +34,7 @@ def open_checkpoint(
     `trust` lets pickles in DeepSpeed's files run code. `groups` names the optimizer's parameters, group by group,
     which DeepSpeed's stage 0 does not record.
     """
+    background.wait()  # A program may read what it has just saved.
     path = Path(path).expanduser()
     if path.is_file() and tag is None:
         if path.name == manifest.NAME:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from dsbackend.checkpoint import folder, manifest, output
+from dsbackend.checkpoint import boxes, folder, manifest, output
 from dsbackend.checkpoint.contents import Array, Checkpoint, label
 from dsbackend.checkpoint.placement import Layout, Placement
 from dsbackend.checkpoint.reader import Reader
@@ -116,7 +116,7 @@ def _copy(array: Array, what: str, reader: Reader, targets: list[tuple[ShardWrit
     values, pieces = reader.read(array, what), []
     for writer, slot in targets:
         try:
-            pieces.append(writer.write(slot, values[(*slot.box.index(), ...)]))
+            pieces.append(writer.write(slot, boxes.view(values, slot.box)))
         finally:
             writer.close()  # There may be more ranks than a process can have open files.
     return Array(array.dtype, array.shape, pieces)

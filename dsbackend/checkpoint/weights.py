@@ -28,7 +28,8 @@ def open_weights(path: Path) -> Checkpoint:
     if missing := [f"{name!r} in {file}" for name, file in index.items() if name not in checkpoint.tensors]:
         raise CheckpointError(f"{path} promises {some(missing)}, but the files do not hold that. They do not match.")
     for alias, name in tied.items():
-        if name in checkpoint.tensors and checkpoint.tensors.pop(alias, None):
+        if name in checkpoint.tensors and alias in checkpoint.tensors:
+            del checkpoint.tensors[alias]
             checkpoint.tensors[name].aliases.append(alias)
     with suppress(OSError, ValueError):  # It is only a convenience for `merge`.
         config = json.loads((path.parent / CONFIG_NAME).read_bytes())

@@ -51,7 +51,7 @@ class Capture:
             raise CheckpointError(f"client_state must be a dict, but it is a {type(client_state).__name__}.")
         if engine.runtime.window.is_open:
             self.warn("This checkpoint is saved within a gradient accumulation window, and lacks the gradients so far.")
-        self.state = EngineState(engine.module, engine.mesh, engine.runtime, engine.sharded_optimizer)
+        self.state = EngineState(engine.module, engine.runtime, engine.sharded_optimizer)
         self.outline = [s for s in self.state.outline() if not (self._exclude_frozen and s.info.kind == FROZEN)]
         tensors = {state.info.name: self._describe_tensor(state) for state in self.outline}
         self.part = Checkpoint(directory, manifest.FORMAT, layout=layout_of(engine), job=self._describe_job())

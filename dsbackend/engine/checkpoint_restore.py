@@ -41,7 +41,7 @@ class Restore:
 
     def __init__(self, engine: Any, wanted: Wanted) -> None:
         self._engine, self._wanted, self._rank = engine, wanted, engine.mesh.world.rank
-        self._state = EngineState(engine.module, engine.mesh, engine.runtime, engine.sharded_optimizer)
+        self._state = EngineState(engine.module, engine.runtime, engine.sharded_optimizer)
         self._outline = {state.info.name: state for state in self._state.outline()}
         # torch's own way to say that checkpoints may run code.
         self.trust = os.environ.get("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "").lower() in ("1", "y", "yes", "true")
@@ -54,9 +54,8 @@ class Restore:
     def hints(self) -> Hints:
         ranks, infos = self._engine.mesh.tensor, self._state.infos
         slices = {info.name: info.slice for info in infos if info.slice}
-        return Hints(
-            self._state.group_members() or None, ranks.rank if ranks else 0, ranks.size if ranks else 1, slices
-        )
+        rank, degree = (ranks.rank, ranks.size) if ranks else (0, 1)
+        return Hints(self._state.group_members() or None, rank, degree, slices, frozenset(info.name for info in infos))
 
     def match(self, checkpoint: Checkpoint) -> str:
         self._checkpoint, engine, wanted = checkpoint, self._engine, self._wanted
@@ -77,7 +76,7 @@ class Restore:
 
     def check(self) -> None:
         checkpoint = self._checkpoint
-        self._loader = Loader(checkpoint, self._rank, self._engine.mesh.world.size)
+        self._loader = Loader(checkpoint, self._engine.mesh.data.rank, self._engine.mesh.data.size)
         wanted = [
             (array, view.box, what) for state in self._outline.values() for array, view, what in self._sources(state)
         ]

@@ -5,16 +5,17 @@ Checkpoints read and write the engine through this alone, so they know nothing o
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from operator import methodcaller
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_map_only
 
 from dsbackend.checkpoint.contents import BUFFER, FROZEN, MASTER, TRAINED, WEIGHT
 from dsbackend.checkpoint.live import SavedState, TensorInfo, TensorState, View
-from dsbackend.comm.mesh import Mesh
-from dsbackend.layout import Box, Shape, Slice, Span, boxes_of_range
+from dsbackend.layout import Box, Shape, Span, boxes_of_range
 from dsbackend.offload.memory import Tier
 from dsbackend.optim.rules import rule_for
 from dsbackend.optim.shard import Shard
@@ -31,10 +32,10 @@ _TORCH_SCALARS = ("step", "mu_product", "eta", "mu")
 class EngineState:
     """The iterators hand out a bucket's tensors at a time, so offloaded state streams."""
 
-    def __init__(self, module: nn.Module, mesh: Mesh, runtime: Runtime, optimizer: ShardedOptimizer | None) -> None:
+    def __init__(self, module: nn.Module, runtime: Runtime, optimizer: ShardedOptimizer | None) -> None:
         runtime.check_open()
-        self._module, self._mesh, self._runtime, self._optimizer = module, mesh, runtime, optimizer
-        groups = {
+        self._module, self._runtime, self._optimizer = module, runtime, optimizer
+        groups: dict[Tensor, int] = {
             param: group
             for shard in (optimizer.shards if optimizer else ())
             for param, group in zip(shard.bucket.params, shard.groups, strict=True)
@@ -145,15 +146,13 @@ class EngineState:
         if tensor in self._infos:
             self._infos[tensor].aliases.append(name)
             return
-        lies, cut = distribution_of(tensor), _slice_of(tensor, self._mesh)
-        name = lies.full_name or name
-        if lies.differs_across_tensor_ranks and self._mesh.tensor and not cut:
-            name += f".tensor_rank_{self._mesh.tensor.rank}"  # Nothing says how the ranks' parts join.
-        is_parameter = isinstance(tensor, nn.Parameter)
-        kind = TRAINED if group is not None else FROZEN if is_parameter else BUFFER
-        spread = (lies.tie, lies.differs_across_tensor_ranks, lies.replicas is None, sharded_slot_of(tensor) is None)
-        shape = cut.full_shape if cut else tuple(full_shape(tensor))
-        self._infos[tensor] = TensorInfo(name, [], shape, tensor.dtype, kind, group, cut, spread)
+        lies = distribution_of(tensor)
+        kind = TRAINED if group is not None else FROZEN if isinstance(tensor, nn.Parameter) else BUFFER
+        shape = lies.slice.full_shape if lies.slice else tuple(full_shape(tensor))
+        num_replicas, is_sharded = lies.replicas and lies.replicas.size, bool(sharded_slot_of(tensor))
+        spread = (lies.tie, lies.differs_across_tensor_ranks, num_replicas, is_sharded)
+        info = TensorInfo(lies.full_name or name, [], shape, tensor.dtype, kind, group, lies.slice, spread)
+        self._infos[tensor] = info
 
     def _shard(self, bucket: Bucket) -> Shard | None:
         return self._optimizer.shard_of(bucket) if self._optimizer else None
@@ -205,17 +204,6 @@ class EngineState:
         return TensorState(info, {WEIGHT: list(_located(info, Box.whole(tensor.shape), tensor.data))})
 
 
-def _slice_of(tensor: Tensor, mesh: Mesh) -> Slice | None:
-    lies, dim = distribution_of(tensor), getattr(tensor, "partition_dim", -1)
-    if lies.slice or not (lies.differs_across_tensor_ranks and mesh.tensor) or dim < 0:
-        return lies.slice
-    # Megatron's marks: the full tensor is `stride` parts along `dim`, and each rank has a share of every part.
-    shape, stride = tuple(full_shape(tensor)), getattr(tensor, "partition_stride", 1)
-    share, ranks = shape[dim] // stride, mesh.tensor
-    spans = tuple(((part * ranks.size + ranks.rank) * share, share) for part in range(stride))
-    return Slice((*shape[:dim], shape[dim] * ranks.size, *shape[dim + 1 :]), dim, spans)
-
-
 def _shape_only(shape: Shape | int, dtype: torch.dtype) -> Tensor:
     return torch.empty(shape, dtype=dtype, device="meta")
 
@@ -252,14 +240,14 @@ def _make_room(own: State, found: SavedState, shard: Shard, position: int, updat
         # A number that was saved from a tensor is a float. torch's own optimizers insist on tensors.
         if name in _TORCH_SCALARS and isinstance(value, int | float) and (is_torchs or isinstance(value, float)):
             value = torch.tensor(float(value), dtype=torch.float32, device="cpu")
-        own[name] = torch.utils._pytree.tree_map_only(
-            Tensor, lambda tensor, name=name: tensor.to("cpu" if name == "step" else shard.compute_device), value
-        )
+        device = "cpu" if name == "step" else shard.compute_device
+        own[name] = tree_map_only(Tensor, methodcaller("to", device), value)
 
 
 def _views(info: TensorInfo, local_shape: Shape, span: Span, flat: Tensor) -> list[View]:
     """The boxes of the full tensor that a span of the flattened local one covers. It lies at `span.at` in `flat`."""
-    views, at = [], span.at
+    views: list[View] = []
+    at = span.at
     for box in boxes_of_range(local_shape, span.start, span.stop):
         views += _located(info, box, flat[at : at + box.numel].view(box.sizes))
         at += box.numel

@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
@@ -122,3 +123,22 @@ def run(backend, job, steps, load=None, save=None, save_at=None, **save_options)
     result = {"losses": losses, "weights": weights_of(backend, engine), "global_steps": engine.global_steps}
     engine.destroy()
     return result | {"client_state": client_state and {key: client_state.get(key) for key in ("epoch", "notes")}}
+
+
+def start_megatron(backend, values):
+    """Two tensor-parallel ranks with a fused slice, a slice that does not say how it was cut, and a whole tensor."""
+    full, rank, alone = values.view(3, 8), dist.get_rank(), dist.new_subgroups(1)[0]
+    mpu = SimpleNamespace(
+        get_data_parallel_group=lambda: alone,
+        get_data_parallel_rank=lambda: 0,
+        get_data_parallel_world_size=lambda: 1,
+        get_model_parallel_group=lambda: dist.group.WORLD,
+        get_model_parallel_rank=lambda: rank,
+        get_model_parallel_world_size=lambda: 2,
+    )
+    parts = {"fused": full.view(3, 2, 2, 2)[:, :, rank].reshape(3, 4), "opaque": full[rank], "norm": full[0]}
+    model = nn.ParameterDict({name: part.clone() for name, part in parts.items()})
+    vars(model["fused"]).update(tensor_model_parallel=True, partition_dim=1, partition_stride=2)
+    model["opaque"].model_parallel = True
+    config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 1}}
+    return backend.initialize(model=model, optimizer=torch.optim.Adam(model.parameters()), config=config, mpu=mpu)[0]

@@ -7,12 +7,14 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+import dsbackend
 from dsbackend import checkpoint
 from dsbackend.checkpoint.reader import Reader
 from dsbackend.checkpoint.sources import open_checkpoint
 from dsbackend.checkpoint.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
-from tests.checkpoint.checkpoint_jobs import ADAM
-from tests.support.ranks import Ranks
+from dsbackend.errors import CheckpointError
+from tests.checkpoint.checkpoint_jobs import ADAM, start_megatron
+from tests.support.ranks import Ranks, run_on_ranks
 from tests.support.real_deepspeed import use_real_deepspeed
 
 TOKENS = torch.arange(8).view(2, 4)
@@ -99,6 +101,28 @@ def test_tensor_parallel_slices_join_to_the_state_of_one_process(family, stage, 
     torch.testing.assert_close(imported(tmp_path / "with_patterns", tmp_path), expected)
 
 
+def save_megatron(path):
+    import deepspeed
+
+    engine = start_megatron(deepspeed, torch.arange(24.0))
+    engine.save_checkpoint(path)
+    return {name: value.tolist() for name, value in engine.module.state_dict().items()}
+
+
+def load_megatron(path):
+    engine = start_megatron(dsbackend, torch.zeros(24))
+    engine.load_checkpoint(path)
+    return {name: value.tolist() for name, value in engine.module.state_dict().items()}
+
+
+@pytest.mark.slow
+def test_slices_without_a_rule_load_only_into_a_job_of_the_same_degree(tmp_path):
+    saved = on_new_ranks(save_megatron, str(tmp_path))
+    with pytest.raises(CheckpointError, match="does not record how its slices join"):
+        checkpoint.merge(tmp_path, tmp_path / "out")
+    assert run_on_ranks(load_megatron, tmp_path) == saved
+
+
 def save_pipeline(path, stage, is_tied):
     import deepspeed
     from deepspeed.pipe import LayerSpec, PipelineModule, TiedLayerSpec
@@ -129,7 +153,8 @@ def union(per_rank):
     return tuple({name: value for held in per_rank for name, value in held[part].items()} for part in (0, 1))
 
 
-@pytest.mark.parametrize(("stage", "is_tied"), [pytest.param(0, False, marks=pytest.mark.slow), (1, True)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("stage", "is_tied"), [(0, False), (1, True)])
 def test_pipeline_stages_join(stage, is_tied, tmp_path):
     expected = union(on_new_ranks(save_pipeline, str(tmp_path), stage, is_tied))
     torch.testing.assert_close(imported(tmp_path / "ours", tmp_path), expected)

@@ -21,7 +21,7 @@ from dsbackend import checkpoint
 from dsbackend.checkpoint import boxes
 from dsbackend.checkpoint.sources import open_checkpoint
 from dsbackend.errors import CheckpointError
-from tests.checkpoint.checkpoint_jobs import SLOTS, Job, Model, batch, plain_run, run, train, weights_of
+from tests.checkpoint.checkpoint_jobs import SLOTS, Job, Model, batch, plain_run, run, start_megatron, train, weights_of
 from tests.support.ranks import DEVICE, run_on_ranks
 
 CPU_OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
@@ -282,29 +282,8 @@ def test_save_16bit_model_writes_whole_weights_or_says_why_not(tmp_path):
     run_on_ranks(save_16bit, tmp_path / "new")
 
 
-class Megatron:
-    """Two tensor-parallel ranks."""
-
-    def __init__(self):
-        self.alone = dist.new_subgroups(1)[0]
-
-    def get_data_parallel_group(self):
-        return self.alone
-
-    def get_model_parallel_group(self):
-        return dist.group.WORLD
-
-
 def save_slices(path):
-    def start(full):
-        model = nn.ParameterDict({"fused": full.view(3, 2, 2, 2)[:, :, dist.get_rank()].reshape(3, 4).clone()})
-        model.update({"opaque": full[dist.get_rank()].clone(), "norm": full[0].clone()})
-        vars(model["fused"]).update(tensor_model_parallel=True, partition_dim=1, partition_stride=2)
-        model["opaque"].model_parallel = True
-        config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 1}, "optimizer": {"type": "Adam"}}
-        return dsbackend.initialize(model=model, config=config, mpu=Megatron())[0]
-
-    saver, loader = start(torch.arange(24.0).view(3, 8)), start(torch.zeros(3, 8))
+    saver, loader = start_megatron(dsbackend, torch.arange(24.0)), start_megatron(dsbackend, torch.zeros(24))
     saver.save_checkpoint(path)
     loader.load_checkpoint(path)
     torch.testing.assert_close(loader.module.state_dict(), saver.module.state_dict())
@@ -313,7 +292,7 @@ def save_slices(path):
 def test_tensor_parallel_slices_are_boxes_of_the_full_tensor(tmp_path):
     run_on_ranks(save_slices, tmp_path)
     full = torch.arange(24.0).view(3, 8)
-    expected = {"fused": full, "norm": full[0], "opaque.tensor_rank_0": full[0], "opaque.tensor_rank_1": full[1]}
+    expected = {"fused": full, "norm": full[0]} | {f"opaque.tensor_rank_{rank}_of_2": full[rank] for rank in (0, 1)}
     torch.testing.assert_close(load_file(checkpoint.merge(tmp_path, tmp_path / "out")[0]), expected)
 
 

@@ -46,7 +46,7 @@ def adopt_tied_layers(weights: Weights, tied: dict[str, Tensor]) -> None:
         if tensor.kind == TRAINED:
             untrained_layers.pop(name.partition(".")[0], None)
 
-    names = {}
+    names: dict[str, str] = {}
     for name, tensor in tied.items():
         match = _TIED.fullmatch(name)
         assert match is not None

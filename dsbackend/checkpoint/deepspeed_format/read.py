@@ -61,7 +61,13 @@ def _read_tensor_parallel(folder: TagFolder, hints: Hints) -> list[Checkpoint]:
     info = folder.first.get("universal_checkpoint_info")
     if len(info or ()) < 2 and hints.tensor_degree == folder.tensor_degree:
         # The files do not say how they join, but the job that loads them knows where its own slices lie.
-        part = _read_model(folder, hints.tensor_rank, hints)
+        suffix = f".tensor_rank_{hints.tensor_rank}_of_{hints.tensor_degree}"  # On slices that the job cannot place.
+        groups = hints.groups and [[name.removesuffix(suffix) for name in group] for group in hints.groups]
+        part = _read_model(folder, hints.tensor_rank, Hints(groups))
+        names = {name: name + suffix if name + suffix in hints.names else name for name in part.tensors}
+        part.tensors = {names[name]: tensor for name, tensor in part.tensors.items()}
+        for group in part.groups:
+            group.params = [names[name] for name in group.params]
         for name, cut in hints.slices.items():
             if name in part.tensors and part.tensors[name].shape == cut.local_shape:
                 moves = [(local, full.offsets) for local, full in cut.locate(Box.whole(cut.local_shape))]
