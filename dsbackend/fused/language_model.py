@@ -20,6 +20,7 @@ from dsbackend.fused.source import definition_of
 # ZeRO gathers the head's weight when it is read, and the profiler only watches.
 _HARMLESS_HOOKS = ("dsbackend.zero.", "dsbackend.observe.")
 
+_LOSS_CALLS = ("self.loss_function(logits, ", "self.loss_function(logits=logits, ")
 _SOFTCAP = """\
 if self.config.final_logit_softcapping is not None:
     logits = logits / self.config.final_logit_softcapping
@@ -41,24 +42,28 @@ def _head_feeds_only_the_loss(definition: ast.FunctionDef) -> bool:
     """Whether `logits = self.lm_head(...)` goes, at most capped, to `self.loss_function` and the output alone."""
     statements = [statement for statement in definition.body if ast.unparse(statement) != _SOFTCAP]
     nodes = [node for statement in statements for node in ast.walk(statement)]
-    texts = {node: ast.unparse(node) for node in nodes if isinstance(node, ast.Name | ast.Attribute)}
-    heads = losses = outputs = 0
-    for node in nodes:
-        match node:
-            case ast.Assign(targets=[ast.Name("logits")], value=ast.Call(func=callee)) if node in statements:
-                heads += texts.get(callee) == "self.lm_head"
-            case (
-                ast.Call(func=callee, args=[ast.Name("logits"), *_])
-                | ast.Call(func=callee, keywords=[ast.keyword("logits", ast.Name("logits")), *_])
-            ) if texts.get(callee) == "self.loss_function":
-                losses += 1
-            case ast.Return(value=ast.Call(keywords=keywords)):
-                outputs += "logits=logits" in map(ast.unparse, keywords)
+    names = [node.id for node in nodes if isinstance(node, ast.Name)]
+    attributes = [node.attr for node in nodes if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "self"]
+    if names.count("self") != len(attributes) or "super" in names:
+        return False  # The stand-in would get into other code.
+    if (names.count("logits"), attributes.count("lm_head"), attributes.count("loss_function")) != (3, 1, 1):
+        return False
 
-    mentions = list(texts.values())
-    counts = [mentions.count(text) for text in ("logits", "self.lm_head", "self.loss_function", "super")]
-    attributes_of_self = sum(isinstance(node, ast.Attribute) and texts.get(node.value) == "self" for node in nodes)
-    return heads == losses == outputs == 1 and counts == [3, 1, 1, 0] and mentions.count("self") == attributes_of_self
+    # The three uses of `logits` must be these.
+    calls = [ast.unparse(node) for node in nodes if isinstance(node, ast.Call)]
+    is_made = any(map(_is_call_of_head, statements))
+    is_scored = any(call.startswith(_LOSS_CALLS) for call in calls)
+    match statements[-1]:
+        case ast.Return(value=ast.Call(keywords=keywords)):
+            return is_made and is_scored and "logits=logits" in map(ast.unparse, keywords)
+    return False
+
+
+def _is_call_of_head(statement: ast.stmt) -> bool:
+    match statement:
+        case ast.Assign(targets=[ast.Name("logits")], value=ast.Call(func=callee)):
+            return ast.unparse(callee) == "self.lm_head"
+    return False
 
 
 def _forward(is_capped: bool, model: Any, /, *args: Any, **kwargs: Any) -> Any:

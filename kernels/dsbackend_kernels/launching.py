@@ -1,21 +1,23 @@
 """What every Triton kernel shares: the launch, and 64-bit indices. Imported only on the way to a GPU."""
 
+# Triton gives annotations a meaning of its own, so its functions go without.
+# mypy: allow-untyped-defs
+
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 TILE = {"ROWS": 32, "COLUMNS": 128, "num_warps": 8}
 
 
-def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *args: Any, **options: Any) -> None:
+def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
     """Run `kernel` on the device of its first argument, which need not be the current one."""
     if 0 in grid:
         return
-    with torch.cuda.device_of(first):
-        kernel[grid](first, *args, **options)
+    with torch.cuda.device_of(args[0]):
+        kernel[grid](*args, **options)
 
 
 def blocks(count: int, size: int) -> int:

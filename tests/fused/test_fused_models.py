@@ -202,6 +202,12 @@ def test_the_model_keeps_its_parameters_and_can_be_copied_and_saved(family, tmp_
         torch.testing.assert_close(other(**batch()).loss, expected)
 
 
+def test_a_model_that_scales_its_logits_keeps_its_own_head():
+    plain, fused = (tiny_model("granite", logits_scaling=3.0) for _ in range(2))
+    assert "linear_cross_entropy" not in apply_fused_kernels(fused, True)
+    torch.testing.assert_close(train(fused, steps=1), train(plain, steps=1))
+
+
 def test_a_model_without_weights_is_recognised():
     with torch.device("meta"):
         assert apply_fused_kernels(tiny_model("llama"), KERNELS) == LLAMA

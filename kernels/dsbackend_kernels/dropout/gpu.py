@@ -1,5 +1,8 @@
 """bias_dropout_add in Triton."""
 
+# Triton gives annotations a meaning of its own, so its functions go without.
+# mypy: allow-untyped-defs
+
 import torch
 import triton
 import triton.language as tl

@@ -1,5 +1,8 @@
 """cross_entropy in Triton. Forward reads each row once, keeping a running maximum; backward is elementwise."""
 
+# Triton gives annotations a meaning of its own, so its functions go without.
+# mypy: allow-untyped-defs
+
 import triton
 import triton.language as tl
 from torch import Tensor

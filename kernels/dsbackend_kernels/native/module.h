@@ -57,7 +57,7 @@ inline PyObject* create_module(const char* name) {
       KERNEL(cross_entropy_backward),
       {},
   };
-  static PyModuleDef definition = {PyModuleDef_HEAD_INIT, name, nullptr, -1, methods, nullptr, nullptr, nullptr, nullptr};
+  static PyModuleDef definition = {PyModuleDef_HEAD_INIT, name, nullptr, -1, methods, {}, {}, {}, {}};
   try {
     find_torch();
   } catch (const PythonError&) {

@@ -1,5 +1,8 @@
 """rms_norm and layer_norm (CENTRE) in Triton. A program holds whole rows."""
 
+# Triton gives annotations a meaning of its own, so its functions go without.
+# mypy: allow-untyped-defs
+
 import torch
 import triton
 import triton.language as tl

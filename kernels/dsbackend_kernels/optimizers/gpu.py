@@ -1,5 +1,8 @@
 """The optimizer updates in Triton. A non-finite `grad_scale` masks every store, so the host never reads it."""
 
+# Triton gives annotations a meaning of its own, so its functions go without.
+# mypy: allow-untyped-defs
+
 import triton
 import triton.language as tl
 from torch import Tensor

@@ -25,7 +25,9 @@ INLINE float block_sum_of_squares(const Array array, int64_t at, int64_t end) {
 inline void sum_of_squares(std::vector<Array> arrays, Array total) {
   // The blocks of all arrays are numbered in one sequence, so threads share the work evenly whatever the sizes.
   std::vector<int64_t> first_block{0};
-  for (const Array& array : arrays) first_block.push_back(first_block.back() + (array.size + kSumBlock - 1) / kSumBlock);
+  for (const Array& array : arrays) {
+    first_block.push_back(first_block.back() + (array.size + kSumBlock - 1) / kSumBlock);
+  }
 
   const Split split(first_block.back(), kSumBlock);
   std::vector<double> sums(split.parts);

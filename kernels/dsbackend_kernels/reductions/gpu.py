@@ -1,5 +1,8 @@
 """The reductions in Triton."""
 
+# Triton gives annotations a meaning of its own, so its functions go without.
+# mypy: allow-untyped-defs
+
 import itertools
 
 import torch

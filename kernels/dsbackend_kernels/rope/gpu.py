@@ -1,5 +1,8 @@
 """rotary in Triton. A program turns all the heads of one token; backward uses the transposed matrix."""
 
+# Triton gives annotations a meaning of its own, so its functions go without.
+# mypy: allow-untyped-defs
+
 import triton
 import triton.language as tl
 from torch import Tensor

@@ -1,5 +1,8 @@
 """scaled_masked_softmax and scaled_causal_softmax in Triton. A program holds whole rows."""
 
+# Triton gives annotations a meaning of its own, so its functions go without.
+# mypy: allow-untyped-defs
+
 import triton
 import triton.language as tl
 from torch import Tensor
