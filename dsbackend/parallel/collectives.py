@@ -27,13 +27,13 @@ def sum_over(tensor: Tensor, group: Group, in_place: bool = False) -> Tensor:
 
 def gather_along(tensor: Tensor, dim: int, group: Group, sizes: Sequence[int] | None = None) -> Tensor:
     """Join the ranks' parts, for a use that is the same on every rank. The parts are equal unless `sizes` says so."""
-    place = {"dim": dim, "group": group, "sizes": sizes}
+    place: dict[str, Any] = {"dim": dim, "group": group, "sizes": sizes}
     return _mirrored(partial(joined, **place), partial(_own_part, **place), tensor)
 
 
 def split_along(tensor: Tensor, dim: int, group: Group, sizes: Sequence[int] | None = None) -> Tensor:
     """This rank's part of a tensor that all ranks hold alike."""
-    place = {"dim": dim, "group": group, "sizes": sizes}
+    place: dict[str, Any] = {"dim": dim, "group": group, "sizes": sizes}
     return _mirrored(partial(_own_part, **place), partial(joined, **place), tensor)
 
 

@@ -134,7 +134,8 @@ class _InputCheck:
         digest = 0
         for leaf in tree_leaves([args, [kwargs[name] for name in sorted(kwargs)]]):
             if isinstance(leaf, Tensor) and leaf.layout is torch.strided:
-                digest = zlib.crc32(leaf.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy(), digest)
+                as_bytes = leaf.detach().cpu().contiguous().view(-1).view(torch.uint8)
+                digest = zlib.crc32(as_bytes.numpy().data, digest)
         if len(set(self._group.share(digest, "the first forward"))) > 1:
             raise UsageError(
                 f"The tensor-parallel ranks {self._group.global_ranks} were given different inputs. Shard the data by "

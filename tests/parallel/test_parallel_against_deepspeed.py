@@ -62,25 +62,25 @@ def test_unused_tokens():
 
 
 class Mixture(nn.Module):
-    def __init__(self):
+    def __init__(self, ep_size):
         from deepspeed.moe.layer import MoE
 
         super().__init__()
         self.embedding = nn.Embedding(23, 16)
-        self.moe = MoE(16, Mlp(None), num_experts=4, ep_size=2, k=2, top2_2nd_expert_sampling=False)
+        self.moe = MoE(16, Mlp(None), num_experts=4, ep_size=ep_size, k=2, top2_2nd_expert_sampling=False)
 
     def forward(self, ids, _labels):
         output, balance_loss, _ = self.moe(self.embedding(ids))
         return output.square().mean() + 0.1 * balance_loss
 
 
-def train(kind, stage, sections):
+def train(kind, stage, sections, save_to=None, load_from=None):
     import deepspeed
     from deepspeed.moe.utils import split_params_into_different_moe_groups_for_optimizer
     from deepspeed.sequence.layer import DistributedAttention
 
     torch.manual_seed(0)
-    model = Mixture() if kind == "experts" else Model(Job(key_heads=4))
+    model = Mixture(1 if load_from else 2) if kind == "experts" else Model(Job(key_heads=4))
     if kind == "automatic":
         from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -89,11 +89,15 @@ def train(kind, stage, sections):
     groups = split_params_into_different_moe_groups_for_optimizer({"params": list(model.parameters()), "name": "all"})
     config = {"train_batch_size": 8, "gradient_accumulation_steps": 2, "zero_allow_untested_optimizer": True}
     config |= {"gradient_clipping": 0.0, "zero_optimization": {"stage": stage}, **sections}
-    engine = deepspeed.initialize(model=model, optimizer=torch.optim.SGD(groups, lr=0.5), config=config)[0]
+    engine = deepspeed.initialize(model=model, optimizer=torch.optim.SGD(groups, lr=0.5, momentum=0.5), config=config)[
+        0
+    ]
     for block in model.blocks if kind == "sequence" else ():
         block.attention.ulysses = DistributedAttention(attend, dist.group.WORLD)
+    if load_from:
+        engine.load_checkpoint(load_from)
     losses = []
-    for step in range(6):
+    for step in range(2 * engine.global_steps, 6):
         ids, labels = batch(step, 0, dist.get_rank() if kind == "experts" else 0)
         if kind == "sequence":
             ids, labels = (tensor.chunk(2, 1)[dist.get_rank()] for tensor in (ids, labels))
@@ -101,6 +105,8 @@ def train(kind, stage, sections):
         engine.backward(loss)
         engine.step()
         losses.append(loss.item())
+        if save_to and step == 1:
+            engine.save_checkpoint(save_to)
     return losses, int(engine.train_micro_batch_size_per_gpu()), engine.gradient_accumulation_steps()
 
 
@@ -122,3 +128,16 @@ def test_batch_sizes_and_the_scale_of_gradients(kind, stage, sections):
             results.append(ranks.run(train, kind, stage, sections))
 
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "sections"), [("experts", {}), ("automatic", {"tensor_parallel": {"autotp_size": 2}})]
+)
+def test_deepspeeds_checkpoint_resumes_without_its_parallelism(kind, sections, tmp_path):
+    with Ranks(2, setup=use_real_deepspeed) as ranks:
+        wanted = ranks.run(train, kind, 1, sections, save_to=str(tmp_path))
+
+    found = run_on_swapped_ranks(train, kind, 2, {}, load_from=str(tmp_path))
+
+    torch.testing.assert_close(found[0][0], wanted[0][0][2:], rtol=1e-4, atol=1e-5)

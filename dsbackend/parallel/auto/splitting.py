@@ -121,7 +121,7 @@ class Splitter:
             self._cut(linear, "weight", 1 if is_transposed(linear) else 0, sections, copies)
             self._cut(linear, "bias", 0, sections, copies)
             if is_transposed(linear):
-                linear.nf = widths(linear)[1]  # type: ignore[assignment]  # It shapes its output by this.
+                linear.nf = widths(linear)[1]  # It shapes its output by this.
         for first_half in getattr(layer, "lora_A", {}).values():
             self._sum_gradients(first_half)
 
