@@ -13,10 +13,11 @@ import os
 import select
 import struct
 import zlib
-from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -30,7 +31,7 @@ _RECEIPT = -1  # In place of a tag.
 
 
 class Mailbox:
-    """One rank's end. Messages with one tag arrive in the order in which they were sent."""
+    """One rank's end. A peer's messages with one tag match the calls of `expect` in order."""
 
     def __init__(self, group: dist.ProcessGroup, timeout: timedelta) -> None:
         self._peers = [rank for rank in range(group.size()) if rank != group.rank()]
@@ -38,7 +39,10 @@ class Mailbox:
         self._outbox_of: dict[int, int] = {}  # File descriptors, by peer.
         self._pipe_to: dict[int, int] = {}
         self._pipe_from: dict[int, int] = {}
-        self._arrived: dict[tuple[int, int], deque[tuple[int, int]]] = defaultdict(deque)
+        # Messages are known by peer, tag and how many with those two came before.
+        self._num_expected: Counter[tuple[int, int]] = Counter()
+        self._num_arrived: Counter[tuple[int, int]] = Counter()
+        self._arrived: dict[tuple[int, int, int], tuple[int, int]] = {}
         self._taken: list[tuple[int, int]] = []  # The ranges of the outbox that are in use, in order.
         self._unread: dict[int, int] = {}  # By offset, how many receipts are due.
 
@@ -72,13 +76,16 @@ class Mailbox:
         for peer in peers:
             self._notify(peer, tag, offset, tensor.nbytes)
 
-    def receive(self, out: Tensor, peer: int, tag: int) -> None:
-        """Block until the message is in `out`."""
+    def expect(self, out: Tensor, peer: int, tag: int) -> Callable[[], None]:
+        """Returns the function that blocks until the message is in `out`."""
+        self._num_expected[peer, tag] += 1
+        return partial(self._receive, out, peer, (peer, tag, self._num_expected[peer, tag]))
+
+    def _receive(self, out: Tensor, peer: int, message: tuple[int, int, int]) -> None:
         _check_dense(out)
-        arrived = self._arrived[peer, tag]
-        while not arrived:
+        while message not in self._arrived:
             self._await_notice(peer)
-        offset, length = arrived.popleft()
+        offset, length = self._arrived.pop(message)
         if length != out.nbytes:
             raise RuntimeError(f"expected {out.nbytes} bytes, but {length} came")
         # Read, not mapped: mapped pages would count towards the memory of both processes.
@@ -158,7 +165,8 @@ class Mailbox:
             return False
         for tag, offset, length in _NOTICE.iter_unpack(notices):
             if tag != _RECEIPT:
-                self._arrived[peer, tag].append((offset, length))
+                self._num_arrived[peer, tag] += 1
+                self._arrived[peer, tag, self._num_arrived[peer, tag]] = (offset, length)
                 continue
             self._unread[offset] -= 1
             if not self._unread[offset]:

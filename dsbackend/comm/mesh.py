@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -11,7 +12,7 @@ from dsbackend.comm.transport import Group, job_timeout
 from dsbackend.config.degrees import divisors
 from dsbackend.errors import ConfigError
 
-_made: dict[tuple[Any, ...], dist.ProcessGroup] = {}
+_made: WeakKeyDictionary[dist.ProcessGroup, dict[tuple[Any, ...], dist.ProcessGroup]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -103,7 +104,7 @@ def make_group(partition: Sequence[Sequence[int]], device: torch.device) -> Grou
     world = Group.world(device)
     if len(partition) == 1 and len(partition[0]) == world.size:
         return world
-    key = (world.process_group, *sorted(tuple(ranks) for ranks in partition))
-    if key not in _made:
-        _made[key], _ = dist.new_subgroups_by_enumeration([list(ranks) for ranks in key[1:]], timeout=job_timeout())
-    return Group(_made[key], device)
+    made, key = _made.setdefault(world.process_group, {}), tuple(sorted(tuple(ranks) for ranks in partition))
+    if key not in made:
+        made[key], _ = dist.new_subgroups_by_enumeration([list(ranks) for ranks in key], timeout=job_timeout())
+    return Group(made[key], device)

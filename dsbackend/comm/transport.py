@@ -6,10 +6,10 @@ outputs, changes the inputs, or frees either. All ranks start their operations i
 
 import json
 import time
+import zlib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
-from functools import cache
 from typing import Any
 
 import torch
@@ -18,6 +18,8 @@ from torch import Tensor
 
 from dsbackend.comm import wires
 from dsbackend.comm.failure import explain, explained
+from dsbackend.comm.host import host_group, is_on_host
+from dsbackend.errors import CommunicationError
 
 # Each is called after every transfer with (operation, bytes, ranks in the group, seconds from start to end).
 listeners: list[Callable[[str, int, int, float], None]] = []
@@ -67,7 +69,7 @@ class Group:
         self.process_group, self.device = process_group, device
         self.rank, self.size = process_group.rank(), process_group.size()
         self.global_ranks = dist.get_process_group_ranks(process_group)
-        self.host = _host_group(dist.group.WORLD)  # Gloo, over all ranks of the job.
+        self.host = host_group()  # Gloo, over all ranks of the job.
         self._wire = wires.pick_wire(process_group, device)
 
     @classmethod
@@ -124,6 +126,14 @@ class Group:
             bits |= int.from_bytes(theirs, "little")
         return bits
 
+    def meet(self, call: str) -> None:
+        """Check on the host that all ranks are making this call. NCCL would pair it with whatever they do instead."""
+        key = zlib.crc32(call.encode())
+        ballot = key << 32 | ~key % (1 << 32)  # Under OR, a key and its complement overlap unless all keys are equal.
+        if self.vote(ballot, 64, f"{call}, which every rank must call") != ballot:
+            rank = self.global_ranks[self.rank]
+            raise CommunicationError(f"The ranks have diverged: rank {rank} is in {call}, and another is not.")
+
     def share(self, value: Any, label: str) -> list[Any]:
         """Every rank's `value`, which JSON must be able to hold. It runs on the host; for set-up, not for steps."""
         known = {str(self.rank): value}
@@ -160,7 +170,7 @@ class Group:
     def hang_up(self) -> None:
         """Close this group's gloo connections for good, so that ranks that wait for this one fail at once."""
         wires.close_mailboxes()
-        if self.size > 1 and _is_on_host(self.process_group):
+        if self.size > 1 and is_on_host(self.process_group):
             _close_connections(self.process_group)
         if self.host.size() > 1:
             _close_connections(self.host)
@@ -187,15 +197,6 @@ class Group:
 def job_timeout() -> timedelta:
     """The timeout of torch's default group. Every group that the library makes has the same."""
     return wires.timeout_of(dist.distributed_c10d._get_default_group())
-
-
-@cache
-def _host_group(world: dist.ProcessGroup) -> dist.ProcessGroup:
-    return world if _is_on_host(world) else dist.new_group(backend="gloo", timeout=job_timeout())
-
-
-def _is_on_host(group: dist.ProcessGroup) -> bool:
-    return "cpu" in {device.type for device in group._device_types}
 
 
 def _close_connections(group: dist.ProcessGroup) -> None:

@@ -6,6 +6,7 @@ Each call starts an operation and returns the function that waits for it. That f
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -26,7 +27,7 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_ten
 _FIRST_TAG = 1 << 20
 _SMALL_BYTES = 1 << 17  # Up to here, one round of whole tensors is quicker than two rounds of parts.
 
-_mailboxes: dict[dist.ProcessGroup, Mailbox | None] = {}
+_mailboxes: WeakKeyDictionary[dist.ProcessGroup, Mailbox | None] = WeakKeyDictionary()
 
 
 class Collectives:
@@ -34,7 +35,7 @@ class Collectives:
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         self.group, self.rank, self.size = group, group.rank(), group.size()
-        self.is_nccl = device.type == "cuda" and "nccl" in dist.get_backend(group)
+        self.is_nccl = device.type == "cuda" and "cuda:nccl" in dist.get_backend_config(group)
 
     def all_gather(self, full: Tensor, shard: Tensor, tag: int) -> Wait:
         return _all_gather(full, shard, group=self.group, async_op=True).wait
@@ -147,7 +148,8 @@ class PointToPoint(Collectives):
         else:
             for peer in self.peers:
                 mailbox.send(sent[peer], [peer], tag)
-        return lambda: [mailbox.receive(received[peer], peer, tag) for peer in self.peers]
+        waits = [mailbox.expect(received[peer], peer, tag) for peer in self.peers]
+        return lambda: [wait() for wait in waits]
 
 
 def close_mailboxes() -> None:
@@ -162,7 +164,9 @@ def timeout_of(group: dist.ProcessGroup) -> timedelta:
 
 
 def pick_wire(group: dist.ProcessGroup, device: torch.device) -> Collectives:
-    is_small_gloo = device.type == "cpu" and group.size() <= MAX_SOURCES and "gloo" in dist.get_backend(group)
+    is_small_gloo = (
+        device.type == "cpu" and group.size() <= MAX_SOURCES and "cpu:gloo" in dist.get_backend_config(group)
+    )
     return PointToPoint(group, device) if is_small_gloo else Collectives(group, device)
 
 

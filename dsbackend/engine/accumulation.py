@@ -1,13 +1,14 @@
 """Gradient accumulation: where in its window a job is, however the program marks the windows."""
 
 from dsbackend.errors import UsageError
+from dsbackend.optim.loss_scale import LossScaler
 
 
 class Accumulation:
     """A window ends when `micro_steps` says so, when the program has set the boundary, or at an optimizer's `step`."""
 
-    def __init__(self, steps: int, is_managed: bool, needs_scaled_loss: bool) -> None:
-        self.steps, self.is_managed, self._needs_scaled_loss = steps, is_managed, needs_scaled_loss
+    def __init__(self, steps: int, is_managed: bool, loss_scaler: LossScaler) -> None:
+        self.steps, self.is_managed, self._loss_scaler = steps, is_managed, loss_scaler
         self.micro_steps = 0  # Calls of the engine's `step`.
         self.forced_boundary: bool | None = None
         self.in_no_sync = False
@@ -27,9 +28,12 @@ class Accumulation:
     def is_open(self) -> bool:
         return self._has_counted_step or (self.forced_boundary is False and self.num_backwards > 0)
 
-    def count_backward(self, is_direct: bool) -> None:
+    def count_backward(self, scaled_by: "Accumulation | None") -> None:
         self.num_backwards += 1
-        self._num_direct += is_direct
+        if scaled_by is None:
+            self._num_direct += 1
+        elif scaled_by._loss_scaler.cur_scale != self._loss_scaler.cur_scale:
+            self._has_foreign_scale = True
 
     def count_scaled_loss(self) -> None:
         self._has_scaled_loss = True
@@ -39,9 +43,14 @@ class Accumulation:
         self._has_counted_step = not has_updated
 
     def pending_divisor(self) -> int:
+        if self._has_foreign_scale:
+            raise UsageError(
+                "These gradients come partly from another engine's backward, with another fp16 loss scale. Discard "
+                "them with `engine.zero_grad()`, or give both engines one fixed loss_scale."
+            )
         if not self._num_direct:
             return 1
-        if self._needs_scaled_loss and not self._has_scaled_loss:
+        if self._loss_scaler.is_enabled and not self._has_scaled_loss:
             raise UsageError(
                 "In fp16 the loss must be scaled, but `loss.backward()` was called on a plain loss. Call "
                 "`engine.backward(loss)`, or `engine.scale(loss).backward()`."
@@ -55,4 +64,4 @@ class Accumulation:
 
     def restart(self) -> None:
         self.num_backwards = self._num_direct = 0
-        self._has_counted_step = self._has_scaled_loss = False
+        self._has_counted_step = self._has_scaled_loss = self._has_foreign_scale = False

@@ -69,7 +69,7 @@ class DeepSpeedEngine(Accessors, Offloading, Saving, nn.Module):
         fused = _fuse(model, config)
         dtype_of = settings.prepare_model(model, config, mesh.device)
         self._autocast_dtype = settings.autocast_dtype(config, mesh.device)
-        self._window = Accumulation(accumulation_steps, config.managed_gradient_accumulation, loss_scaler.is_enabled)
+        self._window = Accumulation(accumulation_steps, config.managed_gradient_accumulation, loss_scaler)
         policy = self._first_placement(policy, groups)
         self._memory_advice = MemoryAdvice(model, groups, self._training(policy), mesh.device)
         with self._memory_advice:
@@ -99,7 +99,13 @@ class DeepSpeedEngine(Accessors, Offloading, Saving, nn.Module):
         if self.settings.fp16.enabled and self.settings.fp16.auto_cast:
             args = torch.utils._pytree.tree_map_only(Tensor, _to_half, args)
         with self._observer.phase("forward"), self._memory_advice, self._autocast():
-            return self.module(*args, **kwargs)
+            try:
+                outputs = self.module(*args, **kwargs)
+            except KeyboardInterrupt:
+                self.runtime.unwind_forward()
+                raise
+        self.runtime.watch_outputs(outputs)
+        return outputs
 
     def backward(self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Tensor:
         """Add this micro-batch's gradients. Returns the loss, divided by the accumulation steps if `scale_wrt_gas`."""

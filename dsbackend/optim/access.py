@@ -42,7 +42,8 @@ class _Trained(NamedTuple):
         full.view(-1)[span.start : span.stop] = local
         if bucket.sharding.splits_state:
             for group in filter(None, (bucket.sharding.weights, bucket.sharding.replicas)):
-                group.all_reduce(full, f"a safe_get_full call on {bucket.label}").wait()
+                group.meet(call := f"a safe_get_full call on {bucket.label}")
+                group.all_reduce(full, call).wait()
         return full
 
     def cut(self, full: Tensor, span: Span) -> Tensor:

@@ -110,7 +110,7 @@ class SliceUpdate(Update):
             if (stand_in := self._stand_ins.get(param)) is not None:
                 part, shape = self.span(shard, position).in_shard, self.state_shape(shard, position)
                 stand_in.data = values[part].view(shape)
-                stand_in.grad = None if grads is None else grads[part].view(shape)
+                stand_in.grad = None if grads is None or not param.requires_grad else grads[part].view(shape)
 
 
 class WholeUpdate(SliceUpdate):

@@ -148,6 +148,13 @@ class Shard:
     def _in_place(self, buffer: Buffer) -> Buffer:
         return buffer if buffer.place.tier is self.place.tier else buffer.moved(self.place)
 
+    def segments_to_update(self) -> list[Segment]:
+        """The segments, less the parameters that the program has frozen since `initialize`."""
+        trained = [position for position, param in enumerate(self.bucket.params) if param.requires_grad]
+        if len(trained) == len(self.groups):
+            return self.segments
+        return [Segment(self.groups[at], self.span(at).in_shard) for at in trained if self.span(at).numel]
+
     def _find_segments(self) -> Iterator[Segment]:
         layout, own = self.bucket.layout, self.bucket.state_range
         starts = {group: layout.offsets[self.groups.index(group)] for group in dict.fromkeys(self.groups)}

@@ -148,6 +148,7 @@ class ShardedOptimizer(DeepSpeedOptimizer, Optimizer):
             loss = closure() if closure else None
         runtime = self.runtime
         runtime.settle()
+        runtime.mesh.world.meet("the optimizer's step")
         self._check_unchanged()
         unscale = 1 / (self.loss_scaler.cur_scale * runtime.window.pending_divisor())
         runtime.weights_will_change()
@@ -170,6 +171,7 @@ class ShardedOptimizer(DeepSpeedOptimizer, Optimizer):
 
         self.global_grad_norm = host_norm.new_full((), math.inf) if self.overflow else host_norm.clone()
         self._inner._opt_called = True  # type: ignore[attr-defined]  # torch's schedulers warn without it.
+        torch.clear_autocast_cache()  # An autocast around the training loop would go on using the old weights.
         runtime.discard_gradients()
         self._adjust_loss_scale()
         return loss

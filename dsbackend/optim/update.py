@@ -206,7 +206,11 @@ class KernelUpdate(Update):
             master = stack.enter_context(shard.opened_master(write=True))
             weights = stack.enter_context(shard.opened_weights(scratch=grad))
             state = {name: stack.enter_context(buffer.opened(write=True)) for name, buffer in shard.state.items()}
-            for group, part in shard.segments:
+            segments = shard.segments_to_update()
+            if segments is not shard.segments and weights is not None:
+                grad = grad.clone()  # It may be what the new weights are written to.
+                weights.copy_(master)
+            for group, part in segments:
                 step = self._steps[group] + 1
                 # Ranks with copies of a weight must round it alike, and their buckets may have other labels.
                 name = shard.gradient.distribution.tie or shard.bucket.tag

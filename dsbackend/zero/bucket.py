@@ -189,10 +189,13 @@ class Bucket:
         """Below stage 3, find weights that the program has loaded or replaced, and take them in."""
         if self.is_sharded or (fingerprint := self._take_fingerprint()) == self._fingerprint:
             return
-        for param, view, (_, address) in zip(self.params, self.views, fingerprint, strict=True):
-            if address != view.data_ptr():
+        if any(address != view.data_ptr() for view, (_, address) in zip(self.views, fingerprint, strict=True)):
+            # Into a new buffer: a program that swaps in averaged weights keeps the old views as its backup.
+            with torch.inference_mode(False):
+                self.weights.tensor = self.flat.clone()
+            for view, param in zip(self.views_of(self.weights.tensor), self.params, strict=True):
                 view.copy_(param.detach())
-                param.data = view
+            self._show_weights()
         self.was_edited, self._fingerprint = True, self._take_fingerprint()
 
     def share_update(self) -> Callable[[], None]:

@@ -77,7 +77,8 @@ def build_runtime(
         all_gradients = [gradient for unit in units for gradient in unit.gradients]
         return WholeRuntime(all_buckets, all_gradients, mesh, memory, window, policy.stage)
     runtime = ShardedRuntime(units, mesh, memory, window, policy)
-    runtime.reinstall_hooks = ModelFollower(model, blocks, runtime).install
+    follower = ModelFollower(model, blocks, runtime)
+    runtime.reinstall_hooks, runtime.unwind_forward = follower.install, follower.unwind
     return runtime
 
 

@@ -114,7 +114,12 @@ def _hold_in_pass(bucket: Bucket) -> bool:
 
 def _give_own_copies(bucket: Bucket, positions: list[int]) -> None:
     """Never views of the bucket's buffer: an alias of it would crash the process when read after a release."""
-    flat = bucket.flat if _hold_in_pass(bucket) else bucket.gather_copy()
+    if _hold_in_pass(bucket):
+        flat = bucket.flat
+    else:
+        assert bucket.sharding.weights is not None
+        bucket.sharding.weights.meet(f"GatheredParameters for {bucket.label}")
+        flat = bucket.gather_copy()
     for position in positions:
         param, view = bucket.params[position], flat[bucket.layout.in_flat(position)]
         is_own = flat is not bucket.flat and view.numel() == flat.numel()

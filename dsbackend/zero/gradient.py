@@ -159,6 +159,8 @@ class Gradient:
     def _pack(self, dtype: torch.dtype) -> Tensor:
         """Move everything unreduced into one flat tensor."""
         layout, local_sum = self.bucket.layout, self._local_sum
+        # A bucket of one large parameter, such as an embedding, sends autograd's own tensor.
+        is_whole = layout.numels == [layout.numel] and not self._lent and _is_ours(self.bucket.params[0].grad, dtype)
         terms: list[Tensor] = []
         for param, numel, padding in zip(self.bucket.params, layout.numels, self._padding, strict=True):
             grad = param.grad
@@ -168,8 +170,6 @@ class Gradient:
                 terms.append((grad.to_dense() if grad.is_sparse else grad).detach().reshape(-1))
             if padding is not None:
                 terms.append(padding)
-        # A bucket of one large parameter, such as an embedding, sends autograd's own tensor.
-        is_whole = len(terms) == 1 and terms[0].dtype == dtype and terms[0].is_contiguous() and not self._lent
         flat = terms[0] if is_whole else torch.cat(terms, out=self._memory.take(layout.numel, dtype))
         self._drop_unreduced()
         if local_sum is not None:
@@ -198,3 +198,10 @@ class Gradient:
         accumulate(total, [reduced], add=self._is_filled)
         self._memory.give(reduced)
         self.write(total)
+
+
+def _is_ours(grad: Tensor | None, dtype: torch.dtype) -> bool:
+    """Whether a reduction may overwrite it. Autograd also hands over views of gradients that backward still reads."""
+    if grad is None or grad.is_sparse or grad.dtype != dtype or not grad.is_contiguous():
+        return False
+    return torch._C._storage_Use_Count(grad.untyped_storage()._cdata) <= 2  # The tensor, and the storage's object.

@@ -2,7 +2,7 @@
 
 import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ class _Frame(NamedTuple):
     unit: Unit | None = None  # What the call has gathered.
     entries: Sequence[Any] = ()  # The graph's nodes at its inputs.
     is_outermost: bool = False
+    inputs: Mapping[int, Any] = {}  # What `_mark` has seen of them.
 
 
 _NOTHING_TO_DO = _Frame()
@@ -67,11 +68,12 @@ class ModelFollower:
 
         # A recomputation may stop half way, so it never releases: the unit's own backward does.
         entries: list[Any] = []
-        self._frames[-1] = _Frame(unit, entries, self._frames[-1].is_outermost)
+        inputs: dict[int, Any] = {}
+        self._frames[-1] = _Frame(unit, entries, self._frames[-1].is_outermost, inputs)
         runtime.acquire(unit, BACKWARD if runtime.in_backward else FORWARD)
         if not torch.is_grad_enabled():
             return None
-        mark = partial(self._mark, partial(self._on_inputs_reached, unit), {}, entries)
+        mark = partial(self._mark, partial(self._on_inputs_reached, unit), inputs, entries)
         return map_inputs(args, mark), {name: map_inputs(value, mark) for name, value in kwargs.items()}
 
     @torch.compiler.disable
@@ -87,6 +89,11 @@ class ModelFollower:
                 self.runtime.release_after_forward(frame.unit)
             if frame.is_outermost:
                 self.runtime.end_forward(has_failed)
+
+    def unwind(self) -> None:
+        """End the calls that an interrupt has cut short: torch runs no hook for it."""
+        while self._frames:
+            self.leave(None)
 
     @torch.compiler.disable
     def on_read(self, param: Tensor) -> None:
@@ -107,6 +114,11 @@ class ModelFollower:
         self._frames[-1] = _Frame(is_outermost=True)
 
     def _mark_outputs(self, frame: _Frame, output: Any) -> Any:
+        for marked, original, boundary in frame.inputs.values():
+            if marked is not original and marked.grad_fn is not boundary:
+                # Changed in place. The caller's tensor has the new values, and needs their history too.
+                with torch.autograd._unsafe_preserve_version_counter(original):
+                    original.copy_(marked)
         unit = frame.unit
         exits: list[Any] = []
         seen: dict[int, Any] = {}
@@ -131,7 +143,7 @@ class ModelFollower:
             # Nodes on another device run on another thread, in no order with ours.
             is_marked = tensor.requires_grad and torch.is_grad_enabled() and tensor.device == self.runtime.memory.device
             marked = Boundary.apply(tensor, on_backward) if is_marked else tensor
-            seen[id(tensor)] = (marked, tensor)
+            seen[id(tensor)] = (marked, tensor, marked.grad_fn)
             if is_marked:
                 nodes.append(weakref.ref(marked.grad_fn))
         return seen[id(tensor)][0]

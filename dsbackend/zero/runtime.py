@@ -5,7 +5,8 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, NamedTuple, Protocol
+from itertools import count
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 from torch import Tensor
 from torch.autograd import Variable
@@ -26,8 +27,8 @@ class Window(Protocol):
     def is_last_backward(self) -> bool:
         """Whether an update follows the coming backward."""
 
-    def count_backward(self, is_direct: bool) -> None:
-        """A backward has given gradients. A direct one is the program's own `loss.backward()`."""
+    def count_backward(self, scaled_by: Any) -> None:
+        """A backward has given gradients. That window's engine scaled its loss; None for a plain `loss.backward()`."""
 
     def pending_divisor(self) -> int:
         """What the gradients so far must still be divided by, because no engine divided their losses."""
@@ -48,7 +49,14 @@ class Focus(NamedTuple):
 
 
 class Runtime(ABC):
-    """Its state is never thread-local, because CUDA runs backward on another thread."""
+    """Its state is never thread-local, because CUDA runs backward on another thread.
+
+    One backward may pass through several engines, as in a GAN. The first leads it. The others are its guests, and end
+    after it in the order of their making, so that their reductions have one order on all ranks.
+    """
+
+    _open: ClassVar[weakref.WeakValueDictionary[int, "Runtime"]] = weakref.WeakValueDictionary()
+    _serials: ClassVar = count()
 
     def __init__(
         self, buckets: Sequence[Bucket], gradients: Sequence[Gradient], mesh: Mesh, memory: Memory, window: Window
@@ -61,13 +69,15 @@ class Runtime(ABC):
         self.on_close: list[Callable[[], Any]] = []  # Weak references to methods.
         self.reinstall_hooks: Callable[[], None] = lambda: None
         self.focus: Focus | None = None  # The same on every rank. It only spares work, and changes no result.
-        self._is_direct = self._is_partial = False
+        self.unwind_forward: Callable[[], None] = lambda: None
+        self._is_direct = self._is_partial = self._is_guest = False
         self._has_gradients = False  # Whether this backward has given any, as `torch.autograd.grad` does not.
         self._reductions: deque[Callable[[], None]] = deque()
         self._handles: list[Any] = []
         self._remove_hooks = weakref.finalize(self, _remove_all, self._handles)
         for bucket in buckets:
             bucket.runtime = weakref.ref(self)
+        self._open[next(self._serials)] = self
 
     @contextmanager
     def backward(self, is_partial: bool = False) -> Iterator[None]:
@@ -80,13 +90,17 @@ class Runtime(ABC):
         try:
             yield
         except BaseException:
-            self.in_backward = False
+            self._abandon()
             raise
         self._end()
 
     def run_backward(self, loss: Tensor, **options: Any) -> None:
-        with self.backward():
+        # What the graph holds can be asked only from within it.
+        with self.backward(), loss.register_hook(self._on_loss_reached):
             loss.backward(**options)
+
+    def watch_outputs(self, outputs: Any) -> None:  # noqa: B027
+        """The engine's forward has returned these."""
 
     def complete_backward(self, adders: Mapping[Tensor, Callable[[], None]]) -> None:
         """Call what adds to each parameter's `grad`, and reduce bucket by bucket. The weights are not gathered."""
@@ -105,9 +119,12 @@ class Runtime(ABC):
 
     def notice_backward(self) -> None:
         """Hooks call this from within autograd, to make a pass of the program's own `loss.backward()`."""
-        if not self.in_backward:
-            self._begin(is_direct=True)
+        if self.in_backward:
+            return
+        is_guest = any(other.in_backward for other in self._open.values())
+        if not is_guest:
             Variable._execution_engine.queue_callback(_Ending(self))
+        self._begin(is_direct=True, is_guest=is_guest)
 
     def settle(self) -> None:
         """Finish what is under way, so that the gradient shards are whole. Every rank calls it."""
@@ -145,18 +162,35 @@ class Runtime(ABC):
         self.buckets, self.gradients = [], []
         self.memory.trim()
 
-    def _begin(self, is_direct: bool, is_partial: bool = False) -> None:
-        self._is_partial = is_partial
-        self.in_backward, self._is_direct, self._has_gradients = True, is_direct, False
+    def _on_loss_reached(self, _grad: Tensor) -> None:
+        for runtime in list(self._open.values()):
+            if runtime is self or runtime._is_entered_sideways():
+                runtime.notice_backward()
+
+    def _is_entered_sideways(self) -> bool:
+        """Whether the running backward will use these weights without passing a hook first."""
+        return False
+
+    def _begin(self, is_direct: bool, is_partial: bool = False, is_guest: bool = False) -> None:
+        self._is_direct, self._is_partial, self._is_guest = is_direct, is_partial, is_guest
+        self.in_backward, self._has_gradients = True, False
         self._begin_backward()
 
     def _end(self) -> None:
         try:
-            self._end_backward()
+            for runtime in (self, *self._guests()):
+                runtime._end_backward()
+                if runtime._has_gradients or not runtime._is_direct:
+                    runtime.window.count_backward(scaled_by=None if self._is_direct else self.window)
         finally:
-            self.in_backward = False
-        if self._has_gradients or not self._is_direct:
-            self.window.count_backward(self._is_direct)
+            self._abandon()
+
+    def _abandon(self) -> None:
+        for runtime in (self, *self._guests()):
+            runtime.in_backward = False
+
+    def _guests(self) -> list["Runtime"]:
+        return [other for other in self._open.values() if other.in_backward and other._is_guest]
 
     @abstractmethod
     def _begin_backward(self) -> None: ...
@@ -209,7 +243,7 @@ class _Ending:
 
     def __del__(self) -> None:
         if self._runtime:
-            self._runtime.in_backward = False
+            self._runtime._abandon()
 
 
 def _remove_all(handles: list[Any]) -> None:

@@ -120,16 +120,12 @@ class ShardedRuntime(Runtime):
                     self.acquire(call.unit, HELD)
 
     def run_backward(self, loss: Tensor, **options: Any) -> None:
-        # What the graph holds can be asked only from within it.
-        handle = loss.register_hook(lambda _: self.notice_backward())
         try:
             super().run_backward(loss, **options)
         except RuntimeError as error:
             if "got [0] but expected" in str(error):
                 raise UsageError(f"The loss depends on an empty parameter. {PARTITIONED_ADVICE}") from error
             raise
-        finally:
-            handle.remove()
 
     def settle(self) -> None:
         self._finish_pass()
@@ -194,6 +190,9 @@ class ShardedRuntime(Runtime):
             for unit in self.units:
                 if any(gradient.has_unreduced for gradient in unit.gradients):
                     yield Entry(True, unit.index)
+
+    def _is_entered_sideways(self) -> bool:
+        return not self.closed_because and any(call.entries and call.is_entered_sideways for call in self.calls)
 
     def _begin_backward(self) -> None:
         name = "a partial backward" if self._is_partial else "backward"

@@ -1,11 +1,14 @@
 """Stages 0 to 2. Every rank has whole weights, so the ranks need to agree only on the order of reductions."""
 
 from collections.abc import Sequence
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from dsbackend.comm.mesh import Mesh
 from dsbackend.offload.memory import Memory
+from dsbackend.zero.boundary import map_outputs
 from dsbackend.zero.bucket import Bucket
 from dsbackend.zero.gradient import Gradient
 from dsbackend.zero.runtime import Runtime, Window, weak_hook
@@ -53,6 +56,20 @@ class WholeRuntime(Runtime):
         for gradient in self.gradients:
             gradient.take_back()
 
+    def watch_outputs(self, outputs: Any) -> None:
+        # A plain `loss.backward()` must be noticed in the outermost graph, and not within a reentrant checkpoint.
+        if self.gradients and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            map_outputs(outputs, self._watch)
+
+    def _watch(self, output: Tensor) -> Tensor:
+        if output.grad_fn is not None:
+            output.grad_fn.register_prehook(weak_hook(self._on_output_reached))
+        return output
+
+    def _on_output_reached(self, _grads: Any) -> None:
+        if not self.closed_because:
+            self.notice_backward()
+
     def _wants_reduction(self) -> bool:
         return self._stage == 2 or self.window.is_last_backward
 
@@ -61,7 +78,7 @@ class WholeRuntime(Runtime):
         self._due = [index for index in self._order if self._is_due(self.gradients[index])]
         self._missing, self._completed, self._waiting, self._sent = self._sizes.copy(), [], set(), set()
 
-    def _on_gradient(self, index: int, _param: Tensor) -> None:
+    def _on_gradient(self, index: int, param: Tensor) -> None:
         if not self.in_backward:
             self.notice_backward()
         self._missing[index] -= 1
@@ -74,6 +91,8 @@ class WholeRuntime(Runtime):
         self._completed.append(index)
         if index not in self._sent and self._is_due(self.gradients[index]):
             self._waiting.add(index)
+        if self._is_guest or len(param._post_accumulate_grad_hooks or ()) > 1:
+            return  # The leader's reductions come first, or the program's own hook has yet to see this gradient.
         while self._waiting:
             first = self._due[len(self._sent)]
             if first not in self._waiting and len(self._waiting) < _MAX_WAITING:
@@ -83,7 +102,7 @@ class WholeRuntime(Runtime):
             self._start_reduction(self.gradients[first])
 
     def _end_backward(self) -> None:
-        if self._is_partial:
+        if self._is_partial or (self._is_direct and not self._has_gradients):
             return
         if not self._is_reducing:
             for gradient in self.gradients:

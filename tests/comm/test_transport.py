@@ -91,7 +91,7 @@ def open_mailboxes():
     mailbox, peer, out = Mailbox.open(group, timeout), 1 - group.rank(), torch.empty(5000)
     for number in range(50):
         mailbox.send(torch.full((5000,), float(number)), [peer], 0)
-        mailbox.receive(out, peer, 0)
+        mailbox.expect(out, peer, 0)()
         assert out.eq(number).all()
     dist.barrier()
     return os.fstat(mailbox._outbox_of[peer]).st_blocks * 512

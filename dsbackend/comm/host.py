@@ -1,0 +1,64 @@
+"""The gloo group over all ranks, on which hosts agree without waiting for their devices."""
+
+import os
+import socket
+from contextlib import suppress
+from pathlib import Path
+from weakref import WeakKeyDictionary
+
+import psutil
+import torch.distributed as dist
+
+from dsbackend.comm.wires import timeout_of
+from dsbackend.errors import CommunicationError
+
+_MAX_EAGER_RANKS = 64  # Beyond, a socket from each rank to every other would take too long and too many files.
+
+# Weak, or a process group that the program has destroyed would keep its store, and the next one would hang.
+_twins: WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = WeakKeyDictionary()
+
+
+def is_on_host(group: dist.ProcessGroup) -> bool:
+    return "cpu" in {device.type for device in group._device_types}
+
+
+def host_group() -> dist.ProcessGroup:
+    """The default group if it has gloo, else a twin of it. All ranks make their first call together."""
+    world = dist.distributed_c10d._get_default_group()
+    if is_on_host(world):
+        return world
+    if world not in _twins:
+        _twins[world] = new_gloo_twin(world)
+    return _twins[world]
+
+
+def new_gloo_twin(world: dist.ProcessGroup) -> dist.ProcessGroup:
+    # NCCL jobs have never had to set gloo up, and its own choice, the hostname's address, is often a loopback one.
+    if "GLOO_SOCKET_IFNAME" not in os.environ and (interface := _interface_to_other_ranks(world.size())):
+        os.environ["GLOO_SOCKET_IFNAME"] = interface
+    if world.size() > _MAX_EAGER_RANKS:
+        os.environ.setdefault("TORCH_GLOO_LAZY_INIT", "1")
+    try:
+        return dist.new_group(backend="gloo", timeout=timeout_of(world))
+    except RuntimeError as error:
+        raise CommunicationError(
+            f"Rank {world.rank()} could not connect to the other ranks over TCP, which dsbackend needs beside NCCL. "
+            f"Set GLOO_SOCKET_IFNAME to the network interface that joins the nodes; it is "
+            f"{os.environ.get('GLOO_SOCKET_IFNAME', 'unset')}. Gloo said: {error}"
+        ) from error
+
+
+def _interface_to_other_ranks(num_ranks: int) -> str | None:
+    """The interface on the way to the first node. If that is this node's loopback, the default route's."""
+    is_one_node = os.environ.get("LOCAL_WORLD_SIZE") == str(num_ranks)
+    with suppress(OSError, KeyError):
+        family, kind, _, _, address = socket.getaddrinfo(os.environ["MASTER_ADDR"], 1, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, kind) as probe:
+            probe.connect(address)  # It only looks the route up, and sends nothing.
+            own = probe.getsockname()[0]
+        if is_one_node or not (own.startswith("127.") or own == "::1"):
+            named = psutil.net_if_addrs().items()
+            return next((name for name, entries in named if own in [entry.address for entry in entries]), None)
+        routes = [line.split() for line in Path("/proc/net/route").read_text().splitlines()]
+        return next((name for name, destination, *_ in routes if destination == "00000000"), None)
+    return None
