@@ -44,7 +44,7 @@ class _Stashed:
     _latest: "weakref.ref[_Stashed] | None" = None
 
     def __init__(self, tensor: Tensor, group: Group | None, on_host: bool) -> None:
-        self._order = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim))
+        self._order = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride()[dim])
         in_memory_order = tensor.permute(self._order)
         self._shape, self._group, flat = in_memory_order.shape, group, in_memory_order.reshape(-1)
         if group:

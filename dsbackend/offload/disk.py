@@ -117,7 +117,7 @@ class Extent:
             ) from error
         self._last_write: Future[None] | None = None
         # Pending reads and writes hold the extent, so this comes after them.
-        finalize(self, self._file.vacate, self._offset, self.nbytes).atexit = False  # type: ignore[misc]
+        finalize(self, self._file.vacate, self._offset, self.nbytes).atexit = False
 
     def read(self, block: Tensor) -> Future[None]:
         last_write = self._last_write

@@ -32,7 +32,7 @@ def release_free_heap() -> None:
 def bytes_of(region: mmap.mmap, when_dropped: Callable[[mmap.mmap], None]) -> Tensor:
     """The region as a tensor. Once that and all its views are gone, `when_dropped` gets the region, still mapped."""
     view = memoryview(region)  # The tensor's storage holds the only reference.
-    weakref.finalize(view, when_dropped, region).atexit = False  # type: ignore[misc]
+    weakref.finalize(view, when_dropped, region).atexit = False
     with torch.inference_mode(False):
         return torch.frombuffer(view, dtype=torch.uint8)
 
