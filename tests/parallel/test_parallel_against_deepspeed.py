@@ -89,9 +89,10 @@ def train(kind, stage, sections, save_to=None, load_from=None):
     groups = split_params_into_different_moe_groups_for_optimizer({"params": list(model.parameters()), "name": "all"})
     config = {"train_batch_size": 8, "gradient_accumulation_steps": 2, "zero_allow_untested_optimizer": True}
     config |= {"gradient_clipping": 0.0, "zero_optimization": {"stage": stage}, **sections}
-    engine = deepspeed.initialize(model=model, optimizer=torch.optim.SGD(groups, lr=0.5, momentum=0.5), config=config)[
-        0
-    ]
+    # SGD shows the scale of the gradients, and Adam the state that a checkpoint carries.
+    is_resumed = save_to or load_from
+    optimizer = torch.optim.Adam(groups, lr=0.02, eps=1e-3) if is_resumed else torch.optim.SGD(groups, lr=0.5)
+    engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
     for block in model.blocks if kind == "sequence" else ():
         block.attention.ulysses = DistributedAttention(attend, dist.group.WORLD)
     if load_from:
