@@ -4,6 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import torch.distributed as dist
 
@@ -80,7 +81,7 @@ def _roll_call(rank: int, size: int, operation: str) -> dict[int, str]:
     reports = {rank: operation}
     deadline = time.monotonic() + _ROLL_CALL_SECONDS
     with suppress(RuntimeError):  # The store goes down with the rank that hosts it.
-        store = dist.distributed_c10d._get_default_store()
+        store: Any = dist.distributed_c10d._get_default_store()
         store.append("dsbackend/roll_call", f"{rank} {operation}\n")
         while len(reports) < size and time.monotonic() < deadline:
             time.sleep(0.1)

@@ -37,6 +37,7 @@ class PipelineEngine(DeepSpeedEngine):
     """Made by `initialize` for a `PipelineModule`. Every rank makes the same calls to it."""
 
     module: "PipelineModule"
+    training_dataloader: Any
 
     def __init__(
         self,
@@ -55,7 +56,7 @@ class PipelineEngine(DeepSpeedEngine):
         schedule = _choose_schedule(model, config)
         # On NCCL the first operation of a group must involve all its ranks, which a transfer does not.
         grid.pipeline.all_reduce(torch.zeros(1, device=grid.pipeline.device), "the pipeline's greeting").wait()
-        parameters = list(model.parameters() if model_parameters is None else model_parameters)
+        parameters: list[Any] = list(model.parameters() if model_parameters is None else model_parameters)
         if schedule == "interleaved" and len(model.chunks) == 1:
             is_built = hasattr(optimizer, "param_groups")
             parameters = optimizer.param_groups if is_built else as_groups(parameters)

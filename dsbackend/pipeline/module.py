@@ -83,6 +83,7 @@ class PipelineModule(nn.Module):
         self._layer_weights = weigh(self._layer_specs, partition_method, sample_batch, loss_fn, world)
 
         self.tied_modules = nn.ModuleDict()
+        self.tied_weight_attrs: dict[str, list[str]] = {}
         self.chunks: dict[int, Chunk] = {}  # This stage's, by their number in the whole model.
         self.place(owners)
         self.ties.synchronize()

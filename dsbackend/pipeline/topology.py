@@ -21,7 +21,7 @@ class ProcessTopology:
             raise ConfigError(f"A topology needs one positive whole number for each of {list(axes)}, and got {dims}.")
         self.axes, self.dims = list(axes), list(dims)
         self.ProcessCoord: Any = namedtuple("ProcessCoord", self.axes)  # type: ignore[misc]
-        self._coords = [self.ProcessCoord(*coord) for coord in product(*map(range, dims))]
+        self._coords = [self.ProcessCoord._make(coord) for coord in product(*map(range, dims))]
         self.mapping = {coord: rank for rank, coord in enumerate(self._coords)}
 
     def world_size(self) -> int:

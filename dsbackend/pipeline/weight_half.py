@@ -25,7 +25,7 @@ class WeightHalves:
 
     def __init__(self, model: nn.Module, trained: Collection[Tensor]) -> None:
         self.terms: dict[Tensor, list[Term]] | None = None  # Not thread-local: CUDA runs backward on another thread.
-        self._linears = [
+        self._linears: list[Any] = [
             module
             for module in model.modules()
             if type(module).forward is nn.Linear.forward
@@ -68,7 +68,7 @@ class _Linear(torch.autograd.Function):
         return functional.linear(inputs, weight, bias).detach()  # A view could not be changed in place.
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         inputs, weight = ctx.saved_tensors
         halves, param = ctx.owner
         needs_input, needs_weight, needs_bias, _ = ctx.needs_input_grad
@@ -81,7 +81,8 @@ class _Linear(torch.autograd.Function):
 
 
 def _forward(linear: nn.Linear, halves: WeightHalves, input: Tensor) -> Tensor:
-    param, bias = linear.weight, linear.bias
+    param = linear.weight
+    bias: Tensor | None = linear.bias
     if not torch.is_grad_enabled() or torch.compiler.is_compiling() or input.is_nested or input.is_sparse:
         return functional.linear(input, param, bias)
     weight: Tensor = param
