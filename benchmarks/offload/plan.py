@@ -7,6 +7,7 @@ On CPU that is the growth of the resident set, and on a GPU the allocator's figu
 
 import argparse
 import gc
+import sys
 from dataclasses import replace
 
 import psutil
@@ -70,6 +71,7 @@ def main() -> None:
             got, want = max(ranks.run(measured, job, deadline=DEADLINE)), planned(job, options.ranks)
         sizes = {"planned MiB": want // MIB, "measured MiB": got // MIB, "error": f"{want / got - 1:+.1%}"}
         rows.append({"model": job.model, "stage": job.stage, **sizes})
+        print(*rows[-1].values(), file=sys.stderr)
     print(f"{options.ranks} ranks, bf16, AdamW; {report.hardware(options.device)}\n\n{report.table(rows)}")
 
 
