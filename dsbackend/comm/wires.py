@@ -25,6 +25,7 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_ten
 
 # Programs that send messages of their own use small tags.
 _FIRST_TAG = 1 << 20
+_ALL_TO_ALL_TAG = _FIRST_TAG - 1
 _SMALL_BYTES = 1 << 17  # Up to here, one round of whole tensors is quicker than two rounds of parts.
 
 _mailboxes: WeakKeyDictionary[dist.ProcessGroup, Mailbox | None] = WeakKeyDictionary()
@@ -121,6 +122,13 @@ class PointToPoint(Collectives):
             self.all_gather(full, shard, _FIRST_TAG + tag)()
 
         return finish
+
+    def all_to_all(self, out: Tensor, tensor: Tensor, out_sizes: list[int] | None, sizes: list[int] | None) -> Wait:
+        sent = tensor.split(sizes) if sizes else tensor.tensor_split(self.size)
+        received = out.split(out_sizes) if out_sizes else out.tensor_split(self.size)
+        wait = self._exchange(sent, received, _ALL_TO_ALL_TAG)
+        received[self.rank].detach().copy_(sent[self.rank].detach().view_as(received[self.rank]))
+        return wait
 
     def _reduce(self, out: Tensor, for_each_rank: Sequence[Tensor], scale: float, tag: int) -> Wait:
         terms = list(for_each_rank)

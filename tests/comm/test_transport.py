@@ -31,12 +31,15 @@ def run_every_operation(wire, numel, dtype):
         rank, ranks, total = group.rank, range(group.size), numel * group.size
         full, shard = torch.empty(total, dtype=dtype, device=DEVICE), torch.empty(numel, dtype=dtype, device=DEVICE)
         summed, odd, sent = (values_of(rank, size, dtype) for size in (total, total + 1, numel))
+        # Rank r gets r elements from each, so some parts are empty.
+        dealt, hand = values_of(rank, sum(ranks), dtype), torch.empty(rank * group.size, dtype=dtype, device=DEVICE)
         # All in flight at once, and waited for in another order.
         transfers = [
             group.all_gather(full, values_of(rank, numel, dtype), "a test", tag=1),
             group.reduce_scatter(shard, values_of(rank, total, dtype), "a test", scale=0.5, tag=2),
             group.all_reduce(summed, "a test", tag=3),
             group.all_reduce(odd, "a test", tag=4),
+            group.all_to_all(hand, dealt, "a test", [rank] * group.size, list(ranks)),
             group.broadcast(sent, "a test", source=group.size - 1),
         ]
         for transfer in reversed(transfers):
@@ -46,6 +49,7 @@ def run_every_operation(wire, numel, dtype):
     assert torch.equal(shard, expected[rank * numel : (rank + 1) * numel] / 2)
     assert torch.equal(summed, expected[:-1])
     assert torch.equal(odd, expected)
+    assert torch.equal(hand, torch.cat([values_of(r, sum(ranks), dtype).split(list(ranks))[rank] for r in ranks]))
     assert torch.equal(sent, values_of(ranks[-1], numel, dtype))
 
 
