@@ -4,6 +4,7 @@ Both answers are "no" unless the update is certain, because a wrong "yes" change
 """
 
 import inspect
+from typing import Any
 
 from torch import optim
 from torch.optim import Optimizer
@@ -52,16 +53,23 @@ def _steps_like(optimizer: Optimizer, known: type[Optimizer]) -> bool:
     # torch's schedulers wrap the instance's step only to notice that it was called.
     if "step" in vars(optimizer) and not getattr(optimizer.step, "_wrapped_by_lr_sched", False):
         return False
-    return all(
-        _definition(getattr(optimizer, name)) is _definition(getattr(known, name))
-        for name in _UPDATE_METHODS
-        if hasattr(known, name)
-    )
+    for name in _UPDATE_METHODS:
+        if hasattr(known, name):
+            definition = _definition(getattr(optimizer, name))
+            if definition is not _definition(getattr(known, name)) or not _is_library_code(definition):
+                return False
+    return True
 
 
-def _definition(method: object) -> object:
+def _definition(method: Any) -> object:
     # torch wraps each class's step for its profiler, so equal methods differ on the outside.
-    return inspect.unwrap(getattr(method, "__func__", method))  # type: ignore[arg-type]
+    # A program's own wrapper may change the update, so it is not looked through.
+    return inspect.unwrap(getattr(method, "__func__", method), stop=lambda wrapper: not _is_library_code(wrapper))
+
+
+def _is_library_code(function: object) -> bool:
+    # Not by `__module__`, which `functools.wraps` copies.
+    return getattr(function, "__globals__", {}).get("__name__", "").startswith(("torch.", "dsbackend."))
 
 
 def _has_step_hooks(optimizer: Optimizer) -> bool:

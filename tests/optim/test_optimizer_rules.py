@@ -107,8 +107,10 @@ def hooked():
     return optimizer
 
 
-def patched():
+def patched(after_scheduler=False):
     optimizer = optim.SGD([weights()])
+    if after_scheduler:
+        optim.lr_scheduler.StepLR(optimizer, 1)
     original = optimizer.step
     optimizer.step = functools.wraps(original)(lambda: original())
     return optimizer
@@ -121,6 +123,7 @@ def patched():
         functools.partial(overridden, FusedAdam),
         hooked,
         patched,
+        functools.partial(patched, after_scheduler=True),
         lambda: FusedLamb([weights()]),
         lambda: optim.Adafactor([weights()]),
         lambda: Muon([{"params": [weights()], "use_muon": False}]),
@@ -129,6 +132,13 @@ def patched():
 def test_a_step_that_is_not_known_for_certain_gets_whole_tensors(build):
     assert rule_for(build()) is None
     assert not is_elementwise(build())
+
+
+def test_a_patch_of_torchs_own_class_is_noticed(monkeypatch):
+    optimizer, original = optim.SGD([weights()]), optim.SGD.step
+    monkeypatch.setattr(optim.SGD, "step", functools.wraps(original)(lambda self: original(self)))
+    assert rule_for(optimizer) is None
+    assert not is_elementwise(optimizer)
 
 
 def test_momentum_that_appears_after_the_state_was_allocated_is_an_error():
