@@ -44,11 +44,12 @@ class TorchAutocast(Section):
 
 class DataTypes(Section):
     grad_accum_dtype: Dtype | None = honoured(None, "The dtype in which gradients accumulate.")
-    param_dtype: Dtype | None = honoured(None, "The weights' dtype. It must agree with `fp16` and `bf16`.")
+    param_dtype: Dtype | None = honoured(None, "Checked against `fp16` and `bf16`, which set the weights' dtype.")
     buffer_dtype: Dtype | None = honoured(None, "Cast floating-point buffers to this; they keep their dtype if absent.")
     keep_in_fp32_modules: Literal["auto"] | list[str] = honoured(
         AUTO,
-        'Names of modules that stay in float32; "auto" takes the lists that the model declares.',
+        'Names of modules that stay in float32; "auto" takes the lists that the model declares. '
+        "As in DeepSpeed, their parameters do so only at stage 3 without `offload_param`.",
         auto_is_value=True,
     )
 

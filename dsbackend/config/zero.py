@@ -51,7 +51,7 @@ class ZeroOptimization(Section):
         50_000_000, "The most parameter elements to gather ahead of use.", **_stage3("prefetch_bucket_size")
     )
     stage3_max_live_parameters: Count = honoured(
-        1_000_000_000, "The most parameter elements to keep gathered.", **_stage3("max_live_parameters")
+        1_000_000_000, "The most parameter elements to keep gathered for reuse.", **_stage3("max_live_parameters")
     )
     stage3_max_reuse_distance: Count = honoured(
         1_000_000_000,
