@@ -37,6 +37,7 @@ def check(config_path: str | None, world_size: int | None, schema: bool) -> None
         click.echo(f"Warning: {warning}", err=True)
     batch = _describe_batch(config, world_size)
     _check_optimizer_and_scheduler(config)
+    _check_kernel_names(config)
     click.echo(f"\n{batch}\n{config.source} can run.")
 
 
@@ -93,3 +94,16 @@ def _check_optimizer_and_scheduler(config: Config) -> None:
             check_scheduler(config.scheduler.type, config.scheduler.params, auto=auto("scheduler.params."))
     except (ConfigError, UnsupportedError) as error:
         raise type(error)(f"{config.source}: {error}") from None
+
+
+def _check_kernel_names(config: Config) -> None:
+    if isinstance(config.dsbackend.fused_kernels, bool):
+        return
+    from torch import nn
+
+    from dsbackend.fused import apply_fused_kernels
+
+    try:
+        apply_fused_kernels(nn.Identity(), config.dsbackend.fused_kernels)
+    except ConfigError as error:
+        raise ConfigError(f"{config.source}: {error}") from None

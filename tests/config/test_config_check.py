@@ -78,6 +78,13 @@ def test_a_config_that_cannot_run_fails_with_the_file_and_the_cause(check, extra
     assert re.search(f"Error: .*ds.json: .*{cause}", result.output)
 
 
+def test_the_names_of_fused_kernels_are_checked(check):
+    assert check({**FOR_TEN_RANKS, "dsbackend": {"fused_kernels": ["rms_norm", "cross_entropy"]}}).exit_code == 0
+    result = check({**FOR_TEN_RANKS, "dsbackend": {"fused_kernels": ["rmsnorm"]}})
+    assert result.exit_code == 1
+    assert re.search("ds.json: .*'rmsnorm'.*rms_norm", result.output)
+
+
 def test_the_schema_accepts_a_real_config_and_catches_mistakes():
     schema = json.loads(CliRunner().invoke(main, ["check", "--schema"]).output)
     jsonschema.Draft7Validator.check_schema(schema)
