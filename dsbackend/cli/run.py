@@ -58,7 +58,7 @@ def _count(context: click.Context, option: click.Parameter, number: int | None) 
 @click.option("--bind_cores_to_rank", is_flag=True, help="Pin each rank to an equal share of the cores.")
 @click.option("--bind_core_list", help="The cores to share out, such as 1,3-5.")
 @click.option("--enable_each_rank_log", metavar="FOLDER", help="Write each rank's output to a file there.")
-@click.option("--save_pid", is_flag=True, help="Keep the launcher's process id in /tmp/PID.ds while it runs.")
+@click.option("--save_pid", is_flag=True, help="Keep the launcher's process id in /tmp/PID.deepspeed.")
 @click.option("--log_level", type=_LOG_LEVELS, default="info", help="Of the launcher's own messages.")
 @click.option("-q", "--quiet", is_flag=True, help="The same as --log_level error.")
 @click.argument("script")
@@ -154,7 +154,7 @@ def _run_everywhere(job: Job, flags: SimpleNamespace) -> int:
 
 @contextlib.contextmanager
 def _pid_file() -> Iterator[None]:
-    path = Path(f"/tmp/{os.getpid()}.ds")
+    path = Path(f"/tmp/{os.getpid()}.deepspeed")  # What DeepSpeed writes, though its help says ".ds".
     path.unlink(missing_ok=True)
     with path.open("x") as file:
         file.write(str(os.getpid()))

@@ -100,7 +100,7 @@ def test_the_first_failure_is_the_one_reported(tmp_path, how, expected_status, v
 def test_no_process_outlives_the_launcher(tmp_path, stop, program):
     with started([*RUN, "--num_gpus", 2, "--save_pid", PROGRAMS, program], tmp_path, TMPDIR=tmp_path) as launcher:
         wait_until(lambda: len(list(tmp_path.glob("pids*.json"))) == 2)
-        pid_file = Path(f"/tmp/{launcher.pid}.ds")
+        pid_file = Path(f"/tmp/{launcher.pid}.deepspeed")
         assert pid_file.read_text() == str(launcher.pid)
         launcher.send_signal(stop)
         status, output = finish(launcher, deadline=30)
