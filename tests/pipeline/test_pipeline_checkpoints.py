@@ -59,7 +59,7 @@ def unembed(module, hidden):
 
 
 def train_on_either(folder, stages, zero, saves):
-    """Two steps after the checkpoint, which this call saves or loads."""
+    """Three steps after the checkpoint, which this call saves or loads."""
     import deepspeed
     from deepspeed.pipe import LayerSpec, PipelineModule, TiedLayerSpec
 
@@ -80,7 +80,7 @@ def train_on_either(folder, stages, zero, saves):
 
 def test_deepspeeds_checkpoint_resumes_with_other_stages(tmp_path):
     with Ranks(2, setup=use_real_deepspeed) as ranks:
-        expected = ranks.run(train_on_either, tmp_path, 2, 0, saves=True)[0]
+        expected = ranks.run(train_on_either, tmp_path, 2, 1, saves=True)[0]
     for losses in run_on_swapped_ranks(train_on_either, tmp_path, 4, 2, saves=False, world=4):
         assert losses == pytest.approx(expected, abs=1e-5)
 

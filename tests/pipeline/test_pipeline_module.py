@@ -94,7 +94,8 @@ def use_the_api(method, seed_layers, dual):
 
     losses = [engine.train_batch().item() for _ in range(2)]
     loss, logits = engine.eval_batch(batches(), return_logits=True)
-    each = engine.eval_batch(batches(), reduce_output=None, bcast_loss=False, num_micro_batches=6)
+    count = 4 if dual else 6  # DeepSpeed's DualPipeV fails with another count than in training.
+    each = engine.eval_batch(batches(), reduce_output=None, bcast_loss=False, num_micro_batches=count)
     engine.total_loss = None  # DeepSpeed would add the outputs to the earlier losses.
     outputs = engine.eval_batch(batches(), compute_loss=False)
     losses += [loss.item(), engine.train_batch().item()]
