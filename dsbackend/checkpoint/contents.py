@@ -149,7 +149,7 @@ class Checkpoint:
     save_id: str = ""
     # How the files divide the state: world_size, zero_stage and the degree of each kind of parallelism.
     layout: dict[str, int] = field(default_factory=dict)
-    # Counters, the loss scaler and other small facts about the job; docs/checkpoints.md lists them.
+    # Counters, the loss scaler and other small facts about the job; docs/checkpoint-format.md lists them.
     job: dict[str, Any] = field(default_factory=dict)
     tensors: dict[str, Tensor] = field(default_factory=dict)
     groups: list[Group] = field(default_factory=list)

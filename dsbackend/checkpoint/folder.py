@@ -21,7 +21,7 @@ from dsbackend.checkpoint import files, manifest
 from dsbackend.errors import CheckpointError
 
 LATEST, LATEST_UNIVERSAL = "latest", "latest_universal"
-DEEPSPEED_FILES = ("*_model_states.pt", "*_optim_states.pt", "layer_*-model_states.pt")
+DEEPSPEED_FILES = ("*mp_rank_*_model_states.pt", "*mp_rank_*optim_states.pt", "layer_*-model_states.pt")
 
 _OF_A_SAVE = re.compile(
     r"(?:(?:shard|client|rank|job|state)-\d+|manifest)-(?P<save>[0-9a-f]{16})\.(?:safetensors|json|pt)"
@@ -104,6 +104,20 @@ def discard(folder: Path, save_id: str) -> None:
     for path in folder.glob(f"*-{save_id}.*"):
         with suppress(OSError):
             path.unlink()
+
+
+def discard_unfinished(folder: Path, save_id: str) -> None:
+    """Make room for a save by deleting what killed ones have left. One that is not staged here is committed nowhere."""
+    saves = {save for path in folder.iterdir() if (save := _save_of(path))} - {save_id, *staged_saves(folder)}
+    if (folder / manifest.NAME).exists():
+        if len(saves) < 2:
+            return
+        try:
+            saves.discard(manifest.read(folder / manifest.NAME).save_id)
+        except CheckpointError:  # Then there is no telling which files are in use.
+            return
+    for save in saves:
+        discard(folder, save)
 
 
 def ranks_in(folder: Path, save_id: str) -> list[int]:

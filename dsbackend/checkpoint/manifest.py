@@ -1,4 +1,4 @@
-"""`manifest.json`: a `Checkpoint` as JSON. docs/checkpoints.md specifies it."""
+"""`manifest.json`: a `Checkpoint` as JSON. docs/checkpoint-format.md specifies it."""
 
 import gc
 import json

@@ -40,6 +40,14 @@ class Match:
                 )
 
     def check_complete(self) -> None:
+        for info in self._infos:
+            stored = {self._names[name] for name in (info.name, *info.aliases) if name in self._names}
+            trained = sorted(repr(name) for name in stored if self._checkpoint.tensors[name].state_roles)
+            if len(trained) > 1:
+                raise CheckpointError(
+                    f"{some(trained)} were trained apart in {self._checkpoint.path}, but this model ties them, so only "
+                    f"{self.stored_as[info.name]!r} would be loaded. {_NOT_STRICT}"
+                )
         if missing := [info for info in self._infos if info.name not in self.saved]:
             is_excluded = self._checkpoint.job.get("frozen_excluded") and all(info.kind == FROZEN for info in missing)
             cause = "It was saved with exclude_frozen_parameters" if is_excluded else "It is from another model"

@@ -80,6 +80,8 @@ class Save:
         contents = {key: repr(boxes).encode() for key, boxes in held.items()} | others
         digests = [digest(repr(key).encode() + content) for key, content in contents.items()]
         self._keeper, rows = self._together(lambda: (self._find_keeper(), digests), _find_shares)
+        is_keeper = self._keeper == self._peers.rank
+        self._together(lambda: folder.discard_unfinished(self.folder, self._id) if is_keeper else None)
         shares = {key: Share(*row) for key, row in zip(contents, rows, strict=True)}
 
         for key, boxes in held.items():

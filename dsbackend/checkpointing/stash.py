@@ -12,6 +12,7 @@ from torch.nn import Parameter, functional
 
 from dsbackend.checkpointing.options import options
 from dsbackend.comm.transport import Group
+from dsbackend.errors import UsageError
 from dsbackend.offload.buffer import Buffer
 from dsbackend.offload.memory import Memory, Place, Tier, memory_for
 
@@ -44,6 +45,9 @@ class _Stashed:
     _latest: "weakref.ref[_Stashed] | None" = None
 
     def __init__(self, tensor: Tensor, group: Group | None, on_host: bool) -> None:
+        # Hooks turn off autograd's check for changes in place. This shares the tensor's version, but not its memory.
+        self._witness, self._version = tensor.detach(), tensor._version
+        self._witness.data = tensor.new_empty(0)
         self._order = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride()[dim])
         in_memory_order = tensor.permute(self._order)
         self._shape, self._group, flat = in_memory_order.shape, group, in_memory_order.reshape(-1)
@@ -59,6 +63,11 @@ class _Stashed:
         self._previous, _Stashed._latest = _Stashed._latest, weakref.ref(self)
 
     def restore(self) -> Tensor:
+        if not self._group and self._witness._version != self._version:  # A partition is a copy, and so is safe.
+            raise UsageError(
+                "An input of a checkpoint was changed in place, so it cannot be used to recompute. "
+                "Write `x = x + checkpoint(f, x)`, and not `x += checkpoint(f, x)`."
+            )
         flat = self._buffer.to_device()
         if self._previous and (needed_next := self._previous()):
             needed_next._buffer.prefetch_to_device()

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+from dsbackend.errors import ConfigError
 from dsbackend.log import logger
 from dsbackend.observe.units import size_to_string
 from dsbackend.offload.memory import DEVICE, Memory, Place, Tier
@@ -39,6 +40,11 @@ class AutoOffload:
 
     def first_policy(self, policy: Policy, weights_fit: bool) -> Policy:
         """The config's offload sections, if it has any, say where state goes. By default that is the host."""
+        if policy.offloaded_share != 1:
+            raise ConfigError(
+                f"offload_optimizer.ratio is {policy.offloaded_share}, but automatic offload chooses the share itself. "
+                "Remove the ratio, or dsbackend.offload and dsbackend.offload_budget."
+            )
         self._state_away = Place(Tier.HOST) if policy.state_place.tier is Tier.DEVICE else policy.state_place
         self._weights_away = self._state_away if policy.weight_place.tier is Tier.DEVICE else policy.weight_place
         weight_place = DEVICE if weights_fit or policy.stage < 3 else self._weights_away

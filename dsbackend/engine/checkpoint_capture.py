@@ -10,7 +10,7 @@ import torch
 from xxhash import xxh3_128
 
 from dsbackend.checkpoint import dtypes, manifest, pickles, records, values
-from dsbackend.checkpoint.contents import BUFFER, FROZEN, WEIGHT, Array, Checkpoint, Group, Tensor, some
+from dsbackend.checkpoint.contents import BUFFER, WEIGHT, Array, Checkpoint, Group, Tensor, some
 from dsbackend.checkpoint.live import TensorState
 from dsbackend.checkpoint.records import Packed
 from dsbackend.checkpoint.saving import Share
@@ -52,7 +52,8 @@ class Capture:
         if engine.runtime.window.is_open:
             self.warn("This checkpoint is saved within a gradient accumulation window, and lacks the gradients so far.")
         self.state = EngineState(engine.module, engine.runtime, engine.sharded_optimizer)
-        self.outline = [s for s in self.state.outline() if not (self._exclude_frozen and s.info.kind == FROZEN)]
+        excluded = self.state.frozen_names() if self._exclude_frozen else set()
+        self.outline = [state for state in self.state.outline() if state.info.name not in excluded]
         tensors = {state.info.name: self._describe_tensor(state) for state in self.outline}
         self.part = Checkpoint(directory, manifest.FORMAT, layout=layout_of(engine), job=self._describe_job())
         self.part.tensors = {info.name: tensors[info.name] for info in self.state.infos if info.name in tensors}
@@ -106,7 +107,7 @@ class Capture:
         engine = self._engine
         job = {key: getattr(engine, key) for key in ("global_steps", "global_samples", "skipped_steps", "micro_steps")}
         job |= {"ranks": layout_of(engine), "config": engine.config}
-        if self._exclude_frozen and any(info.kind == FROZEN for info in self.state.infos):
+        if self._exclude_frozen and self.state.frozen_names():
             job["frozen_excluded"] = True
         if optimizer := engine.sharded_optimizer:
             job["optimizer"] = type(engine.basic_optimizer).__name__

@@ -138,8 +138,10 @@ class Restore:
         infos, saved = [info for info in self._state.infos if info.group is not None], self._match.saved
         steps: dict[int | None, Any] = {}
         for info in infos:
-            if info.name in saved:
-                steps[info.group] = max(steps.get(info.group, 0), saved[info.name].scalars.get("step", 0))
+            if tensor := saved.get(info.name):
+                # torch's SGD counts no steps. With momentum it has taken one, and a first step would overwrite that.
+                step = tensor.scalars.get("step", 1 if tensor.state_roles else 0)
+                steps[info.group] = max(steps.get(info.group, 0), step)
         has_state, objects = self._state.state_boxes(), {}
         for info in infos:
             state = SavedState({}, {})

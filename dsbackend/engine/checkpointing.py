@@ -112,7 +112,7 @@ class Checkpointer:
     def save_16bit_model(self, save_dir: PathLike, save_filename: str, exclude_frozen_parameters: bool) -> bool:
         engine = self._engine
         peers = self._meet("save_16bit_model")
-        path = Path(save_dir, save_filename)
+        path = _as_path(save_dir, "save_dir") / save_filename
         if engine.zero_optimization_stage() == 3 and not engine.zero_gather_16bit_weights_on_model_save():
             logger.warning(
                 f"{path} was not written: at stage 3 the weights are sharded, and "

@@ -69,6 +69,10 @@ class EngineState:
         groups = self._optimizer._params if self._optimizer else []
         return [[self._infos[param].name for param in params if param in self._infos] for params in groups]
 
+    def frozen_names(self) -> set[str]:
+        """A parameter that is in no group of ours but requires a gradient may be trained by the program itself."""
+        return {info.name for tensor, info in self._infos.items() if info.kind == FROZEN and not tensor.requires_grad}
+
     def buffers(self) -> dict[str, Tensor]:
         return {info.name: tensor.detach() for tensor, info in self._infos.items() if info.kind == BUFFER}
 

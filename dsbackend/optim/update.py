@@ -98,6 +98,8 @@ class Update(ABC):
 
     def _load_one(self, shard: Shard, position: int, own: State, given: State) -> None:
         span, shape = self.span(shard, position), shard.bucket.layout.shapes[position]
+        if given and not self.makes_own_state:
+            given = {"step": 1, **given}  # torch's SGD counts no steps, and a first one would overwrite its momentum.
         for name, value in given.items():
             if name == "step" or not isinstance(value, Tensor):
                 own[name] = value.clone() if isinstance(value, Tensor) else value

@@ -22,6 +22,9 @@ def describe_foreign_slices(model: nn.Module, mesh: Mesh, known: set[Tensor]) ->
     group = mesh.tensor
     assert group is not None
     params = {name: param for name, param in model.named_parameters() if param not in known}
+    is_marked = any(distribution_of(param).differs_across_tensor_ranks for param in model.parameters())
+    # In a model with no marks, equal values prove nothing: slices may start as zeros, or from one seed.
+    has_marks = mesh.world.vote(is_marked, 1, _LABEL)
     unmarked = _differing({name: param for name, param in params.items() if _may_be_unmarked(param, mesh)}, mesh)
     if unmarked and group.rank == 0 and mesh.data.rank == 0:
         logger.warning(
@@ -34,7 +37,7 @@ def describe_foreign_slices(model: nn.Module, mesh: Mesh, known: set[Tensor]) ->
 
     for name, param in params.items():
         lies, dim = distribution_of(param), getattr(param, "partition_dim", -1)
-        if not lies.differs_across_tensor_ranks or lies.slice:
+        if (has_marks and not lies.differs_across_tensor_ranks) or lies.slice:
             continue
         if dim < 0:
             suffix = f".tensor_rank_{group.rank}_of_{group.size}"

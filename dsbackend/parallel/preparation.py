@@ -52,6 +52,8 @@ class Parallelism:
                 "tensor-parallel group. Give `initialize` the mpu, or the autotp_size, that they were built with."
             )
         self._has_our_layers = built_on is not None
+        if mesh.pipeline and mesh.tensor:  # A stage may hold only plain layers of such a model.
+            self._has_our_layers = any(mesh.pipeline.share(self._has_our_layers, "the search for parallel layers"))
         is_due = self._is_automatic and not self._has_our_layers
         self._splitter = Splitter(model, config.tensor_parallel, mesh) if is_due else None
 

@@ -9,6 +9,8 @@ import numpy
 import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from dsbackend.checkpointing import non_reentrant_checkpoint
+
 
 @dataclass
 class Chunk:
@@ -25,6 +27,8 @@ def checkpointed(checkpoint: Callable[..., Any], function: Callable[[Any], Any],
     """Run `function(value)` through `checkpoint`, flat: a reentrant one does not see tensors in nested tuples."""
     leaves, structure = tree_flatten(value)
     output_structure = None
+    if not any(isinstance(leaf, torch.Tensor) and leaf.requires_grad for leaf in leaves):
+        checkpoint = non_reentrant_checkpoint  # A reentrant one would leave these layers untrained.
 
     def flat_function(*inputs: Any) -> tuple[Any, ...]:
         nonlocal output_structure

@@ -181,6 +181,10 @@ class PipelineEngine(DeepSpeedEngine):
         """Have `fn` turn each item of the data into `(inputs, labels)`. On a rank without data it is given None."""
         self.batch_fn = fn
 
+    def set_has_attention_mask(self, value: bool) -> None:
+        """Stages pass a boolean mask as it is, so there is nothing to switch."""
+        self.has_attention_mask = value
+
     def reset_activation_shape(self) -> None:
         """Say that shapes are about to change, which spares one batch some blank transfers. Every rank calls it."""
         self._forecasts = {call: Forecast(not self.module.dynamic_shape) for call in ("train_batch", "eval_batch")}

@@ -165,3 +165,11 @@ def test_the_tracker_names_what_is_missing_or_taken():
     tracker.add("experts", 1)
     with pytest.raises(UsageError, match="seed 1"):
         tracker.add("other", 1)
+
+
+def test_an_offloaded_input_that_was_changed_in_place_is_refused():
+    with configured(None, checkpoint_in_cpu=True):
+        x = torch.randn(4, device=DEVICE, requires_grad=True) * 2
+        x += checkpointing.non_reentrant_checkpoint(torch.sin, x)
+        with pytest.raises(UsageError, match="changed in place"):
+            x.sum().backward()

@@ -140,19 +140,20 @@ def test_the_optimizers_state_dict_restores_this_ranks_state(stage, optimizer):
     run_on_ranks(optimizer_state_round_trip, stage, optimizer)
 
 
-def continue_a_plain_run():
+def continue_a_plain_run(job):
     model = TinyModel()
-    optimizer = Job.optimizer(model)
+    optimizer = job.optimizer(model)
     for step in range(2):
         optimizer.zero_grad()
-        (sum(Job.loss(model, step, slot) for slot in range(2)) / 2).backward()
+        (sum(job.loss(model, step, slot) for slot in range(2)) / 2).backward()
         optimizer.step()
-    engine = dsbackend.initialize(model=model, optimizer=optimizer, config=Job().config(2))[0]
-    torch.testing.assert_close(train(engine, Job(), steps=[2, 3]).weights, with_plain_torch(Job(), 2).weights)
+    engine = dsbackend.initialize(model=model, optimizer=optimizer, config=job.config(2))[0]
+    torch.testing.assert_close(train(engine, job, steps=[2, 3]).weights, with_plain_torch(job, 2).weights)
 
 
-def test_state_that_the_optimizer_already_has_is_kept():
-    run_on_ranks(continue_a_plain_run)
+@pytest.mark.parametrize("optimizer", [Job.optimizer, sgd])
+def test_state_that_the_optimizer_already_has_is_kept(optimizer):
+    run_on_ranks(continue_a_plain_run, Job(optimizer=optimizer))
 
 
 def watch_memory(stage, destroys):

@@ -92,7 +92,7 @@ def _summed_bystanders(plan: RegionPlan, split_widths: set[int], is_attention: b
         is_norm = module is not plan.region.parent and "Norm" in type(module).__name__
         if module in plan.region.summed or (is_norm and sizes == {plan.head_size} and not sizes & split_widths):
             summed.append(module)
-        elif is_attention or not is_norm or sizes & split_widths:
+        elif is_attention or not is_norm or not sizes or sizes & split_widths:
             return None
     return summed
 
@@ -103,7 +103,8 @@ def _bystanders(region: Region, is_attention: bool) -> Iterator[nn.Module]:
         yield parent
     for child in parent.children():
         # An MLP's layers may sit in a decoder layer, beside blocks that have nothing to do with them.
-        if child not in layers and next(child.parameters(recurse=is_attention), None) is not None:
+        has_weights = next(child.parameters(recurse=is_attention), None) is not None
+        if child not in layers and (has_weights or "Norm" in type(child).__name__):
             yield child
 
 

@@ -18,7 +18,7 @@ from dsbackend.log import logger
 from dsbackend.parallel.auto import forwards
 from dsbackend.parallel.auto.forwards import RegionPass
 from dsbackend.parallel.auto.planning import RegionPlan, plan_region, widths
-from dsbackend.parallel.auto.regions import find_regions, is_transposed, linear_within, styles_of
+from dsbackend.parallel.auto.regions import Region, find_regions, is_transposed, linear_within, styles_of
 from dsbackend.parallel.auto.vocabulary import VocabularyPlan, plan_vocabulary
 from dsbackend.parallel.slices import mark, part_sizes, slice_of, sliced, take
 from dsbackend.zero.attributes import full_shape
@@ -44,6 +44,7 @@ class Splitter:
                 self._owners[param].add(module)
         styles = styles_of(model, options.partition_rules)
         regions = find_regions(model, styles)
+        _warn_of_unused_rules(model, options, regions, mesh)
         plans = [plan_region(region, self._group.size) for region in regions]
         self._plans = [plan for plan in plans if plan and not self._shares_weights(plan)]
         self._num_whole = len(regions) - len(self._plans)
@@ -152,6 +153,23 @@ class Splitter:
         for inner in module.modules():
             for name, _ in inner.named_parameters(recurse=False):
                 mark(inner, name, Distribution(summed_over=(self._group,)))
+
+
+def _warn_of_unused_rules(model: nn.Module, options: TensorParallel, regions: list[Region], mesh: Mesh) -> None:
+    asked = styles_of(model, options.partition_rules.model_copy(update={"use_default_specs": False}))
+    used = {layer for region in regions for layer in (region.columns | region.rows).values()}
+    unused = [
+        name
+        for name, module in model.named_modules()
+        if asked.get(module, "").startswith(("colwise", "rowwise"))
+        and module not in used
+        and not name.endswith(("lm_head", "embed_out"))
+    ]
+    if unused and mesh.world.rank == 0:
+        logger.warning(
+            f"partition_config names {len(unused)} layers, such as {unused[0]}, that stay whole: a column layer is "
+            "split only together with a row layer of the same parent module."
+        )
 
 
 def _has_dropout(module: nn.Module) -> bool:

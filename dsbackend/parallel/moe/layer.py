@@ -1,6 +1,7 @@
 """The MoE layer. Its submodules have DeepSpeed's names, so state dicts and checkpoints carry over."""
 
 import copy
+from contextlib import nullcontext
 from functools import partial
 
 import torch
@@ -12,6 +13,7 @@ from dsbackend.errors import ConfigError, UsageError
 from dsbackend.parallel import collectives
 from dsbackend.parallel.moe.dispatch import through_experts
 from dsbackend.parallel.moe.gate import TopKGate
+from dsbackend.parallel.randomness import independent_randomness
 
 _MEGATRON_MARKS = ("model_parallel", "tensor_model_parallel", "partition_dim", "partition_stride")
 
@@ -87,6 +89,7 @@ class MOELayer(nn.Module):
         super().__init__()
         self.gate, self.experts, self.ep_size = gate, experts, ep_size
         self.expert_group: Group | None = None
+        self.unlike_ranks: Group | None = None  # Tensor-parallel ranks whose experts get different tokens.
         self.token_sharers: Group | None = None  # Tensor-parallel ranks, which hold the same tokens and share them out.
 
     def forward(self, hidden_states: Tensor, used_token: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
@@ -99,7 +102,9 @@ class MOELayer(nn.Module):
             tokens, weights = collectives.copy_to(tokens, sharers), collectives.copy_to(routing.weights, sharers)
             routing = routing._replace(is_kept=routing.is_kept & is_own, weights=weights)
         experts = [partial(_run, expert) for expert in self.experts.deepspeed_experts]
-        output = through_experts(tokens, routing, experts, self.expert_group)
+        # An expert's dropout draws by its number of tokens, which must not move the stream that those ranks share.
+        with independent_randomness(self.unlike_ranks) if self.unlike_ranks else nullcontext():
+            output = through_experts(tokens, routing, experts, self.expert_group)
         if sharers:
             output = collectives.sum_over(output, sharers, in_place=True)
         self.l_aux, self.exp_counts = routing.balance_loss, routing.counts

@@ -46,6 +46,7 @@ def _place(name: str, layer: MoE, mesh: Mesh, is_split: bool, group: Group, repl
             "sharded. Call gather_sequence before it."
         )
     inner.expert_group = group if group.size > 1 else None
+    inner.unlike_ranks = None if is_split else mesh.tensor
     inner.token_sharers = None if is_split or has_own_tokens else mesh.tensor
     expert_groups[layer.expert_group_name] = (group, replicas)
 

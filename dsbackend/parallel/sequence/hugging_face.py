@@ -14,6 +14,8 @@ from dsbackend.parallel.mpu import ModelParallelUnit, initialize_model_parallel
 from dsbackend.parallel.sequence.layer import check_heads, to_heads, to_sequence
 
 Attention = Callable[..., tuple[Tensor, Any]]
+# In any other kind of layer, tokens meet outside the attention function or by a mask that it is not told of.
+_LAYER_TYPES = {"full_attention", "sliding_attention", "attention", "moe", "dense", "sparse"}
 
 
 class UlyssesSPAttentionHF:
@@ -55,8 +57,13 @@ class UlyssesSPAttentionHF:
                 f"{config._attn_implementation!r}. Make them agree."
             )
         core = _core_function(core_attn_implementation)
-        mpu = initialize_model_parallel(sequence_parallel_size=sequence_parallel_size)
         text = config.get_text_config()
+        if others := sorted(set(getattr(text, "layer_types", None) or ()) - _LAYER_TYPES):
+            raise UnsupportedError(
+                f"This {text.model_type} model has layers of the types {others}, which would not see the other ranks' "
+                "tokens. Train it without sequence parallelism."
+            )
+        mpu = initialize_model_parallel(sequence_parallel_size=sequence_parallel_size)
         heads = text.num_attention_heads
         check_heads(sequence_parallel_size, heads, getattr(text, "num_key_value_heads", None) or heads)
         length = seq_length or max_length
