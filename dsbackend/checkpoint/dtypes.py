@@ -1,6 +1,5 @@
 """The dtypes that a checkpoint can hold, under torch's names, as NumPy knows them."""
 
-import ml_dtypes
 import numpy as np
 
 from dsbackend.errors import CheckpointError
@@ -27,7 +26,9 @@ SAFETENSORS_CODES = {
 # What a change of precision applies to. An 8-bit float means nothing without its scale, so it stays as it is.
 CASTABLE = ("float64", "float32", "float16", "bfloat16")
 
-_NUMPY = {name: np.dtype(getattr(ml_dtypes, name, name)) for name in SAFETENSORS_CODES}
+# NumPy lacks these. They move as opaque bytes, on which an accidental cast fails, and only `cast` reads them.
+_OPAQUE = {"bfloat16": "V2", "float8_e4m3fn": "V1", "float8_e5m2": "V1", "float8_e8m0fnu": "V1"}
+_NUMPY = {name: np.dtype(_OPAQUE.get(name, name)) for name in SAFETENSORS_CODES}
 _SPELLINGS = {"fp32": "float32", "float": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
 
 
@@ -55,6 +56,26 @@ def parse_precision(dtype: object) -> str:
     if name not in CASTABLE:
         raise CheckpointError(f"Cannot convert weights to {dtype!r}. Choose one of: {', '.join(CASTABLE)}.")
     return name
+
+
+def cast(values: np.ndarray, source: str, target: str, name: str) -> np.ndarray:
+    """Round to the nearest, as torch does. `name` is the tensor's, for the error."""
+    if source == target:
+        return values
+    with np.errstate(over="ignore", invalid="ignore"):
+        values = values.view(_numeric(source))
+        converted = values.astype(_numeric(target))
+        if target == "float16" and np.isinf(converted).sum() > np.isinf(values).sum():
+            raise CheckpointError(f"{name!r} has values that are too large for float16. Choose bfloat16 or float32.")
+    return converted.view(_NUMPY[target])
+
+
+def _numeric(name: str) -> np.dtype:
+    if name not in _OPAQUE:
+        return _NUMPY[name]
+    import ml_dtypes  # Importing it takes longer than merging a small model.
+
+    return np.dtype(getattr(ml_dtypes, name))
 
 
 def bytes_of(values: np.ndarray) -> memoryview:

@@ -56,6 +56,3 @@ def write_at(descriptor: int, data: memoryview, offset: int) -> None:
     done = 0
     while done < len(data):
         done += os.pwrite(descriptor, data[done:], offset + done)
-    if done >= 1 << 20 and hasattr(os, "posix_fadvise"):
-        # For pages that are not on the disk yet this only starts writing them, so the final fsync has little to do.
-        os.posix_fadvise(descriptor, offset, done, os.POSIX_FADV_DONTNEED)

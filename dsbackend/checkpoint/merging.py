@@ -6,8 +6,6 @@ import re
 from math import prod
 from pathlib import Path
 
-import numpy as np
-
 from dsbackend.checkpoint import dtypes, output, weights
 from dsbackend.checkpoint.contents import FROZEN, TRAINED, Checkpoint, Tensor
 from dsbackend.checkpoint.reader import Reader
@@ -80,16 +78,6 @@ def output_dtype(tensor: Tensor, precision: str | None) -> str:
     return precision if precision and tensor.best.dtype in dtypes.CASTABLE else tensor.best.dtype
 
 
-def convert(values: np.ndarray, dtype: str, name: str) -> np.ndarray:
-    if values.dtype == dtypes.numpy_dtype(dtype):
-        return values
-    with np.errstate(over="ignore", invalid="ignore"):
-        converted = values.astype(dtypes.numpy_dtype(dtype))
-        if dtype == "float16" and np.isinf(converted).sum() > np.isinf(values).sum():
-            raise CheckpointError(f"{name!r} has values that are too large for float16. Choose bfloat16 or float32.")
-    return converted
-
-
 def parse_size(size: int | str) -> int:
     match = re.fullmatch(r"(\d+\.?\d*(?:e\d+)?) *([kmgt]i?)?b?", str(size).strip().lower())
     nbytes = float(match[1]) * _UNITS[match[2] or ""] if match else 0
@@ -133,7 +121,7 @@ def _copy(tensors: dict[str, Tensor], precision: str | None, writers: dict[str, 
             targets = {alias: writers[alias] for alias in (name, *tensor.aliases)}
             try:
                 for values in reader.in_order(array, repr(name)):
-                    data = dtypes.bytes_of(convert(values, dtype, name))
+                    data = dtypes.bytes_of(dtypes.cast(values, array.dtype, dtype, name))
                     for alias, writer in targets.items():
                         writer.write(alias, data, done)
                     done += len(data)

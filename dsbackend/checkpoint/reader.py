@@ -39,13 +39,13 @@ class Reader:
         self._in_scratch: Piece | None = None
 
     def read(self, array: Array, what: str, box: Box | None = None, out: np.ndarray | None = None) -> np.ndarray:
-        """The values of `box` (by default all), converted to the dtype of `out` if that is given."""
+        """The values of `box` (by default all). `out` must have the array's dtype."""
         box = box or Box.whole(array.shape)
         dtype = dtypes.numpy_dtype(array.dtype)
         out = np.empty(box.sizes, dtype) if out is None else out
         for piece, parts in locate(array, box, what):
             target = boxes.view(out, parts[0], box)
-            if parts == [piece.stored or piece.box] and target.dtype == dtype and target.flags.c_contiguous:
+            if parts == [piece.stored or piece.box] and target.flags.c_contiguous:
                 self._fill(dtypes.bytes_of(target), piece, what)
                 continue
             values = self.piece(array, piece, what)

@@ -33,7 +33,9 @@ class LazyTensor:
         tensor = torch.empty(self.shape, dtype=self.dtype)
         flat, done = as_numpy(tensor).reshape(-1), 0
         for values in self._reader.in_order(self._array, repr(self._name)):
-            flat[done : done + values.size] = merging.convert(values, self._dtype, self._name).reshape(-1)
+            flat[done : done + values.size] = dtypes.cast(values, self._array.dtype, self._dtype, self._name).reshape(
+                -1
+            )
             done += values.size
         return tensor
 

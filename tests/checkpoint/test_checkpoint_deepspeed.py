@@ -111,7 +111,7 @@ def test_export_and_import_are_lossless_at_any_world_size(saved, world, stage, t
         ("bf16", (0, 0, 0)),
         pytest.param("fp32", (0, 3, 0), marks=slow),
         pytest.param("bf16", (3, 1, 2), marks=slow),
-        pytest.param("fp16", (0, 0, 0), marks=slow),
+        # Not fp16 at stage 0: with a torch optimizer DeepSpeed's gradients there are too small by the loss scale.
     ],
 )
 def test_deepspeed_to_dsbackend_and_back_continues_the_run(precision, stages, tmp_path):

@@ -134,8 +134,8 @@ class Blank:
 
     def fill(self, blank: torch.Tensor, at: int, values: np.ndarray) -> None:
         if values.size:
-            data = dtypes.bytes_of(values.astype(dtypes.numpy_dtype(dtypes.dtype_name(blank.dtype, "")), copy=False))
-            self._write(data, self._offsets[blank.untyped_storage().data_ptr()] + at * blank.element_size())
+            offset = self._offsets[blank.untyped_storage().data_ptr()] + at * blank.element_size()
+            self._write(dtypes.bytes_of(values), offset)
 
     def finish(self) -> None:
         """Put the checksums of what was filled in into the zip's directory."""

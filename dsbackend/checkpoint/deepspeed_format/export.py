@@ -3,7 +3,7 @@
 import glob
 from pathlib import Path
 
-from dsbackend.checkpoint import folder, output
+from dsbackend.checkpoint import dtypes, folder, output
 from dsbackend.checkpoint.contents import Checkpoint, label
 from dsbackend.checkpoint.placement import Layout
 from dsbackend.checkpoint.reader import Reader
@@ -47,8 +47,9 @@ def export_deepspeed(
                 if targets := files.targets.get(id(array)):
                     values = reader.read(array, label(name, role)).reshape(-1)
                     for target in targets:
-                        target.file.fill(target.blank, target.at, values[target.start : target.stop])
-                    del values  # Before the next is read.
+                        part, dtype = values[target.start : target.stop], dtypes.dtype_name(target.blank.dtype, name)
+                        target.file.fill(target.blank, target.at, dtypes.cast(part, array.dtype, dtype, name))
+                    del values, part  # Before the next is read.
                 bar.update(array.nbytes)
         files.finish()
         (directory / folder.LATEST).write_text(tag, encoding="utf-8")

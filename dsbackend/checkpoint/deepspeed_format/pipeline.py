@@ -5,6 +5,7 @@ from collections import defaultdict
 
 import torch
 
+from dsbackend.checkpoint import dtypes
 from dsbackend.checkpoint.contents import BUFFER, FROZEN, MASTER, TRAINED, WEIGHT, Tensor
 from dsbackend.checkpoint.deepspeed_format.archive import Archive
 from dsbackend.checkpoint.deepspeed_format.model import Weights, rounds_to
@@ -50,7 +51,8 @@ def adopt_tied_layers(weights: Weights, tied: dict[str, Tensor]) -> None:
     for name, tensor in tied.items():
         match = _TIED.fullmatch(name)
         assert match is not None
-        master = torch.from_numpy(Reader().read(tensor.best, repr(name)).astype("float32"))
+        values = Reader().read(tensor.best, repr(name))
+        master = torch.from_numpy(dtypes.cast(values, tensor.best.dtype, "float32", name))
         for index, members in untrained_layers.items():
             copy = weights.stored.get(f"{index}.{match[2]}")
             if copy is not None and rounds_to(master, copy.tensor):
