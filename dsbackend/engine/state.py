@@ -54,8 +54,8 @@ class EngineState:
         for name, param in module.named_parameters():
             if param not in self._infos:  # The module's state dict leaves it out.
                 self._add(name, param, groups.get(param))
-        for number, param in enumerate([param for param in groups if param not in self._infos]):
-            self._add(f"optimizer_only.{number}", param, groups[param])
+        for number, outside in enumerate([tensor for tensor in groups if tensor not in self._infos]):
+            self._add(f"optimizer_only.{number}", outside, groups[outside])
         bucketed = {param for bucket in runtime.buckets for param in bucket.params}
         self._loose = [tensor for tensor in self._infos if tensor not in bucketed]
 
