@@ -79,6 +79,8 @@ class DeepSpeedEngine(Accessors, Offloading, Saving, nn.Module):
                 options = (loss_scaler, config.gradient_clipping, settings.optimizer_dtypes(config))
                 self.sharded_optimizer = ShardedOptimizer(self.basic_optimizer, model, self.runtime, *options)
         self.optimizer = self.sharded_optimizer or (DeepSpeedOptimizer(model, self.runtime) if policy.stage else None)
+        if config.dsbackend.async_checkpoint:
+            self._checkpointer()  # It reserves the snapshot's memory, which would otherwise stall the first save.
         if mesh.world.rank == 0:
             log_summary(config, model, self.runtime, self.sharded_optimizer, fused)
 
