@@ -41,7 +41,7 @@ class Box(NamedTuple):
         sizes = tuple(stop - start for start, stop in zip(starts, stops, strict=True))
         return Box(starts, sizes) if all(size > 0 for size in sizes) else None
 
-    def index(self, within: "Box | None" = None) -> tuple[slice, ...]:
+    def slices(self, within: "Box | None" = None) -> tuple[slice, ...]:
         """The index that picks this box from the full tensor, or from an array that holds only `within`."""
         origin = within.offsets if within else (0,) * len(self.sizes)
         return tuple(slice(at - zero, at - zero + size) for at, size, zero in zip(*self, origin, strict=True))

@@ -18,7 +18,7 @@ def test_the_boxes_of_a_range_hold_exactly_its_elements_in_order(shape, data):
     full = numbered(shape)
     start, stop = sorted(data.draw(st.integers(0, full.size)) for _ in range(2))
     boxes = list(boxes_of_range(shape, start, stop))
-    assert [number for box in boxes for number in full[box.index()].flat] == list(range(start, stop))
+    assert [number for box in boxes for number in full[box.slices()].flat] == list(range(start, stop))
     assert len(boxes) <= max(2 * len(shape) - 1, 1)
 
 
@@ -48,4 +48,4 @@ def test_a_slice_locates_any_local_box_in_the_full_tensor(data):
     pairs = list(cut.locate(box))
     assert sum(part.numel for part, _ in pairs) == box.numel
     for part, in_full in pairs:
-        assert (local[part.index()] == full[in_full.index()]).all()
+        assert (local[part.slices()] == full[in_full.slices()]).all()

@@ -40,7 +40,7 @@ def follow_each_other(parts: list[Box], shape: Shape) -> bool:
 
 def view(values: np.ndarray, box: Box, within: Box | None = None) -> np.ndarray:
     """A box of `values`, which hold `within` or the full tensor. It is a view even with no dimensions."""
-    return values[box.index(within)] if values.ndim else values
+    return values[box.slices(within)] if values.ndim else values
 
 
 def narrow(box: Box, dim: int, start: int, stop: int) -> Box:

@@ -86,4 +86,4 @@ class Loader:
         for part in boxes.cut(box, dtypes.itemsize(array.dtype)):
             staged = self._staging.take(part.sizes, getattr(torch, array.dtype), pinned=target.is_cuda)
             self._reader.read(array, what, part, as_numpy(staged))
-            target[part.index(box)].copy_(staged)
+            target[part.slices(box)].copy_(staged)

@@ -50,7 +50,7 @@ class Reader:
                 continue
             values = self.piece(array, piece, what)
             for part in parts:
-                out[part.index(box)] = values[part.index(piece.box)]
+                out[part.slices(box)] = values[part.slices(piece.box)]
         return out
 
     def in_order(self, array: Array, what: str) -> Iterator[np.ndarray]:

@@ -151,7 +151,7 @@ class Save:
             for state in states:
                 for role, view in _views(state):
                     for slot in self._slots.get(Slot(state.info.name, role, view.box), ()):
-                        yield slot, view.data.detach()[slot.box.index(view.box)]
+                        yield slot, view.data.detach()[slot.box.slices(view.box)]
 
     def _write_shard(self, part: Checkpoint, records: dict[str, Packed], values: Values, lists_all: bool) -> str:
         """Returns a manifest of what this rank has written."""

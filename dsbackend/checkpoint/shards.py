@@ -87,7 +87,7 @@ class ShardWriter:
         try:
             for name, (data, pickled) in records.items():
                 values = np.frombuffer(data, np.uint8)
-                pieces = [self.write(slot, values[slot.box.index()]) for slot in record_slots[name]]
+                pieces = [self.write(slot, values[slot.box.slices()]) for slot in record_slots[name]]
                 pickle_path = path.with_name(f"{name}-{save_id}.pt")
                 self.records[name] = Record(
                     Array("uint8", (len(data),), pieces), _write_pickle(pickle_path, pickled) if pickled else None

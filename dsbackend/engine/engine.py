@@ -166,7 +166,7 @@ class DeepSpeedEngine(Accessors, Offloading, Saving, nn.Module):
     def was_step_applied(self) -> bool:
         return self._was_step_applied
 
-    def compile(self, backend: Any = "inductor", compile_kwargs: dict[str, Any] | None = None) -> None:  # type: ignore[override]
+    def compile(self, backend: Any = "inductor", compile_kwargs: dict[str, Any] | None = None) -> None:
         """Run the module through `torch.compile`."""
         self.module.compile(**{"backend": backend, **(compile_kwargs or {})})
 

@@ -54,8 +54,9 @@ class EngineState:
         for name, param in module.named_parameters():
             if param not in self._infos:  # The module's state dict leaves it out.
                 self._add(name, param, groups.get(param))
-        for number, outside in enumerate([tensor for tensor in groups if tensor not in self._infos]):
-            self._add(f"optimizer_only.{number}", outside, groups[outside])
+        outside: list[Tensor] = [tensor for tensor in groups if tensor not in self._infos]
+        for number, tensor in enumerate(outside):
+            self._add(f"optimizer_only.{number}", tensor, groups[tensor])
         bucketed = {param for bucket in runtime.buckets for param in bucket.params}
         self._loose = [tensor for tensor in self._infos if tensor not in bucketed]
 
@@ -263,4 +264,4 @@ def _located(info: TensorInfo, local: Box, data: Tensor) -> Iterator[View]:
         yield View(local, data)
         return
     for part, in_full in info.slice.locate(local):
-        yield View(in_full, data[part.index(local)])
+        yield View(in_full, data[part.slices(local)])

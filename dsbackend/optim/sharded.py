@@ -107,7 +107,7 @@ class ShardedOptimizer(DeepSpeedOptimizer, Optimizer):
         runtime.on_close.append(weakref.WeakMethod(self._close))
 
     @property
-    def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
+    def param_groups(self) -> list[dict[str, Any]]:
         return self._inner.param_groups
 
     @param_groups.setter
@@ -115,7 +115,7 @@ class ShardedOptimizer(DeepSpeedOptimizer, Optimizer):
         self._inner.param_groups = groups
 
     @property
-    def state(self) -> Any:  # type: ignore[override]
+    def state(self) -> Any:
         return self._inner.state
 
     @state.setter
@@ -187,7 +187,8 @@ class ShardedOptimizer(DeepSpeedOptimizer, Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """This rank's part of the state, in torch's form. `save_checkpoint` writes a form that loads on any layout."""
         numbers = {param: number for number, param in enumerate(p for params in self._params for p in params)}
-        state, masters = {}, []
+        state: dict[int, Any] = {}
+        masters = []
         for shard in self.shards:
             with self.update.opened_state(shard) as states, shard.opened_master() as master:
                 state |= {numbers[param]: dict(own) for param, own in zip(shard.bucket.params, states, strict=True)}
@@ -210,7 +211,7 @@ class ShardedOptimizer(DeepSpeedOptimizer, Optimizer):
                 "This optimizer state was saved for other parameter groups, or by another rank or layout. Use "
                 "save_checkpoint and load_checkpoint to move between layouts."
             )
-        by_param = {}
+        by_param: dict[Tensor, Any] = {}
         for group, saved, params in zip(self.param_groups, state_dict["param_groups"], self._params, strict=True):
             group.update(copy.deepcopy({key: value for key, value in saved.items() if key != "params"}))
             by_param |= {

@@ -36,7 +36,7 @@ def take(whole: Tensor, cut: Slice) -> Tensor:
 
 def put(whole: Tensor, cut: Slice, values: Tensor) -> None:
     for local, in_whole in cut.locate(Box.whole(cut.local_shape)):
-        whole[in_whole.index()] = values[local.index()]
+        whole[in_whole.slices()] = values[local.slices()]
 
 
 def sliced(cut: Slice, mesh: Mesh) -> Distribution:

@@ -3,7 +3,7 @@
 from collections import namedtuple
 from collections.abc import Sequence
 from itertools import product
-from typing import Any
+from typing import Any, cast
 
 import torch.distributed as dist
 
@@ -20,8 +20,8 @@ class ProcessTopology:
         if len(axes) != len(dims) or not all(isinstance(size, int) and size > 0 for size in dims):
             raise ConfigError(f"A topology needs one positive whole number for each of {list(axes)}, and got {dims}.")
         self.axes, self.dims = list(axes), list(dims)
-        self.ProcessCoord: Any = namedtuple("ProcessCoord", self.axes)  # type: ignore[misc]
-        self._coords = [self.ProcessCoord._make(coord) for coord in product(*map(range, dims))]
+        self.ProcessCoord = cast(Any, namedtuple)("ProcessCoord", self.axes)  # mypy wants fields that it can see.
+        self._coords = [self.ProcessCoord(*coord) for coord in product(*map(range, dims))]
         self.mapping = {coord: rank for rank, coord in enumerate(self._coords)}
 
     def world_size(self) -> int:

@@ -31,7 +31,7 @@ class GatheredParameters:
     ) -> None:
         given = () if params is None or not enabled else [params] if isinstance(params, Tensor) else params
         # Sorted, because a list made from a set has another order on each rank.
-        self._params: list[Any] = sorted(set(filter(sharded_slot_of, given)), key=lambda param: param.ds_id)  # type: ignore[attr-defined]
+        self._params: list[Any] = sorted(set(filter(sharded_slot_of, given)), key=lambda param: param.ds_id)
         self._modifier_rank = modifier_rank
 
     @torch.inference_mode(False)

@@ -201,10 +201,10 @@ def _watching_constructors() -> Iterator[None]:
         del nn.Module.__init_subclass__
         for kind, original in originals.items():
             if getattr(vars(kind)["__init__"], "__wrapped__", None) is original:
-                kind.__init__ = original  # type: ignore[misc]
+                kind.__init__ = original  # type: ignore[method-assign]
 
 
-def _subclasses(kind: type) -> Iterable[type]:
+def _subclasses(kind: type[nn.Module]) -> Iterable[type[nn.Module]]:
     for subclass in kind.__subclasses__():
         yield subclass
         yield from _subclasses(subclass)

@@ -38,7 +38,8 @@ class _Undo(NamedTuple):
 def install_patches(model: nn.Module, units: Mapping[nn.Module | None, Unit], follower: Follower) -> list[Any]:
     """Patch every module that contains a sharded parameter. Returns handles, each with a `remove` method."""
     handles: list[Any] = []
-    root, contents = units[None], {}
+    contents: dict[nn.Module, set[Unit]] = {}
+    root = units[None]
 
     def visit(module: nn.Module, name: str, outer: Unit | None) -> set[Unit]:
         if module in contents:
@@ -127,7 +128,7 @@ class _WatchedParameters(OrderedDict[str, Any]):
 def _watch_parameters(module: nn.Module, follower: Follower) -> list[Any]:
     watched = _WatchedParameters(module._parameters)
     watched.on_read = follower.on_read
-    module._parameters = watched  # type: ignore[assignment]
+    module._parameters = watched
     return [
         _Undo(lambda: setattr(module, "_parameters", dict(module._parameters.items()))),
         module.register_state_dict_post_hook(_Hook(_copy_gathered_entries)),

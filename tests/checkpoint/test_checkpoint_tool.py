@@ -101,9 +101,9 @@ def test_taking_a_box_loses_and_repeats_nothing(data):
     counts, expected = torch.zeros(2, 8, 8, 8), torch.zeros(2, 8, 8, 8)
     for side, parts in enumerate(boxes.take([wanted], offered)):
         for part in parts:
-            counts[side][part.index()] += 1
-    expected[1][wanted.index()] = 1
-    expected[0][offered.index()] = expected[1][offered.index()]
+            counts[side][part.slices()] += 1
+    expected[1][wanted.slices()] = 1
+    expected[0][offered.slices()] = expected[1][offered.slices()]
     expected[1] -= expected[0]
     assert torch.equal(counts, expected)
 
@@ -114,7 +114,7 @@ def test_shards_can_be_read_with_the_manifest_and_the_safetensors_library_alone(
     for file, _, offsets, sizes, _ in manifest["tensors"]["h.1.weight"]["elementwise"]["weight"]["pieces"]:
         spans = ",".join(f"{start}:{start + size}" for start, size in zip(offsets, sizes, strict=True))
         with safe_open(saved / manifest["files"][file][0], "pt") as shard:
-            rebuilt[Box(offsets, sizes).index()] = shard.get_tensor(f"h.1.weight/weight[{spans}]")
+            rebuilt[Box(offsets, sizes).slices()] = shard.get_tensor(f"h.1.weight/weight[{spans}]")
     assert torch.equal(rebuilt, weights["h.1.weight"])
 
 
