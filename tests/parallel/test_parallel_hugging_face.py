@@ -89,6 +89,29 @@ def test_lora_adapters_are_split_with_their_layers():
     assert any("o_proj.lora_A" in name for name in sliced[0])
 
 
+def adapter_masks():
+    from peft import LoraConfig, get_peft_model
+
+    model = get_peft_model(build("llama"), LoraConfig(r=2, target_modules="all-linear", lora_dropout=0.5))
+    engine = dsbackend.initialize(model=model, config=config_for(0, tensor_parallel={"autotp_size": 2}))[0]
+    masks = {}
+    for name, module in model.named_modules():
+        if name.endswith("lora_dropout.default") and ".layers.0." in name:
+            layer = name.split(".")[-3]
+            module.register_forward_hook(lambda _m, _x, out, layer=layer: masks.update({layer: (out == 0).tolist()}))
+    engine(torch.arange(2, 8)[None])
+    parallel.use_mpu(None)
+    return masks, torch.rand(()).item()
+
+
+@slow
+def test_adapter_dropout_differs_by_rank_just_where_its_input_is_split():
+    (first, first_draw), (second, second_draw) = run_client(adapter_masks)
+    assert len(first) == 7
+    assert {layer for layer in first if first[layer] != second[layer]} == {"o_proj", "down_proj"}
+    assert first_draw == second_draw
+
+
 def test_the_head_may_keep_its_logits_split():
     outcomes, wanted, _, sliced = zip(*run_client(train_split, "gpt2", 0, vocab_parallel_lm_head=True), strict=True)
 

@@ -27,7 +27,7 @@ class RegionPass:
 
     def __init__(self, group: Group, has_dropout: bool = False) -> None:
         self.group, self._has_dropout = group, has_dropout
-        self._is_called = self._wants_randomness = False
+        self._is_called = self._wants_randomness = self._is_independent = False
         self._inputs: list[tuple[Tensor, int, Tensor]] = []
         self._randomness = ExitStack()
 
@@ -39,7 +39,7 @@ class RegionPass:
     def enter(self, x: Tensor) -> Tensor:
         if self._wants_randomness:
             self._wants_randomness = False
-            self._randomness.enter_context(independent_randomness(self.group))
+            self._set_independent(True)
         if not (self._is_called and x.requires_grad and torch.is_grad_enabled()):
             return collectives.copy_to(x, self.group)
         for source, version, copied in self._inputs:
@@ -51,7 +51,24 @@ class RegionPass:
     @torch.compiler.disable
     def leave(self) -> None:
         self._inputs.clear()
-        self._randomness.close()
+        self._set_independent(False)
+
+    @torch.compiler.disable
+    def drop_out(self, inner: Forward, is_split: bool, x: Tensor) -> Tensor:
+        """An adapter's dropout, which acts on its layer's input. The mask differs by rank just if that is split."""
+        before = self._is_independent
+        self._set_independent(is_split)
+        try:
+            return inner(x)
+        finally:
+            self._set_independent(before)
+
+    def _set_independent(self, is_independent: bool) -> None:
+        if not is_independent:
+            self._randomness.close()
+        elif not self._is_independent:
+            self._randomness.enter_context(independent_randomness(self.group))
+        self._is_independent = is_independent
 
     def _begin(self, module: nn.Module, _args: Any) -> None:
         self._is_called, self._wants_randomness = True, self._has_dropout and module.training

@@ -89,6 +89,7 @@ class Splitter:
             sizes = None if plan.stays_split else part_sizes(widths(layer)[1], degree)
             self._cut_outputs(layer, plan.sections.get(name, ()), plan.copies.get(name, 1))
             layer.forward = partial(forwards.column, layer.forward, call, sizes)
+            _route_adapter_dropout(layer, call, is_split=False)
         for layer in region.rows.values():
             sizes = None if plan.stays_split else part_sizes(widths(layer)[0], degree)
             # A LoRA adapter's first half is a row layer too, whose sum is tiny.
@@ -96,6 +97,7 @@ class Splitter:
                 assert linear is not None
                 self._cut(linear, "weight", 0 if is_transposed(linear) else 1)
                 linear.forward = partial(forwards.row, linear, call, sizes)
+            _route_adapter_dropout(layer, call, is_split=plan.stays_split)
         for module in plan.summed:
             self._sum_gradients(module)
 
@@ -170,6 +172,12 @@ def _warn_of_unused_rules(model: nn.Module, options: TensorParallel, regions: li
             f"partition_config names {len(unused)} layers, such as {unused[0]}, that stay whole: a column layer is "
             "split only together with a row layer of the same parent module."
         )
+
+
+def _route_adapter_dropout(layer: nn.Module, call: RegionPass, is_split: bool) -> None:
+    for dropout in getattr(layer, "lora_dropout", {}).values():
+        if not isinstance(dropout, nn.Identity):
+            dropout.forward = partial(call.drop_out, dropout.forward, is_split)
 
 
 def _has_dropout(module: nn.Module) -> bool:
