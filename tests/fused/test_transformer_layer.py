@@ -78,7 +78,9 @@ def use_deepspeeds_paths():
     from deepspeed.ops import op_builder
 
     assert deepspeed.DeepSpeedTransformerLayer is deepspeed.ops.transformer.DeepSpeedTransformerLayer
+    assert deepspeed.ops.DeepSpeedTransformerLayer is deepspeed.DeepSpeedTransformerLayer
     assert op_builder.CPUAdamBuilder().is_compatible()
+    assert deepspeed.ops.__compatible_ops__["cpu_adam"] and not deepspeed.ops.__compatible_ops__["gds"]
     with pytest.raises(UnsupportedError, match=r"adam_update.*DeepSpeedCPUAdam"):
         op_builder.CPUAdamBuilder().load().adam_update()
     assert not op_builder.ALL_OPS["transformer_inference"].is_compatible()
