@@ -4,6 +4,7 @@ Our format, DeepSpeed's layouts and plain safetensors weights all open as a `Che
 engine and the tool. Opening reads no tensor data.
 """
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -182,6 +183,15 @@ class Checkpoint:
     def names(self) -> dict[str, str]:
         """Every name in the model's state dict, and the name under which its tensor is stored."""
         return {alias: name for name, tensor in self.tensors.items() for alias in (name, *tensor.aliases)}
+
+
+def copy_name(name: str, number: int) -> str:
+    """For a tensor that a pipeline's tied layer does not tie, on the stage that is this far along among its holders."""
+    return f"{name}.copy_{number}"
+
+
+def original_name(name: str) -> str:
+    return re.sub(r"^(tied_modules\..+)\.copy_\d+$", r"\1", name)
 
 
 def label(name: str, role: str) -> str:

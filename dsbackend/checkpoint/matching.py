@@ -6,7 +6,18 @@ from typing import Any
 
 import torch
 
-from dsbackend.checkpoint.contents import FROZEN, MASTER, WEIGHT, Array, Checkpoint, Group, Tensor, label, some
+from dsbackend.checkpoint.contents import (
+    FROZEN,
+    MASTER,
+    WEIGHT,
+    Array,
+    Checkpoint,
+    Group,
+    Tensor,
+    label,
+    original_name,
+    some,
+)
 from dsbackend.checkpoint.live import TensorInfo, TensorState, View
 from dsbackend.errors import CheckpointError
 from dsbackend.log import logger
@@ -27,7 +38,8 @@ class Match:
         self.saved: dict[str, Tensor] = {}  # By the job's name.
         self.stored_as: dict[str, str] = {}
         for info in infos:
-            stored = next((self._names[name] for name in (info.name, *info.aliases) if name in self._names), None)
+            known = (info.name, *info.aliases, original_name(info.name))
+            stored = next((self._names[name] for name in known if name in self._names), None)
             if stored is None:
                 continue
             tensor = checkpoint.tensors[stored]

@@ -24,6 +24,7 @@ class Hints:
     tensor_degree: int = 1
     slices: dict[str, Slice] = field(default_factory=dict)
     names: frozenset[str] = frozenset()
+    tied_layers: dict[int, str] = field(default_factory=dict)  # The keys of a pipeline's tied layers, by index.
 
 
 def open_checkpoint(

@@ -105,7 +105,8 @@ class Capture:
 
     def _describe_job(self) -> dict[str, Any]:
         engine = self._engine
-        job = {key: getattr(engine, key) for key in ("global_steps", "global_samples", "skipped_steps", "micro_steps")}
+        counters = ("global_steps", "global_samples", "skipped_steps", "micro_steps", *engine._more_counters)
+        job = {key: getattr(engine, key) for key in counters}
         job |= {"ranks": layout_of(engine), "config": engine.config}
         if self._exclude_frozen and self.state.frozen_names():
             job["frozen_excluded"] = True

@@ -55,7 +55,8 @@ class Restore:
         ranks, infos = self._engine.mesh.tensor, self._state.infos
         slices = {info.name: info.slice for info in infos if info.slice}
         rank, degree = (ranks.rank, ranks.size) if ranks else (0, 1)
-        return Hints(self._state.group_members() or None, rank, degree, slices, frozenset(info.name for info in infos))
+        names, tied_layers = frozenset(info.name for info in infos), getattr(self._engine.module, "tied_layer_keys", {})
+        return Hints(self._state.group_members() or None, rank, degree, slices, names, tied_layers)
 
     def match(self, checkpoint: Checkpoint) -> str:
         self._checkpoint, engine, wanted = checkpoint, self._engine, self._wanted
@@ -111,7 +112,8 @@ class Restore:
             engine.global_steps, engine.skipped_steps = job.get("global_steps") or 0, job.get("skipped_steps") or 0
             samples = job.get("global_samples")
             engine.global_samples = engine.global_steps * engine.train_batch_size() if samples is None else samples
-            engine.micro_steps = job.get("micro_steps", 0)
+            for counter in ("micro_steps", *engine._more_counters):
+                setattr(engine, counter, job.get(counter, 0))
         engine.micro_steps -= engine.micro_steps % engine.gradient_accumulation_steps()  # A new window starts here.
         if self._loads_optimizer and "random" in self._own:
             set_random_state(self._own["random"], engine.device)

@@ -15,6 +15,7 @@ class Saving:
 
     module: nn.Module
     mesh: Mesh
+    _more_counters: tuple[str, ...] = ()  # A subclass's attributes that a resume restores.
 
     def save_checkpoint(
         self,

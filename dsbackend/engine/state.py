@@ -148,10 +148,11 @@ class EngineState:
         return self._optimizer.update
 
     def _add(self, name: str, tensor: Tensor, group: int | None) -> None:
-        if tensor in self._infos:
-            self._infos[tensor].aliases.append(name)
-            return
         lies = distribution_of(tensor)
+        if tensor in self._infos:
+            if not lies.full_name:  # Else this rank's names mean nothing in the whole model.
+                self._infos[tensor].aliases.append(name)
+            return
         kind = TRAINED if group is not None else FROZEN if isinstance(tensor, nn.Parameter) else BUFFER
         shape = lies.slice.full_shape if lies.slice else tuple(full_shape(tensor))
         num_replicas, is_sharded = lies.replicas and lies.replicas.size, bool(sharded_slot_of(tensor))

@@ -79,10 +79,24 @@ def ending_all_ranks(runtime: Runtime, executor: Executor, stage: int) -> Iterat
         raise
 
 
-def average(results: Sequence[Any], mesh: Mesh | None = None) -> Any:
-    """The mean in fp32 over micro-batches, and with a `mesh` over its replicas, of each tensor in a result."""
-    mean = tree_map(lambda *values: _mean(values), *results)
-    return over_replicas(mean, mesh) if mesh else mean
+@contextmanager
+def failing_together(world: Group, doing: str, kind: type[Exception]) -> Iterator[None]:
+    """For work that differs by stage and needs no other rank. If one fails, the others must not go on to wait."""
+    label = f"the attempt to {doing}"
+    try:
+        yield
+    except Exception as error:
+        world.vote(1, 1, label)
+        world.share(f"{type(error).__name__}: {error}", label)
+        raise
+    if world.vote(0, 1, label):
+        rank, cause = next((rank, cause) for rank, cause in enumerate(world.share(None, label)) if cause)
+        raise kind(f"Rank {rank} could not {doing}: {cause}")
+
+
+def average(results: Sequence[Any]) -> Any:
+    """The mean in fp32 over micro-batches of each tensor in a result."""
+    return tree_map(lambda *values: _mean(values), *results)
 
 
 def over_replicas(result: Any, mesh: Mesh) -> Any:

@@ -38,6 +38,7 @@ class PipelineEngine(DeepSpeedEngine):
 
     module: "PipelineModule"
     training_dataloader: Any
+    _more_counters = ("seeded_forwards",)
 
     def __init__(
         self,
@@ -107,8 +108,8 @@ class PipelineEngine(DeepSpeedEngine):
         result = None
         if self.is_last_stage():
             own = batch.average(executor.losses).reshape(())
-            additional = batch.average(executor.additional_losses, self.mesh) if executor.additional_losses else None
-            result = own, batch.over_replicas(own, self.mesh), additional
+            additional = batch.average(executor.additional_losses) if executor.additional_losses else None
+            result = own, *batch.over_replicas((own, additional), self.mesh)
         self.dp_group_loss, loss, self.agg_additional_losses = self._from_last_stage(result)
         self.agg_train_loss = loss
         self._observer.record_loss(loss)
@@ -138,9 +139,11 @@ class PipelineEngine(DeepSpeedEngine):
             iterator = data_iter if self._reads_data else None
             executor = self._run("eval_batch", iterator, count, computes_loss=compute_loss, keeps_output=return_logits)
 
-        result = None
-        if self.is_last_stage():
-            result = executor.losses if reduce_output is None else batch.average(executor.losses, self.mesh)
+        result = executor.losses if self.is_last_stage() else None
+        if reduce_output is not None:
+            with batch.failing_together(self.mesh.world, "average its results", UsageError):
+                result = result and batch.average(result)
+            result = batch.over_replicas(result, self.mesh)
         if compute_loss and (bcast_loss or any_enabled(self.settings)):
             result = self._from_last_stage(result)
         if compute_loss and self.global_rank == 0 and self.monitor.enabled and isinstance(result, Tensor):
@@ -164,6 +167,16 @@ class PipelineEngine(DeepSpeedEngine):
     @property
     def micro_batch_size(self) -> int:
         return self._micro_batch_size
+
+    @property
+    def seeded_forwards(self) -> int:
+        """How many micro-batches have run. Under `seed_layers` it picks their seeds, so checkpoints keep it."""
+        return self.module.active_chunk.num_forwards
+
+    @seeded_forwards.setter
+    def seeded_forwards(self, count: int) -> None:
+        for chunk in self.module.chunks.values():
+            chunk.num_forwards = count
 
     def get_additional_losses(self) -> dict[str, Tensor] | None:
         """The last batch's means of what the module's method of this name gave."""

@@ -1,8 +1,7 @@
 """`PipelineModule`: a list of layers, of which this rank builds and runs its own."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -18,6 +17,7 @@ from dsbackend.comm.startup import init_distributed
 from dsbackend.comm.transport import Group
 from dsbackend.errors import ConfigError, UnsupportedError
 from dsbackend.parallel.groups import use_mpu
+from dsbackend.pipeline.batch import failing_together
 from dsbackend.pipeline.chunk import Chunk, checkpointed, seed_everything
 from dsbackend.pipeline.engine import PipelineEngine
 from dsbackend.pipeline.partition import partition_balanced, partition_uniform, weigh
@@ -107,10 +107,10 @@ class PipelineModule(nn.Module):
         weights, count = self._layer_weights, len(owners)
         self.parts = partition_balanced(weights, count) if weights else partition_uniform(len(self._layer_specs), count)
         self.owners = owners
-        with _failing_together(self._world, "build its layers"):
+        with failing_together(self._world, "build its layers", ConfigError):
             self._build_own_layers()
         stages = [self.stage_owner(index) for index in range(len(self._layer_specs))]
-        with _failing_together(self._world, "tie its layers"):
+        with failing_together(self._world, "tie its layers", ConfigError):
             self.ties = Ties(self._layer_specs, stages, dict(self.tied_modules.items()), self.loss_fn, self._grid)
 
     def check_chunk_count(self, count: int) -> None:
@@ -161,6 +161,11 @@ class PipelineModule(nn.Module):
 
     def mpu(self) -> PipelineParallelGrid:
         return self._grid
+
+    @property
+    def tied_layer_keys(self) -> dict[int, str]:
+        """By index in the whole model."""
+        return {index: layer.key for index, layer in enumerate(self._layer_specs) if isinstance(layer, TiedLayerSpec)}
 
     @property
     def forward_funcs(self) -> list[Callable[[Any], Any]]:
@@ -257,17 +262,3 @@ def _check_layers(layers: Sequence[Any]) -> None:
             raise UnsupportedError(f"Layer {index} is a PipelineModule. Put its layers into the one list instead.")
         if isinstance(layer, type) or not (callable(layer) or isinstance(layer, LayerSpec)):
             raise ConfigError(f"Layer {index} is {layer!r}. It should be a module, a function or a LayerSpec.")
-
-
-@contextmanager
-def _failing_together(world: Group, doing: str) -> Iterator[None]:
-    """Stages do different work here, so one may fail alone, and the others must not go on to wait for it."""
-    label = "the making of the PipelineModule"
-    try:
-        yield
-    except Exception as error:
-        world.share(f"{type(error).__name__}: {error}", label)
-        raise
-    for rank, failure in enumerate(world.share(None, label)):
-        if failure:
-            raise ConfigError(f"Rank {rank} could not {doing}: {failure}")

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from dsbackend.checkpoint.contents import copy_name
 from dsbackend.comm.mesh import make_group
 from dsbackend.comm.transport import Group
 from dsbackend.errors import ConfigError
@@ -47,7 +48,7 @@ class Ties:
         for key, indices in indices_by_key.items():
             if group := self._group_of({stages[index] for index in indices}):
                 own = next(index for index in indices if stages[index] == grid.stage_id)
-                self._tie_module(layers[own], tied_modules[key], group, own)
+                self._tie_module(layers[own], tied_modules[key], group)
 
         holders: dict[Tensor, tuple[str, set[int]]] = {}
         users: list[tuple[Any, Any, Any]] = [(index, layer, [stages[index]]) for index, layer in enumerate(layers)]
@@ -79,7 +80,7 @@ class Ties:
         for tensor, name in self._own_names.items():
             tensor.ds_distribution = replace(distribution_of(tensor), full_name=name)  # type: ignore[attr-defined]
 
-    def _tie_module(self, spec: Any, module: nn.Module, group: Group, index: int) -> None:
+    def _tie_module(self, spec: Any, module: nn.Module, group: Group) -> None:
         self.groups[spec.key] = group
         tensors = dict(named_tensors(module, remove_duplicate=False))
         for attribute in spec.tied_weight_attr:
@@ -92,7 +93,9 @@ class Ties:
         if group.rank:
             # The module's other tensors go their own way on each stage, so checkpoints need a name for each copy.
             tied = {tensors[attribute] for attribute in spec.tied_weight_attr}
-            self._own_names |= {tensor: f"{index}.{name}" for name, tensor in tensors.items() if tensor not in tied}
+            for name, tensor in tensors.items():
+                if tensor not in tied:
+                    self._own_names.setdefault(tensor, copy_name(f"tied_modules.{spec.key}.{name}", group.rank))
 
     def _group_of(self, stages: set[int]) -> Group | None:
         """These stages of this rank's pipeline, if it is one of several."""

@@ -1,6 +1,7 @@
 """Resuming at another number of stages, merging, importing from DeepSpeed, and the Hugging Face helper."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -58,31 +59,97 @@ def unembed(module, hidden):
     return hidden @ module.weight.t()
 
 
-def train_on_either(folder, stages, zero, saves):
+def tied_embedding(pipe):
+    """Its second use has no layer file."""
+    layers = [pipe.TiedLayerSpec("embed", nn.Embedding, 17, 6), *(pipe.LayerSpec(nn.Linear, 6, 6) for _ in range(3))]
+    return [*layers, torch.tanh, pipe.TiedLayerSpec("embed", nn.Embedding, 17, 6, forward_fn=unembed)]
+
+
+def partly_tied(pipe):
+    """Each stage trains its own copy of the bias."""
+    tied = [pipe.TiedLayerSpec("twice", nn.Linear, 6, 6) for _ in range(2)]
+    return [
+        pipe.LayerSpec(nn.Embedding, 17, 6),
+        tied[0],
+        torch.tanh,
+        torch.tanh,
+        tied[1],
+        pipe.LayerSpec(nn.Linear, 6, 17),
+    ]
+
+
+def train_on_either(folder, layers, stages, zero, saves, sections=(), **load_options):
     """Three steps after the checkpoint, which this call saves or loads."""
     import deepspeed
-    from deepspeed.pipe import LayerSpec, PipelineModule, TiedLayerSpec
 
-    layers = [TiedLayerSpec("embed", nn.Embedding, 17, 6), *(LayerSpec(nn.Linear, 6, 6) for _ in range(3)), torch.tanh]
-    layers += [TiedLayerSpec("embed", nn.Embedding, 17, 6, forward_fn=unembed)]
-    module = PipelineModule(layers, num_stages=stages, loss_fn=loss_fn, partition_method="uniform")
+    module = deepspeed.pipe.PipelineModule(
+        layers(deepspeed.pipe), num_stages=stages, loss_fn=loss_fn, partition_method="uniform"
+    )
     job, optimizer = Job(zero=zero, clipping=0.0), torch.optim.Adam([{"params": module.parameters()}], lr=0.05)
-    config = {**job.config(), "zero_optimization": {"stage": zero}}
+    config = {**job.config(), "zero_optimization": {"stage": zero}, **dict(sections)}
     del config["log_level"]
     engine, *_ = deepspeed.initialize(model=module, optimizer=optimizer, config=config)
     if saves:
         job.train(engine, range(2))
         engine.save_checkpoint(str(folder))
     else:
-        engine.load_checkpoint(str(folder))
+        engine.load_checkpoint(str(folder), **load_options)
     return job.train(engine, range(2, 5))
 
 
-def test_deepspeeds_checkpoint_resumes_with_other_stages(tmp_path):
+def saved_by_deepspeed(folder, layers, zero, **options):
     with Ranks(2, setup=use_real_deepspeed) as ranks:
-        expected = ranks.run(train_on_either, tmp_path, 2, 1, saves=True)[0]
-    for losses in run_on_swapped_ranks(train_on_either, tmp_path, 4, 2, saves=False, world=4):
+        return ranks.run(train_on_either, folder, layers, 2, zero, saves=True, **options)[0]
+
+
+@pytest.mark.parametrize(
+    ("layers", "zero", "stages"),
+    [
+        (tied_embedding, 1, 4),
+        pytest.param(tied_embedding, 0, 4, marks=pytest.mark.slow),
+        pytest.param(partly_tied, 1, 2, marks=pytest.mark.slow),
+    ],
+)
+def test_deepspeeds_checkpoint_resumes(layers, zero, stages, tmp_path):
+    expected = saved_by_deepspeed(tmp_path, layers, zero)
+    for losses in run_on_swapped_ranks(train_on_either, tmp_path, layers, stages, 2, saves=False, world=stages):
         assert losses == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layers", [tied_embedding, partly_tied])
+def test_deepspeeds_fp16_masters_find_their_tied_layers_at_stage_0(layers, tmp_path):
+    fp16 = {"fp16": {"enabled": True, "loss_scale": 1}}
+    expected = saved_by_deepspeed(tmp_path, layers, 0, sections=fp16)
+    for losses in run_on_swapped_ranks(train_on_either, tmp_path, layers, 2, 0, saves=False, sections=fp16):
+        assert losses == pytest.approx(expected, abs=5e-3)  # A few roundings of fp16.
+
+
+@pytest.mark.slow
+def test_fp32_state_of_a_partly_tied_layer_is_refused_at_stage_0_and_its_weights_load(tmp_path):
+    expected = saved_by_deepspeed(tmp_path, partly_tied, 0)
+    resume = partial(run_on_swapped_ranks, train_on_either, tmp_path, partly_tied, 2, 0, saves=False)
+    with pytest.raises(Exception, match="parameters that no two stages share"):
+        resume()
+    assert resume(load_optimizer_states=False)[0][0] == pytest.approx(expected[0], abs=1e-5)
+
+
+def resume_with_seeded_dropout(folder):
+    def start():
+        torch.manual_seed(0)
+        layers = [nn.Embedding(17, 6), nn.Dropout(), nn.Dropout(), nn.Linear(6, 17)]
+        return Job(options={"seed_layers": True}).start(layers)
+
+    job, saving, loading = Job(), start(), start()
+    job.train(saving, range(2))
+    saving.save_checkpoint(folder)
+    loading.load_checkpoint(folder)
+    return job.train(saving, range(2, 4)), job.train(loading, range(2, 4))
+
+
+def test_seeded_dropout_goes_on_where_it_was(tmp_path):
+    for undisturbed, resumed in run_on_ranks(resume_with_seeded_dropout, tmp_path):
+        assert resumed == undisturbed
 
 
 def tiny_model(kind, **settings):

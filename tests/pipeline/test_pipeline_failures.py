@@ -41,6 +41,11 @@ def no_data_on_the_last_stage():
     engine.train_batch(job.batches(0, 0) if engine.is_first_stage() else None)
 
 
+def outputs_of_different_shapes():
+    job = Job(lengths=((5, 3),))
+    job.start().eval_batch(job.batches(0, 0), compute_loss=False)
+
+
 REFUSALS = {
     "2 stages, but only 1 layers": lambda: PipelineModule(linears(1), 2),
     "num_stages is 3, which does not divide the 2 ranks": lambda: PipelineModule(linears(4), 3),
@@ -68,6 +73,7 @@ REFUSALS = {
     "must be a pair": lambda: Job().start().train_batch(iter([{"input_ids": 1}])),
     "has no data": no_data_on_the_last_stage,
     "have diverged": different_counts,
+    "Pass reduce_output=None": outputs_of_different_shapes,
 }
 
 

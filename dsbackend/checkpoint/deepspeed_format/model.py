@@ -9,6 +9,8 @@ import torch
 from dsbackend.checkpoint.contents import BUFFER, FROZEN, WEIGHT, Tensor
 from dsbackend.checkpoint.deepspeed_format.archive import Archive, Stored
 
+TIED = "tied_modules."  # How the names of a pipeline's tied layers start.
+
 
 @dataclass
 class Weights:
@@ -37,15 +39,6 @@ class Weights:
 
     def parameters(self) -> dict[str, torch.Tensor]:
         return {name: self.stored[name].tensor for name, tensor in self.tensors.items() if tensor.kind != BUFFER}
-
-    def rename(self, names: dict[str, str]) -> None:
-        """Of several tensors that get one name, the first stays."""
-        tensors: dict[str, Tensor] = {}
-        stored: dict[str, Stored] = {}
-        for old, tensor in self.tensors.items():
-            tensors.setdefault(names.get(old, old), tensor)
-            stored.setdefault(names.get(old, old), self.stored[old])
-        self.tensors, self.stored = tensors, stored
 
 
 def rounds_to(master: torch.Tensor, weight: torch.Tensor) -> bool:

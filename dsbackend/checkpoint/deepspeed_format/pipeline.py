@@ -1,19 +1,22 @@
-"""The weights in the layer files of DeepSpeed's pipelines."""
+"""The weights in the layer files of DeepSpeed's pipelines, and the tied modules among them."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 
+import numpy as np
 import torch
 
 from dsbackend.checkpoint import dtypes
-from dsbackend.checkpoint.contents import BUFFER, FROZEN, MASTER, TRAINED, WEIGHT, Tensor
+from dsbackend.checkpoint.contents import BUFFER, FROZEN, MASTER, TRAINED, WEIGHT, Tensor, copy_name
 from dsbackend.checkpoint.deepspeed_format.archive import Archive
-from dsbackend.checkpoint.deepspeed_format.model import Weights, rounds_to
+from dsbackend.checkpoint.deepspeed_format.model import TIED, Weights, rounds_to
 from dsbackend.checkpoint.deepspeed_format.tag_folder import TagFolder
 from dsbackend.checkpoint.reader import Reader
 from dsbackend.errors import CheckpointError
 
-_TIED = re.compile(r"(tied_modules\.[^.]+\.)(.+)")
+_TIED = re.compile(r"tied_modules\.([^.]+)\.(.+)")
+
+Module = dict[str, Tensor]  # By name within the module.
 
 
 def read_layers(folder: TagFolder, tensor_rank: int, models: list[Archive]) -> Weights:
@@ -30,38 +33,80 @@ def read_layers(folder: TagFolder, tensor_rank: int, models: list[Archive]) -> W
     return weights
 
 
-def tied_placeholders(weights: Weights, shapes: list[dict[str, tuple[int, ...]]]) -> dict[str, Tensor]:
-    """ZeRO names a tied module by its key, which no layer file has. These tensors receive its masters and state."""
-    dtype = next(tensor.dtype for tensor in weights.tensors.values() if tensor.kind != BUFFER)
-    return {
-        name: Tensor(shape, dtype, FROZEN) for group in shapes for name, shape in group.items() if _TIED.match(name)
-    }
+class TiedModules:
+    """Gives tied modules the names that they have in a job. A layer file has only the index of one of their uses."""
 
+    def __init__(self, weights: Weights) -> None:
+        self._weights = weights
+        self._holders: Counter[str] = Counter()  # By key, how many stages so far have had the module.
 
-def adopt_tied_layers(weights: Weights, tied: dict[str, Tensor]) -> None:
-    """Find the layer files that are copies of each tied module, by their values, and give them the module's name."""
-    untrained_layers = defaultdict(list)
-    for name in weights.tensors:
-        untrained_layers[name.partition(".")[0]].append(name)
-    for name, tensor in weights.tensors.items():
-        if tensor.kind == TRAINED:
-            untrained_layers.pop(name.partition(".")[0], None)
+    def placeholders(self, shapes: list[dict[str, tuple[int, ...]]]) -> dict[str, Tensor]:
+        """Tensors to receive the masters and state that one stage's ZeRO files have under those names."""
+        dtype = next(tensor.dtype for tensor in self._weights.tensors.values() if tensor.kind != BUFFER)
+        named = (item for group in shapes for item in group.items())
+        return {name: Tensor(shape, dtype, FROZEN) for name, shape in named if name.startswith(TIED)}
 
-    names: dict[str, str] = {}
-    for name, tensor in tied.items():
-        match = _TIED.fullmatch(name)
-        assert match is not None
-        values = Reader().read(tensor.best, repr(name))
-        master = torch.from_numpy(dtypes.cast(values, tensor.best.dtype, "float32", name))
-        for index, members in untrained_layers.items():
-            copy = weights.stored.get(f"{index}.{match[2]}")
-            if copy is not None and rounds_to(master, copy.tensor):
-                names |= {member: match[1] + member.partition(".")[2] for member in members if member not in names}
-    weights.rename(names)
-    for name, tensor in tied.items():
-        if (layer := weights.tensors.get(name)) and MASTER in tensor.arrays:
-            tensor.arrays = {WEIGHT: layer.arrays[WEIGHT]} | tensor.arrays
-        weights.tensors[name] = tensor
+    def adopt(self, placeholders: dict[str, Tensor]) -> dict[str, str]:
+        """Join them with their layer files, which are known by their values. Returns the names that they have got."""
+        modules: dict[str, Module] = defaultdict(dict)
+        for name, tensor in placeholders.items():
+            _, key, attribute = name.split(".", 2)
+            modules[key][attribute] = tensor
+        names = {}
+        for key, trained in modules.items():
+            masters = {attribute: _values(tensor, attribute) for attribute, tensor in trained.items()}
+            from_files: Module = {}
+            for index, layer in self._layers().items():
+                if self._is_rounded(index, layer, masters):
+                    from_files |= self._take(index, layer)
+            for attribute, tensor in trained.items():
+                if attribute in from_files and MASTER in tensor.arrays:
+                    tensor.arrays = {WEIGHT: from_files[attribute].arrays[WEIGHT]} | tensor.arrays
+            names |= self._add(key, from_files | trained)
+        return names
+
+    def name_by_index(self, keys: dict[int, str]) -> None:
+        """At ZeRO stage 0 no file has the keys, so they come from the job that loads the checkpoint."""
+        weights, seen = self._weights, defaultdict(list)
+        for index, layer in self._layers().items():
+            if (key := keys.get(index)) is None:
+                continue
+            self._take(index, layer)
+            if not any(all(map(_are_equal, layer.values(), other.values())) for other in seen[key]):
+                seen[key].append(layer)
+                for attribute, name in zip(layer, self._add(key, layer).values(), strict=True):
+                    weights.stored.setdefault(name, weights.stored[f"{index}.{attribute}"])
+        # The order of a stage's parameters, by which its optimizer's state is matched.
+        weights.tensors = dict(sorted(weights.tensors.items(), key=lambda item: not item[0].startswith(TIED)))
+
+    def _layers(self) -> dict[int, Module]:
+        layers: dict[int, Module] = defaultdict(dict)
+        for name, tensor in self._weights.tensors.items():
+            if not name.startswith(TIED):
+                index, _, attribute = name.partition(".")
+                layers[int(index)][attribute] = tensor
+        return layers
+
+    def _is_rounded(self, index: int, layer: Module, masters: dict[str, torch.Tensor]) -> bool:
+        if any(tensor.kind == TRAINED for tensor in layer.values()) or not masters.keys() <= layer.keys():
+            return False
+        return all(
+            rounds_to(master, self._weights.stored[f"{index}.{name}"].tensor) for name, master in masters.items()
+        )
+
+    def _take(self, index: int, layer: Module) -> Module:
+        return {attribute: self._weights.tensors.pop(f"{index}.{attribute}") for attribute in layer}
+
+    def _add(self, key: str, module: Module) -> dict[str, str]:
+        """What differs from the first stage's module is not tied, and is kept as this stage's copy."""
+        tensors, names = self._weights.tensors, {}
+        for attribute, tensor in module.items():
+            name = f"{TIED}{key}.{attribute}"
+            is_copy = name in tensors and not _are_equal(tensors[name], tensor)
+            names[name] = copy_name(name, self._holders[key]) if is_copy else name
+            tensors.setdefault(names[name], tensor)
+        self._holders[key] += 1
+        return names
 
 
 def has_tied_layers(weights: Weights) -> bool:
@@ -74,3 +119,13 @@ def has_tied_layers(weights: Weights) -> bool:
                 return True
             seen.add(sample)
     return False
+
+
+def _values(tensor: Tensor, name: str) -> torch.Tensor:
+    values = Reader().read(tensor.best, repr(name))
+    return torch.from_numpy(dtypes.cast(values, tensor.best.dtype, "float32", name))
+
+
+def _are_equal(first: Tensor, second: Tensor) -> bool:
+    arrays = (Reader().read(tensor.best, "a tied layer") for tensor in (first, second))
+    return bool(np.array_equal(*arrays))

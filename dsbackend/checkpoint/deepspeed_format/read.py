@@ -63,7 +63,7 @@ def _read_tensor_parallel(folder: TagFolder, hints: Hints) -> list[Checkpoint]:
         # The files do not say how they join, but the job that loads them knows where its own slices lie.
         suffix = f".tensor_rank_{hints.tensor_rank}_of_{hints.tensor_degree}"  # On slices that the job cannot place.
         groups = hints.groups and [[name.removesuffix(suffix) for name in group] for group in hints.groups]
-        part = _read_model(folder, hints.tensor_rank, Hints(groups))
+        part = _read_model(folder, hints.tensor_rank, Hints(groups, tied_layers=hints.tied_layers))
         names = {name: name + suffix if name + suffix in hints.names else name for name in part.tensors}
         part.tensors = {names[name]: tensor for name, tensor in part.tensors.items()}
         for group in part.groups:
@@ -84,11 +84,14 @@ def _read_model(folder: TagFolder, tensor_rank: int, hints: Hints) -> Checkpoint
     weights = _read_weights(folder, tensor_rank, models)
     part = Checkpoint(folder.path, "deepspeed")
     if folder.is_zero:
+        tied = pipeline.TiedModules(weights)
         for rank, model in zip(model_ranks, models, strict=True):
-            part.groups += _read_zero(folder, rank, model, weights)
+            part.groups += _read_zero(folder, rank, model, weights, tied)
     elif folder.is_stage3:
         raise CheckpointError(f"{folder.path} was saved at stage 3 without an optimizer, so it has no weights.")
     else:
+        if folder.is_pipeline:
+            pipeline.TiedModules(weights).name_by_index(hints.tied_layers)
         try:
             part.groups = _read_unsharded(folder, tensor_rank, models, weights, hints)
         except unsharded.UnnamedStateError as error:
@@ -117,19 +120,22 @@ def _read_weights(folder: TagFolder, tensor_rank: int, models: list[Archive]) ->
     return weights
 
 
-def _read_zero(folder: TagFolder, model_rank: int, model: Archive, weights: Weights) -> list[Group]:
+def _read_zero(
+    folder: TagFolder, model_rank: int, model: Archive, weights: Weights, tied: pipeline.TiedModules
+) -> list[Group]:
     shapes, shards = _shapes(model), folder.shards(model_rank)
     if folder.is_stage3:
         return zero.read_stage3(shapes, shards, weights.tensors)
-    tied = pipeline.tied_placeholders(weights, shapes) if folder.is_pipeline else {}
+    placeholders = tied.placeholders(shapes) if folder.is_pipeline else {}
     counts = shards[0][zero.STATE]["partition_count"]
     groups = []
     for index, group in enumerate(shapes):
         num_replicas = counts[index] if isinstance(counts, list) else counts
         for names, holders in experts.expert_shards(group, shards, num_replicas, model.get("ds_config")):
-            groups.append(zero.read_flat_group(index, names, holders, weights.tensors | tied))
-    if tied:
-        pipeline.adopt_tied_layers(weights, tied)
+            groups.append(zero.read_flat_group(index, names, holders, weights.tensors | placeholders))
+    renamed = tied.adopt(placeholders)
+    for saved in groups:
+        saved.params = [renamed.get(name, name) for name in saved.params]
     return groups
 
 
@@ -145,8 +151,8 @@ def _read_unsharded(
         return groups
     if models[0].get("optimizer") is None:
         return []
-    if folder.is_pipeline and pipeline.has_tied_layers(weights):
-        raise unsharded.UnnamedStateError("the pipeline has tied layers")
+    if folder.is_pipeline and not hints.tied_layers and pipeline.has_tied_layers(weights):
+        raise unsharded.UnnamedStateError("the pipeline has tied layers, whose keys only a job that loads it knows")
     return unsharded.read_optimizer(models, weights, None if folder.is_pipeline else hints.groups)
 
 

@@ -13,7 +13,7 @@ import torch
 from dsbackend.checkpoint.contents import MASTER, Group
 from dsbackend.checkpoint.deepspeed_format import zero
 from dsbackend.checkpoint.deepspeed_format.archive import Archive
-from dsbackend.checkpoint.deepspeed_format.model import Weights, rounds_to
+from dsbackend.checkpoint.deepspeed_format.model import TIED, Weights, rounds_to
 
 Names = Sequence[Sequence[str]]
 
@@ -57,6 +57,8 @@ def read_optimizer(archives: list[Archive], weights: Weights, known: Names | Non
     if "fp32_groups_flat" in first or "fp32_groups" in first:
         names = [_add_masters(group, weights, parameters, known[i] if known else None) for i, group in entries.items()]
     else:
+        if num_tied := len(archives) > 1 and sum(name.startswith(TIED) for name in parameters):
+            _merge_tied_entries(entries, num_tied)
         holds_experts = [bool(group.get("moe")) for group in settings.values()]
         names = _name_by_shape(list(entries.values()), holds_experts, parameters, known)
         has_state = any(entry.state for group in entries.values() for entry in group)
@@ -65,6 +67,22 @@ def read_optimizer(archives: list[Archive], weights: Weights, known: Names | Non
                 if name and (entry.state or not has_state):
                     _add_state(entry, name, weights)
     return [zero.group_of(index, settings[index], [name for name in names[index] if name]) for index in entries]
+
+
+def _merge_tied_entries(entries: dict[int, list[_Entry]], num_tied: int) -> None:
+    """The stages of a tied weight have equal state for it. Keep one entry for each, and put those first."""
+    for index, group in entries.items():
+        copies = defaultdict(list)
+        for position, entry in enumerate(group):
+            arrays = zero.arrays_of(entry.state).values()
+            sample = tuple(
+                value for array in arrays for value in array.reshape(-1)[:: array.numel() // 256 + 1].tolist()
+            )
+            copies[(entry.shape, sample) if any(sample) else position].append(entry)
+        entries[index] = [same[0] for same in sorted(copies.values(), key=lambda same: len(same) == 1)]
+        num_tied -= sum(len(same) > 1 for same in copies.values())
+    if num_tied:
+        raise UnnamedStateError("a tied layer has parameters that no two stages share")
 
 
 def _add_state(entry: _Entry, name: str, weights: Weights) -> None:
@@ -93,13 +111,14 @@ def _add_masters(
                 raise UnnamedStateError("a master weight matches none of the model's weights")
             # Go on from here: equal values, such as zero biases, are then taken in the model's order.
             position = candidates.index(name)
-            candidates = candidates[position + 1 :] + candidates[:position]
+            is_tied = name.startswith(TIED)  # A later stage has it again.
+            candidates = candidates[position + 1 :] + candidates[: position + is_tied]
             tensor = weights.tensors[name]
             arrays = {role: vector.array(at, tensor.shape) for role, vector in joined.items()}
             zero.add_trained(tensor, arrays, zero.scalars_of(entry.state))
             names.append(name)
-            at += parameters.pop(name).numel()
-    return names
+            at += (parameters[name] if is_tied else parameters.pop(name)).numel()
+    return list(dict.fromkeys(names))
 
 
 def _name_by_shape(
