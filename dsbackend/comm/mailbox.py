@@ -19,15 +19,26 @@ from contextlib import ExitStack, suppress
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 _OUTBOX_BYTES = 64 << 30  # Address space only: pages exist once they are written.
+# This much of a peer's outbox is mapped, and read in place. The rest is copied out by the kernel, at a third of the
+# speed, because mapped pages count towards the memory of both processes.
+_WINDOW_BYTES = 32 << 20
 _PIPE_BYTES = 1 << 20
 _NOTICE = struct.Struct("qqq")  # The tag, and the offset and length in the outbox.
 _RECEIPT = -1  # In place of a tag.
+
+Key = tuple[int, int, int]  # A message's peer and tag, and its number among those with these two.
+
+
+class Loan(NamedTuple):
+    values: Tensor  # Only to be read, and only until `give_back`.
+    give_back: Callable[[], None]
 
 
 class Mailbox:
@@ -37,14 +48,14 @@ class Mailbox:
         self._peers = [rank for rank in range(group.size()) if rank != group.rank()]
         self._timeout, self._files = timeout, ExitStack()
         self._outbox_of: dict[int, int] = {}  # File descriptors, by peer.
+        self._window_of: dict[int, Tensor] = {}
         self._pipe_to: dict[int, int] = {}
         self._pipe_from: dict[int, int] = {}
-        # Messages are known by peer, tag and how many with those two came before.
         self._num_expected: Counter[tuple[int, int]] = Counter()
         self._num_arrived: Counter[tuple[int, int]] = Counter()
-        self._arrived: dict[tuple[int, int, int], tuple[int, int]] = {}
+        self._arrived: dict[Key, tuple[int, int]] = {}
         self._taken: list[tuple[int, int]] = []  # The ranges of the outbox that are in use, in order.
-        self._unread: dict[int, int] = {}  # By offset, how many receipts are due.
+        self._unread: dict[int, set[int]] = {}  # By offset, the peers whose receipts are due.
 
     @classmethod
     def open(cls, group: dist.ProcessGroup, timeout: timedelta) -> "Mailbox | None":
@@ -65,34 +76,60 @@ class Mailbox:
             mailbox.close()
         return mailbox if is_connected else None
 
-    def send(self, tensor: Tensor, peers: Sequence[int], tag: int) -> None:
-        """The tensor is the caller's again at once."""
+    def send(self, tensor: Tensor, peers: Sequence[int], tag: int) -> Callable[[], None]:
+        """The tensor is the caller's again at once. Returns the function that blocks until all have read it."""
         _check_dense(tensor)
         for peer in self._peers:
             self._read_notices(peer)
         offset = self._take(tensor.nbytes)
-        self._unread[offset] = len(peers)
+        readers = self._unread[offset] = set(peers)
         ctypes.memmove(self._address + offset, tensor.data_ptr(), tensor.nbytes)
         for peer in peers:
             self._notify(peer, tag, offset, tensor.nbytes)
+        return partial(self._await_receipts, readers)
 
     def expect(self, out: Tensor, peer: int, tag: int) -> Callable[[], None]:
         """Returns the function that blocks until the message is in `out`."""
-        self._num_expected[peer, tag] += 1
-        return partial(self._receive, out, peer, (peer, tag, self._num_expected[peer, tag]))
+        return partial(self._receive, out, self._next_message(peer, tag))
 
-    def _receive(self, out: Tensor, peer: int, message: tuple[int, int, int]) -> None:
+    def expect_in_place(self, spare: Tensor, peer: int, tag: int) -> Callable[[], Loan]:
+        """Like `expect`, but the message is lent where it lies if that is possible, and is else copied to `spare`."""
+        return partial(self._borrow, spare, self._next_message(peer, tag))
+
+    def _next_message(self, peer: int, tag: int) -> Key:
+        self._num_expected[peer, tag] += 1
+        return peer, tag, self._num_expected[peer, tag]
+
+    def _receive(self, out: Tensor, key: Key) -> None:
+        peer, offset = key[0], self._await_message(key, out)
+        self._copy(out, peer, offset)
+        self._notify(peer, _RECEIPT, offset, 0)
+
+    def _borrow(self, spare: Tensor, key: Key) -> Loan:
+        peer, offset = key[0], self._await_message(key, spare)
+        if (end := offset + spare.nbytes) <= _WINDOW_BYTES:
+            values = self._window_of[peer][offset:end].view(spare.dtype)
+        else:
+            values = self._copy(spare, peer, offset)
+        return Loan(values, partial(self._notify, peer, _RECEIPT, offset, 0))
+
+    def _await_message(self, key: Key, out: Tensor) -> int:
         _check_dense(out)
-        while message not in self._arrived:
-            self._await_notice(peer)
-        offset, length = self._arrived.pop(message)
+        while key not in self._arrived:
+            self._await_notice(key[0])
+        offset, length = self._arrived.pop(key)
         if length != out.nbytes:
             raise RuntimeError(f"expected {out.nbytes} bytes, but {length} came")
-        # Read, not mapped: mapped pages would count towards the memory of both processes.
-        target, done = memoryview((ctypes.c_char * length).from_address(out.data_ptr())), 0
+        return offset
+
+    def _copy(self, out: Tensor, peer: int, offset: int) -> Tensor:
+        length = out.nbytes
+        if done := max(min(length, _WINDOW_BYTES - offset), 0):
+            ctypes.memmove(out.data_ptr(), self._window_of[peer].data_ptr() + offset, done)
         while done < length:
-            done += os.preadv(self._outbox_of[peer], [target[done:]], offset + done)
-        self._notify(peer, _RECEIPT, offset, 0)
+            rest = (ctypes.c_char * (length - done)).from_address(out.data_ptr() + done)
+            done += os.preadv(self._outbox_of[peer], [rest], offset + done)
+        return out
 
     def close(self) -> None:
         """Ranks that wait for this one fail at once."""
@@ -122,7 +159,9 @@ class Mailbox:
     def _connect(self, rank: int, cards: list[list[int]]) -> None:
         for peer in self._peers:
             _, process, outbox, *read_ends = cards[peer]
-            self._outbox_of[peer] = self._keep(os.open(f"/proc/{process}/fd/{outbox}", os.O_RDONLY))
+            self._outbox_of[peer] = self._keep(os.open(f"/proc/{process}/fd/{outbox}", os.O_RDWR))
+            window = mmap.mmap(self._outbox_of[peer], _WINDOW_BYTES)  # torch has no read-only tensors.
+            self._window_of[peer] = torch.frombuffer(window, dtype=torch.uint8)
             pipe = os.open(f"/proc/{process}/fd/{read_ends[rank]}", os.O_RDONLY | os.O_NONBLOCK)
             self._pipe_from[peer] = self._keep(pipe)
 
@@ -146,6 +185,10 @@ class Mailbox:
         with suppress(BrokenPipeError, KeyError):  # A rank that has gone shows when this one waits for it.
             os.write(self._pipe_to[peer], _NOTICE.pack(tag, offset, length))
 
+    def _await_receipts(self, readers: set[int]) -> None:
+        while readers:
+            self._await_notice(min(readers))
+
     def _await_notice(self, peer: int) -> None:
         if peer not in self._pipe_from:
             raise RuntimeError("the connection was closed after an earlier failure")
@@ -168,7 +211,7 @@ class Mailbox:
                 self._num_arrived[peer, tag] += 1
                 self._arrived[peer, tag, self._num_arrived[peer, tag]] = (offset, length)
                 continue
-            self._unread[offset] -= 1
+            self._unread[offset].discard(peer)
             if not self._unread[offset]:
                 del self._unread[offset], self._taken[bisect.bisect_left(self._taken, (offset, 0))]
         return bool(notices)

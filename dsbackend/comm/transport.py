@@ -29,6 +29,8 @@ _NOTE_TAG = 1 << 23
 _NOTE_BYTES = 2048  # A longer note sends its rest in a second message.
 _UNUSED_TAG = _NOTE_TAG - 1
 
+_Note = tuple[bytearray, int]  # Some bytes, and the rank in the group that they go to or come from.
+
 
 class Transfer:
     """An operation in flight. `label` says what it moves, for the message if it fails."""
@@ -150,19 +152,19 @@ class Group:
         data = bytearray(len(text).to_bytes(8, "little") + text.ljust(_NOTE_BYTES - 8))
         parts = filter(None, (data[:_NOTE_BYTES], data[_NOTE_BYTES:]))
         tag = _NOTE_TAG + 2 * channel
-        waits = [self._post(self.host.send, part, peer, tag + number, label) for number, part in enumerate(parts)]
+        waits = [self._post([(part, peer)], [], tag + number, label) for number, part in enumerate(parts)]
         return lambda: [wait() for wait in waits]
 
     def expect_note(self, peer: int, label: str, channel: int = 0) -> Callable[[], bytes]:
         """Post the receive of a note. Call the functions that are returned in order: each waits for its text."""
         data, tag = bytearray(_NOTE_BYTES), _NOTE_TAG + 2 * channel
-        wait = self._post(self.host.recv, data, peer, tag, label)
+        wait = self._post([], [(data, peer)], tag, label)
 
         def read() -> bytes:
             wait()
             length = int.from_bytes(data[:8], "little")
             if rest := bytearray(max(8 + length - _NOTE_BYTES, 0)):
-                self._post(self.host.recv, rest, peer, tag + 1, label)()
+                self._post([], [(rest, peer)], tag + 1, label)()
             return bytes(data[8 : 8 + length] + rest)
 
         return read
@@ -175,23 +177,24 @@ class Group:
         if self.host.size() > 1:
             _close_connections(self.host)
 
-    def _post(self, operation: Callable[..., Any], data: bytearray, peer: int, tag: int, label: str) -> wires.Wait:
+    def _post(self, sends: Sequence[_Note], receives: Sequence[_Note], tag: int, label: str) -> wires.Wait:
         with explained(label):
-            work = operation([torch.frombuffer(data, dtype=torch.uint8)], self.global_ranks[peer], tag)
-        return explained(label)(lambda: work.wait())
+            wait = wires.post(self.host, self._on_host(sends), self._on_host(receives), tag)
+        return explained(label)(wait)
+
+    def _on_host(self, notes: Sequence[_Note]) -> list[wires.Message]:
+        return [(torch.frombuffer(data, dtype=torch.uint8), self.global_ranks[peer]) for data, peer in notes]
 
     def _pass_on(self, ours: bytearray, theirs: bytearray, distance: int, label: str, tag: int = 0) -> None:
         """Send to the rank `distance` ahead, and receive from the one as far behind."""
-        ahead, behind = (self.global_ranks[(self.rank + step) % self.size] for step in (distance, -distance))
+        ahead, behind = ((self.rank + step) % self.size for step in (distance, -distance))
         # A message of the wrong length aborts the process, so the length is part of the tag.
         sent_tag, received_tag = (_VOTE_TAG + tag + 4 * (len(data) % _VOTE_TAG) for data in (ours, theirs))
-        try:
-            received = self.host.recv([torch.frombuffer(theirs, dtype=torch.uint8)], behind, received_tag)
-            sent = self.host.send([torch.frombuffer(ours, dtype=torch.uint8)], ahead, sent_tag)
-            received.wait()
-            sent.wait()
-        except RuntimeError as error:
-            raise explain(label, error) from error
+        with explained(label):
+            received = wires.post(self.host, [], self._on_host([(theirs, behind)]), received_tag)
+            sent = wires.post(self.host, self._on_host([(ours, ahead)]), [], sent_tag)
+            received()
+            sent()
 
 
 def job_timeout() -> timedelta:

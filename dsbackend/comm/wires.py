@@ -26,6 +26,7 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_ten
 # Programs that send messages of their own use small tags.
 _FIRST_TAG = 1 << 20
 _ALL_TO_ALL_TAG = _FIRST_TAG - 1
+_MESSAGE_TAG = 4 * _FIRST_TAG
 _SMALL_BYTES = 1 << 17  # Up to here, one round of whole tensors is quicker than two rounds of parts.
 
 _mailboxes: WeakKeyDictionary[dist.ProcessGroup, Mailbox | None] = WeakKeyDictionary()
@@ -63,7 +64,7 @@ class Collectives:
             return _wait_for_all(dist.batch_isend_irecv(operations))
         # Gloo's messages hold host memory only.
         staged = [(out if out.is_cpu else torch.empty_like(out, device="cpu"), peer) for out, peer in receives]
-        wait = self._post([(tensor.cpu(), peer) for tensor, peer in sends], staged, tag)
+        wait = _post_on_gloo(self.group, [(tensor.cpu(), peer) for tensor, peer in sends], staged, _MESSAGE_TAG + tag)
 
         def finish() -> None:
             wait()
@@ -72,11 +73,6 @@ class Collectives:
                     out.copy_(received)
 
         return finish
-
-    def _post(self, sends: Sequence[Message], receives: Sequence[Message], tag: int) -> Wait:
-        works = [self.group.recv([out], peer, _FIRST_TAG + tag) for out, peer in receives]
-        works += [self.group.send([tensor], peer, _FIRST_TAG + tag) for tensor, peer in sends]
-        return _wait_for_all(works)
 
     def _scaling_op(self, tensor: Tensor, scale: float) -> Any:
         """Scale before the sum, which could overflow in fp16. NCCL's average does so without a pass of its own."""
@@ -101,9 +97,13 @@ class PointToPoint(Collectives):
     def all_gather(self, full: Tensor, shard: Tensor, tag: int) -> Wait:
         slots = full.view(self.size, -1).unbind()
         wait = self._exchange(shard, slots, tag)
-        if slots[self.rank].data_ptr() != shard.data_ptr():
-            slots[self.rank].copy_(shard.view(-1))
-        return wait
+
+        def finish() -> None:
+            if slots[self.rank].data_ptr() != shard.data_ptr():
+                slots[self.rank].copy_(shard.view(-1))  # Now, so that it is in the cache for whoever waits.
+            wait()
+
+        return finish
 
     def reduce_scatter(self, shard: Tensor, full: Tensor, scale: float, tag: int) -> Wait:
         return self._reduce(shard.view(-1), full.view(self.size, -1).unbind(), scale, tag)
@@ -130,34 +130,62 @@ class PointToPoint(Collectives):
         received[self.rank].detach().copy_(sent[self.rank].detach().view_as(received[self.rank]))
         return wait
 
+    def send_and_receive(self, sends: Sequence[Message], receives: Sequence[Message], tag: int) -> Wait:
+        return post(self.group, sends, receives, _MESSAGE_TAG + tag)
+
     def _reduce(self, out: Tensor, for_each_rank: Sequence[Tensor], scale: float, tag: int) -> Wait:
         terms = list(for_each_rank)
         for peer in self.peers:
             is_free = peer == self.peers[0] and out.data_ptr() != terms[self.rank].data_ptr()
             terms[peer] = out if is_free else torch.empty_like(out)
-        wait = self._exchange(for_each_rank, terms, tag)
+        if (mailbox := self._mailbox()) is None:
+            wait = self._exchange(for_each_rank, terms, tag)
+            return lambda: (wait(), accumulate(out, terms, scale=scale))
+        for peer in self.peers:
+            mailbox.send(for_each_rank[peer], [peer], _FIRST_TAG + tag)
+        arrivals = {peer: mailbox.expect_in_place(terms[peer], peer, _FIRST_TAG + tag) for peer in self.peers}
 
         def finish() -> None:
-            wait()
-            accumulate(out, terms, scale=scale)
+            loans = {peer: arrive() for peer, arrive in arrivals.items()}
+            accumulate(out, [loans[at].values if at in loans else own for at, own in enumerate(terms)], scale=scale)
+            for loan in loans.values():
+                loan.give_back()
 
         return finish
 
     def _exchange(self, sent: Tensor | Sequence[Tensor], received: Sequence[Tensor], tag: int) -> Wait:
         """Send one tensor to all peers, or to each its own, and receive from each. Sequences are indexed by rank."""
+        if (mailbox := self._mailbox()) and isinstance(sent, Tensor):
+            mailbox.send(sent, self.peers, _FIRST_TAG + tag)
+            sends = []
+        else:
+            sends = [(sent if isinstance(sent, Tensor) else sent[peer], peer) for peer in self.peers]
+        return post(self.group, sends, [(received[peer], peer) for peer in self.peers], _FIRST_TAG + tag)
+
+    def _mailbox(self) -> Mailbox | None:
         if self.peers and self.group not in _mailboxes:
             _mailboxes[self.group] = Mailbox.open(self.group, timeout_of(self.group))
-        mailbox = _mailboxes.get(self.group)
-        if mailbox is None:
-            sends = [(sent if isinstance(sent, Tensor) else sent[peer], peer) for peer in self.peers]
-            return self._post(sends, [(received[peer], peer) for peer in self.peers], tag)
-        if isinstance(sent, Tensor):
-            mailbox.send(sent, self.peers, tag)
-        else:
-            for peer in self.peers:
-                mailbox.send(sent[peer], [peer], tag)
-        waits = [mailbox.expect(received[peer], peer, tag) for peer in self.peers]
-        return lambda: [wait() for wait in waits]
+        return _mailboxes.get(self.group)
+
+
+def post(group: dist.ProcessGroup, sends: Sequence[Message], receives: Sequence[Message], tag: int) -> Wait:
+    """Start messages of host tensors on a gloo group, through its mailbox if it has one.
+
+    A group gets that in its first collective, so no message may be half posted across that one.
+    """
+    if (mailbox := _mailboxes.get(group)) is None:
+        return _post_on_gloo(group, sends, receives, tag)
+    waits = [mailbox.expect(out, peer, tag) for out, peer in receives]
+    for tensor, peer in sends:
+        is_read = mailbox.send(tensor, [peer], tag)
+        if not receives and tensor.nbytes > _SMALL_BYTES:  # Or a rank that only sends could fill the memory.
+            waits.append(is_read)
+    return lambda: [wait() for wait in waits]
+
+
+def _post_on_gloo(group: dist.ProcessGroup, sends: Sequence[Message], receives: Sequence[Message], tag: int) -> Wait:
+    works = [group.recv([out], peer, tag) for out, peer in receives]
+    return _wait_for_all(works + [group.send([tensor], peer, tag) for tensor, peer in sends])
 
 
 def close_mailboxes() -> None:

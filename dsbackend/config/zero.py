@@ -48,7 +48,9 @@ class ZeroOptimization(Section):
         1, "Gather parameters within groups of this many ranks; 1 turns it off.", stage3_only=True
     )
     stage3_prefetch_bucket_size: Count = honoured(
-        50_000_000, "The most parameter elements to gather ahead of use.", **_stage3("prefetch_bucket_size")
+        50_000_000,
+        "The most parameter elements to gather ahead of use; on CPUs at most 8e6.",
+        **_stage3("prefetch_bucket_size"),
     )
     stage3_max_live_parameters: Count = honoured(
         1_000_000_000, "The most parameter elements to keep gathered for reuse.", **_stage3("max_live_parameters")

@@ -168,10 +168,11 @@ class Bucket:
                 param.data = self._empty
                 param.ds_status = ZeroParamStatus.NOT_AVAILABLE  # type: ignore[attr-defined]
 
-    def release(self) -> None:
+    def release(self, is_routine: bool = False) -> None:
+        """A routine release is one within training, after which a gather of the same size soon follows."""
         if self.is_sharded and self.residence is not Residence.SHARDED:
             self._finish_gather()  # Even an unused prefetch: the transport would write to freed memory.
-            self.memory.free(self.flat)
+            self.memory.free(self.flat, may_pool=is_routine and self.weights.on_device)
             self.residence = Residence.SHARDED
 
     def write(self, position: int, values: Tensor) -> None:

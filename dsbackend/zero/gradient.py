@@ -156,6 +156,7 @@ class Gradient:
             self._shard = None
         self._is_filled, self._squares = False, None
 
+    @torch.no_grad()
     def _pack(self, dtype: torch.dtype) -> Tensor:
         """Move everything unreduced into one flat tensor."""
         layout, local_sum = self.bucket.layout, self._local_sum
@@ -167,10 +168,10 @@ class Gradient:
             if grad is None:
                 terms.append(self._zero.expand(numel))
             else:
-                terms.append((grad.to_dense() if grad.is_sparse else grad).detach().reshape(-1))
+                terms.append((grad.to_dense() if grad.is_sparse else grad).ravel())
             if padding is not None:
                 terms.append(padding)
-        flat = terms[0] if is_whole else torch.cat(terms, out=self._memory.take(layout.numel, dtype))
+        flat = terms[0].detach() if is_whole else torch.cat(terms, out=self._memory.take(layout.numel, dtype))
         self._drop_unreduced()
         if local_sum is not None:
             accumulate(flat, [local_sum], add=True)

@@ -107,4 +107,4 @@ class Residency:
 
 def _free(unit: Unit) -> None:
     for bucket in unit.buckets:
-        bucket.release()
+        bucket.release(is_routine=True)

@@ -17,7 +17,8 @@ from dsbackend.offload.memory import Memory
 from dsbackend.zero.bucket import Bucket
 from dsbackend.zero.gradient import Gradient
 
-_MAX_REDUCTIONS_IN_FLIGHT = 2
+# One reduction of any size runs on while the next starts. More small ones may, so that ranks need not keep in step.
+_MAX_NUMEL_IN_FLIGHT = 8_000_000
 
 
 class Window(Protocol):
@@ -72,7 +73,8 @@ class Runtime(ABC):
         self.unwind_forward: Callable[[], None] = lambda: None
         self._is_direct = self._is_partial = self._is_guest = False
         self._has_gradients = False  # Whether this backward has given any, as `torch.autograd.grad` does not.
-        self._reductions: deque[Callable[[], None]] = deque()
+        self._reductions: deque[tuple[Callable[[], None], int]] = deque()  # What finishes each, and its size.
+        self._numel_in_flight = 0
         self._handles: list[Any] = []
         self._remove_hooks = weakref.finalize(self, _remove_all, self._handles)
         for bucket in buckets:
@@ -210,12 +212,20 @@ class Runtime(ABC):
         return nullcontext()
 
     def _start_reduction(self, gradient: Gradient) -> None:
-        self._finish_reductions(keep=_MAX_REDUCTIONS_IN_FLIGHT - 1)
-        self._reductions.append(gradient.start_reduction())
+        numel = gradient.bucket.layout.numel
+        while len(self._reductions) > 1 and self._numel_in_flight + numel > _MAX_NUMEL_IN_FLIGHT:
+            self._finish_reduction()
+        self._reductions.append((gradient.start_reduction(), numel))
+        self._numel_in_flight += numel
 
-    def _finish_reductions(self, keep: int = 0) -> None:
-        while len(self._reductions) > keep:
-            self._reductions.popleft()()
+    def _finish_reductions(self) -> None:
+        while self._reductions:
+            self._finish_reduction()
+
+    def _finish_reduction(self) -> None:
+        finish, numel = self._reductions.popleft()
+        self._numel_in_flight -= numel
+        finish()
 
 
 def weak_hook(method: Callable[..., None], *args: Any) -> Callable[[Any], None]:

@@ -22,6 +22,8 @@ PARTITIONED_ADVICE = (
     "At ZeRO stage 3 a parameter is partitioned, and so empty, outside the model's forward. Use it within a forward "
     "method, or read it under deepspeed.zero.GatheredParameters."
 )
+# What a CPU gathers further ahead than this has left the cache by the time that it is used.
+_MAX_CPU_PREFETCH_NUMEL = 8_000_000
 
 
 class ShardedRuntime(Runtime):
@@ -37,6 +39,8 @@ class ShardedRuntime(Runtime):
         self._has_seen_graph = False
         self._residency = Residency(units, policy.cache_numel)
         self._numels, self._prefetch_numel = [unit.numel for unit in units], policy.prefetch_numel
+        if memory.host_is_device:
+            self._prefetch_numel = min(self._prefetch_numel, _MAX_CPU_PREFETCH_NUMEL)
         self._tapes: dict[tuple[str, str], Tape] = defaultdict(Tape)
         self._replay: Replay | None = None
         self._last_pass = ""  # What the cache holds depends on it, and so does what the next pass must gather.
@@ -133,6 +137,7 @@ class ShardedRuntime(Runtime):
 
     def drop_gathered(self) -> None:
         self._residency.shrink_cache()
+        self.memory.trim()
 
     def weights_will_change(self) -> None:
         if any(bucket.pins for bucket in self.buckets):

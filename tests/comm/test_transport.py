@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from dsbackend.comm import wires
-from dsbackend.comm.mailbox import Mailbox
+from dsbackend.comm.mailbox import _WINDOW_BYTES, Mailbox
 from dsbackend.comm.transport import Group
 from tests.support.ranks import DEVICE, run_on_ranks
 from tests.support.strict import strict_transport
@@ -103,6 +103,23 @@ def open_mailboxes():
 
 def test_shared_memory_is_used_by_all_ranks_or_none_and_its_space_is_reused():
     assert max(run_on_ranks(open_mailboxes)) <= 3 * 20_480
+
+
+def reduce_past_the_window():
+    """The first message lies in the mapped part of the outbox, the second across its end, and the third beyond."""
+    group, numel = Group.world(torch.device("cpu")), _WINDOW_BYTES * 5 // 32
+    shards = [torch.empty(numel) for _ in range(3)]
+    fulls = [values_of(group.rank + number, 2 * numel, torch.float32) for number in range(3)]
+    transfers = [group.reduce_scatter(*pair, "a test") for pair in zip(shards, fulls, strict=True)]
+    dist.barrier()
+    for number, (transfer, shard) in enumerate(zip(transfers, shards, strict=True)):
+        transfer.wait()
+        expected = sum(values_of(rank + number, 2 * numel, torch.float32) for rank in range(2))
+        assert torch.equal(shard, expected.view(2, -1)[group.rank])
+
+
+def test_messages_are_read_in_place_or_copied_wherever_they_lie():
+    run_on_ranks(reduce_past_the_window)
 
 
 def break_the_rules():
