@@ -95,9 +95,10 @@ def _run_chunks(
 ) -> None:  # fmt: skip
     options, size = Options(ignore_index, smoothing, softcap), chunk_rows(weight)
     buffer = hidden.new_empty(min(size, len(hidden)), len(weight))
-    for total in (grad_weight, grad_bias):
-        if total is not None:
-            total.zero_()
+    if grad_weight is not None and not len(hidden):
+        grad_weight.zero_()
+    if grad_bias is not None:
+        grad_bias.zero_()
     for start in range(0, len(hidden), size):
         rows = slice(start, start + size)
         logits = buffer[: len(hidden) - start]
@@ -113,21 +114,23 @@ def _run_chunks(
         if grad_hidden is not None:
             torch.mm(grad_logits, weight, out=grad_hidden[rows])
         if grad_weight is not None:
-            _add_product(grad_weight, grad_logits.T, hidden[rows])
+            _add_product(grad_weight, grad_logits.T, hidden[rows], is_first=start == 0)
         if grad_bias is not None:
             grad_bias += grad_logits.sum(0)
 
 
-def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+def _add_product(total: Tensor, left: Tensor, right: Tensor, is_first: bool) -> None:
+    """The first overwrites `total`, whatever it holds."""
+    beta = 0 if is_first else 1
     if total.dtype is left.dtype:
-        torch.addmm(total, left, right, out=total)
+        torch.addmm(total, left, right, beta=beta, out=total)
     elif total.is_cuda and torch.version.hip is None and torch.cuda.get_device_capability(total.device) >= (8, 0):
-        torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
+        torch.addmm(total, left, right, out_dtype=torch.float32, beta=beta, out=total)
     else:
         step = max(_PRODUCT_PIECE // total.shape[1], 1)
         for start in range(0, len(total), step):
             piece = total[start : start + step]
-            accumulate(piece, [torch.mm(left[start : start + step], right)], add=True)
+            accumulate(piece, [torch.mm(left[start : start + step], right)], add=not is_first)
 
 
 def _scale_into(source: Tensor, factor: Tensor, out: Tensor) -> None:

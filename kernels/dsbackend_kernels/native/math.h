@@ -5,11 +5,13 @@
 
 INLINE Vec magnitude(Vec x) { return as_floats(as_bits(x) & 0x7FFFFFFF); }
 
+// Adding 1.5 * 2^23 rounds to an integer, and leaves it in the low bits, here with the exponent bias.
+constexpr float kRounder = 0x1.8p23f + 127;
+
 // e^x. It reaches exactly 0 and inf a little before fp32 does.
 INLINE Vec exponential(Vec x) {
   x = at_most(at_least(x, -88), 89);
-  // x = n ln 2 + r. Adding 1.5 * 2^23 rounds to an integer, and leaves it in the low bits, here with the exponent bias.
-  constexpr float kRounder = 0x1.8p23f + 127;
+  // x = n ln 2 + r.
   const Vec shifted = x * 1.44269504f + kRounder;
   const Vec n = shifted - kRounder;
   const Vec r = (x - n * 0.693359375f) + n * 2.12194440e-4f;
@@ -31,11 +33,21 @@ INLINE Curve sigmoid(Vec x) {
   return {value, value - value * value};
 }
 
-// The standard normal distribution, by formula 7.1.26 of Abramowitz and Stegun. Its absolute error is below 1e-7.
+// 2^x for x <= 0, in fewer steps than `exponential`.
+INLINE Vec falling_power_of_two(Vec x) {
+  x = at_least(x, -127);
+  const Vec shifted = x + kRounder;
+  const Vec r = x - (shifted - kRounder);
+  const Vec p = ((((r * 0.00132647271f + 0.00967151265f) * r + 0.0555073374f) * r + 0.240222421f) * r + 0.693146978f) * r + 1.0f;
+  return p * as_floats(as_bits(shifted) << 23);
+}
+
+// The standard normal distribution, by formula 7.1.26 of Abramowitz and Stegun. Its absolute error is about 1e-7.
 INLINE Curve normal_cdf(Vec x) {
-  const Vec t = 1 / (1 + magnitude(x) * (0.3275911f * 0.70710678f)), e = exponential(x * x * -0.5f);
-  const Vec p = (((t * 1.061405429f - 1.453152027f) * t + 1.421413741f) * t - 0.284496736f) * t + 0.254829592f;
-  const Vec tail = p * t * e * 0.5f;
+  const Vec t = 1 / (1 + magnitude(x) * (0.3275911f * 0.70710678f));
+  const Vec e = falling_power_of_two(x * x * (-0.5f * 1.44269504f));
+  const Vec p = (((t * 0.5307027145f - 0.7265760135f) * t + 0.7107068705f) * t - 0.142248368f) * t + 0.127414796f;
+  const Vec tail = p * (t * e);
   return {x >= 0 ? 1 - tail : tail, e * 0.39894228f};
 }
 
