@@ -128,11 +128,16 @@ class Group:
             bits |= int.from_bytes(theirs, "little")
         return bits
 
+    def vote_in_step(self, call: str, bits: int, num_bits: int, label: str) -> int | None:
+        """A vote that also checks where the ranks are. None, on all of them, unless all pass the same `call`."""
+        key = zlib.crc32(call.encode())
+        header = key << 32 | ~key % (1 << 32)  # Under OR, a key and its complement overlap unless all keys are equal.
+        headers, result = divmod(self.vote(header << num_bits | bits, 64 + num_bits, label), 1 << num_bits)
+        return result if headers == header else None
+
     def meet(self, call: str) -> None:
         """Check on the host that all ranks are making this call. NCCL would pair it with whatever they do instead."""
-        key = zlib.crc32(call.encode())
-        ballot = key << 32 | ~key % (1 << 32)  # Under OR, a key and its complement overlap unless all keys are equal.
-        if self.vote(ballot, 64, f"{call}, which every rank must call") != ballot:
+        if self.vote_in_step(call, 0, 0, f"{call}, which every rank must call") is None:
             rank = self.global_ranks[self.rank]
             raise CommunicationError(f"The ranks have diverged: rank {rank} is in {call}, and another is not.")
 

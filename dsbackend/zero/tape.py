@@ -6,7 +6,6 @@ done, it plays to the end and votes. The ranks append the union of their needs a
 anything. So tapes change only by vote, and a steady pass costs one.
 """
 
-import zlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
@@ -15,7 +14,6 @@ from dsbackend.comm.transport import Group
 from dsbackend.errors import CommunicationError
 
 _PATIENCE = 8  # An entry that no rank has used for this many passes leaves the tape.
-_KEY_BITS = 32
 
 
 class Entry(NamedTuple):
@@ -117,22 +115,18 @@ class Replay:
     def _vote(self, needs: Iterable[Entry]) -> bool:
         """Append what any rank needs, and say whether there was anything."""
         need_bits = 2 * len(self._numels)
-        # A key and its complement: under OR they overlap unless every rank has the same key.
-        key = zlib.crc32(f"{self._name} {len(self._tape.entries)}".encode())
-        header = key << _KEY_BITS | ~key % (1 << _KEY_BITS)
-        ballot = (header << self._used_bits | self._used) << need_bits
+        ballot = self._used << need_bits
         for is_reduction, unit in needs:
             ballot |= 1 << 2 * unit + is_reduction
-        result = self._group.vote(ballot, 2 * _KEY_BITS + self._used_bits + need_bits, self._name)
-
-        rest, wanted = divmod(result, 1 << need_bits)
-        headers, self._used = divmod(rest, 1 << self._used_bits)
-        if headers != header:
+        place = f"{self._name} {len(self._tape.entries)}"
+        result = self._group.vote_in_step(place, ballot, self._used_bits + need_bits, self._name)
+        if result is None:
             raise CommunicationError(
                 f"The ranks have diverged: rank {self._group.global_ranks[self._group.rank]} is in {self._name}, and "
                 "another is not. At stage 3 every rank must call the same outermost modules, and backward, equally "
                 "often and in one order. For `generate`, pass synced_gpus=True."
             )
+        self._used, wanted = divmod(result, 1 << need_bits)
         added = [Entry(bool(bit % 2), bit // 2) for bit in range(wanted.bit_length()) if wanted >> bit & 1]
         self._tape.entries += added
         self._tape.idle_passes += [0] * len(added)

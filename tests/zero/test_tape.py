@@ -8,6 +8,7 @@ from operator import or_
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from dsbackend.comm.transport import Group
 from dsbackend.zero.tape import Entry, Replay, Tape
 
 NUM_UNITS = 4
@@ -28,6 +29,8 @@ class Rank:
         self.barrier.wait()
         self.votes[-1] += 1
         return result
+
+    vote_in_step = Group.vote_in_step
 
     def reserve(self, unit):
         self.started.append(Entry(False, unit))
