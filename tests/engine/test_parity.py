@@ -7,7 +7,16 @@ import pytest
 import torch
 from torch import nn
 
-from tests.support.jobs import Job, TinyModel, assert_same_run, sgd, with_deepspeed, with_dsbackend, with_plain_torch
+from tests.support.jobs import (
+    Job,
+    TinyModel,
+    assert_same_run,
+    distance,
+    sgd,
+    with_deepspeed,
+    with_dsbackend,
+    with_plain_torch,
+)
 from tests.support.ranks import DEVICE, run_on_ranks
 from tests.support.real_deepspeed import run_on_real_deepspeed
 
@@ -45,10 +54,6 @@ def test_twenty_steps_equal_deepspeed(world):
         theirs = run_on_real_deepspeed(with_deepspeed, LONG, stage, world=world)
         for got, want in zip(run_on_ranks(with_dsbackend, LONG, stage, world=world), theirs, strict=True):
             assert_same_run(got, want)
-
-
-def distance(run, other):
-    return torch.cat([(run.weights[name] - other.weights[name]).flatten() for name in run.weights]).norm().item()
 
 
 @pytest.mark.gpu

@@ -173,6 +173,10 @@ def with_plain_torch(job, world, dtype=torch.float32, loss_scale=1.0, steps=None
     return run
 
 
+def distance(run, other):
+    return torch.cat([(run.weights[name] - other.weights[name]).flatten() for name in run.weights]).norm().item()
+
+
 def assert_same_run(got, want):
     """In fp32 only the order of the sums differs."""
     close = {"rtol": 1e-4, "atol": 2e-6}

@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from tests.offload.offload_jobs import offloaded, run
 from tests.support.jobs import (
     VOCABULARY,
     WIDTH,
@@ -17,6 +18,7 @@ from tests.support.jobs import (
     Job,
     assert_same_run,
     batch,
+    distance,
     sgd,
     with_dsbackend,
     with_plain_torch,
@@ -147,3 +149,28 @@ def test_generated_job_equals_plain_torch(stage, seed):
     want = with_plain_torch(job, world)
     for got in run_on_ranks(with_dsbackend, job, stage, strict=seed % 2 == 0, world=world):
         assert_same_run(got, want)
+
+
+PRECISIONS = {
+    torch.float32: {},
+    torch.bfloat16: {"bf16": {"enabled": True}},
+    torch.float16: {"fp16": {"enabled": True, "loss_scale": 64}},
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(24))
+def test_generated_job_in_any_precision_and_place(seed, tmp_path):
+    choose, stage, dtype = random.Random(seed), seed % 4, list(PRECISIONS)[seed % 3]
+    job = generated_job(100 + seed, 2, **PRECISIONS[dtype])
+    state, weights = choose.choice(["cpu", "nvme"]), choose.choice([None, "cpu", "nvme"]) if stage == 3 else None
+    got, other = run_on_ranks(run, offloaded(job, state, weights, tmp_path, ratio=choose.choice([0.5, 1])), stage)
+    exact = with_plain_torch(job, 2)
+    assert distance(got, other) == 0
+    if dtype is torch.float32:
+        assert_same_run(got, exact)
+        return
+    plain = with_plain_torch(job, 2, dtype, loss_scale=64 if dtype is torch.float16 else 1)
+    # Only the order of the sums differs from that loop, which is less than all that 16 bits do to it.
+    assert distance(got, plain) < distance(plain, exact)
+    assert got.norms == pytest.approx(plain.norms, rel=torch.finfo(dtype).eps)
