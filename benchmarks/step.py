@@ -103,6 +103,7 @@ def row_of(result: Result, results: list[Result], device: str) -> dict[str, obje
         "peak MiB": result.peak_bytes // MIB,
         "set-up MiB": result.setup_peak_bytes // MIB,
         "loss": f"{result.loss:.3f}" if job.contender != "floor" else "",
+        "host syncs": result.host_syncs,
     }
     if device == "cuda":
         row["host MiB"] = result.host_peak_bytes // MIB

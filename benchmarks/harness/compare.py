@@ -29,6 +29,7 @@ class Result:
     setup_peak_bytes: int = 0  # While the model and the engine were built.
     host_peak_bytes: int = 0  # On CPU the same as `peak_bytes`.
     loss: float = math.nan  # Rank 0's, in the last timed step: contenders that do the same work agree on it.
+    host_syncs: int = 0  # In one step of rank 0: values read out of tensors, each of which waits for a GPU.
     collectives: int | None = None  # In one step of rank 0; dsbackend only.
     collective_bytes: int | None = None
 
@@ -62,6 +63,7 @@ class Entrant:
         result.peak_bytes = max(self.ranks.run(measure.peak_memory))
         result.host_peak_bytes = max(self.ranks.run(measure.peak_host_memory))
         result.loss = self.ranks.run(_last_loss)[0]
+        result.host_syncs = self.ranks.run(_count_host_syncs, deadline=DEADLINE)[0]
         if self.job.contender == "dsbackend":
             result.collectives, result.collective_bytes = self.ranks.run(_count_traffic, deadline=DEADLINE)[0]
         return result
@@ -137,6 +139,13 @@ def _time_steps(count: int) -> list[float]:
 
 def _last_loss() -> float:
     return _training.loss.item()
+
+
+def _count_host_syncs() -> int:
+    batches = _training.next_batches()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        _training.train(batches)
+    return sum(event.name() == "aten::_local_scalar_dense" for event in profile.profiler.kineto_results.events())
 
 
 def _count_traffic() -> tuple[int, int]:
