@@ -111,6 +111,8 @@ class PointToPoint(Collectives):
     def all_reduce(self, tensor: Tensor, scale: float, tag: int) -> Wait:
         if not tensor.is_floating_point():
             return super().all_reduce(tensor, scale, tag)
+        if not self.peers and scale == 1:
+            return lambda: None
         full = tensor.view(-1)
         if full.nbytes <= _SMALL_BYTES or full.numel() % self.size:
             return self._reduce(full, [full] * self.size, scale, tag)
