@@ -36,8 +36,9 @@ def read_layers(folder: TagFolder, tensor_rank: int, models: list[Archive]) -> W
 class TiedModules:
     """Gives tied modules the names that they have in a job. A layer file has only the index of one of their uses."""
 
-    def __init__(self, weights: Weights) -> None:
-        self._weights = weights
+    def __init__(self, weights: Weights, keys: dict[int, str]) -> None:
+        """`keys` are those of the tied layers by index, if a job loads the checkpoint."""
+        self._weights, self._keys = weights, keys
         self._holders: Counter[str] = Counter()  # By key, how many stages so far have had the module.
 
     def placeholders(self, shapes: list[dict[str, tuple[int, ...]]]) -> dict[str, Tensor]:
@@ -54,30 +55,43 @@ class TiedModules:
             modules[key][attribute] = tensor
         names = {}
         for key, trained in modules.items():
-            masters = {attribute: _values(tensor, attribute) for attribute, tensor in trained.items()}
-            from_files: Module = {}
-            for index, layer in self._layers().items():
-                if self._is_rounded(index, layer, masters):
-                    from_files |= self._take(index, layer)
+            from_files = self._take_files_of(key, trained)
             for attribute, tensor in trained.items():
                 if attribute in from_files and MASTER in tensor.arrays:
                     tensor.arrays = {WEIGHT: from_files[attribute].arrays[WEIGHT]} | tensor.arrays
             names |= self._add(key, from_files | trained)
         return names
 
-    def name_by_index(self, keys: dict[int, str]) -> None:
-        """At ZeRO stage 0 no file has the keys, so they come from the job that loads the checkpoint."""
-        weights, seen = self._weights, defaultdict(list)
+    def name_by_index(self) -> None:
+        """Name the tied layers whose keys no file has: all at ZeRO stage 0, and otherwise the frozen ones."""
+        weights, seen = self._weights, defaultdict[str, list[Module]](list)
         for index, layer in self._layers().items():
-            if (key := keys.get(index)) is None:
+            if (key := self._keys.get(index)) is None:
                 continue
-            self._take(index, layer)
-            if not any(all(map(_are_equal, layer.values(), other.values())) for other in seen[key]):
+            self._remove(index, layer)
+            if not any(_are_same_module(layer, other) for other in seen[key]):
                 seen[key].append(layer)
                 for attribute, name in zip(layer, self._add(key, layer).values(), strict=True):
                     weights.stored.setdefault(name, weights.stored[f"{index}.{attribute}"])
-        # The order of a stage's parameters, by which its optimizer's state is matched.
-        weights.tensors = dict(sorted(weights.tensors.items(), key=lambda item: not item[0].startswith(TIED)))
+
+        # The optimizer's state is matched by position. Tied modules come first there, in the order of their first use.
+        prefixes = [f"{TIED}{key}." for _, key in sorted(self._keys.items())]
+
+        def position(name: str) -> int:
+            return next((number for number, prefix in enumerate(prefixes) if name.startswith(prefix)), len(prefixes))
+
+        weights.tensors = {name: weights.tensors[name] for name in sorted(weights.tensors, key=position)}
+
+    def _take_files_of(self, key: str, trained: Module) -> Module:
+        """One stage's module as its layer files have it. A file that differs in a buffer is left for a later stage."""
+        masters = {attribute: _values(tensor, attribute) for attribute, tensor in trained.items()}
+        found: Module = {}
+        for index, layer in self._layers().items():
+            may_be_it = self._keys.get(index) == key or not self._keys
+            if may_be_it and self._is_rounded(index, layer, masters) and (not found or _are_same_module(found, layer)):
+                self._remove(index, layer)
+                found = layer
+        return found
 
     def _layers(self) -> dict[int, Module]:
         layers: dict[int, Module] = defaultdict(dict)
@@ -94,8 +108,9 @@ class TiedModules:
             rounds_to(master, self._weights.stored[f"{index}.{name}"].tensor) for name, master in masters.items()
         )
 
-    def _take(self, index: int, layer: Module) -> Module:
-        return {attribute: self._weights.tensors.pop(f"{index}.{attribute}") for attribute in layer}
+    def _remove(self, index: int, layer: Module) -> None:
+        for attribute in layer:
+            del self._weights.tensors[f"{index}.{attribute}"]
 
     def _add(self, key: str, module: Module) -> dict[str, str]:
         """What differs from the first stage's module is not tied, and is kept as this stage's copy."""
@@ -124,6 +139,10 @@ def has_tied_layers(weights: Weights) -> bool:
 def _values(tensor: Tensor, name: str) -> torch.Tensor:
     values = Reader().read(tensor.best, repr(name))
     return torch.from_numpy(dtypes.cast(values, tensor.best.dtype, "float32", name))
+
+
+def _are_same_module(first: Module, second: Module) -> bool:
+    return first.keys() == second.keys() and all(_are_equal(first[name], second[name]) for name in first)
 
 
 def _are_equal(first: Tensor, second: Tensor) -> bool:

@@ -83,15 +83,17 @@ def _read_model(folder: TagFolder, tensor_rank: int, hints: Hints) -> Checkpoint
     models = [folder.models(rank)[0] for rank in model_ranks]
     weights = _read_weights(folder, tensor_rank, models)
     part = Checkpoint(folder.path, "deepspeed")
+    tied = pipeline.TiedModules(weights, hints.tied_layers)
     if folder.is_zero:
-        tied = pipeline.TiedModules(weights)
         for rank, model in zip(model_ranks, models, strict=True):
             part.groups += _read_zero(folder, rank, model, weights, tied)
+        if folder.is_pipeline:
+            tied.name_by_index()
     elif folder.is_stage3:
         raise CheckpointError(f"{folder.path} was saved at stage 3 without an optimizer, so it has no weights.")
     else:
         if folder.is_pipeline:
-            pipeline.TiedModules(weights).name_by_index(hints.tied_layers)
+            tied.name_by_index()
         try:
             part.groups = _read_unsharded(folder, tensor_rank, models, weights, hints)
         except unsharded.UnnamedStateError as error:

@@ -5,7 +5,7 @@ where they leave a doubt, the caller has to name the parameters, and nothing is 
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -30,6 +30,12 @@ class _Entry(NamedTuple):
     @property
     def shape(self) -> torch.Size | None:
         return next((value.shape for value in zero.arrays_of(self.state).values()), None)
+
+    @property
+    def sample(self) -> tuple[float, ...]:
+        """Up to 256 values from all over each array, by which to know equal state without comparing all of it."""
+        flats = (array.reshape(-1) for array in zero.arrays_of(self.state).values())
+        return tuple(value for flat in flats for value in flat[:: len(flat) // 256 + 1].tolist())
 
 
 def read_optimizer(archives: list[Archive], weights: Weights, known: Names | None) -> list[Group]:
@@ -57,7 +63,8 @@ def read_optimizer(archives: list[Archive], weights: Weights, known: Names | Non
     if "fp32_groups_flat" in first or "fp32_groups" in first:
         names = [_add_masters(group, weights, parameters, known[i] if known else None) for i, group in entries.items()]
     else:
-        if num_tied := len(archives) > 1 and sum(name.startswith(TIED) for name in parameters):
+        num_tied = sum(name.startswith(TIED) for name in parameters)
+        if num_tied and len(archives) > 1:
             _merge_tied_entries(entries, num_tied)
         holds_experts = [bool(group.get("moe")) for group in settings.values()]
         names = _name_by_shape(list(entries.values()), holds_experts, parameters, known)
@@ -72,13 +79,13 @@ def read_optimizer(archives: list[Archive], weights: Weights, known: Names | Non
 def _merge_tied_entries(entries: dict[int, list[_Entry]], num_tied: int) -> None:
     """The stages of a tied weight have equal state for it. Keep one entry for each, and put those first."""
     for index, group in entries.items():
-        copies = defaultdict(list)
+        copies: dict[Hashable, list[_Entry]] = defaultdict(list)
+        # Within a stage equal state is no tie: two biases that are added together have it too.
+        seen_in_stage: Counter[Hashable] = Counter()
         for position, entry in enumerate(group):
-            arrays = zero.arrays_of(entry.state).values()
-            sample = tuple(
-                value for array in arrays for value in array.reshape(-1)[:: array.numel() // 256 + 1].tolist()
-            )
-            copies[(entry.shape, sample) if any(sample) else position].append(entry)
+            fingerprint = (entry.shape, entry.sample) if any(entry.sample) else position
+            seen_in_stage[entry.archive, fingerprint] += 1
+            copies[fingerprint, seen_in_stage[entry.archive, fingerprint]].append(entry)
         entries[index] = [same[0] for same in sorted(copies.values(), key=lambda same: len(same) == 1)]
         num_tied -= sum(len(same) > 1 for same in copies.values())
     if num_tied:
@@ -112,7 +119,7 @@ def _add_masters(
             # Go on from here: equal values, such as zero biases, are then taken in the model's order.
             position = candidates.index(name)
             is_tied = name.startswith(TIED)  # A later stage has it again.
-            candidates = candidates[position + 1 :] + candidates[: position + is_tied]
+            candidates = candidates[position + 1 :] + candidates[:position] + ([name] if is_tied else [])
             tensor = weights.tensors[name]
             arrays = {role: vector.array(at, tensor.shape) for role, vector in joined.items()}
             zero.add_trained(tensor, arrays, zero.scalars_of(entry.state))
