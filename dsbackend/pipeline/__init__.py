@@ -4,5 +4,8 @@ A model is cut into chunks of consecutive layers, and a stage (one rank of the p
 
     schedules, program, checker, timeline   what each stage does, in which order: plain data, and no torch
     topology, specs, partition, module      which layers a stage holds
-    packing, links, executor, engine        running a program
+    chunk, ties, recut, huggingface         those layers, the weights that they share, and where they come from
+    feed, packing, links                    data into a stage, and between stages
+    executor, weight_half                   running one stage's program
+    engine, batch, results                  running a batch on all ranks
 """

@@ -38,10 +38,9 @@ def _check_inputs_exist(schedule: Schedule, stage: int, program: Sequence[Step])
         for need in _needs(step, stage, schedule.owners):
             if need not in done:
                 raise ConfigError(f"Stage {stage} of the pipeline schedule comes to {step} before {need}.")
-        if not isinstance(step, Action):
-            done.add(step.message)
-        else:
-            done |= {step, step._replace(kind=Kind.BACKWARD)} if step.kind is Kind.INPUT_HALF else {step}
+        done.add(step if isinstance(step, Action) else step.message)
+        if isinstance(step, Action) and step.kind is Kind.INPUT_HALF:
+            done.add(step._replace(kind=Kind.BACKWARD))  # To the chunk before, it is as good as a backward.
 
 
 def _needs(step: Step, stage: int, owners: Sequence[int]) -> list[Action | Message]:

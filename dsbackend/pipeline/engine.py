@@ -17,7 +17,7 @@ from dsbackend.engine.engine import DeepSpeedEngine
 from dsbackend.errors import ConfigError, UsageError
 from dsbackend.log import logger
 from dsbackend.observe.monitors import any_enabled
-from dsbackend.pipeline import batch
+from dsbackend.pipeline import batch, results
 from dsbackend.pipeline.checker import check
 from dsbackend.pipeline.executor import Executor, Stage
 from dsbackend.pipeline.feed import Feed
@@ -86,9 +86,8 @@ class PipelineEngine(DeepSpeedEngine):
 
         self._halves = None
         if schedule == "dualpipev" or (schedule == "zero_bubble" and self.stage_id > 0):
-            self._halves = WeightHalves(
-                model, {p for gradient in self.runtime.gradients for p in gradient.bucket.params}
-            )
+            trained = {param for gradient in self.runtime.gradients for param in gradient.bucket.params}
+            self._halves = WeightHalves(model, trained)
             self.runtime.on_close.append(weakref.WeakMethod(self._halves.remove))
         if self.global_rank == 0:
             logger.info(
@@ -107,9 +106,9 @@ class PipelineEngine(DeepSpeedEngine):
 
         result = None
         if self.is_last_stage():
-            own = batch.average(executor.losses).reshape(())
-            additional = batch.average(executor.additional_losses) if executor.additional_losses else None
-            result = own, *batch.over_replicas((own, additional), self.mesh)
+            own = results.average(executor.losses).reshape(())
+            additional = results.average(executor.additional_losses) if executor.additional_losses else None
+            result = own, *results.over_replicas((own, additional), self.mesh)
         self.dp_group_loss, loss, self.agg_additional_losses = self._from_last_stage(result)
         self.agg_train_loss = loss
         self._observer.record_loss(loss)
@@ -142,8 +141,8 @@ class PipelineEngine(DeepSpeedEngine):
         result = executor.losses if self.is_last_stage() else None
         if reduce_output is not None:
             with batch.failing_together(self.mesh.world, "average its results", UsageError):
-                result = result and batch.average(result)
-            result = batch.over_replicas(result, self.mesh)
+                result = result and results.average(result)
+            result = results.over_replicas(result, self.mesh)
         if compute_loss and (bcast_loss or any_enabled(self.settings)):
             result = self._from_last_stage(result)
         if compute_loss and self.global_rank == 0 and self.monitor.enabled and isinstance(result, Tensor):
@@ -219,8 +218,12 @@ class PipelineEngine(DeepSpeedEngine):
 
     def _run(self, call: str, iterator: Iterator[Any] | None, count: int, **options: bool) -> Executor:
         module, world, is_training = self.module, self.mesh.world, call == "train_batch"
-        programs = _programs(self.pipeline_schedule, self.num_stages, count, len(module.chunks), is_training)
-        feed, fault = Feed(iterator, self.batch_fn, self.device), None
+        feed = Feed(iterator, self.batch_fn, self.device)
+        fault: Exception | None = None
+        try:
+            programs = _programs(self.pipeline_schedule, self.num_stages, count, len(module.chunks), is_training)
+        except ConfigError as error:  # The count may be wrong on this rank alone, as when its data is empty.
+            fault = error
         if self._reads_data and iterator is None and self.batch_fn is None:
             fault = UsageError(
                 f"{call} has no data on the first or last stage. Pass it an iterator of (inputs, labels)."
@@ -240,16 +243,27 @@ class PipelineEngine(DeepSpeedEngine):
 
     def _stage(self) -> Stage:
         """Made for each batch, because it refers to the engine, which must not need the collector to be freed."""
-        module, focuses = self.module, {}
-        for number, chunk in module.chunks.items() if len(module.chunks) > 1 else ():
-            own = {tensor for index in chunk.indices for _, tensor in named_tensors(module.module_at(index))}
-            gradients = {gradient for gradient in self.runtime.gradients if not own.isdisjoint(gradient.bucket.params)}
-            focuses[number] = Focus(f"pipeline chunk {number}", gradients)
-        parts = (self._halves, super().forward, self._scaled, self._observer.phase)
-        return Stage(module, self.runtime, self._window, focuses, *parts)
+        has_several_chunks = len(self.module.chunks) > 1
+        return Stage(
+            module=self.module,
+            runtime=self.runtime,
+            window=self._window,
+            focuses={number: self._focus_on(number) for number in self.module.chunks if has_several_chunks},
+            halves=self._halves,
+            forward=super().forward,
+            scale_loss=self._scaled,
+            phase=self._observer.phase,
+        )
+
+    def _focus_on(self, chunk: int) -> Focus:
+        """The gradients that a backward through this chunk alone can reach."""
+        layers = map(self.module.module_at, self.module.chunks[chunk].indices)
+        own = {tensor for layer in layers for _, tensor in named_tensors(layer)}
+        gradients = {gradient for gradient in self.runtime.gradients if not own.isdisjoint(gradient.bucket.params)}
+        return Focus(f"pipeline chunk {chunk}", gradients)
 
     def _from_last_stage(self, result: Any) -> Any:
-        return batch.from_stage(result, self.module.owners[-1], self.grid.pipeline)
+        return results.from_stage(result, self.module.owners[-1], self.grid.pipeline)
 
 
 @lru_cache(maxsize=16)

@@ -79,10 +79,8 @@ class Executor:
 
     def perform(self, action: Action) -> None:
         stage = self._stage
-        stage.module.active_chunk, stage.runtime.focus = (
-            stage.module.chunks[action.chunk],
-            stage.focuses.get(action.chunk),
-        )
+        stage.module.active_chunk = stage.module.chunks[action.chunk]
+        stage.runtime.focus = stage.focuses.get(action.chunk)
         if action.kind is Kind.FORWARD:
             self._forward(action.chunk, action.micro_batch)
         elif action.kind is Kind.WEIGHT_HALF:
@@ -99,14 +97,10 @@ class Executor:
             self._links.receive_activation(step)
 
     def _forward(self, chunk: int, micro_batch: int) -> None:
-        module, is_last = self._stage.module, chunk == self._last_chunk
-        value, inputs = self._receive_inputs(chunk, micro_batch) if chunk else (None, [])
-        if chunk == 0 or (is_last and micro_batch not in self._labels):
-            wants_labels = self._last_chunk in module.chunks
-            given, labels = self._feed.take(chunk == 0, wants_labels and self._loss_fn is not None)
-            value = value if chunk else given
-            if wants_labels:
-                self._labels[micro_batch] = labels
+        value, inputs = self._receive_inputs(chunk, micro_batch) if chunk else (self._read_data(micro_batch), [])
+        is_last = chunk == self._last_chunk
+        if is_last and micro_batch not in self._labels:  # Otherwise this stage has the first chunk too.
+            self._read_data(micro_batch)
 
         value = self._stage.forward(value)
         if is_last:
@@ -117,6 +111,15 @@ class Executor:
             self._links.leave(Message(Cargo.ACTIVATION, chunk, micro_batch), buffer, description)
         if self._is_training:
             self._graphs[chunk, micro_batch] = _Graph(inputs, [tensor for tensor in outputs if tensor.requires_grad])
+
+    def _read_data(self, micro_batch: int) -> Any:
+        """Keep the labels if this stage has the last chunk, and return the inputs if it has the first."""
+        chunks = self._stage.module.chunks
+        has_first, has_last = 0 in chunks, self._last_chunk in chunks
+        inputs, labels = self._feed.take(has_first, has_last and self._loss_fn is not None)
+        if has_last:
+            self._labels[micro_batch] = labels
+        return inputs
 
     def _receive_inputs(self, chunk: int, micro_batch: int) -> tuple[Any, list[Tensor]]:
         message = Message(Cargo.ACTIVATION, chunk - 1, micro_batch)

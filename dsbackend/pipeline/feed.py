@@ -1,6 +1,6 @@
 """A batch's micro-batches, from the program's iterator to the first and last chunk."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -47,7 +47,7 @@ class Feed:
         except StopIteration:
             self.has_run_out = True
             return
-        if isinstance(item, Tensor | str) or not hasattr(item, "__getitem__") or isinstance(item, dict):
+        if isinstance(item, Tensor | str | Mapping) or not hasattr(item, "__getitem__"):
             raise UsageError(
                 f"A pipeline's micro-batch must be a pair (inputs, labels), and is a {type(item).__name__}. Change the "
                 "data, or convert each item with engine.set_batch_fn."

@@ -5,16 +5,15 @@ and so finds the masks and rotary tables that each is to get. Those travel down 
 """
 
 import copy
-from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
 from torch.nn import functional
 
 from dsbackend.errors import UnsupportedError
+from dsbackend.parallel.slices import amend
 from dsbackend.pipeline.module import PipelineModule
 from dsbackend.pipeline.ties import named_tensors
-from dsbackend.zero.policy import distribution_of
 
 # Those whose forward is known to be: embed, call each layer on the hidden states alone, normalize, and project.
 MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "gemma", "olmo2", "phi3")
@@ -44,7 +43,7 @@ def causal_lm_layers(model: Any) -> list[nn.Module]:
             f"{type(model).__name__}. For another model, give PipelineModule your own list of its layers."
         )
     for name, tensor in named_tensors(model):
-        tensor.ds_distribution = replace(distribution_of(tensor), full_name=name)  # type: ignore[attr-defined]
+        amend(tensor, full_name=name)
     blocks = [DecoderLayer(layer, index) for index, layer in enumerate(model.model.layers)]
     return [Embedding(model.model), *blocks, Head(model.model.norm, model.lm_head)]
 

@@ -39,23 +39,33 @@ class Receive(NamedTuple):
 Step = Action | Send | Receive
 
 
+class _Place(NamedTuple):
+    """Where a step comes in the one order. Both ends of a transfer have the same place."""
+
+    time: float
+    precedes_start: bool  # What an action needs comes after all that ends at the time of its start.
+    stage: int
+    follows_end: bool  # What an action has made is sent right after it.
+
+
 def build_programs(schedule: Schedule) -> list[list[Step]]:
     """Each stage's steps. Chunks that follow one another on one stage need no transfer."""
     owners = schedule.owners
-    keyed: list[list[tuple[tuple[float, ...], Step]]] = [[] for _ in schedule.actions]
+    placed: list[list[tuple[_Place, Step]]] = [[] for _ in schedule.actions]
 
-    def transfer(key: tuple[float, ...], message: Message, source: int, target: int) -> None:
+    def transfer(place: _Place, message: Message, source: int, target: int) -> None:
         if owners[source] != owners[target]:
-            keyed[owners[source]].append((key, Send(message, owners[target])))
-            keyed[owners[target]].append((key, Receive(message, owners[source])))
+            placed[owners[source]].append((place, Send(message, owners[target])))
+            placed[owners[target]].append((place, Receive(message, owners[source])))
 
     for stage, action, start, end in simulate(schedule).spans:
         kind, chunk, micro_batch = action
-        keyed[stage].append(((end, 0, stage, 0), action))
+        before, after = _Place(start, True, stage, False), _Place(end, False, stage, True)
+        placed[stage].append((_Place(end, False, stage, False), action))
         if kind is Kind.FORWARD and chunk + 1 < len(owners):
-            transfer((end, 0, stage, 1), Message(Cargo.ACTIVATION, chunk, micro_batch), chunk, chunk + 1)
+            transfer(after, Message(Cargo.ACTIVATION, chunk, micro_batch), chunk, chunk + 1)
         if kind is Kind.FORWARD and chunk > 0:
-            transfer((start, 1, stage, 0), Message(Cargo.LATE_ACTIVATION, chunk - 1, micro_batch), chunk - 1, chunk)
+            transfer(before, Message(Cargo.LATE_ACTIVATION, chunk - 1, micro_batch), chunk - 1, chunk)
         if kind in (Kind.BACKWARD, Kind.INPUT_HALF) and chunk > 0:
-            transfer((end, 0, stage, 1), Message(Cargo.GRADIENT, chunk - 1, micro_batch), chunk, chunk - 1)
-    return [[step for _, step in sorted(own, key=lambda pair: pair[0])] for own in keyed]
+            transfer(after, Message(Cargo.GRADIENT, chunk - 1, micro_batch), chunk, chunk - 1)
+    return [[step for _, step in sorted(own, key=lambda pair: pair[0])] for own in placed]

@@ -5,11 +5,12 @@ along to their new stage, and the optimizer's groups follow them.
 """
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from dsbackend.comm.transport import Group
 from dsbackend.errors import ConfigError
 from dsbackend.pipeline.packing import Spec, pack, packed_size, unpack
 from dsbackend.pipeline.ties import named_tensors
@@ -20,6 +21,25 @@ if TYPE_CHECKING:
 
 _LABEL = "the cutting of the model for the interleaved schedule"
 _ADVICE = "Pass chunks_per_stage=2 to PipelineModule, which then cuts the model that way from the start."
+
+
+_Layers = dict[int, dict[str, Tensor]]  # A stage's tensors, by the index of their layer and their name in it.
+
+
+class _Facts(NamedTuple):
+    """What a tensor's next stage must know of it."""
+
+    shape: list[int]
+    dtype: str
+    requires_grad: bool
+    group: int | None  # The number of its parameter group.
+
+
+class _Origin(NamedTuple):
+    """Where a layer was, and its tensors there by name."""
+
+    stage: int
+    tensors: dict[str, _Facts]
 
 
 def as_groups(parameters: Iterable[Any]) -> list[dict[str, Any]]:
@@ -43,60 +63,53 @@ def recut(module: "PipelineModule", owners: tuple[int, ...], groups: list[dict[s
     are_alike = all(theirs == options for theirs in pipeline.share(options, _LABEL))
     _agree(module, None if are_alike else "the stages have different parameter groups")
 
-    number_of = {param: number for number, group in enumerate(groups) for param in group["params"]}
-    own_facts = {
-        index: {name: [list(t.shape), str(t.dtype), t.requires_grad, number_of.get(t)] for name, t in tensors.items()}
-        for index, tensors in before.items()
-    }
-    shared = pipeline.share(own_facts, _LABEL)
-    facts = {int(index): (stage, layer) for stage, layers in enumerate(shared) for index, layer in layers.items()}
+    origins = _share_origins(before, groups, pipeline)
     module.place(owners)
     after = _own_tensors(module)
-    changed = [
-        index
-        for index, tensors in after.items()
-        if {name: list(t.shape) for name, t in tensors.items()} != {name: f[0] for name, f in facts[index][1].items()}
-    ]
+    changed = [index for index, tensors in after.items() if _shapes(tensors) != _shapes(origins[index].tensors)]
     _agree(module, f"layer {changed[0]} has been changed since it was built" if changed else None)
 
-    _move_values(module, before, after, facts)
-    leaving = {tensor for tensors in before.values() for tensor in tensors.values()}
-    members: list[dict[Tensor, None]] = [
-        dict.fromkeys(p for p in group["params"] if p not in leaving) for group in groups
-    ]
-    for index, tensors in after.items():
-        for name, tensor in tensors.items():
-            *_, requires_grad, number = facts[index][1][name]
-            leaving.discard(tensor)
-            if isinstance(tensor, nn.Parameter):
-                tensor.requires_grad_(requires_grad)
-            if number is not None:
-                members[number][tensor] = None
-    for group, params in zip(groups, members, strict=True):
-        group["params"] = list(params)
-        group.pop("param_names", None)
-    for tensor in leaving:
+    _move_values(module, before, after, origins)
+    _regroup(groups, before, after, origins)
+    for tensor in _all_of(before) - _all_of(after):
         tensor.data = tensor.data.cpu()  # The list of layers may keep them alive.
     module.ties.synchronize()
 
 
-def _own_tensors(module: "PipelineModule") -> dict[int, dict[str, Tensor]]:
+def _own_tensors(module: "PipelineModule") -> _Layers:
     return {i: dict(named_tensors(module.module_at(i))) for chunk in module.chunks.values() for i in chunk.indices}
 
 
-def _move_values(
-    module: "PipelineModule",
-    before: dict[int, dict[str, Tensor]],
-    after: dict[int, dict[str, Tensor]],
-    facts: dict[int, tuple[int, dict[str, Any]]],
-) -> None:
+def _all_of(layers: _Layers) -> set[Tensor]:
+    return {tensor for tensors in layers.values() for tensor in tensors.values()}
+
+
+def _shapes(tensors: dict[str, Tensor] | dict[str, _Facts]) -> dict[str, list[int]]:
+    return {name: list(tensor.shape) for name, tensor in tensors.items()}
+
+
+def _share_origins(own: _Layers, groups: list[dict[str, Any]], pipeline: Group) -> dict[int, _Origin]:
+    """Of every layer of the whole model, by its index."""
+    number_of = {param: number for number, group in enumerate(groups) for param in group["params"]}
+
+    def describe(tensor: Tensor) -> _Facts:
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        return _Facts(list(tensor.shape), dtype, tensor.requires_grad, number_of.get(tensor))
+
+    ours = {index: {name: describe(tensor) for name, tensor in tensors.items()} for index, tensors in own.items()}
+    return {
+        int(index): _Origin(stage, {name: _Facts(*facts) for name, facts in tensors.items()})
+        for stage, layers in enumerate(pipeline.share(ours, _LABEL))
+        for index, tensors in layers.items()
+    }
+
+
+def _move_values(module: "PipelineModule", before: _Layers, after: _Layers, origins: dict[int, _Origin]) -> None:
     """One layer at a time, in one order on all stages."""
     pipeline = module.mpu().pipeline
-    for index, (source, layer) in sorted(facts.items()):
+    for index, (source, layer) in sorted(origins.items()):
         target = module.stage_owner(index)
-        specs = [
-            Spec(getattr(torch, dtype.removeprefix("torch.")), shape, False) for shape, dtype, *_ in layer.values()
-        ]
+        specs = [Spec(getattr(torch, facts.dtype), facts.shape, requires_grad=False) for facts in layer.values()]
         if source == target or not packed_size(specs):
             continue
         if pipeline.rank == source:
@@ -107,6 +120,22 @@ def _move_values(
             pipeline.send_and_receive([], [(buffer, source)], f"layer {index}").wait()
             for name, values in zip(layer, unpack(buffer, specs), strict=True):
                 after[index][name].data = values.clone()
+
+
+def _regroup(groups: list[dict[str, Any]], before: _Layers, after: _Layers, origins: dict[int, _Origin]) -> None:
+    """Each parameter is trained, or frozen, as on its last stage. One that belongs to no layer stays in its group."""
+    earlier = _all_of(before)
+    members = [[param for param in group["params"] if param not in earlier] for group in groups]
+    for index, tensors in after.items():
+        for name, tensor in tensors.items():
+            facts = origins[index].tensors[name]
+            if isinstance(tensor, nn.Parameter):
+                tensor.requires_grad_(facts.requires_grad)
+            if facts.group is not None:
+                members[facts.group].append(tensor)
+    for group, params in zip(groups, members, strict=True):
+        group["params"] = list(dict.fromkeys(params))  # Layers may share a parameter.
+        group.pop("param_names", None)
 
 
 def _agree(module: "PipelineModule", obstacle: str | None) -> None:

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ from dsbackend.checkpoint.contents import copy_name
 from dsbackend.comm.mesh import make_group
 from dsbackend.comm.transport import Group
 from dsbackend.errors import ConfigError
+from dsbackend.parallel.slices import amend
 from dsbackend.pipeline.specs import Layer, TiedLayerSpec
 from dsbackend.pipeline.topology import PipelineParallelGrid
 from dsbackend.zero.policy import distribution_of
@@ -37,9 +37,8 @@ class Ties:
     ) -> None:
         """`stages` gives each layer's."""
         self._grid = grid
-        self.ties: list[Tie] = []
-        self.groups: dict[str, Group] = {}  # By the key of a TiedLayerSpec.
-        self._own_names: dict[Tensor, str] = {}
+        self._ties: list[Tie] = []
+        self._own_names: dict[Tensor, str] = {}  # For what a tied module does not tie, on its later stages.
 
         indices_by_key = defaultdict(list)
         for index, layer in enumerate(layers):
@@ -50,19 +49,20 @@ class Ties:
                 own = next(index for index in indices if stages[index] == grid.stage_id)
                 self._tie_module(layers[own], tied_modules[key], group)
 
-        holders: dict[Tensor, tuple[str, set[int]]] = {}
-        users: list[tuple[Any, Any, Any]] = [(index, layer, [stages[index]]) for index, layer in enumerate(layers)]
-        for prefix, module, held_by in [*users, ("loss_fn", loss_fn, range(grid.pipe_parallel_size))]:
+        holders: dict[Tensor, tuple[str, set[int]]] = {}  # Each tensor's first name, and the stages that have it.
+        users = [(str(index), layer, {stages[index]}) for index, layer in enumerate(layers)]
+        users.append(("loss_fn", loss_fn, set(range(grid.pipe_parallel_size))))
+        for prefix, module, held_by in users:
             for name, tensor in named_tensors(module):
                 holders.setdefault(tensor, (f"{prefix}.{name}", set()))[1].update(held_by)
         for tensor, (name, held_by) in holders.items():
             if group := self._group_of(held_by):
-                self.ties.append(Tie(name, tensor, group))
+                self._ties.append(Tie(name, tensor, group))
 
     @torch.no_grad()
     def synchronize(self) -> None:
         """Give every copy the values of the first stage's."""
-        for name, tensor, group in self.ties:
+        for name, tensor, group in self._ties:
             shapes = group.share([list(tensor.shape), str(tensor.dtype)], f"the tying of {name}")
             if any(shape != shapes[0] for shape in shapes):
                 raise ConfigError(f"The tied weight {name} differs between its stages: {shapes}.")
@@ -72,16 +72,14 @@ class Ties:
 
     def mark(self) -> None:
         """Tell the engine and checkpoints, once the layers' places are final."""
-        for name, tensor, group in self.ties:
-            lies = distribution_of(tensor)
-            if not lies.tie:
-                changes = {"summed_over": (*lies.summed_over, group), "tie": name, "full_name": lies.full_name or name}
-                tensor.ds_distribution = replace(lies, **changes)  # type: ignore[attr-defined, arg-type]
+        for name, tensor, group in self._ties:
+            before = distribution_of(tensor)
+            if not before.tie:
+                amend(tensor, summed_over=(*before.summed_over, group), tie=name, full_name=before.full_name or name)
         for tensor, name in self._own_names.items():
-            tensor.ds_distribution = replace(distribution_of(tensor), full_name=name)  # type: ignore[attr-defined]
+            amend(tensor, full_name=name)
 
     def _tie_module(self, spec: Any, module: nn.Module, group: Group) -> None:
-        self.groups[spec.key] = group
         tensors = dict(named_tensors(module, remove_duplicate=False))
         for attribute in spec.tied_weight_attr:
             if attribute not in tensors:
@@ -89,7 +87,7 @@ class Ties:
                     f"The tied layer {spec.key!r} has no weight {attribute!r}. Set tied_weight_attr to some of: "
                     f"{', '.join(tensors)}."
                 )
-            self.ties.append(Tie(f"tied_modules.{spec.key}.{attribute}", tensors[attribute], group))
+            self._ties.append(Tie(f"tied_modules.{spec.key}.{attribute}", tensors[attribute], group))
         if group.rank:
             # The module's other tensors go their own way on each stage, so checkpoints need a name for each copy.
             tied = {tensors[attribute] for attribute in spec.tied_weight_attr}

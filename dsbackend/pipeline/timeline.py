@@ -94,7 +94,9 @@ def draw(schedule: str, num_stages: int, num_micro_batches: int) -> str:
         lines.append(f"stage {stage:<{len(str(num_stages - 1))}} | {''.join(shown).rstrip()}")
     kinds = {span.action.kind for span in timeline.spans}
     legend = [f"{kind.value} {kind.name.lower().replace('_', ' ')}" for kind in Kind if kind in kinds]
-    legend += [". idle", *["lower case: a stage's second chunk"] * (len(owners) > num_stages)]
+    legend.append(". idle")
+    if len(owners) > num_stages:
+        legend.append("lower case: a stage's second chunk")
     peaks = ", ".join(f"{peak:g}" for peak in peak_activations(timeline.schedule))
     lines += [
         ", ".join(legend),

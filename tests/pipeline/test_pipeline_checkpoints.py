@@ -185,12 +185,21 @@ def fine_tune(job, is_tied, folder):
     engine, *_ = dsbackend.initialize(model=module, optimizer=optimizer, config=job.config())
     for step in range(2):
         engine.train_batch(padded_batches(step))
+    is_fused = any(hasattr(layer.forward, "fused_kernel") for layer in module.modules())
+    assert is_fused == ("fused_kernels" in job.config()["dsbackend"])
     engine.save_checkpoint(folder)
 
 
-@pytest.mark.parametrize(("schedule", "zero", "is_tied"), [("zero_bubble", 3, True), ("interleaved", 1, False)])
-def test_a_merged_llama_loads_with_from_pretrained(schedule, zero, is_tied, tmp_path):
-    run_on_ranks(fine_tune, Job(schedule, zero=zero, clipping=0.0), is_tied, tmp_path / "saved")
+FUSED = {"dsbackend": {"pipeline_schedule": "zero_bubble", "fused_kernels": True}}
+
+
+@pytest.mark.parametrize(
+    ("job", "is_tied"),
+    [(Job("zero_bubble", zero=3), True), (Job("interleaved", zero=1), False), (Job(zero=2, sections=FUSED), True)],
+    ids=["zero_bubble", "interleaved", "fused"],
+)
+def test_a_merged_llama_loads_with_from_pretrained(job, is_tied, tmp_path):
+    run_on_ranks(fine_tune, replace(job, clipping=0.0), is_tied, tmp_path / "saved")
     checkpoint.merge(tmp_path / "saved", tmp_path / "merged")
 
     model = tiny_model("llama", tie_word_embeddings=is_tied)

@@ -1,5 +1,6 @@
 """What goes wrong on one rank ends on every rank, with its cause."""
 
+from collections import UserDict
 from itertools import islice
 
 import pytest
@@ -33,6 +34,12 @@ def different_counts():
     job = Job()
     engine = job.start()
     engine.eval_batch(job.batches(0, 0), num_micro_batches=1 + engine.stage_id)
+
+
+def no_micro_batches_on_one_rank():
+    job = Job()
+    engine = job.start()
+    engine.eval_batch(job.batches(0, 0), num_micro_batches=engine.stage_id)
 
 
 def no_data_on_the_last_stage():
@@ -71,6 +78,8 @@ REFUSALS = {
     "Call train_batch": lambda: Job().start()(torch.ones(1)),
     "needs an iterator": lambda: Job().start().train_batch([]),
     "must be a pair": lambda: Job().start().train_batch(iter([{"input_ids": 1}])),
+    "is a UserDict": lambda: Job().start().train_batch(iter([UserDict(input_ids=1, labels=1)])),  # As collators give.
+    "whole number of micro-batches, and got 0": no_micro_batches_on_one_rank,
     "has no data": no_data_on_the_last_stage,
     "have diverged": different_counts,
     "Pass reduce_output=None": outputs_of_different_shapes,
