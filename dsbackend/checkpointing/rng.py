@@ -83,8 +83,13 @@ def _model_parallel_seed(seed: int, tensor_rank: int | None) -> int:
     return seed + _MODEL_PARALLEL_OFFSET + tensor_rank
 
 
-def _generator() -> torch.Generator:
-    if device_type() == "cpu":
+def default_generator(device: torch.device) -> torch.Generator:
+    """The one that dropout on `device` draws from."""
+    if device.type == "cpu":
         return torch.default_generator
-    index = torch.cuda.current_device()  # This also starts CUDA, which makes the generators.
-    return torch.cuda.default_generators[index]
+    torch.cuda.init()  # It makes the generators.
+    return torch.cuda.default_generators[torch.cuda.current_device() if device.index is None else device.index]
+
+
+def _generator() -> torch.Generator:
+    return default_generator(torch.device(device_type()))

@@ -27,7 +27,8 @@ def whole_state_dict(module: nn.Module, mesh: Mesh, exclude_frozen_parameters: b
     names: dict[Tensor, list[str]] = defaultdict(list)
     for name, value in state.items():
         if isinstance(value, Tensor):
-            names[value].append(name if names[value] else distribution_of(value).full_name or name)
+            is_alias = value in names
+            names[value].append(name if is_alias else distribution_of(value).full_name or name)
 
     copies = dict(_host_copies(list(names), mesh))
     listings = mesh.world.share([_describe(tensor, copy, names[tensor]) for tensor, copy in copies.items()], _LABEL)
@@ -39,12 +40,13 @@ def whole_state_dict(module: nn.Module, mesh: Mesh, exclude_frozen_parameters: b
     # Rank 0's names keep their order.
     whole = {name: value for name, value in state.items() if not isinstance(value, Tensor) or value in copies}
     own = iter(copies.values())
-    started: dict[str, Tensor] = {}
+    started: dict[str, Tensor] = {}  # The whole tensors into which slices are being put.
     for rank, listing in enumerate(listings):
         for aliases, shape, dtype, cut in listing:
             values = _receive(shape, getattr(torch, dtype), rank, mesh) if rank else next(own)
             if cut:
-                cut = Slice(tuple(cut[0]), cut[1], tuple(map(tuple, cut[2])))
+                full_shape, dim, spans = cut
+                cut = Slice(tuple(full_shape), dim, tuple(map(tuple, spans)))
                 if aliases[0] not in started:
                     started[aliases[0]] = values.new_empty(cut.full_shape)
                 put(started[aliases[0]], cut, values)
@@ -62,8 +64,8 @@ def _host_copies(tensors: list[Tensor], mesh: Mesh) -> Iterator[tuple[Tensor, Te
     for together in by_bucket.values():
         with GatheredParameters(together):
             for tensor in together:
-                lies = distribution_of(tensor)
-                if not any(group.rank for group in (lies.replicas or mesh.data, *lies.copies(mesh))):
+                distribution = distribution_of(tensor)
+                if not any(group.rank for group in (distribution.replicas or mesh.data, *distribution.copies(mesh))):
                     yield tensor, tensor.detach().to("cpu", copy=True)
 
 

@@ -36,12 +36,12 @@ def describe_foreign_slices(model: nn.Module, mesh: Mesh, known: set[Tensor]) ->
         amend(params[name], differs_across_tensor_ranks=True)
 
     for name, param in params.items():
-        lies, dim = distribution_of(param), getattr(param, "partition_dim", -1)
-        if (has_marks and not lies.differs_across_tensor_ranks) or lies.slice:
+        distribution, dim = distribution_of(param), getattr(param, "partition_dim", -1)
+        if (has_marks and not distribution.differs_across_tensor_ranks) or distribution.slice:
             continue
         if dim < 0:
             suffix = f".tensor_rank_{group.rank}_of_{group.size}"
-            amend(param, full_name=(lies.full_name or name).removesuffix(suffix) + suffix)
+            amend(param, full_name=(distribution.full_name or name).removesuffix(suffix) + suffix)
             continue
         shape, stride = list(full_shape(param)), getattr(param, "partition_stride", 1)
         shape[dim] *= group.size

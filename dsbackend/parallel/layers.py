@@ -176,9 +176,9 @@ def mark_sequence_sharded(module: AnyModule) -> AnyModule:
     group = tensor_group()
     for inner in module.modules():
         for name, param in inner.named_parameters(recurse=False):
-            lies = distribution_of(param)
-            if group and not lies.differs_across_tensor_ranks:
-                mark(inner, name, replace(lies, summed_over=(group,)))
+            distribution = distribution_of(param)
+            if group and not distribution.differs_across_tensor_ranks:
+                mark(inner, name, replace(distribution, summed_over=(group,)))
     return module
 
 

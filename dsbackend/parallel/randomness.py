@@ -9,6 +9,7 @@ from contextlib import contextmanager
 
 import torch
 
+from dsbackend.checkpointing.rng import default_generator
 from dsbackend.comm.transport import Group
 from dsbackend.parallel.groups import tensor_group
 
@@ -25,7 +26,7 @@ def independent_randomness(group: Group | None = None) -> Iterator[None]:
         yield
         return
     seed = int(torch.randint(1 << 62, (), device="cpu")) + group.rank
-    generator = _generator(group.device)
+    generator = default_generator(group.device)
     shared = generator.get_state()
     generator.manual_seed(seed)
     try:
@@ -36,14 +37,7 @@ def independent_randomness(group: Group | None = None) -> Iterator[None]:
 
 def share_random_stream(group: Group) -> None:
     """Give every rank the first one's state of the device's generator."""
-    generator = _generator(group.device)
+    generator = default_generator(group.device)
     state = generator.get_state().to(group.device)
     group.broadcast(state, "the random state").wait()
     generator.set_state(state.cpu())
-
-
-def _generator(device: torch.device) -> torch.Generator:
-    if device.type == "cpu":
-        return torch.default_generator
-    torch.cuda.init()
-    return torch.cuda.default_generators[device.index]

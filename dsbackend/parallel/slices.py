@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from dsbackend.comm.mesh import Mesh
+from dsbackend.comm.transport import Group
 from dsbackend.layout import Box, Slice
 from dsbackend.parallel.groups import current_mesh
 from dsbackend.zero.gathered import GatheredParameters
@@ -72,13 +73,13 @@ def gathered_slices(params: Tensor | Iterable[Tensor]) -> Iterator[None]:
     mesh, own = current_mesh(), []
     with GatheredParameters(params, modifier_rank=0):
         for param in params:
-            lies = distribution_of(param)
-            if lies.slice and mesh.tensor:
-                whole = param.new_zeros(lies.slice.full_shape)
-                if not any(group.rank for group in lies.summed_over if set(group.global_ranks) <= _ranks(mesh)):
-                    put(whole, lies.slice, param.data)
+            distribution = distribution_of(param)
+            if distribution.slice and mesh.tensor:
+                whole = param.new_zeros(distribution.slice.full_shape)
+                if _is_first_holder(distribution, mesh.tensor):
+                    put(whole, distribution.slice, param.data)
                 mesh.tensor.all_reduce(whole, "a tensor-parallel weight").wait()
-                own.append((param, lies.slice, param.data))
+                own.append((param, distribution.slice, param.data))
                 param.data = whole
         try:
             yield
@@ -89,5 +90,7 @@ def gathered_slices(params: Tensor | Iterable[Tensor]) -> Iterator[None]:
                     param.copy_(values)  # Through the parameter, so that the engine notices the edit.
 
 
-def _ranks(mesh: Mesh) -> set[int]:
-    return set(mesh.tensor.global_ranks if mesh.tensor else ())
+def _is_first_holder(distribution: Distribution, tensor_group: Group) -> bool:
+    """Among the ranks of `tensor_group` that have this same slice, as those that share a key head do."""
+    ranks = set(tensor_group.global_ranks)
+    return not any(group.rank for group in distribution.summed_over if set(group.global_ranks) <= ranks)

@@ -13,7 +13,7 @@ import dsbackend
 from dsbackend import parallel
 from dsbackend.errors import ConfigError
 from dsbackend.parallel.consolidation import whole_state_dict
-from dsbackend.parallel.moe import MoE
+from dsbackend.parallel.moe import MoE, utils
 from dsbackend.parallel.sequence import UlyssesSPDataLoaderAdapter
 from dsbackend.parallel.sequence.cross_entropy import vocab_sequence_parallel_cross_entropy
 from dsbackend.parallel.sequence.tiling import TiledFusedLogitsLoss, TiledMLP, sequence_tiled_compute
@@ -292,3 +292,20 @@ def test_what_cannot_run_is_refused_on_every_rank():
 def test_experts_that_do_not_divide():
     with pytest.raises(ConfigError, match=r"6 experts. Use one of \[1, 2, 3, 6\]"):
         MoE(16, Mlp(None), num_experts=6, ep_size=4)
+
+
+def test_the_helpers_put_experts_into_groups_of_their_own():
+    model = nn.Sequential(nn.Linear(4, 4), MoE(4, nn.Linear(4, 4, bias=False), num_experts=3))
+    shared, of_experts = utils.split_params_into_shared_and_expert_params(model.parameters())
+    assert (utils.has_moe_layers(model), len(shared), len(of_experts)) == ((True, 3), 3, 3)
+
+    groups = utils.configure_moe_param_groups(list(model.parameters()))
+    assert [(group["name"], utils.is_moe_param_group(group)) for group in groups] == [
+        ("dense-params", False),
+        ("ep_size_1", True),
+    ]
+    assert utils.configure_moe_param_groups(groups) is groups
+
+    whole = {"params": model.parameters(), "lr": 0.5}
+    groups = utils.split_params_into_different_moe_groups_for_optimizer(whole, max_group_size=32)
+    assert [(len(group["params"]), group["lr"]) for group in groups] == [(3, 0.5), (2, 0.5), (1, 0.5)]

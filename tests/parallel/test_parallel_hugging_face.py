@@ -55,12 +55,12 @@ def causal_loss(model, ids, _labels):
     return model(input_ids=ids, labels=ids).loss
 
 
-def train_split(family, stage, lora=False, **options):
+def train_split(family, stage, lora=False, fused=False, **options):
     with strict_transport():
         model, widths = build(family, lora), set()
         layer = next(module for name, module in model.named_modules() if name.endswith(FAMILIES[family][1]))
         layer.register_forward_hook(lambda _module, _inputs, output: widths.add(output.shape[-1]))
-        config = config_for(stage, tensor_parallel={"autotp_size": 2, **options})
+        config = config_for(stage, tensor_parallel={"autotp_size": 2, **options}, dsbackend={"fused_kernels": fused})
         outcome = train_engine(dsbackend.initialize(model=model, optimizer=sgd(model), config=config)[0], causal_loss)
     parallel.use_mpu(None)
     sliced = [name for name, param in model.named_parameters() if distribution_of(param).slice]
@@ -87,6 +87,13 @@ def test_lora_adapters_are_split_with_their_layers():
     assert_same(outcomes, wanted[0])
     assert any("q_proj.lora_B" in name for name in sliced[0])
     assert any("o_proj.lora_A" in name for name in sliced[0])
+
+
+@pytest.mark.parametrize(("family", "stage"), [("llama", 3), ("gpt2", 1)])
+def test_fused_kernels_run_on_the_slices(family, stage):
+    outcomes, wanted, *_ = zip(*run_client(train_split, family, stage, fused=True), strict=True)
+
+    assert_same(outcomes, wanted[0])
 
 
 def adapter_masks():

@@ -3,9 +3,18 @@
 from dataclasses import replace
 
 import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
 
+import dsbackend
+from dsbackend import parallel
+from dsbackend.comm import transport
+from dsbackend.parallel.consolidation import whole_state_dict
+from tests.parallel import parallel_jobs as jobs
 from tests.parallel.parallel_jobs import Job, assert_same, expected, train
 from tests.support.ranks import run_on_ranks
+from tests.support.strict import strict_transport
 
 KINDS = {
     "automatic": Job(automatic=2),
@@ -72,3 +81,56 @@ def test_after_zero_init_without_an_mpu(job):
 )
 def test_hybrid_sharding(job):
     check(replace(job, stage=3, zero={**job.zero, "zero_hpz_partition_size": 2}), 4)
+
+
+@pytest.mark.slow
+def test_hybrid_sharding_of_tensor_parallel_slices():
+    check(Job(stage=3, tensor=2, zero={"zero_hpz_partition_size": 2}), 8)
+
+
+def sizes_of_gathering_groups():
+    """In forward and backward. The update's exchange between nodes comes after them."""
+    engine = jobs.make_engine(Job(stage=3, zero={"zero_hpz_partition_size": 2, "stage3_max_reuse_distance": 0}))
+    transfers = []
+    transport.listeners.append(lambda operation, _bytes, ranks, _seconds: transfers.append((operation, ranks)))
+    try:
+        engine.backward(engine(*jobs.batch(0, 0, engine.mesh.replica)))
+    finally:
+        transport.listeners.pop()
+    return {ranks for operation, ranks in transfers if operation == "all_gather"}
+
+
+def test_hybrid_sharding_gathers_within_a_node():
+    assert run_on_ranks(sizes_of_gathering_groups, world=4) == [{2}] * 4
+
+
+def layers_with_experts(shape, job=None):
+    torch.manual_seed(0)
+    blocks = [jobs.Block(shape, job) for _ in range(2)]
+    return [nn.Embedding(jobs.VOCABULARY, jobs.WIDTH), *blocks, nn.Linear(jobs.WIDTH, jobs.VOCABULARY)]
+
+
+def cross_entropy(logits, labels):
+    return F.cross_entropy(logits.flatten(0, 1), labels.flatten())
+
+
+def train_pipeline_of_experts(job, schedule):
+    with strict_transport():
+        module = dsbackend.PipelineModule(layers_with_experts(job, job), num_stages=2, loss_fn=cross_entropy)
+        config = jobs.config_for(job.stage, dsbackend={"pipeline_schedule": schedule})
+        engine = dsbackend.initialize(model=module, optimizer=jobs.sgd(module), config=config)[0]
+        losses, norms = [], []
+        for step in range(job.steps):
+            batches = (jobs.batch(step, micro, engine.mesh.replica) for micro in range(jobs.ACCUMULATION))
+            losses.append(engine.train_batch(batches).item())
+            norms.append(float(engine.get_global_grad_norm()))
+        parallel.use_mpu(None)
+        return jobs.Outcome(losses, norms, whole_state_dict(module, engine.mesh))
+
+
+@pytest.mark.parametrize(("schedule", "stage"), [("1f1b", 0), ("gpipe", 1), ("interleaved", 2), ("zero_bubble", 3)])
+def test_experts_in_a_pipeline(schedule, stage):
+    job = Job(stage=stage, experts=2)
+    model = nn.Sequential(*layers_with_experts(job))
+    wanted = jobs.train_plain(model, lambda model, ids, labels: cross_entropy(model(ids), labels), num_replicas=2)
+    assert_same(run_on_ranks(train_pipeline_of_experts, job, schedule, world=4), wanted)

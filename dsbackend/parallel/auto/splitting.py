@@ -135,17 +135,17 @@ class Splitter:
             return
         self._done.add(param)
         cut = slice_of(full_shape(param), dim, group.rank // copies, group.size // copies, sections)
-        lies = sliced(cut, self._mesh)
+        distribution = sliced(cut, self._mesh)
         if copies > 1:
             if copies not in self._subgroups:
                 self._subgroups[copies] = self._mesh.split(group, copies)[0]
-            lies = replace(lies, summed_over=(self._subgroups[copies],))
+            distribution = replace(distribution, summed_over=(self._subgroups[copies],))
         if not (sharded_slot_of(param) or param.is_meta):
             values = param.data.to(group.device).contiguous()
             group.broadcast(values, "a weight that is being split").wait()
             param.data = values
         replace_values(param, lambda whole: take(whole, cut), self._mesh.data)
-        mark(module, name, lies)
+        mark(module, name, distribution)
         state = self._optimizer_state.get(param, {})
         for key, value in state.items():
             if isinstance(value, torch.Tensor) and value.shape == cut.full_shape:

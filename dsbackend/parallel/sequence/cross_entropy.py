@@ -29,8 +29,7 @@ def vocab_parallel_cross_entropy(
     check_reduction(reduction)
     if backend != "torch":
         raise UnsupportedError(f'backend is {backend!r}, but dsbackend has only "torch". Leave it out.')
-    if gather_sequence_loss and (reduction != "none" or sp_group is None):
-        raise ConfigError('gather_sequence_loss needs reduction="none" and an sp_group.')
+    _check_gathering(gather_sequence_loss, reduction, sp_group)
     tensor, sequence = (Group(group, target.device) if group else None for group in (tp_group, sp_group))
     sizes, rank = class_counts(vocab_parallel_logits, tensor), tensor.rank if tensor else 0
     given = (vocab_start_index, vocab_end_index, global_vocab_size)
@@ -62,10 +61,14 @@ def vocab_sequence_parallel_cross_entropy(
     backend: str = "torch",
 ) -> Tensor:
     """By default every token's loss on every rank, for a reduction that is the same on all of them."""
-    if gather_sequence_loss and (reduction != "none" or sp_group is None):
-        raise ConfigError('gather_sequence_loss needs reduction="none" and an sp_group.')
+    _check_gathering(gather_sequence_loss, reduction, sp_group)
     vocabulary = (vocab_start_index, vocab_end_index, None)
     losses = vocab_parallel_cross_entropy(
         vocab_parallel_logits, target, tp_group, sp_group, *vocabulary, ignore_index, reduction, backend=backend
     )
     return collectives.gather_along(losses, 0, Group(sp_group, target.device)) if gather_sequence_loss else losses
+
+
+def _check_gathering(gather_sequence_loss: bool, reduction: str, sp_group: ProcessGroup | None) -> None:
+    if gather_sequence_loss and (reduction != "none" or sp_group is None):
+        raise ConfigError('gather_sequence_loss needs reduction="none" and an sp_group.')

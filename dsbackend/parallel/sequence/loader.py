@@ -114,9 +114,9 @@ def _find_fault(batch: Any, num_ranks: int) -> str | None:
 def _is_plain(value: Any) -> bool:
     if isinstance(value, dict):
         return all(isinstance(key, str) and _is_plain(inner) for key, inner in value.items())
-    return (
-        all(map(_is_plain, value)) if isinstance(value, list | tuple) else isinstance(value, str | int | float | None)
-    )
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    return isinstance(value, str | int | float | None)
 
 
 def _with_shifted_labels(batch: Mapping[str, Any]) -> dict[str, Tensor]:
