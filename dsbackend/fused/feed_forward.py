@@ -13,7 +13,8 @@ import dsbackend_kernels as kernels
 from dsbackend.fused.replacement import Replacement, can_bypass, full_name, layer
 from dsbackend.fused.source import forward_expression, match
 
-# "silu", or GELU's `approximate`.
+# An activation's kind is "silu", or GELU's `approximate`.
+_GELUS = ("none", "tanh")
 _ACTIVATIONS = {
     "torch.nn.modules.activation.SiLU": "silu",
     "transformers.activations.SiLUActivation": "silu",
@@ -46,7 +47,7 @@ def recognise_gelu_chain(module: nn.Module) -> Replacement | None:
         if not re.fullmatch(r"(self\.\w+\(){2,}x\)+", expression):
             return None
         names = tuple(reversed(re.findall(r"self\.(\w+)", expression)))
-    has_gelu = any(_kind_of(step) in ("none", "tanh") for step in _steps(names, module))
+    has_gelu = any(_kind_of(step) in _GELUS for step in _steps(names, module))
     return layer("bias_gelu", _gelu_chain, names) if has_gelu else None
 
 
@@ -59,7 +60,9 @@ def recognise_dropout_add(module: nn.Module) -> Replacement | None:
 
 def _kind_of(activation: Any) -> str | None:
     if not isinstance(activation, nn.Module):
-        return "silu" if activation is F.silu else "none" if activation is F.gelu else None
+        if activation is F.silu:
+            return "silu"
+        return "none" if activation is F.gelu else None
     if not can_bypass(activation):
         return None
     return activation.approximate if type(activation) is nn.GELU else _ACTIVATIONS.get(full_name(type(activation)))
@@ -85,9 +88,9 @@ def _gelu_chain(names: tuple[str, ...] | None, module: nn.Module, x: Any) -> Any
     steps, bias = _steps(names, module), None
     kinds = [_kind_of(step) for step in steps]
     for step, kind, next_kind in zip(steps, kinds, [*kinds[1:], None], strict=True):
-        if kind in ("none", "tanh") and x.dim() > 0 and not x.is_nested:
+        if kind in _GELUS and x.dim() > 0 and not x.is_nested:
             x, bias = kernels.bias_gelu(x, bias, approximate=kind), None
-        elif next_kind in ("none", "tanh"):
+        elif next_kind in _GELUS:
             x, bias = _without_bias(step, x)
         else:
             x = step(x)

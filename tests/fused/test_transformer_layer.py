@@ -72,6 +72,11 @@ def test_what_it_cannot_do_is_refused():
         DeepSpeedTransformerLayer(DeepSpeedTransformerConfig(**SETTINGS))(torch.ones(1, 2, 12), encoder_hidden_states=1)
 
 
+def test_it_is_in_ops_without_the_swap_too():
+    assert dsbackend.ops.transformer.DeepSpeedTransformerLayer is dsbackend.DeepSpeedTransformerLayer
+    assert dsbackend.ops.DeepSpeedTransformerConfig is dsbackend.DeepSpeedTransformerConfig
+
+
 def use_deepspeeds_paths():
     dsbackend.install()
     import deepspeed
