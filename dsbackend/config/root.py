@@ -180,6 +180,11 @@ class Config(Section):
             return "float16"
         return "bfloat16" if self.bf16.enabled else "float32"
 
+    @property
+    def leaves_dtype_open(self) -> bool:
+        """Whether a client may still switch fp16 or bf16 on."""
+        return not {"fp16.enabled", "bf16.enabled", "bfloat16.enabled"}.isdisjoint(self.auto_keys)
+
     def batch_sizes(self, dp: int) -> BatchSizes:
         """Solve the batch-size triangle for `dp` data-parallel ranks."""
         return solve_batch_sizes(self, dp)

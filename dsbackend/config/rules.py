@@ -27,9 +27,8 @@ def _precision(config: Config) -> Iterator[str]:
     if bf16.enabled and bf16.bf16_optimizer_states and not (bf16.bf16_master_weights_and_grads or master_is_open):
         yield fault("bf16.bf16_optimizer_states", True, "It needs bf16.bf16_master_weights_and_grads to be true too.")
 
-    dtype_is_open = {"fp16.enabled", "bf16.enabled", "bfloat16.enabled"} & set(config.auto_keys)
     param_dtype = config.data_types.param_dtype
-    if param_dtype not in (None, config.model_dtype) and not dtype_is_open:
+    if param_dtype not in (None, config.model_dtype) and not config.leaves_dtype_open:
         advice = (
             f"But the fp16 and bf16 sections make the model {config.model_dtype}. Make them agree, or leave it out."
         )

@@ -9,6 +9,7 @@ from torch import nn
 
 from dsbackend.config import Config, load_config
 from dsbackend.config.source import read_source
+from dsbackend.config.zero import ZeroOptimization
 from dsbackend.engine.footprint import Training, count_states
 from dsbackend.engine.settings import zero_policy
 from dsbackend.optim.factory import build_optimizer
@@ -22,7 +23,6 @@ DEFAULT_CONFIG = {
     "bf16": {"enabled": True},
     "optimizer": {"type": "AdamW", "params": {"lr": 1e-4}},
 }
-_OLD_OFFLOAD_KEYS = ("cpu_offload", "cpu_offload_param")
 
 
 class Choice(NamedTuple):
@@ -99,11 +99,11 @@ class Planner:
             yield row
 
     def _config_for(self, choice: Choice) -> dict[str, Any]:
-        given = self._raw.get("zero_optimization")
-        zero = {k: v for k, v in given.items() if k not in _OLD_OFFLOAD_KEYS} if isinstance(given, Mapping) else {}
+        given = _section(self._raw.get("zero_optimization"))
+        zero = {key: value for key, value in given.items() if key not in ZeroOptimization.old_switches}
         zero["stage"] = choice.stage
         for key, device in (("offload_optimizer", choice.optimizer), ("offload_param", choice.weights)):
-            section = {name: value for name, value in (zero.pop(key, None) or {}).items() if name != "ratio"}
+            section = {name: value for name, value in _section(zero.pop(key, None)).items() if name != "ratio"}
             if device != "none":
                 zero[key] = {**section, "device": device} | ({"nvme_path": self._nvme_path} if device == "nvme" else {})
         if choice.ratio != 1:
@@ -116,16 +116,22 @@ def base_config(path: str | None, tensor_degree: int) -> tuple[dict[str, Any], i
     source = path or DEFAULT_CONFIG
     config, raw = load_config(source), dict(read_source(source)[0])
     if tensor_degree > 1:
-        raw["tensor_parallel"] = {**(raw.get("tensor_parallel") or {}), "autotp_size": tensor_degree}
+        raw["tensor_parallel"] = {**_section(raw.get("tensor_parallel")), "autotp_size": tensor_degree}
     return raw, tensor_degree if tensor_degree > 1 else max(config.tensor_parallel.autotp_size, 1)
 
 
 def _filled_in(raw: dict[str, Any]) -> Config:
     """A precision that is left to the client counts as bf16."""
     config = load_config(raw)
-    if config.model_dtype == "float32" and {"bf16.enabled", "fp16.enabled"} & set(config.auto_keys):
-        return load_config({**raw, "bf16": {**raw.get("bf16", {}), "enabled": True}})
+    if config.model_dtype == "float32" and config.leaves_dtype_open:
+        section = _section(raw.get("bf16", raw.get("bfloat16")))
+        return load_config({**raw, "bf16": {**section, "enabled": True}})
     return config
+
+
+def _section(given: Any) -> Mapping[str, Any]:
+    """A valid config may have null or "auto" in a section's place."""
+    return given if isinstance(given, Mapping) else {}
 
 
 def _num_states(config: Config) -> int:
@@ -138,4 +144,4 @@ def _num_states(config: Config) -> int:
 def _accumulation_steps(config: Config, num_replicas: int) -> int:
     if config.train_batch_size is None and config.train_micro_batch_size_per_gpu is None:
         return config.gradient_accumulation_steps or 1  # A client will fill in the sizes.
-    return config.batch_sizes(num_replicas)[2]
+    return config.batch_sizes(num_replicas).accumulation_steps

@@ -170,6 +170,21 @@ def test_the_fastest_config_that_fits_is_written(arguments, zero, tmp_path):
     assert load_config(tmp_path / "config.json").zero_optimization.stage == zero["stage"]
 
 
+@pytest.mark.parametrize(
+    "sections",
+    [
+        {"bfloat16": {"enabled": "auto"}},
+        {"bf16": None, "fp16": {"enabled": "auto"}},
+        {"bf16": {"enabled": "auto"}, "zero_optimization": {"offload_optimizer": "auto"}, "tensor_parallel": "auto"},
+    ],
+    ids=str,
+)
+def test_every_way_to_leave_the_precision_to_a_client_counts_as_bf16(sections, tmp_path):
+    (tmp_path / "given.json").write_text(json.dumps({"train_batch_size": "auto", **sections}))
+    result = run_plan("10M", "--config", tmp_path / "given.json", "--gpus", 2, "--tp", 2)
+    assert result.exit_code == 0 and "parameters in bfloat16" in result.output
+
+
 def test_a_users_config_keeps_its_other_keys(tmp_path):
     zero = {"stage": 2, "cpu_offload": True, "reduce_bucket_size": "auto"}
     given = {
