@@ -21,6 +21,11 @@ from dsbackend.layout import Box, Shape
 # A tensor has one array per role. Any role besides these two is a name from the optimizer's state.
 WEIGHT, MASTER = "weight", "master"
 TRAINED, FROZEN, BUFFER = "trained", "frozen", "buffer"
+TIED = "tied_modules."  # How the names of a pipeline's tied layers start.
+# The entries of `job` that DeepSpeed's model files have too, under the same names.
+COUNTERS = ("global_steps", "global_samples", "skipped_steps")
+# State that torch's optimizers keep as tensors without dimensions. For a parameter without any, only the name tells.
+TORCH_SCALARS = ("step", "mu_product", "eta", "mu")
 # What `job["loss_scaler"]` holds when the scale is dynamic, under DeepSpeed's names.
 LOSS_SCALER_DEFAULTS = {
     "cur_scale": 2.0**16,
@@ -186,12 +191,13 @@ class Checkpoint:
 
 
 def copy_name(name: str, number: int) -> str:
-    """For a tensor that a pipeline's tied layer does not tie, on the stage that is this far along among its holders."""
+    """The name of a later stage's copy of what a tied layer does not tie. `number` counts the stages that have it."""
     return f"{name}.copy_{number}"
 
 
 def original_name(name: str) -> str:
-    return re.sub(r"^(tied_modules\..+)\.copy_\d+$", r"\1", name)
+    """Undo `copy_name`."""
+    return re.sub(r"\.copy_\d+$", "", name) if name.startswith(TIED) else name
 
 
 def label(name: str, role: str) -> str:

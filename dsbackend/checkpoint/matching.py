@@ -38,6 +38,7 @@ class Match:
         self.saved: dict[str, Tensor] = {}  # By the job's name.
         self.stored_as: dict[str, str] = {}
         for info in infos:
+            # A stage whose copy of a tied layer was not saved starts from the first stage's.
             known = (info.name, *info.aliases, original_name(info.name))
             stored = next((self._names[name] for name in known if name in self._names), None)
             if stored is None:
@@ -127,9 +128,10 @@ class Match:
         """The saved groups that hold the tensors of this job's group."""
         members = {self.stored_as.get(info.name) for info in self._infos if info.group == index}
         groups = self._checkpoint.groups
-        return [group for group in groups if members.intersection(group.params)] or [
-            group for group in groups if group.index == index and not (members and group.params)
-        ][:1]
+        if holders := [group for group in groups if members.intersection(group.params)]:
+            return holders
+        # Where either side has no names to go by, the index decides.
+        return [group for group in groups if group.index == index and not (members and group.params)][:1]
 
     def restore_settings(self, param_groups: list[dict[str, Any]]) -> None:
         """In place, because schedulers and clients hold the same dicts."""
@@ -153,4 +155,5 @@ def _state_roles(state: TensorState) -> set[str]:
 
 
 def _family(optimizer_name: str) -> str:
+    """FusedAdam, DeepSpeedCPUAdam and AdamW all give "adam": they keep the same state."""
     return re.sub(r"^(fused|deepspeedcpu)|(?<=adam)w", "", optimizer_name.lower())

@@ -4,13 +4,11 @@ from math import prod
 from typing import Any
 
 from dsbackend.checkpoint import output, values
-from dsbackend.checkpoint.contents import BUFFER, FROZEN, TRAINED
+from dsbackend.checkpoint.contents import BUFFER, COUNTERS, FROZEN, TRAINED
 from dsbackend.checkpoint.reader import Reader, locate
 from dsbackend.checkpoint.sources import PathLike, open_checkpoint
 from dsbackend.errors import CheckpointError
 from dsbackend.layout import Box
-
-_COUNTERS = ("global_steps", "global_samples", "skipped_steps")
 
 
 def inspect(source: PathLike, *, tag: str | None = None, trust: bool = False) -> dict[str, Any]:
@@ -22,7 +20,7 @@ def inspect(source: PathLike, *, tag: str | None = None, trust: bool = False) ->
         "path": str(checkpoint.path),
         "format": checkpoint.format,
         "layout": checkpoint.layout,
-        **{counter: checkpoint.job.get(counter) for counter in _COUNTERS},
+        **{counter: checkpoint.job.get(counter) for counter in COUNTERS},
         "elements": {
             kind: sum(prod(tensor.shape) for tensor in tensors.values() if tensor.kind == kind)
             for kind in (TRAINED, FROZEN, BUFFER)

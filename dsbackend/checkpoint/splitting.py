@@ -109,7 +109,7 @@ def _rewrite(source: Checkpoint, out: Path, layout: Layout, overwrite: bool, pro
             result.tensors[name] = replace(tensor, arrays=arrays)
         (directory / tag / manifest.NAME).write_bytes(manifest.dumps(result))
         folder.publish(directory, tag, save_id)
-    return out / tag
+    return out.expanduser() / tag
 
 
 def _copy(array: Array, what: str, reader: Reader, targets: list[tuple[ShardWriter, Slot]]) -> Array:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from dsbackend.checkpoint import dtypes, manifest, merging, output, pickles, records, sources
-from dsbackend.checkpoint.contents import Checkpoint, Tensor
+from dsbackend.checkpoint.contents import COUNTERS, Checkpoint, Tensor
 from dsbackend.checkpoint.deepspeed_format.tag_folder import model_name
 from dsbackend.checkpoint.reader import Reader
 from dsbackend.checkpoint.sources import PathLike
@@ -33,9 +33,8 @@ class LazyTensor:
         tensor = torch.empty(self.shape, dtype=self.dtype)
         flat, done = as_numpy(tensor).reshape(-1), 0
         for values in self._reader.in_order(self._array, repr(self._name)):
-            flat[done : done + values.size] = dtypes.cast(values, self._array.dtype, self._dtype, self._name).reshape(
-                -1
-            )
+            converted = dtypes.cast(values, self._array.dtype, self._dtype, self._name)
+            flat[done : done + values.size] = converted.reshape(-1)
             done += values.size
         return tensor
 
@@ -83,7 +82,7 @@ def convert_zero_checkpoint_to_state_dict(
     checkpoint = sources.open_checkpoint(checkpoint_dir, tag)
     lazy = _lazy_state_dict(checkpoint, dtypes.parse_precision(dtype), exclude_frozen_parameters)
     # An alias follows its tensor and takes no room, so the two stay in one file and stay shared.
-    sizes = {name: prod(t.shape) * t.dtype.itemsize * (name in checkpoint.tensors) for name, t in lazy.items()}
+    sizes = {name: prod(t.shape) * t.dtype.itemsize if name in checkpoint.tensors else 0 for name, t in lazy.items()}
     shards = merging.name_shards(sizes, limit, "pytorch_model", ".bin")
     claims = ["pytorch_model-*-of-*.bin", "pytorch_model.bin", "pytorch_model.bin.index.json"]
     with output.staged(Path(output_dir), claims, checkpoint, True, sum(sizes.values())) as folder:
@@ -123,7 +122,7 @@ def get_model_state_file(checkpoint_dir: PathLike, zero_stage: int) -> str:
     path = Path(checkpoint_dir)
     if sources.is_ours(path):
         checkpoint = manifest.read(path / manifest.NAME)
-        counters = {key: checkpoint.job.get(key) for key in ("global_steps", "global_samples", "skipped_steps")}
+        counters = {key: checkpoint.job.get(key) for key in COUNTERS}
         return _temporary_file("model_states.pt", counters | records.unpack(checkpoint, "client-0", inert=True))
     file = path / model_name(0, 0 if zero_stage == 3 else None)
     if not file.is_file():

@@ -2,11 +2,12 @@
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 import click
 from pydantic import TypeAdapter, ValidationError
 
+from dsbackend.config.backend import PipelineSchedule
 from dsbackend.config.values import Bytes
 
 if TYPE_CHECKING:
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
 
 _GIB = 2**30
 _DEGREE: dict[str, Any] = {"type": click.IntRange(1, 1 << 20), "default": 1, "metavar": "N"}
-_SCHEDULES = ["gpipe", "1f1b", "interleaved", "zero_bubble"]
+_SCHEDULES = get_args(PipelineSchedule)
 _HEADINGS = ["stage", "optimizer", "weights", "state", "buffers", "GPU", "host", "disk", "network", "PCIe", "disk I/O"]
 
 
@@ -122,12 +123,13 @@ def _print_rows(
     for row in rows:
         choice, costs = row.choice, row.costs
         places = [place.replace("none", "-") for place in (choice.optimizer, choice.weights)]
-        places[0] += f" {choice.ratio:.0%}" * (choice.ratio != 1)
+        if choice.ratio != 1:
+            places[0] += f" {choice.ratio:.0%}"
         memory = [costs.state, costs.buffers, costs.state + costs.buffers + activations, costs.host, costs.disk]
         sizes = [*memory, costs.network_traffic, costs.bus_traffic, costs.disk_traffic]
         cells.append([str(choice.stage), *places, *(f"{size / _GIB:,.2f}" if size else "-" for size in sizes)])
         verdict = "fastest that fits" if row is best else "fits" if limits.allow(costs) else "too large"
-        notes.append(verdict + " (your config)" * (choice == own))
+        notes.append(f"{verdict} (your config)" if choice == own else verdict)
     for line, note in zip(table(cells), notes, strict=True):
         click.echo(f"{line}  {note}".rstrip())
 

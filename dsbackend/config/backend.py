@@ -7,12 +7,14 @@ from pydantic import field_validator
 from dsbackend.config.section import Section, honoured
 from dsbackend.config.values import AnyCase, Bytes, as_bool
 
+PipelineSchedule = Literal["gpipe", "1f1b", "interleaved", "zero_bubble"]
+
 
 class Backend(Section):
     strict = True
 
     async_checkpoint: bool = honoured(False, "Let training go on while a checkpoint is written.")
-    pipeline_schedule: Annotated[Literal["gpipe", "1f1b", "interleaved", "zero_bubble"], AnyCase] = honoured(
+    pipeline_schedule: Annotated[PipelineSchedule, AnyCase] = honoured(
         "1f1b", "The order in which a pipeline runs its micro-batches."
     )
     fused_kernels: bool | list[str] = honoured(

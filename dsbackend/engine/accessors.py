@@ -211,7 +211,9 @@ class Accessors:
 
     def loss_scale(self) -> float:
         """As configured. The live scale is `optimizer.cur_scale`."""
-        return self.settings.fp16.loss_scale if self.settings.fp16.enabled else 1.0 * self.settings.bf16.enabled
+        if self.settings.fp16.enabled:
+            return self.settings.fp16.loss_scale
+        return 1.0 if self.settings.bf16.enabled else 0.0
 
     def dynamic_loss_scale(self) -> bool:
         return self.settings.fp16.enabled and self.settings.fp16.loss_scale == 0

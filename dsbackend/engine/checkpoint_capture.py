@@ -10,7 +10,7 @@ import torch
 from xxhash import xxh3_128
 
 from dsbackend.checkpoint import dtypes, manifest, pickles, records, values
-from dsbackend.checkpoint.contents import BUFFER, WEIGHT, Array, Checkpoint, Group, Tensor, some
+from dsbackend.checkpoint.contents import BUFFER, COUNTERS, WEIGHT, Array, Checkpoint, Group, Tensor, some
 from dsbackend.checkpoint.live import TensorState
 from dsbackend.checkpoint.records import Packed
 from dsbackend.checkpoint.saving import Share
@@ -105,7 +105,7 @@ class Capture:
 
     def _describe_job(self) -> dict[str, Any]:
         engine = self._engine
-        counters = ("global_steps", "global_samples", "skipped_steps", "micro_steps", *engine._more_counters)
+        counters = (*COUNTERS, "micro_steps", *engine._more_counters)
         job = {key: getattr(engine, key) for key in counters}
         job |= {"ranks": layout_of(engine), "config": engine.config}
         if self._exclude_frozen and self.state.frozen_names():
@@ -123,9 +123,8 @@ class Capture:
         module = engine.module
         # A transformers model, unless PEFT has renamed its weights.
         if hasattr(getattr(module, "config", None), "to_json_string") and not hasattr(module, "peft_config"):
-            job["model_config"] = {"architectures": [type(module).__name__]} | json.loads(
-                module.config.to_json_string()
-            )
+            model_config = json.loads(module.config.to_json_string())
+            job["model_config"] = {"architectures": [type(module).__name__]} | model_config
         return values.plain(job)
 
     def warn(self, message: str) -> None:

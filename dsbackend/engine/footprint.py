@@ -66,8 +66,9 @@ class Training(NamedTuple):
 
 def count_states(optimizer: Optimizer | None) -> int:
     """An optimizer that we have no kernel for is taken to keep as much as Adam."""
-    rule = rule_for(optimizer) if optimizer else None
-    return max(len(rule.state_names(group)) for group in optimizer.param_groups) if optimizer and rule else 2
+    if optimizer is None or (rule := rule_for(optimizer)) is None:
+        return 2
+    return max(len(rule.state_names(group)) for group in optimizer.param_groups)
 
 
 def footprint_of(blocks: Sequence[Block], groups: Mapping[Parameter, int], training: Training) -> Footprint:
@@ -115,6 +116,6 @@ def _bucket_bytes(plan: BucketPlan, training: Training, state_place: Place) -> B
     dtypes = optimizer_dtypes(training.config)
     master = plan.dtype if plan.dtype == dtypes.master else wide
     has_master = master != plan.dtype or state_place.tier is not sizes.weight_place.tier
-    per_weight = master.itemsize * has_master + training.num_states * (dtypes.state or wide).itemsize
+    per_weight = (master.itemsize if has_master else 0) + training.num_states * (dtypes.state or wide).itemsize
     updated = layout.shard_numel * plan.dtype.itemsize
     return sizes._replace(updated=updated, optimizer=layout.shard_numel * per_weight, state_place=state_place)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
-from dsbackend.checkpoint.contents import BUFFER, FROZEN, MASTER, TRAINED, WEIGHT
+from dsbackend.checkpoint.contents import BUFFER, FROZEN, MASTER, TORCH_SCALARS, TRAINED, WEIGHT
 from dsbackend.checkpoint.live import SavedState, TensorInfo, TensorState, View
 from dsbackend.layout import Box, Shape, Span, boxes_of_range
 from dsbackend.offload.memory import Tier
@@ -25,8 +25,6 @@ from dsbackend.zero.attributes import full_shape
 from dsbackend.zero.bucket import Bucket, sharded_slot_of
 from dsbackend.zero.policy import distribution_of
 from dsbackend.zero.runtime import Runtime
-
-_TORCH_SCALARS = ("step", "mu_product", "eta", "mu")
 
 
 class EngineState:
@@ -148,17 +146,18 @@ class EngineState:
         return self._optimizer.update
 
     def _add(self, name: str, tensor: Tensor, group: int | None) -> None:
-        lies = distribution_of(tensor)
+        distribution = distribution_of(tensor)
         if tensor in self._infos:
-            if not lies.full_name:  # Else this rank's names mean nothing in the whole model.
+            if not distribution.full_name:  # Else this rank's names mean nothing in the whole model.
                 self._infos[tensor].aliases.append(name)
             return
         kind = TRAINED if group is not None else FROZEN if isinstance(tensor, nn.Parameter) else BUFFER
-        shape = lies.slice.full_shape if lies.slice else tuple(full_shape(tensor))
-        num_replicas, is_sharded = lies.replicas and lies.replicas.size, bool(sharded_slot_of(tensor))
-        spread = (lies.tie, lies.differs_across_tensor_ranks, num_replicas, is_sharded)
-        info = TensorInfo(lies.full_name or name, [], shape, tensor.dtype, kind, group, lies.slice, spread)
-        self._infos[tensor] = info
+        shape = distribution.slice.full_shape if distribution.slice else tuple(full_shape(tensor))
+        num_replicas = distribution.replicas.size if distribution.replicas else None
+        is_sharded = bool(sharded_slot_of(tensor))
+        spread = (distribution.tie, distribution.differs_across_tensor_ranks, num_replicas, is_sharded)
+        full_name = distribution.full_name or name
+        self._infos[tensor] = TensorInfo(full_name, [], shape, tensor.dtype, kind, group, distribution.slice, spread)
 
     def _shard(self, bucket: Bucket) -> Shard | None:
         return self._optimizer.shard_of(bucket) if self._optimizer else None
@@ -167,7 +166,7 @@ class EngineState:
         """Take the program's own edits of the weights into the master."""
         bucket.notice_edits()
         if bucket.was_edited and (shard := self._shard(bucket)):
-            with shard.opened_master():
+            with shard.opened_master():  # Opening it does that.
                 pass
 
     def _open(self, bucket: Bucket, stack: ExitStack, write: bool) -> list[TensorState]:
@@ -197,7 +196,7 @@ class EngineState:
             has_start = span.numel and span.start == 0
             for name, value in own.items():
                 is_tensor = isinstance(value, Tensor) and name != "step"
-                if is_tensor and value.shape == shape and (shape or name not in _TORCH_SCALARS):
+                if is_tensor and value.shape == shape and (shape or name not in TORCH_SCALARS):
                     local_shape = shard.bucket.layout.shapes[position]
                     state.arrays[name] = _views(state.info, local_shape, span._replace(at=0), value.reshape(-1))
                 elif is_tensor and has_start:
@@ -244,7 +243,7 @@ def _make_room(own: State, found: SavedState, shard: Shard, position: int, updat
     is_torchs = any(c.__module__.startswith("torch.") and c is not Optimizer for c in type(update.optimizer).__mro__)
     for name, value in found.other.items():
         # A number that was saved from a tensor is a float. torch's own optimizers insist on tensors.
-        if name in _TORCH_SCALARS and isinstance(value, int | float) and (is_torchs or isinstance(value, float)):
+        if name in TORCH_SCALARS and isinstance(value, int | float) and (is_torchs or isinstance(value, float)):
             value = torch.tensor(float(value), dtype=torch.float32, device="cpu")
         device = "cpu" if name == "step" else shard.compute_device
         own[name] = tree_map_only(Tensor, methodcaller("to", device), value)

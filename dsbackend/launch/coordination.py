@@ -17,10 +17,9 @@ from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCP
 
 from dsbackend.errors import CommunicationError
 from dsbackend.launch.failure import Failure, first_of
-from dsbackend.launch.job import DEFAULT_PORT, Job
+from dsbackend.launch.job import DEFAULT_PORT, STOP_SECONDS, Job
 
 JOIN_SECONDS = 900
-STOP_SECONDS = 45  # The agent gives a rank 30 s to end before it kills it.
 _POLL_SECONDS = 0.05
 
 

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 from dsbackend.launch.resources import Node
 
 DEFAULT_PORT = 29500
+STOP_SECONDS = 45  # The agent gives a rank 30 s to end before it kills it.
 
 
 @dataclass(frozen=True)

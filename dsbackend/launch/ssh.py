@@ -15,12 +15,11 @@ import time
 from dataclasses import dataclass
 
 from dsbackend.errors import CommunicationError, ConfigError, DsbackendError
-from dsbackend.launch.job import Job
+from dsbackend.launch.job import STOP_SECONDS, Job
 from dsbackend.log import logger
 
 _SSH_FAILED = 255
 _SETTLE_SECONDS = 2  # Nodes that have agreed on a failure exit at about the same time, and node 0 reports it.
-_STOP_SECONDS = 45
 # Python itself may need these in order to start and to find dsbackend.
 _START_VARIABLES = ("LD_LIBRARY_PATH", "PYTHONHOME", "PYTHONPATH")
 
@@ -98,10 +97,10 @@ def _stop(processes: dict[str, subprocess.Popen[bytes]]) -> None:
     for process in processes.values():
         with contextlib.suppress(BrokenPipeError):
             process.stdin.close()  # type: ignore[union-attr]
-    _wait_for(processes, _STOP_SECONDS)
+    _wait_for(processes, STOP_SECONDS)
     for host, process in processes.items():
         if process.poll() is None:
-            logger.warning("%s has not answered for %d s. Check that its ranks have ended.", host, _STOP_SECONDS)
+            logger.warning("%s has not answered for %d s. Check that its ranks have ended.", host, STOP_SECONDS)
             process.kill()
             process.wait()
 

@@ -28,6 +28,7 @@ from dsbackend.observe.units import (
 )
 
 ModuleTypes = Collection[type[nn.Module]]
+_COLUMNS = ("parameters", "flops", "time")
 
 
 class _Row(NamedTuple):
@@ -239,9 +240,6 @@ def get_model_profile(
     if print_profile:
         profiler.print_model_profile(warm_up, module_depth, top_modules, detailed, output_file)
     return profiler.get_total_flops(as_string), profiler.get_total_macs(as_string), profiler.get_total_params(as_string)
-
-
-_COLUMNS = ("parameters", "flops", "time")
 
 
 def _cells(rows: list[_Row]) -> tuple[str, str, str]:

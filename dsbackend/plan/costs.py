@@ -10,7 +10,8 @@ from dsbackend.offload.memory import Tier
 from dsbackend.zero.units import Block
 
 # Bytes per second that are typical for one GPU of a recent node. They only put the choices in order.
-_NETWORK, _BUS, _DISK, _UPDATE = 100e9, 20e9, 2e9, {True: 1500e9, False: 25e9}
+_NETWORK, _BUS, _DISK = 100e9, 20e9, 2e9
+_UPDATE_ON_DEVICE, _UPDATE_ON_HOST = 1500e9, 25e9
 
 
 class Costs(NamedTuple):
@@ -33,7 +34,8 @@ def costs_of(blocks: Sequence[Block], training: Training) -> Costs:
     for bucket in footprint.buckets:
         network += _sent(bucket, training.policy.stage, gathers, reductions)
         moved += _moved(bucket, gathers, reductions)
-        update_seconds += (2 * bucket.optimizer + bucket.gradient) / _UPDATE[bucket.state_place.tier is Tier.DEVICE]
+        update_speed = _UPDATE_ON_DEVICE if bucket.state_place.tier is Tier.DEVICE else _UPDATE_ON_HOST
+        update_seconds += (2 * bucket.optimizer + bucket.gradient) / update_speed
     return Costs(
         state=footprint.on(Tier.DEVICE),
         buffers=_device_buffers(footprint, training),
@@ -57,8 +59,13 @@ def _gathers_per_step(footprint: Footprint, training: Training) -> float:
 
 def _sent(bucket: BucketBytes, stage: int, gathers: float, reductions: int) -> int:
     """An all-reduce sends as much as a reduce-scatter and an all-gather together."""
-    weights = bucket.full * gathers if stage == 3 else bucket.full if stage and bucket.reduced else bucket.reduced
-    return int((bucket.reduced * reductions + weights) * (bucket.num_ranks - 1) / bucket.num_ranks)
+    if stage == 3:
+        gathered = bucket.full * gathers
+    elif stage == 0:
+        gathered = bucket.reduced
+    else:
+        gathered = bucket.full if bucket.reduced else 0  # Frozen weights never change.
+    return int((bucket.reduced * reductions + gathered) * (bucket.num_ranks - 1) / bucket.num_ranks)
 
 
 def _moved(bucket: BucketBytes, gathers: float, reductions: int) -> Counter[Tier]:

@@ -3,7 +3,7 @@
 They assume 16-bit weights, Adam and gradient accumulation. Host memory is per node and device memory per GPU.
 """
 
-from math import prod
+from math import ceil, prod
 
 import torch
 from torch import nn
@@ -99,7 +99,8 @@ class _Cluster:
             f"{stage}, on {self._num_nodes} node(s) of {self._gpus_per_node} GPU(s). Activations come on top.\n"
             "  per CPU  |  per GPU |   Options"
         )
-        for state, weights in [("cpu", "cpu")] * (stage == 3) + [("cpu", "none"), ("none", "none")]:
+        offloads = [("cpu", "none"), ("none", "none")]
+        for state, weights in [("cpu", "cpu"), *offloads] if stage == 3 else offloads:
             for zero_init in (True, False) if stage == 3 else (False,):
                 host, device = self.needs(Choice(stage, state, weights), zero_init)
                 options = f"offload_optimizer={state:4}"
@@ -110,10 +111,10 @@ class _Cluster:
 
 def _made_up(total: float, largest: float | None = None) -> list[Block]:
     """An empty root, the largest layer, and the rest in equal layers."""
-    total, largest = int(total), -int(-total // _ASSUMED_LAYERS) if largest is None else int(largest)
+    total, largest = int(total), ceil(total / _ASSUMED_LAYERS) if largest is None else int(largest)
     if not 0 < largest <= total:
         raise ConfigError(f"The model has {total:,} parameters, and its largest layer {largest:,}. That cannot be.")
-    count = min(-((largest - total) // largest), _MAX_LAYERS)
+    count = min(ceil((total - largest) / largest), _MAX_LAYERS)
     sizes = [largest, *((total - largest) // count for _ in range(count))]
     layers = [Block("a layer", None, [nn.Parameter(torch.empty(size, device="meta"))]) for size in sizes]
     return [Block("the root", None), *layers]

@@ -21,7 +21,11 @@ from dsbackend.errors import CheckpointError
 from dsbackend.layout import Box, Shape, boxes_of_range
 
 _STORAGE = re.compile(r"[^/]*/data/(\d+)")
-_LOCAL_HEADER_SIZE, _DIRECTORY_ENTRY_SIZE, _HAS_DESCRIPTOR = 30, 46, 0x08
+# Sizes of the zip format's fixed headers, and where their checksums and the lengths of their further fields lie.
+_LOCAL_HEADER_SIZE, _LOCAL_CRC_AT, _LOCAL_LENGTHS_AT = 30, 14, 26
+_DIRECTORY_ENTRY_SIZE, _DIRECTORY_CRC_AT, _DIRECTORY_LENGTHS_AT = 46, 16, 28
+# With this flag a member's checksum is in a descriptor after its data, and not in its local header.
+_HAS_DESCRIPTOR, _DESCRIPTOR_CRC_AT = 0x08, 4
 
 
 class Stored(NamedTuple):
@@ -145,12 +149,13 @@ class Blank:
             for entry in archive.infolist():
                 member = members[entry.filename]
                 crc = struct.pack("<I", crc32(file, member.offset, member.size))
-                os.pwrite(stream.fileno(), crc, position + 16)
-                after_data = entry.flag_bits & _HAS_DESCRIPTOR
-                os.pwrite(stream.fileno(), crc, sum(member[:2]) + 4 if after_data else entry.header_offset + 14)
-                position += _DIRECTORY_ENTRY_SIZE + sum(
-                    struct.unpack("<3H", os.pread(stream.fileno(), 6, position + 28))
-                )
+                os.pwrite(stream.fileno(), crc, position + _DIRECTORY_CRC_AT)
+                if entry.flag_bits & _HAS_DESCRIPTOR:
+                    os.pwrite(stream.fileno(), crc, member.offset + member.size + _DESCRIPTOR_CRC_AT)
+                else:
+                    os.pwrite(stream.fileno(), crc, entry.header_offset + _LOCAL_CRC_AT)
+                lengths = struct.unpack("<3H", os.pread(stream.fileno(), 6, position + _DIRECTORY_LENGTHS_AT))
+                position += _DIRECTORY_ENTRY_SIZE + sum(lengths)
 
     def _write(self, data: memoryview, offset: int) -> None:
         with files.writing(self.path), self.path.open("r+b", buffering=0) as stream:
@@ -168,7 +173,7 @@ def _members(path: Path) -> dict[str, ZipMember]:
             for entry in archive.infolist():
                 if entry.compress_type != zipfile.ZIP_STORED:
                     raise CheckpointError(f"{path} was compressed after torch.save wrote it. Use the original.")
-                lengths = struct.unpack("<2H", os.pread(stream.fileno(), 4, entry.header_offset + 26))
+                lengths = struct.unpack("<2H", os.pread(stream.fileno(), 4, entry.header_offset + _LOCAL_LENGTHS_AT))
                 offset = entry.header_offset + _LOCAL_HEADER_SIZE + sum(lengths)
                 members[entry.filename] = ZipMember(offset, entry.file_size, entry.CRC)
             return members

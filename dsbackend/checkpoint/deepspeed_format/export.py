@@ -31,7 +31,7 @@ def export_deepspeed(
     """
     from dsbackend.checkpoint.deepspeed_format.write import DeepSpeedFiles  # It imports torch.
 
-    Layout(world_size, stage)
+    Layout(world_size, stage)  # It checks the two numbers.
     checkpoint = open_checkpoint(source, tag, trust=trust)
     _check_exportable(checkpoint, stage)
     tag, reader = tag_of(checkpoint), Reader()
@@ -53,7 +53,7 @@ def export_deepspeed(
                 bar.update(array.nbytes)
         files.finish()
         (directory / folder.LATEST).write_text(tag, encoding="utf-8")
-    return Path(out) / tag
+    return Path(out).expanduser() / tag
 
 
 def _check_exportable(checkpoint: Checkpoint, stage: int) -> None:

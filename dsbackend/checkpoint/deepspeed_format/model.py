@@ -9,8 +9,6 @@ import torch
 from dsbackend.checkpoint.contents import BUFFER, FROZEN, WEIGHT, Tensor
 from dsbackend.checkpoint.deepspeed_format.archive import Archive, Stored
 
-TIED = "tied_modules."  # How the names of a pipeline's tied layers start.
-
 
 @dataclass
 class Weights:

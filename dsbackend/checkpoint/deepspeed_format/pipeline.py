@@ -7,14 +7,14 @@ import numpy as np
 import torch
 
 from dsbackend.checkpoint import dtypes
-from dsbackend.checkpoint.contents import BUFFER, FROZEN, MASTER, TRAINED, WEIGHT, Tensor, copy_name
+from dsbackend.checkpoint.contents import BUFFER, FROZEN, MASTER, TIED, TRAINED, WEIGHT, Tensor, copy_name
 from dsbackend.checkpoint.deepspeed_format.archive import Archive
-from dsbackend.checkpoint.deepspeed_format.model import TIED, Weights, rounds_to
+from dsbackend.checkpoint.deepspeed_format.model import Weights, rounds_to
 from dsbackend.checkpoint.deepspeed_format.tag_folder import TagFolder
 from dsbackend.checkpoint.reader import Reader
 from dsbackend.errors import CheckpointError
 
-_TIED = re.compile(r"tied_modules\.([^.]+)\.(.+)")
+_TIED_NAME = re.compile(rf"{re.escape(TIED)}(?P<key>[^.]+)\.(?P<attribute>.+)")
 
 Module = dict[str, Tensor]  # By name within the module.
 
@@ -23,7 +23,7 @@ def read_layers(folder: TagFolder, tensor_rank: int, models: list[Archive]) -> W
     """Every stage's layers, under names that start with the layer's index."""
     weights = Weights()
     buffers = [name for model in models for name in model.get("buffer_names") or ()]
-    tied_buffers = [match[2] for name in buffers if (match := _TIED.fullmatch(name))]
+    tied_buffers = [match["attribute"] for name in buffers if (match := _TIED_NAME.fullmatch(name))]
     for (index, rank), file in folder.numbered(r"layer_(\d+)(?:-model_(\d+))?-model_states\.pt"):
         if rank == tensor_rank:
             layer = folder.open(file)

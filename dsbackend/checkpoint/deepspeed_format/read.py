@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from dsbackend.checkpoint import manifest, records, values
-from dsbackend.checkpoint.contents import BUFFER, LOSS_SCALER_DEFAULTS, TRAINED, Checkpoint, Group
+from dsbackend.checkpoint.contents import BUFFER, COUNTERS, LOSS_SCALER_DEFAULTS, TRAINED, Checkpoint, Group
 from dsbackend.checkpoint.deepspeed_format import experts, pipeline, tensor_parallel, universal, unsharded, zero
 from dsbackend.checkpoint.deepspeed_format.archive import Archive
 from dsbackend.checkpoint.deepspeed_format.model import Weights
@@ -58,24 +58,33 @@ def _open(folder: TagFolder, hints: Hints) -> Checkpoint:
 
 
 def _read_tensor_parallel(folder: TagFolder, hints: Hints) -> list[Checkpoint]:
-    info = folder.first.get("universal_checkpoint_info")
-    if len(info or ()) < 2 and hints.tensor_degree == folder.tensor_degree:
-        # The files do not say how they join, but the job that loads them knows where its own slices lie.
-        suffix = f".tensor_rank_{hints.tensor_rank}_of_{hints.tensor_degree}"  # On slices that the job cannot place.
-        groups = hints.groups and [[name.removesuffix(suffix) for name in group] for group in hints.groups]
-        part = _read_model(folder, hints.tensor_rank, Hints(groups, tied_layers=hints.tied_layers))
-        names = {name: name + suffix if name + suffix in hints.names else name for name in part.tensors}
-        part.tensors = {names[name]: tensor for name, tensor in part.tensors.items()}
-        for group in part.groups:
-            group.params = [names[name] for name in group.params]
-        for name, cut in hints.slices.items():
-            if name in part.tensors and part.tensors[name].shape == cut.local_shape:
-                moves = [(local, full.offsets) for local, full in cut.locate(Box.whole(cut.local_shape))]
-                tensor_parallel.move_tensor(part, name, cut.full_shape, moves)
-        return [part]
-    parts = [_read_model(folder, rank, hints) for rank in range(folder.tensor_degree)]
-    tensor_parallel.to_full_tensors(parts, info)
-    return parts
+    info = folder.first.get("universal_checkpoint_info") or {}
+    if len(info) > 1:  # The version is always there.
+        parts = [_read_model(folder, rank, hints) for rank in range(folder.tensor_degree)]
+        tensor_parallel.to_full_tensors(parts, info)
+        return parts
+    if hints.tensor_degree != folder.tensor_degree:
+        raise CheckpointError(
+            f"{folder.path} is tensor-parallel, but does not record how its slices join. A job with the same "
+            "tensor-parallel degree can load it and save it anew."
+        )
+    return [_read_own_slices(folder, hints)]
+
+
+def _read_own_slices(folder: TagFolder, hints: Hints) -> Checkpoint:
+    """The files do not say how they join, but the job that loads them knows where its own slices lie."""
+    suffix = f".tensor_rank_{hints.tensor_rank}_of_{hints.tensor_degree}"  # On slices that the job cannot place.
+    groups = hints.groups and [[name.removesuffix(suffix) for name in group] for group in hints.groups]
+    part = _read_model(folder, hints.tensor_rank, Hints(groups, tied_layers=hints.tied_layers))
+    names = {name: name + suffix if name + suffix in hints.names else name for name in part.tensors}
+    part.tensors = {names[name]: tensor for name, tensor in part.tensors.items()}
+    for group in part.groups:
+        group.params = [names[name] for name in group.params]
+    for name, cut in hints.slices.items():
+        if name in part.tensors and part.tensors[name].shape == cut.local_shape:
+            moves = [(local, full.offsets) for local, full in cut.locate(Box.whole(cut.local_shape))]
+            tensor_parallel.move_tensor(part, name, cut.full_shape, moves)
+    return part
 
 
 def _read_model(folder: TagFolder, tensor_rank: int, hints: Hints) -> Checkpoint:
@@ -199,7 +208,7 @@ def _add_job(checkpoint: Checkpoint, folder: TagFolder, is_universal: bool) -> N
         "pipeline": folder.model_degree // folder.tensor_degree,
     }
     config = values.plain({"config": first.get("ds_config")}).get("config") or {}
-    checkpoint.job = values.plain({key: first.get(key) for key in ("global_steps", "global_samples", "skipped_steps")})
+    checkpoint.job = values.plain({key: first.get(key) for key in COUNTERS})
     checkpoint.job |= {"ranks": checkpoint.layout, "config": config}
     scaler = getattr(optimizer.get("loss_scaler"), "state", optimizer)
     if optimizer.get("dynamic_loss_scale"):

@@ -19,13 +19,8 @@ Rule = tuple[Shape, list[list[Move]]]  # The full shape, and each rank's moves.
 _WAY_OUT = "Convert the checkpoint with DeepSpeed's ds_to_universal, and use the result."
 
 
-def to_full_tensors(parts: list[Checkpoint], info: dict[str, Any] | None) -> None:
+def to_full_tensors(parts: list[Checkpoint], info: dict[str, Any]) -> None:
     """Move each rank's pieces to their places in the full tensors. `parts` has one entry per tensor-parallel rank."""
-    if not info or len(info) < 2:  # The version is always there.
-        raise CheckpointError(
-            f"{parts[0].path} is tensor-parallel, but does not record how its slices join. A job with the same "
-            "tensor-parallel degree can load it and save it anew."
-        )
     for name in parts[0].tensors:
         shape, moves = _rule(name, [part.tensors[name].shape for part in parts], parts[0].tensors[name].kind, info)
         for part, rank_moves in zip(parts, moves, strict=True):

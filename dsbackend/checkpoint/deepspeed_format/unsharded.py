@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dsbackend.checkpoint.contents import MASTER, Group
+from dsbackend.checkpoint.contents import MASTER, TIED, Group
 from dsbackend.checkpoint.deepspeed_format import zero
 from dsbackend.checkpoint.deepspeed_format.archive import Archive
-from dsbackend.checkpoint.deepspeed_format.model import TIED, Weights, rounds_to
+from dsbackend.checkpoint.deepspeed_format.model import Weights, rounds_to
 
 Names = Sequence[Sequence[str]]
 

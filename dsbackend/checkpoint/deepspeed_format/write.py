@@ -10,6 +10,7 @@ import torch
 from dsbackend.checkpoint import pickles, records
 from dsbackend.checkpoint.contents import (
     BUFFER,
+    COUNTERS,
     FROZEN,
     LOSS_SCALER_DEFAULTS,
     MASTER,
@@ -160,7 +161,7 @@ class DeepSpeedFiles:
         masters, states, paddings, mappings = [], [], [], []
         for index, names in self._flats:
             total = sum(map(self._numel, names))
-            length = 2 * -(-total // (2 * self._world_size))
+            length = 2 * -(-total // (2 * self._world_size))  # DeepSpeed pads each rank's slice to an even length.
             parts = self._parts_of_range(names, rank * length, (rank + 1) * length)
             used = sum(part.stop - part.start for part in parts)
             masters.append(self._vector(file, MASTER, parts, used))
@@ -268,7 +269,7 @@ class DeepSpeedFiles:
             "frozen_param_fragments": OrderedDict((name, fragments[name]) for name in frozen) if has_frozen else None,
             "shared_params": {alias: name for name, tensor in tensors.items() for alias in tensor.aliases},
             "lr_scheduler": job.get("lr_scheduler"),
-            **{key: checkpoint.job.get(key) or 0 for key in ("global_steps", "global_samples", "skipped_steps")},
+            **{key: checkpoint.job.get(key) or 0 for key in COUNTERS},
             "dp_world_size": self._world_size,
             "mp_world_size": 1,
             "checkpoint_parallel_dimensions": {"pp_degree": 1, "tp_degree": 1},

@@ -1,6 +1,7 @@
 """The masters and optimizer state in DeepSpeed's ZeRO shards, stages 1 to 3."""
 
 from bisect import bisect_right
+from collections import deque
 from collections.abc import Iterator
 from itertools import accumulate
 from math import prod
@@ -9,13 +10,12 @@ from typing import Any
 import torch
 
 from dsbackend.checkpoint import values
-from dsbackend.checkpoint.contents import BUFFER, FROZEN, MASTER, TRAINED, WEIGHT, Array, Group, Tensor
+from dsbackend.checkpoint.contents import BUFFER, FROZEN, MASTER, TORCH_SCALARS, TRAINED, WEIGHT, Array, Group, Tensor
 from dsbackend.checkpoint.deepspeed_format.archive import Archive, Run, Stored, array_of_runs
 from dsbackend.errors import CheckpointError
 from dsbackend.layout import Shape
 
 STATE = "optimizer_state_dict"
-_TORCH_SCALARS = ("step", "mu_product", "eta", "mu")
 Shapes = dict[str, Shape]
 
 
@@ -48,7 +48,7 @@ def arrays_of(state: dict[str, Any]) -> dict[str, torch.Tensor]:
     """The state that is not scalar. For a 0-dimensional parameter only the names tell."""
     tensors = {key: value for key, value in state.items() if isinstance(value, torch.Tensor)}
     shaped = {key: value for key, value in tensors.items() if value.dim()}
-    return shaped or {key: value for key, value in tensors.items() if key not in _TORCH_SCALARS}
+    return shaped or {key: value for key, value in tensors.items() if key not in TORCH_SCALARS}
 
 
 def scalars_of(state: dict[str, Any]) -> dict[str, Any]:
@@ -88,15 +88,15 @@ def read_stage3(shapes: list[Shapes], shards: list[Archive], tensors: dict[str, 
     saved_groups = shards[0][STATE][STATE]["param_groups"]
     owners = {number: index for index, group in enumerate(saved_groups) for number in group["params"]}
     groups = [group_of(index, group, []) for index, group in enumerate(saved_groups)]
-    parameters = [item for group in shapes for item in group.items()][::-1]
+    parameters = deque(item for group in shapes for item in group.items())
 
     for number in range(len(shards[0][STATE]["fp32_flat_groups"])):
         vectors = {MASTER: [shard.find(shard[STATE]["fp32_flat_groups"][number]) for shard in shards]}
         states = [shard[STATE][STATE]["state"].get(number, {}) for shard in shards]
         vectors |= _state_vectors(shards, states)
         at, length = 0, vectors[MASTER][0].tensor.numel()
-        while parameters and (at < length or not prod(parameters[-1][1])):
-            name, shape = parameters.pop()
+        while parameters and (at < length or not prod(parameters[0][1])):
+            name, shape = parameters.popleft()
             arrays = {role: _join_slices(shape, slices, at) for role, slices in vectors.items()}
             add_trained(tensors[name], arrays, scalars_of(states[0]))
             groups[owners[number]].params.append(name)
@@ -105,7 +105,7 @@ def read_stage3(shapes: list[Shapes], shards: list[Archive], tensors: dict[str, 
             for shard, part in zip(shards, slices, strict=True):
                 _check_length([shard], role, part.tensor.numel(), at, slack=0)
     if parameters:
-        raise CheckpointError(f"{shards[0].path} has no values for {parameters[-1][0]!r}: it is from another save.")
+        raise CheckpointError(f"{shards[0].path} has no values for {parameters[0][0]!r}: it is from another save.")
     return groups
 
 
