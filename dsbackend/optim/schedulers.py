@@ -233,8 +233,9 @@ class OneCycle(Schedule):
         self.first_step_size = _number("cycle_first_step_size", cycle_first_step_size, minimum=1)
         self.second_step_size = _number("cycle_second_step_size", cycle_second_step_size)
         self.total_size = self.first_step_size + self.second_step_size
-        self.first_stair_count = _number("cycle_first_stair_count", cycle_first_stair_count)
-        self.second_stair_count = _number("cycle_second_stair_count", cycle_second_stair_count)
+        # The default of the command-line flags, -1, means no stairs, as 0 does.
+        self.first_stair_count = _number("cycle_first_stair_count", cycle_first_stair_count, minimum=-math.inf)
+        self.second_stair_count = _number("cycle_second_stair_count", cycle_second_stair_count, minimum=-math.inf)
         self.decay_step_size = _number("decay_step_size", decay_step_size)
         self.decay_lr_rate = _number("decay_lr_rate", decay_lr_rate, minimum=-math.inf)
         self.decay_mom_rate = _number("decay_mom_rate", decay_mom_rate, minimum=-math.inf)
@@ -283,7 +284,7 @@ class OneCycle(Schedule):
             distance, length, stairs = position, self.first_step_size, self.first_stair_count
         else:
             distance, length, stairs = self.total_size - position, self.second_step_size, self.second_stair_count
-        return math.floor(distance * stairs / length) / stairs if stairs else distance / length
+        return math.floor(distance * stairs / length) / stairs if stairs > 0 else distance / length
 
     def _decay(self, rate: float) -> float:
         if not self.decay_step_size:

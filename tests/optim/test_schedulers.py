@@ -1,10 +1,12 @@
 import pickle
+from argparse import ArgumentParser
 
 import pytest
 import torch
 
 from dsbackend.errors import ConfigError
 from dsbackend.optim import schedulers
+from dsbackend.optim.schedule_flags import add_tuning_arguments
 
 
 def two_groups(kind=torch.optim.Adam):
@@ -56,6 +58,17 @@ def test_one_cycle_leaves_an_optimizer_without_betas_alone():
     scheduler.step(batch_iteration=7)
     assert scheduler.last_batch_iteration == 7
     assert "betas" not in scheduler.optimizer.param_groups[0]
+
+
+def test_one_cycle_takes_the_flags_default_stair_count_for_no_stairs():
+    flags = add_tuning_arguments(ArgumentParser()).parse_args([])
+    stairs = {name: getattr(flags, name) for name in ("cycle_first_stair_count", "cycle_second_stair_count")}
+    scheduler = schedulers.OneCycle(two_groups(), 0.0, 1.0, cycle_first_step_size=4, **stairs)
+    rates = []
+    for _ in range(7):
+        scheduler.step()
+        rates.append(scheduler.get_last_lr()[0])
+    assert rates == [0.25, 0.5, 0.75, 1.0, 0.75, 0.5, 0.25]
 
 
 @pytest.mark.parametrize(
