@@ -1,12 +1,14 @@
 """The kernels switched on by the config, at every ZeRO stage and under `engine.compile`, against plain torch."""
 
 import functools
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import dsbackend
+from dsbackend.log import logger
 from tests.fused.tiny_models import batch, tiny_model
 from tests.support.ranks import DEVICE, Ranks, run_on_ranks
 
@@ -69,6 +71,20 @@ def assert_matches_plain_torch(results, family, reads_logits=False):
 )
 def test_training_matches_plain_torch(family, stage):
     assert_matches_plain_torch(run_on_ranks(train_with_kernels, family, stage), family)
+
+
+def start_up_log(selection):
+    config = {"train_micro_batch_size_per_gpu": 2, "dsbackend": {"fused_kernels": selection}}
+    with mock.patch.object(logger, "info") as info:
+        dsbackend.initialize(model=tiny_model("llama"), config=config)[0].destroy()
+    return "\n".join(call.args[0] for call in info.call_args_list)
+
+
+@pytest.mark.parametrize(
+    ("selection", "line"), [(["swiglu", "rms_norm"], "rms_norm x5, swiglu x2"), (["geglu"], "no module of this model")]
+)
+def test_the_start_up_summary_lists_what_was_replaced(selection, line):
+    assert f"fused kernels: {line}" in run_on_ranks(start_up_log, selection)[0]
 
 
 def test_logits_can_join_the_loss_when_the_head_is_sharded():
