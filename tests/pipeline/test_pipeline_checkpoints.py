@@ -191,12 +191,17 @@ def fine_tune(job, is_tied, folder):
 
 
 FUSED = {"dsbackend": {"pipeline_schedule": "zero_bubble", "fused_kernels": True}}
+RECOMPUTED = {"pipeline": {"activation_checkpoint_interval": 1}}
 
 
 @pytest.mark.parametrize(
     ("job", "is_tied"),
-    [(Job("zero_bubble", zero=3), True), (Job("interleaved", zero=1), False), (Job(zero=2, sections=FUSED), True)],
-    ids=["zero_bubble", "interleaved", "fused"],
+    [
+        pytest.param(Job("zero_bubble", zero=3), True, id="zero_bubble"),
+        pytest.param(Job("interleaved", zero=1), False, id="interleaved"),
+        pytest.param(Job(zero=2, sections=FUSED), True, id="fused"),
+        pytest.param(Job(zero=3, sections=FUSED | RECOMPUTED), False, id="recomputed"),
+    ],
 )
 def test_a_merged_llama_loads_with_from_pretrained(job, is_tied, tmp_path):
     run_on_ranks(fine_tune, replace(job, clipping=0.0), is_tied, tmp_path / "saved")

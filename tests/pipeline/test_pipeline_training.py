@@ -78,6 +78,11 @@ def test_offload(schedule, device, tmp_path):
     check(Job(schedule, zero=3, steps=2, optimizer="AdamW", zero_keys=keys), replicas=2)
 
 
+@pytest.mark.slow
+def test_hybrid_sharding():
+    check(Job("zero_bubble", zero=3, steps=2, zero_keys={"zero_hpz_partition_size": 2}), replicas=4)
+
+
 def test_three_chunks_a_stage():
     check(Job("interleaved", options={"chunks_per_stage": 3}))
 
