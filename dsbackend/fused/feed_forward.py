@@ -88,13 +88,18 @@ def _gelu_chain(names: tuple[str, ...] | None, module: nn.Module, x: Any) -> Any
     steps, bias = _steps(names, module), None
     kinds = [_kind_of(step) for step in steps]
     for step, kind, next_kind in zip(steps, kinds, [*kinds[1:], None], strict=True):
-        if kind in _GELUS and x.dim() > 0 and not x.is_nested:
+        if kind in _GELUS and (bias is not None or _is_rows(x)):
             x, bias = kernels.bias_gelu(x, bias, approximate=kind), None
         elif next_kind in _GELUS:
             x, bias = _without_bias(step, x)
         else:
             x = step(x)
     return x
+
+
+def _is_rows(x: Tensor) -> bool:
+    """The kernel would copy any other layout, and so take a convolutional network out of channels-last order."""
+    return x.dim() > 0 and not x.is_nested and x.is_contiguous()
 
 
 def _dropout_add(dense: str, dropout_name: str, norm: str, module: Any, x: Tensor, residual: Tensor) -> Tensor | None:

@@ -116,6 +116,14 @@ def test_look_alikes_are_left_alone(build):
     assert apply_fused_kernels(build(), True) == {}
 
 
+def test_a_convolution_stays_channels_last():
+    model = nn.Sequential(nn.Conv2d(4, 4, 1), nn.GELU())
+    x = torch.randn(2, 4, 3, 3).to(memory_format=torch.channels_last)
+    expected = model(x)
+    assert apply_fused_kernels(model, True) == {"bias_gelu": 1}
+    torch.testing.assert_close(model(x), expected, check_stride=True)
+
+
 def test_unusual_calls_go_to_the_modules_own_code():
     plain, x = Norm(), torch.randn(3, 8)
     fused = copy.deepcopy(plain)
