@@ -62,6 +62,8 @@ def measure(job, choice, folder):
     config, degrees = job.config(choice.stage), Degrees(2)
     row = Planner(blocks_of_one_rank(wide_model(), degrees), config, degrees, str(folder)).row(choice)
     job = replace(job, zero=row.config["zero_optimization"])
+    # A process's first transfers map its peers' shared memory, which is not the model's state.
+    train(Job().start(0), Job(), steps=[0])
     gc.freeze()  # What exists so far is then neither listed nor scanned.
     try:
         with delayed_memory():
