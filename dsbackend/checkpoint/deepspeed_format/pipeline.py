@@ -53,7 +53,7 @@ class TiedModules:
         for name, tensor in placeholders.items():
             _, key, attribute = name.split(".", 2)
             modules[key][attribute] = tensor
-        names = {}
+        names: dict[str, str] = {}
         for key, trained in modules.items():
             from_files = self._take_files_of(key, trained)
             for attribute, tensor in trained.items():
@@ -146,5 +146,5 @@ def _are_same_module(first: Module, second: Module) -> bool:
 
 
 def _are_equal(first: Tensor, second: Tensor) -> bool:
-    arrays = (Reader().read(tensor.best, "a tied layer") for tensor in (first, second))
-    return bool(np.array_equal(*arrays))
+    reader = Reader()
+    return np.array_equal(reader.read(first.best, "a tied layer"), reader.read(second.best, "a tied layer"))
