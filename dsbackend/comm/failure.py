@@ -14,6 +14,7 @@ _ROLL_CALL_SECONDS = 2.0
 _LINGER_SECONDS = 10.0
 _MAX_RANKS_NAMED = 8
 _CAUSE_KEY, _INFORMED_KEY = "dsbackend/cause", "dsbackend/informed"
+_ROLL_CALL_KEY = "dsbackend/roll_call"
 
 
 def explain(operation: str, cause: Exception) -> CommunicationError:
@@ -30,7 +31,7 @@ def explain(operation: str, cause: Exception) -> CommunicationError:
         if doing != operation:
             elsewhere[doing].append(other)
     lines += [f"{name_ranks(others).capitalize()} waited in {doing}." for doing, others in elsewhere.items()]
-    if elsewhere:
+    if elsewhere and not silent:
         lines.append("The ranks have diverged: every rank must make the same calls to the model and the engine.")
     return CommunicationError(f"{' '.join(lines)} The transport said: {cause}")
 
@@ -41,6 +42,13 @@ def explained(operation: str) -> Iterator[None]:
         yield
     except RuntimeError as error:
         raise explain(operation, error) from error
+
+
+def report(operation: str) -> None:
+    """Tell the other ranks, for their messages, which operation has failed on this one."""
+    with suppress(RuntimeError):
+        store: Any = dist.distributed_c10d._get_default_store()
+        store.append(_ROLL_CALL_KEY, f"{dist.get_rank()} {operation}\n")
 
 
 def announce(cause: str) -> None:
@@ -78,14 +86,14 @@ def name_ranks(ranks: Iterable[int]) -> str:
 
 
 def _roll_call(rank: int, size: int, operation: str) -> dict[int, str]:
+    report(operation)
     reports = {rank: operation}
     deadline = time.monotonic() + _ROLL_CALL_SECONDS
     with suppress(RuntimeError):  # The store goes down with the rank that hosts it.
         store: Any = dist.distributed_c10d._get_default_store()
-        store.append("dsbackend/roll_call", f"{rank} {operation}\n")
         while len(reports) < size and time.monotonic() < deadline:
             time.sleep(0.1)
-            for line in store.get("dsbackend/roll_call").decode().splitlines():
+            for line in store.get(_ROLL_CALL_KEY).decode().splitlines():
                 other, _, doing = line.partition(" ")
                 reports[int(other)] = doing
     return reports

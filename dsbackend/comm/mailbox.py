@@ -7,7 +7,6 @@ receipt that frees the space. So a send never waits for its receiver, and no thr
 
 import bisect
 import ctypes
-import fcntl
 import mmap
 import os
 import select
@@ -29,7 +28,6 @@ _OUTBOX_BYTES = 64 << 30  # Address space only: pages exist once they are writte
 # This much of a peer's outbox is mapped, and read in place. The rest is copied out by the kernel, at a third of the
 # speed, because mapped pages count towards the memory of both processes.
 _WINDOW_BYTES = 32 << 20
-_PIPE_BYTES = 1 << 20
 _NOTICE = struct.Struct("qqq")  # The tag, and the offset and length in the outbox.
 _RECEIPT = -1  # In place of a tag.
 
@@ -55,7 +53,7 @@ class Mailbox:
         self._num_arrived: Counter[tuple[int, int]] = Counter()
         self._arrived: dict[Key, tuple[int, int]] = {}
         self._taken: list[tuple[int, int]] = []  # The ranges of the outbox that are in use, in order.
-        self._unread: dict[int, set[int]] = {}  # By offset, the peers whose receipts are due.
+        self._unread: dict[int, int] = {}  # By offset, how many receipts are due.
 
     @classmethod
     def open(cls, group: dist.ProcessGroup, timeout: timedelta) -> "Mailbox | None":
@@ -76,17 +74,16 @@ class Mailbox:
             mailbox.close()
         return mailbox if is_connected else None
 
-    def send(self, tensor: Tensor, peers: Sequence[int], tag: int) -> Callable[[], None]:
-        """The tensor is the caller's again at once. Returns the function that blocks until all have read it."""
+    def send(self, tensor: Tensor, peers: Sequence[int], tag: int) -> None:
+        """The tensor is the caller's again at once."""
         _check_dense(tensor)
         for peer in self._peers:
             self._read_notices(peer)
         offset = self._take(tensor.nbytes)
-        readers = self._unread[offset] = set(peers)
+        self._unread[offset] = len(peers)
         ctypes.memmove(self._address + offset, tensor.data_ptr(), tensor.nbytes)
         for peer in peers:
             self._notify(peer, tag, offset, tensor.nbytes)
-        return partial(self._await_receipts, readers)
 
     def expect(self, out: Tensor, peer: int, tag: int) -> Callable[[], None]:
         """Returns the function that blocks until the message is in `out`."""
@@ -131,6 +128,14 @@ class Mailbox:
             done += os.preadv(self._outbox_of[peer], [rest], offset + done)
         return out
 
+    def trim(self) -> None:
+        """Give the system back the pages of the outbox that lie past the last unread message."""
+        for peer in self._peers:
+            while self._read_notices(peer):
+                pass
+        with suppress(OSError):  # Some sandboxes lack it.
+            self._mapping.madvise(mmap.MADV_REMOVE, self._taken[-1][1] if self._taken else 0)
+
     def close(self) -> None:
         """Ranks that wait for this one fail at once."""
         self._files.close()
@@ -150,8 +155,7 @@ class Mailbox:
             read_ends[peer], write_end = os.pipe()
             until_connected.callback(os.close, read_ends[peer])
             self._pipe_to[peer] = self._keep(write_end)
-            with suppress(PermissionError):
-                fcntl.fcntl(write_end, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+            os.set_blocking(write_end, False)
         # A process id means the same to two ranks only on one running kernel and in one namespace.
         machine = Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink("/proc/self/ns/pid")
         return [1 + zlib.crc32(machine.encode()), os.getpid(), outbox, *read_ends]
@@ -182,24 +186,32 @@ class Mailbox:
         return offset
 
     def _notify(self, peer: int, tag: int, offset: int, length: int) -> None:
-        with suppress(BrokenPipeError, KeyError):  # A rank that has gone shows when this one waits for it.
-            os.write(self._pipe_to[peer], _NOTICE.pack(tag, offset, length))
-
-    def _await_receipts(self, readers: set[int]) -> None:
-        while readers:
-            self._await_notice(min(readers))
+        while True:
+            try:
+                os.write(self._pipe_to[peer], _NOTICE.pack(tag, offset, length))
+            except BlockingIOError:  # The peer may be just as stuck on its pipe to this rank.
+                self._poll({self._pipe_to[peer]: select.POLLOUT, self._pipe_from[peer]: select.POLLIN})
+                self._read_notices(peer)
+                continue
+            except (BrokenPipeError, KeyError):
+                pass  # A rank that has gone shows when this one waits for it.
+            return
 
     def _await_notice(self, peer: int) -> None:
         if peer not in self._pipe_from:
             raise RuntimeError("the connection was closed after an earlier failure")
-        poller = select.poll()
-        poller.register(self._pipe_from[peer], select.POLLIN)
-        if not poller.poll(self._timeout / timedelta(milliseconds=1)):
-            self.close()
-            raise RuntimeError(f"timed out after {self._timeout.total_seconds():g} s")
+        self._poll({self._pipe_from[peer]: select.POLLIN})
         if not self._read_notices(peer):
             self.close()
             raise RuntimeError("connection closed by peer")
+
+    def _poll(self, events: dict[int, int]) -> None:
+        poller = select.poll()
+        for descriptor, event in events.items():
+            poller.register(descriptor, event)
+        if not poller.poll(self._timeout / timedelta(milliseconds=1)):
+            self.close()
+            raise RuntimeError(f"timed out after {self._timeout.total_seconds():g} s")
 
     def _read_notices(self, peer: int) -> bool:
         try:
@@ -211,7 +223,7 @@ class Mailbox:
                 self._num_arrived[peer, tag] += 1
                 self._arrived[peer, tag, self._num_arrived[peer, tag]] = (offset, length)
                 continue
-            self._unread[offset].discard(peer)
+            self._unread[offset] -= 1
             if not self._unread[offset]:
                 del self._unread[offset], self._taken[bisect.bisect_left(self._taken, (offset, 0))]
         return bool(notices)

@@ -26,7 +26,7 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_ten
 # Programs that send messages of their own use small tags.
 _FIRST_TAG = 1 << 20
 _ALL_TO_ALL_TAG = _FIRST_TAG - 1
-_MESSAGE_TAG = 4 * _FIRST_TAG
+_MESSAGE_TAG, _POSTED_TAG = 4 * _FIRST_TAG, 5 * _FIRST_TAG
 _SMALL_BYTES = 1 << 17  # Up to here, one round of whole tensors is quicker than two rounds of parts.
 
 _mailboxes: WeakKeyDictionary[dist.ProcessGroup, Mailbox | None] = WeakKeyDictionary()
@@ -133,7 +133,10 @@ class PointToPoint(Collectives):
         return wait
 
     def send_and_receive(self, sends: Sequence[Message], receives: Sequence[Message], tag: int) -> Wait:
-        return post(self.group, sends, receives, _MESSAGE_TAG + tag)
+        wait = post(self.group, sends, receives, _MESSAGE_TAG + tag)
+        # A large send ends once its receive is posted, as on gloo. A rank that only sends could else fill the memory.
+        are_posted = post(self.group, _signals_for(receives), _signals_for(sends), _POSTED_TAG + tag)
+        return lambda: (wait(), are_posted())
 
     def _reduce(self, out: Tensor, for_each_rank: Sequence[Tensor], scale: float, tag: int) -> Wait:
         terms = list(for_each_rank)
@@ -142,18 +145,23 @@ class PointToPoint(Collectives):
             terms[peer] = out if is_free else torch.empty_like(out)
         if (mailbox := self._mailbox()) is None:
             wait = self._exchange(for_each_rank, terms, tag)
-            return lambda: (wait(), accumulate(out, terms, scale=scale))
+
+            def sum_copies() -> None:
+                wait()
+                accumulate(out, terms, scale=scale)
+
+            return sum_copies
         for peer in self.peers:
             mailbox.send(for_each_rank[peer], [peer], _FIRST_TAG + tag)
         arrivals = {peer: mailbox.expect_in_place(terms[peer], peer, _FIRST_TAG + tag) for peer in self.peers}
 
-        def finish() -> None:
+        def sum_in_place() -> None:
             loans = {peer: arrive() for peer, arrive in arrivals.items()}
             accumulate(out, [loans[at].values if at in loans else own for at, own in enumerate(terms)], scale=scale)
             for loan in loans.values():
                 loan.give_back()
 
-        return finish
+        return sum_in_place
 
     def _exchange(self, sent: Tensor | Sequence[Tensor], received: Sequence[Tensor], tag: int) -> Wait:
         """Send one tensor to all peers, or to each its own, and receive from each. Sequences are indexed by rank."""
@@ -177,17 +185,24 @@ def post(group: dist.ProcessGroup, sends: Sequence[Message], receives: Sequence[
     """
     if (mailbox := _mailboxes.get(group)) is None:
         return _post_on_gloo(group, sends, receives, tag)
-    waits = [mailbox.expect(out, peer, tag) for out, peer in receives]
     for tensor, peer in sends:
-        is_read = mailbox.send(tensor, [peer], tag)
-        if not receives and tensor.nbytes > _SMALL_BYTES:  # Or a rank that only sends could fill the memory.
-            waits.append(is_read)
+        mailbox.send(tensor, [peer], tag)
+    waits = [mailbox.expect(out, peer, tag) for out, peer in receives]
     return lambda: [wait() for wait in waits]
 
 
 def _post_on_gloo(group: dist.ProcessGroup, sends: Sequence[Message], receives: Sequence[Message], tag: int) -> Wait:
     works = [group.recv([out], peer, tag) for out, peer in receives]
     return _wait_for_all(works + [group.send([tensor], peer, tag) for tensor, peer in sends])
+
+
+def _signals_for(messages: Sequence[Message]) -> list[Message]:
+    return [(torch.zeros(1, device="cpu"), peer) for tensor, peer in messages if tensor.nbytes > _SMALL_BYTES]
+
+
+def trim_mailboxes() -> None:
+    for mailbox in filter(None, _mailboxes.values()):
+        mailbox.trim()
 
 
 def close_mailboxes() -> None:

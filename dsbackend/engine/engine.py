@@ -1,5 +1,6 @@
 """The engine: how its parts are put together, and the training step."""
 
+import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -79,6 +80,7 @@ class DeepSpeedEngine(Accessors, Offloading, Saving, nn.Module):
                 options = (loss_scaler, config.gradient_clipping, settings.optimizer_dtypes(config))
                 self.sharded_optimizer = ShardedOptimizer(self.basic_optimizer, model, self.runtime, *options)
         self.optimizer = self.sharded_optimizer or (DeepSpeedOptimizer(model, self.runtime) if policy.stage else None)
+        weakref.finalize(self, self.runtime.memory.trim).atexit = False  # A stage 3 model keeps the runtime alive.
         if config.dsbackend.async_checkpoint:
             self._checkpointer()  # It reserves the snapshot's memory, which would otherwise stall the first save.
         if mesh.world.rank == 0:

@@ -3,7 +3,7 @@
 import mmap
 import os
 import re
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from enum import Enum
@@ -15,12 +15,11 @@ from torch import Tensor
 
 from dsbackend.errors import OffloadError
 from dsbackend.offload.pages import StagingPool, bytes_of, use_huge_pages
+from dsbackend.offload.pool import Pool
 
 _MIN_REGISTERED_BYTES = 1 << 20
 _REGISTER_PORTABLE = 1  # cudaHostRegisterPortable
 _DOWNLOADS_IN_FLIGHT = 2
-_MAX_IDLE_BYTES = 1 << 30  # Units of many different sizes would otherwise leave a whole model in the pool.
-_CAN_SWAP_STORAGE = hasattr(torch.UntypedStorage, "_swap_data_ptr_")  # Not in older releases of torch.
 
 
 class Tier(Enum):
@@ -58,26 +57,24 @@ class Memory:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self._idle: dict[tuple[int, torch.dtype], list[Tensor]] = defaultdict(list)
-        self._emptied: dict[tuple[int, torch.dtype], list[Tensor]] = defaultdict(list)  # Without storage, for `free`.
+        self.pool = Pool()  # It stays empty until an engine gives it a limit, and on a GPU for good.
         self._staging = StagingPool()
 
     def take(self, numel: int, dtype: torch.dtype) -> Tensor:
-        """A flat device tensor with any contents. Pooled, because fresh host memory costs a page fault per 4 KiB."""
-        idle = self._idle[numel, dtype]
-        tensor = idle.pop() if idle else self.on_device(numel, dtype)
+        """A flat device tensor with any contents, to be handed to `give` after use."""
+        if (tensor := self.pool.pop(numel, dtype)) is None:
+            tensor = self.on_device(numel, dtype)
         vars(tensor)["_is_pooled"] = True
         return tensor
 
     def give(self, tensor: Tensor) -> None:
         """Hand back a device tensor that no transfer is using, and of which nobody else holds a view."""
-        if vars(tensor).pop("_is_pooled", False):  # Only what `take` gave, so that the pool cannot grow without end.
-            self._idle[tensor.numel(), tensor.dtype].append(tensor)
+        if vars(tensor).pop("_is_pooled", False):  # Only what `take` gave: others may have more owners.
+            self.pool.put(tensor)
 
     def trim(self) -> None:
         """Let go of what is kept only for reuse."""
-        self._idle.clear()
-        self._emptied.clear()
+        self.pool.clear()
         self._staging.trim()
 
     def on_device(self, numel: int, dtype: torch.dtype) -> Tensor:
@@ -105,25 +102,13 @@ class Memory:
 
     def refill(self, tensor: Tensor) -> None:
         """Give a flat tensor whose storage was freed new storage in place, so that its views stay valid."""
-        kind = tensor.numel(), tensor.dtype
-        if _CAN_SWAP_STORAGE and self._idle[kind]:
-            self._emptied[kind].append(_move_storage(self._idle[kind].pop(), to=tensor))
-        else:
+        if not self.pool.fill(tensor):
             tensor.untyped_storage().resize_(tensor.nbytes)
             use_huge_pages(tensor)
 
-    def free(self, tensor: Tensor, may_pool: bool = False) -> None:
-        """Take a flat tensor's storage away. If it `may_pool`, the next `refill` or `take` of its size may get it."""
-        if not (may_pool and _CAN_SWAP_STORAGE and self.host_is_device and self._idle_bytes() < _MAX_IDLE_BYTES):
+    def free(self, tensor: Tensor) -> None:
+        if not self.pool.drain(tensor):
             tensor.untyped_storage().resize_(0)
-            return
-        kind = tensor.numel(), tensor.dtype
-        heir = self._emptied[kind].pop() if self._emptied[kind] else _allocate(0, tensor.dtype, self.device)
-        _move_storage(tensor, to=heir)
-        self._idle[kind].append(heir if heir.numel() else heir.resize_(tensor.numel()))
-
-    def _idle_bytes(self) -> int:
-        return sum(numel * dtype.itemsize * len(idle) for (numel, dtype), idle in self._idle.items())
 
     def capacity(self) -> int:
         """The bytes that this rank could fill on the device."""
@@ -150,9 +135,6 @@ class CudaMemory(Memory):
         super().__init__(device)
         self._upload, self._download = torch.cuda.Stream(device), torch.cuda.Stream(device)
         self._downloading: deque[Copy] = deque()
-
-    def give(self, tensor: Tensor) -> None:
-        """torch's caching allocator is the pool."""
 
     def trim(self) -> None:
         super().trim()
@@ -232,12 +214,6 @@ def _kernel_figure(path: str, name: str) -> int:
 def _allocate(numel: int, dtype: torch.dtype, device: torch.device, pinned: bool = False) -> Tensor:
     with torch.inference_mode(False):  # Buffers outlive the call, and inference tensors cannot be written to later.
         return use_huge_pages(torch.empty(numel, dtype=dtype, device=device, pin_memory=pinned))
-
-
-def _move_storage(source: Tensor, to: Tensor) -> Tensor:
-    """`to` has no memory, and gets the source's. Returns the source, which then has none."""
-    to.untyped_storage()._swap_data_ptr_(source.untyped_storage())  # type: ignore[attr-defined]
-    return source
 
 
 def _registered(nbytes: int, device: torch.device) -> Tensor:

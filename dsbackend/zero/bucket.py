@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from dsbackend.comm.transport import Transfer
+from dsbackend.errors import UsageError
 from dsbackend.layout import FlatLayout
 from dsbackend.offload.buffer import Buffer
 from dsbackend.offload.memory import DEVICE, Memory, Place
@@ -168,11 +169,15 @@ class Bucket:
                 param.data = self._empty
                 param.ds_status = ZeroParamStatus.NOT_AVAILABLE  # type: ignore[attr-defined]
 
-    def release(self, is_routine: bool = False) -> None:
-        """A routine release is one within training, after which a gather of the same size soon follows."""
+    def release(self) -> None:
         if self.is_sharded and self.residence is not Residence.SHARDED:
             self._finish_gather()  # Even an unused prefetch: the transport would write to freed memory.
-            self.memory.free(self.flat, may_pool=is_routine and self.weights.on_device)
+            if not self.flat.untyped_storage().resizable():
+                raise UsageError(
+                    f"The gathered weights of {self.label} cannot be released, because NumPy shares their memory. At "
+                    "ZeRO stage 3, call .clone() on a weight before .numpy()."
+                )
+            self.memory.free(self.flat)
             self.residence = Residence.SHARDED
 
     def write(self, position: int, values: Tensor) -> None:

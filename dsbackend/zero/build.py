@@ -10,7 +10,7 @@ from torch.nn import Parameter
 from dsbackend.comm.mesh import Mesh
 from dsbackend.comm.transport import Group
 from dsbackend.errors import UnsupportedError, UsageError
-from dsbackend.offload.memory import DEVICE, Memory
+from dsbackend.offload.memory import DEVICE, Memory, Tier
 from dsbackend.zero.bucket import Bucket, slot_of
 from dsbackend.zero.gradient import Gradient
 from dsbackend.zero.grouping import BucketPlan, Role, is_shardable, plan_buckets
@@ -23,6 +23,8 @@ from dsbackend.zero.runtime import Runtime, Window
 from dsbackend.zero.sharded_runtime import ShardedRuntime
 from dsbackend.zero.units import find_blocks
 from dsbackend.zero.whole_runtime import WholeRuntime
+
+_SMALL_BUCKETS_BYTES = 32 << 20  # Many of those are in flight at once.
 
 
 def retire_earlier_engines(model: nn.Module, only_if_sharded: bool) -> None:
@@ -73,13 +75,25 @@ def build_runtime(
             dtype = dtype_of(param) if is_shardable(param) else param.dtype
             leave_whole(param, dtype, distribution_of(param).replicas or mesh.data, name)
 
+    all_gradients = [gradient for unit in units for gradient in unit.gradients]
+    if memory.host_is_device:  # On a GPU, torch's caching allocator is the pool.
+        memory.pool.limit = _working_bytes(all_buckets, all_gradients, policy)
     if policy.stage < 3:
-        all_gradients = [gradient for unit in units for gradient in unit.gradients]
         return WholeRuntime(all_buckets, all_gradients, mesh, memory, window, policy.stage)
     runtime = ShardedRuntime(units, mesh, memory, window, policy)
     follower = ModelFollower(model, blocks, runtime)
     runtime.reinstall_hooks, runtime.unwind_forward = follower.install, follower.unwind
     return runtime
+
+
+def _working_bytes(buckets: Sequence[Bucket], gradients: Sequence[Gradient], policy: Policy) -> int:
+    """About what a step takes and gives back: gradient shards, cached weights, and buckets on their way."""
+    shards = sum(gradient.most_shard_bytes for gradient in gradients if gradient.place.tier is Tier.DEVICE)
+    sharded = [bucket.flat for bucket in buckets if bucket.is_sharded]
+    cached = min(
+        sum(flat.nbytes for flat in sharded), policy.cache_numel * max((f.itemsize for f in sharded), default=0)
+    )
+    return shards + cached + 4 * max((bucket.flat.nbytes for bucket in buckets), default=0) + _SMALL_BUCKETS_BYTES
 
 
 def _sharding(plan: BucketPlan, policy: Policy, mesh: Mesh, node_groups: tuple[Group, Group] | None) -> Sharding:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from dsbackend.comm.transport import Group
 from dsbackend.offload.buffer import Buffer
 from dsbackend.offload.memory import Place, Tier
 from dsbackend.zero.bucket import Bucket
@@ -44,6 +45,11 @@ class Gradient:
         return any(param.grad is not None for param in self.bucket.params)
 
     @property
+    def most_shard_bytes(self) -> int:
+        """The size of the reduced shard once several terms have been added."""
+        return self.bucket.layout.shard_numel * self._sum_dtype.itemsize
+
+    @property
     def is_lent(self) -> bool:
         return self._lent is not None
 
@@ -52,8 +58,11 @@ class Gradient:
         if self._local_dtype != self.bucket.dtype and self.has_unreduced:
             self._local_sum = self._pack(self._local_dtype)
 
-    def start_reduction(self) -> Callable[[], None]:
-        """Returns the function that finishes it. All ranks call those at the same point, for it may communicate."""
+    def start_reduction(self) -> Callable[[], Callable[[], None] | None]:
+        """Returns the function that finishes it. All ranks call those at the same point.
+
+        Under hybrid sharding that function starts the reduction across nodes, and returns what finishes that.
+        """
         sharding, full = self.bucket.sharding, self._pack(self._communication_dtype)
         first = sharding.weights or sharding.replicas
         assert first is not None
@@ -65,11 +74,14 @@ class Gradient:
             reduced = self._memory.take(full.numel() // first.size, full.dtype)
             transfer = first.reduce_scatter(reduced, full, self._label, self._scale, self.bucket.tag + 1)
 
-        def finish() -> None:
+        def finish() -> Callable[[], None] | None:
             transfer.wait()
             if reduced is not full:
                 self._memory.give(full)
-            self._add(self._reduce_across_nodes(reduced) if sharding.weights and sharding.replicas else reduced)
+            if sharding.weights and sharding.replicas:
+                return self._start_across_nodes(reduced, sharding.replicas)
+            self._add(reduced)
+            return None
 
         return finish
 
@@ -183,13 +195,16 @@ class Gradient:
             param.grad = None
         self._local_sum = self._lent = None
 
-    def _reduce_across_nodes(self, part: Tensor) -> Tensor:
-        replicas = self.bucket.sharding.replicas
-        assert replicas is not None
+    def _start_across_nodes(self, part: Tensor, replicas: Group) -> Callable[[], None]:
         reduced = self._memory.take(part.numel() // replicas.size, part.dtype)
-        replicas.reduce_scatter(reduced, part, self._label, tag=self.bucket.tag + 1).wait()
-        self._memory.give(part)
-        return reduced
+        transfer = replicas.reduce_scatter(reduced, part, self._label, tag=self.bucket.tag + 1)
+
+        def finish() -> None:
+            transfer.wait()
+            self._memory.give(part)
+            self._add(reduced)
+
+        return finish
 
     def _add(self, reduced: Tensor) -> None:
         if not self._is_filled and reduced.dtype == self.shard_dtype:

@@ -101,9 +101,10 @@ class Init(ContextDecorator):
         # A parent may have given new parameters to a child that was done.
         for name, param in module.named_parameters(recurse=is_outermost):
             if is_shardable(param) and not (sharded_slot_of(param) or param.is_meta or nn.parameter.is_lazy(param)):
-                dtype = torch.float32 if param in kept else self.dtype
-                sharding = Sharding(weights=distribution_of(param).replicas or self._group)
-                regroup([param], dtype, sharding, self._memory, self._place, f"{type(module).__name__}.{name}")
+                dtype, label = torch.float32 if param in kept else self.dtype, f"{type(module).__name__}.{name}"
+                group = distribution_of(param).replicas or self._group
+                group.meet(f"zero.Init's sharding of {label}, a {dtype} tensor of shape {list(param.shape)}")
+                regroup([param], dtype, Sharding(weights=group), self._memory, self._place, label)
         for tensor in (*module.parameters(), *module.buffers()) if kept else ():
             if tensor in kept and tensor.dtype != torch.float32:
                 if isinstance(tensor, nn.Parameter) and sharded_slot_of(tensor):

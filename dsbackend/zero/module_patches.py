@@ -51,6 +51,7 @@ def install_patches(model: nn.Module, units: Mapping[nn.Module | None, Unit], fo
             found |= visit(child, f"{name}.{child_name}", unit)
         if slots:
             handles.extend(_watch_parameters(module, follower))
+        handles.extend(_watch_lists(module, follower, own=unit or root))
         if found:
             site = Site(name, unit, (root,) if root in found else ())
             handles.extend(_wrap_call(module, site, follower) if outer else _hook(module, site, follower))
@@ -133,6 +134,40 @@ def _watch_parameters(module: nn.Module, follower: Follower) -> list[Any]:
         _Undo(lambda: setattr(module, "_parameters", dict(module._parameters.items()))),
         module.register_state_dict_post_hook(_Hook(_copy_gathered_entries)),
     ]
+
+
+class _WatchedList(list[Any]):
+    """An attribute that holds other units' parameters, as a model does to use one without registering it twice."""
+
+    on_read: Callable[[Tensor], None]
+
+    def __getitem__(self, index: Any) -> Any:
+        found = super().__getitem__(index)
+        for item in found if isinstance(index, slice) else [found]:
+            if isinstance(item, nn.Parameter) and not item.numel():
+                self.on_read(item)
+        return found
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[index] for index in range(len(self)))
+
+    def __reduce_ex__(self, _protocol: Any) -> tuple[Any, ...]:
+        return list, (self.copy(),)
+
+
+def _watch_lists(module: nn.Module, follower: Follower, own: Unit) -> Iterator[_Undo]:
+    for name, items in list(vars(module).items()):
+        params = [item for item in items if isinstance(item, nn.Parameter)] if type(items) is list else []
+        slots = filter(None, map(sharded_slot_of, params))
+        if any(follower.runtime.unit_of.get(slot.bucket, own) is not own for slot in slots):
+            watched = vars(module)[name] = _WatchedList(items)
+            watched.on_read = follower.on_read
+            yield _Undo(partial(_unwatch_list, module, name))
+
+
+def _unwatch_list(module: nn.Module, name: str) -> None:
+    if isinstance(items := vars(module).get(name), _WatchedList):
+        vars(module)[name] = items.copy()
 
 
 def _copy_gathered_entries(module: nn.Module, state: dict[str, Any], prefix: str, _metadata: Any) -> None:

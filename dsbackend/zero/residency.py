@@ -72,9 +72,9 @@ class Residency:
 
     def reserve(self, unit: Unit) -> bool:
         was_cached = self._uncache(unit)
-        unit.reservations += 1
         for bucket in unit.buckets:
             bucket.start_gather()
+        unit.reservations += 1  # Only now: if memory has run out, the tape will ask again.
         return not was_cached
 
     def unreserve(self, unit: Unit) -> None:
@@ -107,4 +107,4 @@ class Residency:
 
 def _free(unit: Unit) -> None:
     for bucket in unit.buckets:
-        bucket.release(is_routine=True)
+        bucket.release()

@@ -2,7 +2,6 @@
 
 import weakref
 from abc import ABC, abstractmethod
-from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import count
@@ -12,13 +11,12 @@ from torch import Tensor
 from torch.autograd import Variable
 
 from dsbackend.comm.mesh import Mesh
+from dsbackend.comm.wires import trim_mailboxes
 from dsbackend.errors import UsageError
 from dsbackend.offload.memory import Memory
 from dsbackend.zero.bucket import Bucket
 from dsbackend.zero.gradient import Gradient
-
-# One reduction of any size runs on while the next starts. More small ones may, so that ranks need not keep in step.
-_MAX_NUMEL_IN_FLIGHT = 8_000_000
+from dsbackend.zero.reductions import Reductions
 
 
 class Window(Protocol):
@@ -73,8 +71,7 @@ class Runtime(ABC):
         self.unwind_forward: Callable[[], None] = lambda: None
         self._is_direct = self._is_partial = self._is_guest = False
         self._has_gradients = False  # Whether this backward has given any, as `torch.autograd.grad` does not.
-        self._reductions: deque[tuple[Callable[[], None], int]] = deque()  # What finishes each, and its size.
-        self._numel_in_flight = 0
+        self._reductions = Reductions()
         self._handles: list[Any] = []
         self._remove_hooks = weakref.finalize(self, _remove_all, self._handles)
         for bucket in buckets:
@@ -115,8 +112,8 @@ class Runtime(ABC):
             if not is_reducing:
                 gradient.accumulate_locally()
             elif self._is_due(gradient):
-                self._start_reduction(gradient)
-        self._finish_reductions()
+                self._reductions.start(gradient)
+        self._reductions.finish()
         self.has_unreduced = not is_reducing
 
     def notice_backward(self) -> None:
@@ -131,7 +128,7 @@ class Runtime(ABC):
     def settle(self) -> None:
         """Finish what is under way, so that the gradient shards are whole. Every rank calls it."""
         self.check_open()
-        self._finish_reductions()
+        self._reductions.finish()
 
     def drop_gathered(self) -> None:  # noqa: B027
         """Free weights that are gathered only in case they are needed again."""
@@ -140,7 +137,7 @@ class Runtime(ABC):
         """Every rank calls this before an update or a load."""
 
     def discard_gradients(self) -> None:
-        self._finish_reductions()
+        self._reductions.finish()
         for gradient in self.gradients:
             gradient.clear()
         self.has_unreduced = False
@@ -162,7 +159,9 @@ class Runtime(ABC):
         for gradient in self.gradients:
             gradient.clear()
         self.buckets, self.gradients = [], []
+        self.memory.pool.limit = 0
         self.memory.trim()
+        trim_mailboxes()
 
     def _on_loss_reached(self, _grad: Tensor) -> None:
         for runtime in list(self._open.values()):
@@ -210,22 +209,6 @@ class Runtime(ABC):
     def _with_shapes(self, bucket: Bucket) -> AbstractContextManager[None]:
         """Within it the parameters have their full shapes, which torch demands of a tensor that is given a `grad`."""
         return nullcontext()
-
-    def _start_reduction(self, gradient: Gradient) -> None:
-        numel = gradient.bucket.layout.numel
-        while len(self._reductions) > 1 and self._numel_in_flight + numel > _MAX_NUMEL_IN_FLIGHT:
-            self._finish_reduction()
-        self._reductions.append((gradient.start_reduction(), numel))
-        self._numel_in_flight += numel
-
-    def _finish_reductions(self) -> None:
-        while self._reductions:
-            self._finish_reduction()
-
-    def _finish_reduction(self) -> None:
-        finish, numel = self._reductions.popleft()
-        self._numel_in_flight -= numel
-        finish()
 
 
 def weak_hook(method: Callable[..., None], *args: Any) -> Callable[[Any], None]:

@@ -1,5 +1,7 @@
 """Stage 3: passes. Units are gathered and reduced through the tape of the pass that is running."""
 
+import json
+import re
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -18,9 +20,10 @@ from dsbackend.zero.residency import BACKWARD, FORWARD, HELD, Residency, Unit
 from dsbackend.zero.runtime import Runtime, Window, weak_hook
 from dsbackend.zero.tape import Entry, Replay, Tape
 
-PARTITIONED_ADVICE = (
-    "At ZeRO stage 3 a parameter is partitioned, and so empty, outside the model's forward. Use it within a forward "
-    "method, or read it under deepspeed.zero.GatheredParameters."
+_PARTITIONED_ADVICE = (
+    "At ZeRO stage 3 a parameter is partitioned, and so empty, unless it is read as `module.weight` during the model's "
+    "forward. For any other way, such as `parameters()`, call deepspeed.zero.register_external_parameter(reader, "
+    "weight). Outside forward, read it under deepspeed.zero.GatheredParameters."
 )
 # What a CPU gathers further ahead than this has left the cache by the time that it is used.
 _MAX_CPU_PREFETCH_NUMEL = 8_000_000
@@ -127,8 +130,11 @@ class ShardedRuntime(Runtime):
         try:
             super().run_backward(loss, **options)
         except RuntimeError as error:
-            if "got [0] but expected" in str(error):
-                raise UsageError(f"The loss depends on an empty parameter. {PARTITIONED_ADVICE}") from error
+            if found := re.search(r"got \[0\] but expected .*(\[[\d, ]*\])", str(error)):
+                shape = tuple(json.loads(found[1]))
+                owners = " or ".join([bucket.label for bucket in self.buckets if shape in bucket.layout.shapes][:4])
+                what = f"an empty parameter of {owners}, whose shape is {list(shape)}"
+                raise UsageError(f"The loss depends on {what}. {_PARTITIONED_ADVICE}") from error
             raise
 
     def settle(self) -> None:
@@ -137,7 +143,6 @@ class ShardedRuntime(Runtime):
 
     def drop_gathered(self) -> None:
         self._residency.shrink_cache()
-        self.memory.trim()
 
     def weights_will_change(self) -> None:
         if any(bucket.pins for bucket in self.buckets):
@@ -172,7 +177,7 @@ class ShardedRuntime(Runtime):
         gradients = self.units[unit].gradients
         had_any = any(gradient.has_unreduced for gradient in gradients)
         for gradient in gradients:
-            self._start_reduction(gradient)
+            self._reductions.start(gradient)
         return had_any
 
     def _begin_pass(self, name: str, is_caching: bool) -> None:
@@ -188,7 +193,7 @@ class ShardedRuntime(Runtime):
         replay, self._replay = self._replay, None
         if replay:
             replay.finish(self._unreduced)
-            self._finish_reductions()
+            self._reductions.finish()
 
     def _unreduced(self) -> Iterator[Entry]:
         if self._has_gradients and not self._is_partial:
@@ -227,7 +232,7 @@ class ShardedRuntime(Runtime):
             return
         param, shape = bucket.params[position], bucket.layout.shapes[position]
         if grad.shape != shape:
-            raise UsageError(f"The loss depends on an empty parameter of {bucket.label}. {PARTITIONED_ADVICE}")
+            raise UsageError(f"The loss depends on an empty parameter of {bucket.label}. {_PARTITIONED_ADVICE}")
         # Autograd gives a gradient the shape that its parameter has at that moment.
         param.data = param.new_full((), torch.nan).expand(shape)
         self._reshaped.append(bucket)

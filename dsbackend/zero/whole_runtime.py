@@ -99,7 +99,7 @@ class WholeRuntime(Runtime):
                 break
             self._waiting.discard(first)
             self._sent.add(first)
-            self._start_reduction(self.gradients[first])
+            self._reductions.start(self.gradients[first])
 
     def _end_backward(self) -> None:
         if self._is_partial or (self._is_direct and not self._has_gradients):
@@ -110,7 +110,7 @@ class WholeRuntime(Runtime):
             self.has_unreduced = True
             return
         for index in self._due[len(self._sent) :]:
-            self._start_reduction(self.gradients[index])
+            self._reductions.start(self.gradients[index])
         ours = sum(1 << index for index, gradient in enumerate(self.gradients) if gradient.has_unreduced)
         late = self.mesh.data.vote(ours, len(self.gradients), "backward")
         self._reduce([index for index in self._order if late >> index & 1])
@@ -122,8 +122,8 @@ class WholeRuntime(Runtime):
 
     def _reduce(self, indices: Sequence[int]) -> None:
         for index in indices:
-            self._start_reduction(self.gradients[index])
-        self._finish_reductions()
+            self._reductions.start(self.gradients[index])
+        self._reductions.finish()
         self.has_unreduced = False
 
     def _learn_order(self) -> None:

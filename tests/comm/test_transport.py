@@ -122,6 +122,43 @@ def test_messages_are_read_in_place_or_copied_wherever_they_lie():
     run_on_ranks(reduce_past_the_window)
 
 
+def flood_then_trim():
+    """More notices than a pipe holds, from both sides at once."""
+    group = dist.group.WORLD
+    mailbox, peer, out = Mailbox.open(group, wires.timeout_of(group)), 1 - group.rank(), torch.empty(1)
+    for number in range(4000):
+        mailbox.send(torch.tensor([float(number)]), [peer], 0)
+    for number in range(4000):
+        mailbox.expect(out, peer, 0)()
+        assert out.item() == number
+    for _ in range(2):  # Until both have every receipt.
+        mailbox.send(out, [peer], 1)
+        mailbox.expect(out, peer, 1)()
+    dist.barrier()
+    mailbox.trim()
+    dist.barrier()
+    return os.fstat(mailbox._outbox_of[peer]).st_blocks
+
+
+def test_a_full_pipe_holds_nobody_up_and_the_outbox_can_be_freed():
+    assert run_on_ranks(flood_then_trim, deadline=30) == [0, 0]
+
+
+def send_before_anything_is_read():
+    """A send ends when its receive is posted. The pipeline's schedules count on that."""
+    group = Group.world(torch.device("cpu"))
+    group.all_reduce(torch.zeros(1), "a test").wait()
+    out, peer = torch.empty(100_000), 1 - group.rank
+    received = group.send_and_receive([], [(out, peer)], "a test")
+    group.send_and_receive([(torch.full((100_000,), float(group.rank)), peer)], [], "a test").wait()
+    received.wait()
+    return out.mean().item()
+
+
+def test_a_large_send_does_not_wait_to_be_read():
+    assert run_on_ranks(send_before_anything_is_read, deadline=30) == [1, 0]
+
+
 def break_the_rules():
     with pytest.raises(AssertionError, match="never waited"), strict_transport():
         group = Group.world(torch.device("cpu"))

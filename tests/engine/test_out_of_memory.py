@@ -1,5 +1,8 @@
 """Running out of memory says what holds it, and a program that retries with a smaller batch can go on."""
 
+from itertools import count
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
@@ -51,3 +54,21 @@ def test_training_goes_on_after_every_rank_has_run_out(stage, phase):
     want = with_plain_torch(Job(), 2)
     want.losses, want.norms = want.losses[2:], want.norms[2:]
     assert_same_run(run_on_ranks(fail_and_retry, stage, phase)[0], want)
+
+
+def fail_in_a_gather():
+    engine = Job().start(3)
+    train(engine, Job(), steps=[0, 1])
+    memory, calls = engine.runtime.memory, count()
+    refill = memory.refill
+    failing = mock.patch.object(memory, "refill", lambda flat: exhaust_memory() if next(calls) == 2 else refill(flat))
+    with failing, pytest.raises(RuntimeError, match="On this rank, model state takes"):
+        Job.loss(engine, 7, 0)
+    return train(engine, Job(), steps=[2, 3])
+
+
+@pytest.mark.gpu
+def test_a_gather_that_runs_out_leaves_no_stale_weights():
+    want = with_plain_torch(Job(), 2)
+    want.losses, want.norms = want.losses[2:], want.norms[2:]
+    assert_same_run(run_on_ranks(fail_in_a_gather)[0], want)

@@ -7,6 +7,7 @@ import torch
 
 from tests.support.delayed_memory import delayed_memory
 from tests.support.jobs import Job, cross_entropy, train
+from tests.support.ranks import DEVICE
 
 BF16 = {"bf16": {"enabled": True}}
 FP16 = {"fp16": {"enabled": True, "initial_scale_power": 8, "hysteresis": 1}}
@@ -57,7 +58,9 @@ def finish(engine):
     engine.destroy()
 
 
-def assert_equal_runs(got, want):
+def assert_equal_runs(got, want, is_16_bit=False):
     """The same kernel gets the same numbers. Only the norm is summed in another order, and with it the clipping."""
     close = {"rtol": 1e-5, "atol": 1e-6}
+    if DEVICE == "cuda" and is_16_bit:  # There the host's kernel is compared with Triton's, and a rounding may flip.
+        close = {"rtol": 2**-7, "atol": 1e-4}
     torch.testing.assert_close(vars(got), vars(want), **close)

@@ -45,8 +45,18 @@ JOBS = {
 
 def compare(job, stage, *where, is_delayed=True, **options):
     got = run(offloaded(job, *where, **options), stage, is_delayed)
-    assert_equal_runs(got, run(job, stage, is_delayed=False))
+    assert_equal_runs(got, run(job, stage, is_delayed=False), is_16_bit=bool({"bf16", "fp16"} & job.extra.keys()))
     return got
+
+
+def compare_with_registered_pages():
+    with mock.patch("dsbackend.offload.memory._MIN_REGISTERED_BYTES", 1):
+        compare(JOB, 3, "cpu", "cpu", pin_memory=True)
+
+
+@pytest.mark.skipif(DEVICE != "cuda", reason="only CUDA pins memory")
+def test_buffers_that_are_pinned_as_large_ones_are():
+    run_on_ranks(compare_with_registered_pages)
 
 
 @pytest.mark.parametrize("kind", JOBS)

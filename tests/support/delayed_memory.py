@@ -81,9 +81,6 @@ class DelayedMemory(Memory):
     def is_on_host(self, tensor):
         return tensor.untyped_storage() in self._host_storages
 
-    def give(self, tensor):
-        """As on CUDA, there is no pool."""
-
     def on_device(self, numel, dtype):
         tensor = _poison(super().on_device(numel, dtype))
         self._device_storages.add(tensor.untyped_storage())

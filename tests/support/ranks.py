@@ -38,7 +38,9 @@ def _serve(pipe, rank, world, port, timeout):
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo", DS_ACCELERATOR=DEVICE)
     torch.set_num_threads(1)
     if timeout is not None:
-        backend = "nccl" if DEVICE == "cuda" and world == 1 else "gloo"
+        backend = "nccl" if DEVICE == "cuda" and world <= torch.cuda.device_count() else "gloo"
+        if backend == "nccl":
+            torch.cuda.set_device(rank)
         dist.init_process_group(backend, timeout=timedelta(seconds=timeout))
     while True:
         try:

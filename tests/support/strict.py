@@ -109,7 +109,7 @@ def _poisoned_memory():
         on_device=lambda memory, *args: poison(on_device(memory, *args)),
         refill=refill_poisoned,
         give=lambda memory, tensor: give(memory, poison(tensor)),
-        free=lambda memory, tensor, **options: free(memory, poison(tensor), **options),
+        free=lambda memory, tensor: free(memory, poison(tensor)),
     ):
         yield
 

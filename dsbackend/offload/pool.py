@@ -1,0 +1,66 @@
+"""Idle buffers of a CPU rank, kept because fresh host memory costs a page fault per 4 KiB."""
+
+from collections import defaultdict
+
+import torch
+from torch import Tensor
+
+_CAN_MOVE_STORAGE = hasattr(torch.UntypedStorage, "_swap_data_ptr_")  # Not in older releases of torch.
+
+Kind = tuple[int, torch.dtype]
+
+
+class Pool:
+    """Flat tensors by size and dtype, up to `limit` bytes. Units of many sizes would else add up to the model."""
+
+    def __init__(self) -> None:
+        self.limit = self.nbytes = 0
+        self._idle: dict[Kind, list[Tensor]] = defaultdict(list)
+        self._emptied: dict[Kind, list[Tensor]] = defaultdict(list)  # Left by `fill`, and quicker than new tensors.
+
+    def pop(self, numel: int, dtype: torch.dtype) -> Tensor | None:
+        if not (idle := self._idle[numel, dtype]):
+            return None
+        self.nbytes -= idle[-1].nbytes
+        return idle.pop()
+
+    def put(self, tensor: Tensor) -> None:
+        if self._has_room_for(tensor):
+            self.nbytes += tensor.nbytes
+            self._idle[tensor.numel(), tensor.dtype].append(tensor)
+
+    def fill(self, tensor: Tensor) -> bool:
+        """Move an idle tensor's memory into this one's storage, which has none. False if there is no such memory."""
+        source = self.pop(tensor.numel(), tensor.dtype) if _CAN_MOVE_STORAGE else None
+        if source is not None:
+            _swap_memory(source, tensor)
+            self._emptied[tensor.numel(), tensor.dtype].append(source)
+        return source is not None
+
+    def drain(self, tensor: Tensor) -> bool:
+        """Keep the tensor's memory, and leave its storage without any. False if there is no room for it."""
+        emptied = self._emptied[tensor.numel(), tensor.dtype]
+        heir = emptied.pop() if emptied else None
+        if not (_CAN_MOVE_STORAGE and self._has_room_for(tensor)):
+            return False
+        if heir is None:
+            with torch.inference_mode(False):
+                heir = tensor.new_empty(0)
+                _swap_memory(tensor, heir)
+                heir.resize_(tensor.numel())
+        else:
+            _swap_memory(tensor, heir)
+        self.put(heir)
+        return True
+
+    def clear(self) -> None:
+        self._idle.clear()
+        self._emptied.clear()
+        self.nbytes = 0
+
+    def _has_room_for(self, tensor: Tensor) -> bool:
+        return 0 < tensor.nbytes <= self.limit - self.nbytes
+
+
+def _swap_memory(first: Tensor, second: Tensor) -> None:
+    first.untyped_storage()._swap_data_ptr_(second.untyped_storage())  # type: ignore[attr-defined]
