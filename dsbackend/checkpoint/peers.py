@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from dsbackend.comm.failure import report
 from dsbackend.errors import CheckpointError, CommunicationError
 
 # Tagged messages, not collectives: they cannot be mistaken for those of a rank that is still training, and a
@@ -79,12 +80,13 @@ class Peers:
             for peer in pending:
                 pending[peer].wait()
         except RuntimeError as error:
+            report(self._operation)
             if self._have_met:
                 cause = f"Rank {peer} died or did not respond in time during {self._operation}."
             else:
                 cause = (
                     f"Rank {peer} did not arrive in {self._operation} in time, or has died. "
-                    f"Every rank must call {self._operation}, not only rank 0: each holds a part of the state."
+                    f"Every rank must call {self._operation}, because each holds a part of the state."
                 )
             raise CommunicationError(f"{cause} The transport said: {error}") from error
 

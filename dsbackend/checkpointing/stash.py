@@ -14,7 +14,8 @@ from dsbackend.checkpointing.options import options
 from dsbackend.comm.transport import Group
 from dsbackend.errors import UsageError
 from dsbackend.offload.buffer import Buffer
-from dsbackend.offload.memory import Memory, Place, Tier, memory_for
+from dsbackend.offload.memory import Memory, memory_for
+from dsbackend.offload.places import Place, Tier
 
 _LABEL = "a checkpointed activation"
 

@@ -21,7 +21,7 @@ from dsbackend.engine.checkpoint_capture import Capture
 from dsbackend.engine.checkpoint_restore import Restore, Wanted
 from dsbackend.errors import CheckpointError
 from dsbackend.log import logger
-from dsbackend.offload.memory import Tier
+from dsbackend.offload.places import Tier
 
 
 class Checkpointer:

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from dsbackend.config import Config
 from dsbackend.engine.settings import optimizer_dtypes
 from dsbackend.layout import FlatLayout
-from dsbackend.offload.memory import DEVICE, Place, Tier
+from dsbackend.offload.places import DEVICE, Place, Tier
 from dsbackend.optim.rules import rule_for
 from dsbackend.zero.attributes import full_shape
 from dsbackend.zero.build import offloaded_plans

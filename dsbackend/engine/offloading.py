@@ -17,7 +17,8 @@ from dsbackend.engine.auto_offload import AutoOffload
 from dsbackend.engine.footprint import Footprint, Training, count_states, footprint_of
 from dsbackend.errors import ConfigError, UnsupportedError, UsageError
 from dsbackend.log import logger
-from dsbackend.offload.memory import Tier, memory_for
+from dsbackend.offload.memory import memory_for
+from dsbackend.offload.places import Tier
 from dsbackend.offload.space import check_disk_space
 from dsbackend.optim.sharded import ShardedOptimizer
 from dsbackend.zero.bucket import slot_of

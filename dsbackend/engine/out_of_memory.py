@@ -10,7 +10,8 @@ from torch.nn import Parameter
 
 from dsbackend.engine.footprint import Footprint, Training, footprint_of
 from dsbackend.observe.units import size_to_string
-from dsbackend.offload.memory import Place, Tier, memory_for
+from dsbackend.offload.memory import memory_for
+from dsbackend.offload.places import Place, Tier
 from dsbackend.zero.policy import Policy
 from dsbackend.zero.units import find_blocks
 

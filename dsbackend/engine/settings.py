@@ -12,8 +12,7 @@ from dsbackend.comm.mesh import Mesh
 from dsbackend.config import Config
 from dsbackend.config.degrees import check_node_size
 from dsbackend.log import logger
-from dsbackend.offload.memory import DEVICE
-from dsbackend.offload.places import place_of
+from dsbackend.offload.places import DEVICE, place_of
 from dsbackend.optim.loss_scale import LossScaler
 from dsbackend.optim.sharded import OptimizerDtypes
 from dsbackend.zero.leaves import mark_leaves_by_name, set_z3_leaf_modules

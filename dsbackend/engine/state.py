@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_map_only
 from dsbackend.checkpoint.contents import BUFFER, FROZEN, MASTER, TORCH_SCALARS, TRAINED, WEIGHT
 from dsbackend.checkpoint.live import SavedState, TensorInfo, TensorState, View
 from dsbackend.layout import Box, Shape, Span, boxes_of_range
-from dsbackend.offload.memory import Tier
+from dsbackend.offload.places import Tier
 from dsbackend.optim.rules import rule_for
 from dsbackend.optim.shard import Shard
 from dsbackend.optim.sharded import ShardedOptimizer

@@ -9,7 +9,7 @@ from torch import nn
 
 from dsbackend.config import Config
 from dsbackend.log import logger
-from dsbackend.offload.memory import Tier
+from dsbackend.offload.places import Tier
 from dsbackend.optim.sharded import ShardedOptimizer
 from dsbackend.zero.attributes import full_shape
 from dsbackend.zero.bucket import slot_of

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from dsbackend.offload.disk import BLOCK, Extent
-from dsbackend.offload.memory import DEVICE, Copy, Memory, Place, Tier
+from dsbackend.offload.memory import Copy, Memory
+from dsbackend.offload.places import DEVICE, Place, Tier
 
 
 class Buffer:

@@ -2,39 +2,23 @@
 
 import mmap
 import os
-import re
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from enum import Enum
+from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from dsbackend.errors import OffloadError
+from dsbackend.offload.node import kernel_figure, ranks_on_this_node
 from dsbackend.offload.pages import StagingPool, bytes_of, use_huge_pages
+from dsbackend.offload.places import DEVICE, Place, Tier
 from dsbackend.offload.pool import Pool
 
 _MIN_REGISTERED_BYTES = 1 << 20
 _REGISTER_PORTABLE = 1  # cudaHostRegisterPortable
 _DOWNLOADS_IN_FLIGHT = 2
-
-
-class Tier(Enum):
-    DEVICE = "none"
-    HOST = "cpu"
-    DISK = "nvme"
-
-
-class Place(NamedTuple):
-    tier: Tier = Tier.DEVICE
-    pinned: bool = True
-    folder: Path | None = None  # For the disk.
-
-
-DEVICE = Place()
 
 
 class Copy(Protocol):
@@ -112,14 +96,14 @@ class Memory:
 
     def capacity(self) -> int:
         """The bytes that this rank could fill on the device."""
-        return _kernel_figure("/proc/meminfo", "MemAvailable") // _ranks_on_this_node() + self.used()
+        return kernel_figure("/proc/meminfo", "MemAvailable") // ranks_on_this_node() + self.used()
 
     def used(self) -> int:
-        return _kernel_figure("/proc/self/status", "VmRSS")
+        return kernel_figure("/proc/self/status", "VmRSS")
 
     def peak(self) -> int:
         """The most that `used` has been since `reset_peak`."""
-        return _kernel_figure("/proc/self/status", "VmHWM")
+        return kernel_figure("/proc/self/status", "VmHWM")
 
     def reset_peak(self) -> None:
         with suppress(OSError):  # Some sandboxes lack it. The peak then errs on the safe side.
@@ -187,28 +171,6 @@ MEMORY_BY_DEVICE_TYPE: dict[str, type[Memory]] = {"cpu": Memory, "cuda": CudaMem
 
 def memory_for(device: torch.device) -> Memory:
     return MEMORY_BY_DEVICE_TYPE[device.type](device)
-
-
-@contextmanager
-def share_of_cores() -> Iterator[None]:
-    """Run torch and the kernels on this rank's share of the cores. torchrun leaves a rank just one thread."""
-    before = torch.get_num_threads()
-    is_chosen = os.environ.get("OMP_NUM_THREADS", "1") != "1"
-    share = before if is_chosen else max(len(os.sched_getaffinity(0)) // _ranks_on_this_node(), 1)
-    torch.set_num_threads(share)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
-
-
-def _ranks_on_this_node() -> int:
-    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-
-
-def _kernel_figure(path: str, name: str) -> int:
-    (kibibytes,) = re.findall(rf"{name}:\s+(\d+) kB", Path(path).read_text())
-    return int(kibibytes) * 1024
 
 
 def _allocate(numel: int, dtype: torch.dtype, device: torch.device, pinned: bool = False) -> Tensor:

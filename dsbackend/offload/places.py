@@ -1,10 +1,26 @@
-"""From the config's offload sections to places."""
+"""Where a buffer may live, and which place the config names."""
 
+from enum import Enum
 from pathlib import Path
+from typing import NamedTuple
 
 from dsbackend.config import Config
 from dsbackend.config.offload import OffloadOptimizer, OffloadParam
-from dsbackend.offload.memory import Place, Tier
+
+
+class Tier(Enum):
+    DEVICE = "none"
+    HOST = "cpu"
+    DISK = "nvme"
+
+
+class Place(NamedTuple):
+    tier: Tier = Tier.DEVICE
+    pinned: bool = True
+    folder: Path | None = None  # For the disk.
+
+
+DEVICE = Place()
 
 
 def place_of(section: OffloadOptimizer | OffloadParam, key: str, config: Config) -> Place:

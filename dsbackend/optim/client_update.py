@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from dsbackend.comm.transport import Group
 from dsbackend.errors import UnsupportedError
 from dsbackend.layout import Span
-from dsbackend.offload.memory import Tier
+from dsbackend.offload.places import Tier
 from dsbackend.optim.shard import Shard
 from dsbackend.optim.update import State, Update
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dsbackend.layout import Span
 from dsbackend.offload.buffer import Buffer
-from dsbackend.offload.memory import Place, Tier
+from dsbackend.offload.places import Place, Tier
 from dsbackend.zero.gradient import Gradient
 
 

@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from dsbackend.layout import Span
-from dsbackend.offload.memory import Tier, share_of_cores
+from dsbackend.offload.node import share_of_cores
+from dsbackend.offload.places import Tier
 from dsbackend.optim.rules import Rule
 from dsbackend.optim.shard import Shard
 

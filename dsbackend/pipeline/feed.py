@@ -68,5 +68,7 @@ class Feed:
         return tree_map_only(Tensor, self._copy, value)
 
     def _copy(self, tensor: Tensor) -> Tensor:
-        # Only a copy from pageable memory has read its source by the time that it returns.
-        return tensor.detach().to(self._device, non_blocking=tensor.is_cpu and not tensor.is_pinned(), copy=True)
+        if self._device.type == "cuda" and tensor.is_cpu and tensor.layout is torch.strided:
+            # Through pinned memory of our own, so that the host need not wait until the device has read it.
+            return torch.empty_like(tensor, pin_memory=True).copy_(tensor.detach()).to(self._device, non_blocking=True)
+        return tensor.detach().to(self._device, copy=True)

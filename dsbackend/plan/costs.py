@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from dsbackend.engine.footprint import BucketBytes, Footprint, Training, footprint_of
 from dsbackend.offload.disk import MAX_WRITES_BEHIND
-from dsbackend.offload.memory import Tier
+from dsbackend.offload.places import Tier
 from dsbackend.zero.units import Block
 
 # Bytes per second that are typical for one GPU of a recent node. They only put the choices in order.

@@ -12,7 +12,8 @@ from dsbackend.comm.transport import Transfer
 from dsbackend.errors import UsageError
 from dsbackend.layout import FlatLayout
 from dsbackend.offload.buffer import Buffer
-from dsbackend.offload.memory import DEVICE, Memory, Place
+from dsbackend.offload.memory import Memory
+from dsbackend.offload.places import DEVICE, Place
 from dsbackend.zero import attributes
 from dsbackend.zero.attributes import ZeroParamStatus, full_shape
 from dsbackend.zero.policy import Sharding

@@ -10,7 +10,8 @@ from torch.nn import Parameter
 from dsbackend.comm.mesh import Mesh
 from dsbackend.comm.transport import Group
 from dsbackend.errors import UnsupportedError, UsageError
-from dsbackend.offload.memory import DEVICE, Memory, Tier
+from dsbackend.offload.memory import Memory
+from dsbackend.offload.places import DEVICE, Tier
 from dsbackend.zero.bucket import Bucket, slot_of
 from dsbackend.zero.gradient import Gradient
 from dsbackend.zero.grouping import BucketPlan, Role, is_shardable, plan_buckets

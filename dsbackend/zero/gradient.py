@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dsbackend.comm.transport import Group
 from dsbackend.offload.buffer import Buffer
-from dsbackend.offload.memory import Place, Tier
+from dsbackend.offload.places import Place, Tier
 from dsbackend.zero.bucket import Bucket
 from dsbackend.zero.policy import Policy, distribution_of
 from dsbackend_kernels import accumulate, sum_of_squares

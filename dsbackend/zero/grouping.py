@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch.nn import Parameter
 
-from dsbackend.offload.memory import Tier
+from dsbackend.offload.places import Tier
 from dsbackend.zero.attributes import full_shape
 from dsbackend.zero.policy import Policy, distribution_of
 from dsbackend.zero.units import LARGE_NUMEL, Block

@@ -8,7 +8,7 @@ import torch
 from dsbackend.comm.mesh import Mesh
 from dsbackend.comm.transport import Group
 from dsbackend.layout import Slice
-from dsbackend.offload.memory import DEVICE, Place
+from dsbackend.offload.places import DEVICE, Place
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,8 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from dsbackend.comm.transport import Group
-from dsbackend.offload.memory import Memory, Place
+from dsbackend.offload.memory import Memory
+from dsbackend.offload.places import Place
 from dsbackend.zero.attributes import mark_whole
 from dsbackend.zero.bucket import Bucket, sharded_slot_of
 from dsbackend.zero.policy import Sharding

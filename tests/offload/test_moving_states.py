@@ -8,7 +8,7 @@ from offload_jobs import BF16, JOB, adafactor, assert_equal_runs, finish, offloa
 
 from dsbackend.engine.summary import model_state_bytes
 from dsbackend.errors import ConfigError, UnsupportedError
-from dsbackend.offload.memory import Tier
+from dsbackend.offload.places import Tier
 from dsbackend.utils import safe_get_full_optimizer_state
 from tests.support.delayed_memory import delayed_memory
 from tests.support.jobs import adamw, slots_of_this_rank, train

@@ -24,7 +24,8 @@ from offload_jobs import (
 import dsbackend
 from dsbackend.engine.summary import model_state_bytes
 from dsbackend.errors import UnsupportedError
-from dsbackend.offload.memory import Tier, share_of_cores
+from dsbackend.offload.node import share_of_cores
+from dsbackend.offload.places import Tier
 from tests.support.delayed_memory import DelayedCopy, delayed_memory
 from tests.support.jobs import TinyModel, assert_same_run, sgd, train, with_plain_torch
 from tests.support.ranks import DEVICE, run_on_ranks

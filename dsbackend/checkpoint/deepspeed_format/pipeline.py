@@ -68,7 +68,7 @@ class TiedModules:
         for index, layer in self._layers().items():
             if (key := self._keys.get(index)) is None:
                 continue
-            self._remove(index, layer)
+            self._remove(index, layer, key)
             if not any(_are_same_module(layer, other) for other in seen[key]):
                 seen[key].append(layer)
                 for attribute, name in zip(layer, self._add(key, layer).values(), strict=True):
@@ -89,7 +89,7 @@ class TiedModules:
         for index, layer in self._layers().items():
             may_be_it = self._keys.get(index) == key or not self._keys
             if may_be_it and self._is_rounded(index, layer, masters) and (not found or _are_same_module(found, layer)):
-                self._remove(index, layer)
+                self._remove(index, layer, key)
                 found = layer
         return found
 
@@ -108,9 +108,12 @@ class TiedModules:
             rounds_to(master, self._weights.stored[f"{index}.{name}"].tensor) for name, master in masters.items()
         )
 
-    def _remove(self, index: int, layer: Module) -> None:
+    def _remove(self, index: int, layer: Module, key: str) -> None:
         for attribute in layer:
             del self._weights.tensors[f"{index}.{attribute}"]
+        extra_state = self._weights.extra_state
+        for name in [name for name in extra_state if name.startswith(f"{index}.")]:
+            extra_state.setdefault(f"{TIED}{key}.{name.partition('.')[2]}", extra_state.pop(name))
 
     def _add(self, key: str, module: Module) -> dict[str, str]:
         """What differs from the first stage's module is not tied, and is kept as this stage's copy."""
