@@ -39,7 +39,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--models", nargs="+", choices=MODELS, default=["gpt2", "deep-llama"])
     parser.add_argument("--contenders", nargs="+", choices=ROWS, default=ROWS)
     parser.add_argument("--stages", nargs="+", type=int, choices=range(4), default=range(4))
-    parser.add_argument("--steps", type=positive, help="steps to time (default: 4 to 20, by model)")
+    parser.add_argument("--steps", type=positive, help="steps to time (default: 4 to 60, by model)")
     parser.add_argument("--warmup", type=positive, default=2, help="untimed steps first (default: 2)")
     parser.add_argument("--accumulation", type=positive, default=1, help="micro-batches in a step")
     parser.add_argument("--ranks", type=positive, help="default: 2, or 1 with a single GPU")

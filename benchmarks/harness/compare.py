@@ -16,7 +16,7 @@ from benchmarks.harness.contenders import CONTENDERS, Job
 from benchmarks.harness.models import MODELS
 from benchmarks.harness.ranks import DEADLINE, current_device, pinned_ranks
 
-TURNS = 5
+TURNS = 10
 
 
 @dataclass

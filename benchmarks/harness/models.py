@@ -43,9 +43,9 @@ def _llama(*, layers: int, hidden: int, heads: int, vocabulary: int, tokens: int
 _GPT2_124M = {"vocab_size": 50257, "resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
 
 MODELS = {
-    "gpt2": Model("gpt2", _GPT2_124M, tokens=256, steps=5),
-    "deep-llama": _llama(layers=32, hidden=256, heads=4, vocabulary=4096, tokens=128, steps=15),  # 26M parameters.
+    "gpt2": Model("gpt2", _GPT2_124M, tokens=256, steps=10),
+    "deep-llama": _llama(layers=32, hidden=256, heads=4, vocabulary=4096, tokens=128, steps=30),  # 26M parameters.
     "large-llama": _llama(layers=38, hidden=768, heads=12, vocabulary=4096, tokens=128, steps=4),  # 258M.
     # So little arithmetic that the step shows what the engine itself costs.
-    "narrow-llama": _llama(layers=64, hidden=32, heads=4, vocabulary=256, tokens=16, steps=20),
+    "narrow-llama": _llama(layers=64, hidden=32, heads=4, vocabulary=256, tokens=16, steps=60),
 }
