@@ -72,7 +72,8 @@ def jobs_of(model: str, stage: int, options: argparse.Namespace, nvme_path: str)
     jobs = {name: job(name) for name in CONTENDERS}
     if stage == 3:
         jobs[NO_REUSE] = job("dsbackend", "reuse distance 0", stage3_max_reuse_distance=0)
-    if stage < 2 or options.offload == "nvme":
+    # FSDP2 runs "like stage 2" beside stage 1 too, since it then shards at least as much.
+    if stage == 0 or options.offload == "nvme":
         del jobs["fsdp2"]  # It has nothing of the kind.
     return [jobs[name] for name in ROWS if name in jobs and name in options.contenders]
 
@@ -80,25 +81,21 @@ def jobs_of(model: str, stage: int, options: argparse.Namespace, nvme_path: str)
 def row_of(result: Result, results: list[Result], device: str) -> dict[str, object]:
     job, seconds = result.job, result.median_seconds
 
-    def median_of(contender: str, stage: int) -> list[float]:
-        wanted = (job.model, contender, stage)
-        return [
-            other.median_seconds
-            for other in results
-            if (other.job.model, other.job.contender, other.job.stage) == wanted
-        ]
-
-    floor = median_of("floor", job.stage) if job.contender != "floor" else []
-    # FSDP2 "like stage 2" is also a peer of stage 1, since it shards at least as much.
-    peers = median_of("deepspeed", job.stage) + median_of("fsdp2", 2 if job.stage == 1 else job.stage)
+    beside = {
+        other.job.contender: other.median_seconds
+        for other in results
+        if (other.job.model, other.job.stage) == (job.model, job.stage)
+    }
+    floor = beside.get("floor") if job.contender != "floor" else None
+    peers = [beside[name] for name in ("deepspeed", "fsdp2") if name in beside]
     row = {
         "model": job.model,
         "stage": job.stage,
         "contender": job.label,
         "ms/step": f"{seconds * 1000:.0f}",
         "range": f"{min(result.step_seconds) * 1000:.0f}-{max(result.step_seconds) * 1000:.0f}",
-        "x floor": f"{seconds / floor[0]:.2f}" if floor else "",
-        "ms added": f"{(seconds - floor[0]) * 1000:.0f}" if floor else "",
+        "x floor": f"{seconds / floor:.2f}" if floor else "",
+        "ms added": f"{(seconds - floor) * 1000:.0f}" if floor else "",
         "vs best peer": f"{min(peers) / seconds:.2f}x" if peers and job.contender == "dsbackend" else "",
         "peak MiB": result.peak_bytes // MIB,
         "set-up MiB": result.setup_peak_bytes // MIB,

@@ -29,7 +29,7 @@ class Result:
     setup_peak_bytes: int = 0  # While the model and the engine were built.
     host_peak_bytes: int = 0  # On CPU the same as `peak_bytes`.
     loss: float = math.nan  # Rank 0's, in the last timed step: contenders that do the same work agree on it.
-    host_syncs: int = 0  # In one step of rank 0: values read out of tensors, each of which waits for a GPU.
+    host_syncs: int = 0  # In one step of rank 0: numbers read out of tensors, as by `item`.
     collectives: int | None = None  # In one step of rank 0; dsbackend only.
     collective_bytes: int | None = None
 
