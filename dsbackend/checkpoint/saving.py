@@ -21,7 +21,7 @@ from dsbackend.checkpoint.live import TensorState, View
 from dsbackend.checkpoint.peers import Decide, Peers
 from dsbackend.checkpoint.records import Packed
 from dsbackend.checkpoint.shards import ShardWriter, Slot, slots_of
-from dsbackend.checkpoint.tensors import Snapshot, Staging, as_numpy
+from dsbackend.checkpoint.tensors import Snapshot, Staging, copy_to_host
 from dsbackend.errors import CheckpointError
 from dsbackend.layout import Box
 from dsbackend.log import logger
@@ -104,7 +104,7 @@ class Save:
         """Copies of this rank's pieces, so that training can go on while they are written."""
         rooms = memory.carve([(slot.box.sizes, dtype) for slot, dtype in self._dtypes.items()])
         room_of = dict(zip(self._dtypes, rooms, strict=True))
-        return [(slot, as_numpy(room_of[slot].copy_(view))) for slot, view in self._own(buckets)]
+        return [(slot, copy_to_host(room_of[slot], view)) for slot, view in self._own(buckets)]
 
     def write(self, part: Checkpoint, records: dict[str, Packed], values: Values, lists_all: bool) -> None:
         """Write the shard and commit. `part` describes this rank's tensors, with arrays that have no pieces yet.

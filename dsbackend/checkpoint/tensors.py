@@ -31,6 +31,14 @@ def as_numpy(tensor: torch.Tensor) -> np.ndarray:
     return np.asarray(SimpleNamespace(__array_interface__=interface, owner=tensor)).view(dtype)
 
 
+def copy_to_host(room: torch.Tensor, tensor: torch.Tensor) -> np.ndarray:
+    """Returns a view of `room`."""
+    if not tensor.is_cpu or torch.get_num_threads() > 1:
+        return as_numpy(room.copy_(tensor))
+    np.copyto(array := as_numpy(room), as_numpy(tensor))  # On one thread the C library's copy beats torch's.
+    return array
+
+
 class Staging:
     """Host memory for one piece on its way to or from a device. Copies through it block, so it is free after each."""
 
