@@ -40,8 +40,7 @@ def measured(job: Job) -> int:
     engine.backward(engine(**batch).loss)
     engine.step()
     engine.backward(engine(**batch).loss)
-    engine.empty_partition_cache()
-    engine.runtime.memory.trim()  # The plan counts these as buffers, and not as state.
+    engine.empty_partition_cache()  # The plan counts what this frees as buffers, and not as state.
     with_state = memory_in_use()
     engine.destroy()
     del engine

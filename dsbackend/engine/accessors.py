@@ -259,7 +259,7 @@ class Accessors:
     def empty_partition_cache(self) -> None:
         """Free the weights that stage 3 keeps gathered in case they are needed again, and idle buffers."""
         self.runtime.drop_gathered()
-        self.runtime.memory.trim()
+        self.runtime.trim()
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
 

@@ -143,6 +143,11 @@ class Runtime(ABC):
         self.has_unreduced = False
         self.window.restart()
 
+    def trim(self) -> None:
+        """Let go of the memory that is kept only for reuse."""
+        self.memory.trim()
+        trim_mailboxes()
+
     def check_open(self) -> None:
         if self.closed_because:
             raise UsageError(f"This engine cannot be used any more: {self.closed_because}.")
@@ -160,8 +165,7 @@ class Runtime(ABC):
             gradient.clear()
         self.buckets, self.gradients = [], []
         self.memory.pool.limit = 0
-        self.memory.trim()
-        trim_mailboxes()
+        self.trim()
 
     def _on_loss_reached(self, _grad: Tensor) -> None:
         for runtime in list(self._open.values()):
