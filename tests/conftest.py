@@ -1,7 +1,9 @@
 import pytest
 from hypothesis import settings
 
-from tests.support.ranks import close_shared_ranks
+from tests.support.ranks import TEST_DEVICE, close_shared_ranks, prepare_device
+
+checked = prepare_device()  # Before any test module imports a library that looks for a GPU.
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -11,3 +13,19 @@ settings.load_profile("seeded")
 def shared_ranks():
     yield
     close_shared_ranks()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    with checked():
+        return (yield)
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "not_on_standin(reason): needs something that the stand-in GPU cannot do")
+
+
+def pytest_collection_modifyitems(config, items):
+    if TEST_DEVICE == "standin":
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("not_on_standin")])
+        items[:] = [item for item in items if not item.get_closest_marker("not_on_standin")]

@@ -1,7 +1,7 @@
 """Real ranks for tests: processes forked from a server that has already imported torch, reused between tests.
 
-DSBACKEND_TEST_DEVICE picks the device ("cpu" or "cuda"). On CUDA one rank uses NCCL, and several share the card
-over gloo.
+DSBACKEND_TEST_DEVICE picks the device: "cpu", "cuda", or "standin" for the stand-in GPU. Ranks on a GPU use NCCL,
+also where they share a card, unless DSBACKEND_TEST_BACKEND is "gloo".
 """
 
 import multiprocessing
@@ -10,10 +10,23 @@ import pickle
 import socket
 import time
 import traceback
+from contextlib import nullcontext
 from datetime import timedelta
 from multiprocessing.connection import wait
 
-DEVICE = os.environ.get("DSBACKEND_TEST_DEVICE", "cpu")
+
+def _choice(variable, *choices):
+    value = os.environ.get(variable) or choices[0]
+    if value not in choices:
+        raise ValueError(f'{variable} is "{value}". It should be one of: {", ".join(choices)}.')
+    return value
+
+
+_DEVICE_TYPES = {"cpu": "cpu", "cuda": "cuda", "standin": "cuda"}
+
+TEST_DEVICE = _choice("DSBACKEND_TEST_DEVICE", *_DEVICE_TYPES)
+DEVICE = _DEVICE_TYPES[TEST_DEVICE]  # torch's name for it.
+_SHARED_CARD_BACKEND = _choice("DSBACKEND_TEST_BACKEND", "nccl", "gloo")
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["tests.support.preload"])
@@ -30,17 +43,39 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def _serve(pipe, rank, world, port, timeout):
+def prepare_device():
+    """Call it first in a process. Returns a function that makes the context in which each test runs."""
+    if TEST_DEVICE != "standin":
+        return nullcontext
+    from tests.support import gpu_standin
+
+    return gpu_standin.activate().no_problems
+
+
+def _select_gpu(rank, world):
+    """Returns the backend to use."""
+    import torch
+
+    torch.cuda.set_device(rank % torch.cuda.device_count())
+    if world <= torch.cuda.device_count():
+        return "nccl"
+    # NCCL refuses a shared card only within one host. As hosts of their own, the ranks talk over sockets.
+    os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1", NCCL_NET="Socket")
+    return _SHARED_CARD_BACKEND
+
+
+def _serve(pipe, rank, world, port, timeout, device):
     import torch
     import torch.distributed as dist
 
+    global TEST_DEVICE, DEVICE  # No test module has read them yet: the first message imports it.
+    TEST_DEVICE, DEVICE = device, _DEVICE_TYPES[device]
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world), LOCAL_WORLD_SIZE=str(world))
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo", DS_ACCELERATOR=DEVICE)
     torch.set_num_threads(1)
+    checked = prepare_device()
     if timeout is not None:
-        backend = "nccl" if DEVICE == "cuda" and world <= torch.cuda.device_count() else "gloo"
-        if backend == "nccl":
-            torch.cuda.set_device(rank)
+        backend = _select_gpu(rank, world) if DEVICE == "cuda" else "gloo"
         dist.init_process_group(backend, timeout=timedelta(seconds=timeout))
     while True:
         try:
@@ -49,7 +84,9 @@ def _serve(pipe, rank, world, port, timeout):
             return
         try:
             work, args, kwargs = pickle.loads(message)
-            pipe.send_bytes(pickle.dumps((True, work(*args, **kwargs))))
+            with checked():
+                reply = pickle.dumps((True, work(*args, **kwargs)))
+            pipe.send_bytes(reply)
         except BaseException:
             pipe.send_bytes(pickle.dumps((False, traceback.format_exc())))
 
@@ -57,12 +94,16 @@ def _serve(pipe, rank, world, port, timeout):
 class Ranks:
     """`world` new processes. They join a process group unless `timeout` is None, then each calls `setup`."""
 
-    def __init__(self, world, timeout=60, setup=None):
+    def __init__(self, world, timeout=60, setup=None, device=TEST_DEVICE):
+        if device == "standin":
+            from tests.support.gpu_standin import extension
+
+            extension.build()  # Here no deadline is running.
         port = free_port()
         self.pipes, self.processes = [], []
         for rank in range(world):
             ours, theirs = _context.Pipe()
-            process = _context.Process(target=_serve, args=(theirs, rank, world, port, timeout))
+            process = _context.Process(target=_serve, args=(theirs, rank, world, port, timeout, device))
             process.start()
             theirs.close()
             self.pipes.append(ours)
@@ -113,11 +154,11 @@ class Ranks:
         self.close()
 
 
-def run_on_pool(world, setup, work, args, kwargs):
-    """Run on the shared ranks that have this size and this `setup`, starting them if need be."""
-    key = (world, setup)
+def run_on_pool(world, setup, work, args, kwargs, device=TEST_DEVICE):
+    """Run on the shared ranks that have this size, `setup` and device, starting them if need be."""
+    key = (world, setup, device)
     if key not in _pools:
-        _pools[key] = Ranks(world, setup=setup)
+        _pools[key] = Ranks(world, setup=setup, device=device)
     try:
         return _pools[key].run(work, *args, **kwargs)
     except BaseException:
@@ -139,6 +180,19 @@ def use_swap():
 def run_on_swapped_ranks(work, *args, world=2, **kwargs):
     """Like `run_on_ranks`, where `import deepspeed` gives dsbackend. Import it inside `work`, not at the top."""
     return run_on_pool(world, use_swap, work, args, kwargs)
+
+
+def run_on_standin(work, *args, world=2, **kwargs):
+    """Like `run_on_swapped_ranks`, on the stand-in GPU. It fails if the checker finds a problem.
+
+    Within `work`, DEVICE is "cuda". Return tensors on the host, since the caller may have no GPU.
+    """
+    return run_on_pool(world, use_swap, work, args, kwargs, "standin")
+
+
+def run_on_gpu(work, *args, world=2, **kwargs):
+    """Like `run_on_standin`, but on a real GPU where the tests are run on one."""
+    return run_on_pool(world, use_swap, work, args, kwargs, "cuda" if TEST_DEVICE == "cuda" else "standin")
 
 
 def close_shared_ranks():

@@ -1,0 +1,49 @@
+"""Triton's interpreter on device tensors in place, with each load and store checked."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+import triton
+from triton.runtime import interpreter
+
+from tests.support.gpu_standin.checks import DEVICES, TAG, Checker, Use
+
+
+def install(checker: Checker) -> None:
+    memory, convert = interpreter._interpreter, interpreter._convert_float
+
+    def on_host(addresses, mask, itemsize, written):
+        used, stream = addresses[np.broadcast_to(mask, addresses.shape).astype(bool)], checker.native.current()
+        if used.size and (start := int(used.min())) & TAG:
+            base = max(base for base in list(checker.blocks) if base <= start)
+            checker.launch(
+                stream, "a Triton kernel", [Use(base, start, int(used.max()) + itemsize, written, stream % DEVICES)]
+            )
+        return addresses & ~np.uint64(TAG)
+
+    def start(_executor, args, named):
+        if any(isinstance(arg, torch.Tensor) and not arg.is_cuda for arg in (*args, *named.values())):
+            raise ValueError("Pointer argument cannot be accessed from Triton (cpu tensor?)")
+        checker.counts["launches"] += 1
+        return args, named
+
+    def round_like_a_gpu(values, source, target, rounding):  # The interpreter truncates to bf16.
+        if source.is_fp32() and target.is_bf16():
+            return torch.from_numpy(np.array(values)).bfloat16().view(torch.uint16).numpy()
+        if source.is_bf16() and target.is_fp32():
+            return (values.astype(np.uint32) << 16).view(np.float32)
+        return convert(values, source, target, rounding)
+
+    accessors = {
+        "load": lambda at, mask, other, dtype: memory.load(
+            on_host(at, mask, np.dtype(dtype).itemsize, False), mask, other, dtype
+        ),
+        "store": lambda at, values, mask: memory.store(on_host(at, mask, values.itemsize, True), values, mask),
+    }
+    interpreter._interpreter = SimpleNamespace(**vars(memory) | accessors)
+    interpreter._convert_float = round_like_a_gpu
+    interpreter.GridExecutor._init_args_hst, interpreter.GridExecutor._restore_args_dev = start, lambda *_: None
+    triton.runtime.driver.set_active(
+        SimpleNamespace(get_current_target=lambda: SimpleNamespace(backend="cuda", arch=80))
+    )
