@@ -77,6 +77,12 @@ class Mesh:
     def _sequence_size(self) -> int:
         return self.sequence.size if self.sequence else 1
 
+    def connect(self) -> None:
+        """See `Group.connect`. Every rank calls it."""
+        groups = (self.world, self.data, self.tensor, self.pipeline, self.sequence)
+        for group in {group.process_group: group for group in groups if group}.values():
+            group.connect()
+
     def split(self, group: Group, size: int) -> tuple[Group, Group]:
         """Cut `group` into runs of `size` ranks: this rank's run, and the ranks at its place in all the runs.
 
@@ -109,6 +115,7 @@ def make_group(partition: Sequence[Sequence[int]], device: torch.device) -> Grou
     if key not in made:
         _order_launches(device)
         made[key], _ = dist.new_subgroups_by_enumeration([list(ranks) for ranks in key], timeout=job_timeout())
+        Group(made[key], device).connect()
     return Group(made[key], device)
 
 

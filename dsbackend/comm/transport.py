@@ -55,9 +55,9 @@ class Transfer:
     def _attempt(self, action: Callable[[], Any]) -> Any:
         try:
             return action()
-        except torch.OutOfMemoryError:
-            raise
         except RuntimeError as error:
+            if _is_device_error(error):
+                raise
             raise explain(f"the {self._operation} of {self._label}", error) from error
 
 
@@ -81,6 +81,18 @@ class Group:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Group":
         return self
+
+    def connect(self) -> None:
+        """Run each kind of collective once, on a few numbers. Every rank of the group calls it, at start-up.
+
+        NCCL makes a communicator in a group's first call, which hangs unless all ranks take part, as they do not in a
+        send. It also allocates buffers at each algorithm's first use, which fails once torch's cache fills the device.
+        """
+        full, shard = torch.zeros(self.size, device=self.device), torch.zeros(1, device=self.device)
+        label = "the numbers that open a group's connections"
+        self.all_reduce(shard, label).wait()
+        self.all_gather(full, shard, label).wait()
+        self.reduce_scatter(shard, full, label).wait()
 
     def all_gather(self, full: Tensor, shard: Tensor, label: str, tag: int = 0) -> Transfer:
         """Fill the flat `full` with every rank's `shard`, which may be this rank's part of it."""
@@ -135,11 +147,13 @@ class Group:
         headers, result = divmod(self.vote(header << num_bits | bits, 64 + num_bits, label), 1 << num_bits)
         return result if headers == header else None
 
-    def meet(self, call: str) -> None:
+    def meet(self, call: str, advice: str = "") -> None:
         """Check on the host that all ranks are making this call. NCCL would pair it with whatever they do instead."""
         if self.vote_in_step(call, 0, 0, f"{call}, which every rank must call") is None:
             rank = self.global_ranks[self.rank]
-            raise CommunicationError(f"The ranks have diverged: rank {rank} is in {call}, and another is not.")
+            raise CommunicationError(
+                f"The ranks have diverged: rank {rank} is in {call}, and another is not. {advice}".strip()
+            )
 
     def share(self, value: Any, label: str) -> list[Any]:
         """Every rank's `value`, which JSON must be able to hold. It runs on the host; for set-up, not for steps."""
@@ -207,8 +221,17 @@ def job_timeout() -> timedelta:
     return wires.timeout_of(dist.distributed_c10d._get_default_group())
 
 
+def _is_device_error(error: RuntimeError) -> bool:
+    """A kernel's failure surfaces at some later call, which may be a collective. No other rank is to blame for it."""
+    accelerator_error = getattr(torch, "AcceleratorError", ())  # Before torch 2.8 only the text tells.
+    return isinstance(error, (torch.OutOfMemoryError, accelerator_error)) or str(error).startswith("CUDA error")
+
+
 def _close_connections(group: dist.ProcessGroup) -> None:
-    """Gloo has no call for this, but closes all of a group's connections when a wait times out."""
-    for peer in set(range(group.size())) - {group.rank()}:  # Some may have gone, and their receives fail sooner.
+    """Gloo has no call for this, but closes all of a group's connections when a wait times out.
+
+    A receive from a rank that is not connected yet would first wait for that rank, for five times the job's timeout.
+    """
+    for peer in wires.connected_peers(group):  # Some may have gone, and their receives fail sooner.
         with suppress(RuntimeError):
             group.recv([torch.zeros(1)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))

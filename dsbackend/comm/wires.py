@@ -3,8 +3,10 @@
 Each call starts an operation and returns the function that waits for it. That function keeps the tensors alive.
 """
 
+import os
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -13,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dsbackend.comm.mailbox import Mailbox
+from dsbackend.errors import ConfigError
 from dsbackend_kernels import accumulate
 from dsbackend_kernels.reductions import MAX_SOURCES
 
@@ -30,6 +33,7 @@ _MESSAGE_TAG, _POSTED_TAG = 4 * _FIRST_TAG, 5 * _FIRST_TAG
 _SMALL_BYTES = 1 << 17  # Up to here, one round of whole tensors is quicker than two rounds of parts.
 
 _mailboxes: WeakKeyDictionary[dist.ProcessGroup, Mailbox | None] = WeakKeyDictionary()
+_gloo_peers: WeakKeyDictionary[dist.ProcessGroup, set[int]] = WeakKeyDictionary()  # Those that have had a message.
 
 
 class Collectives:
@@ -43,10 +47,10 @@ class Collectives:
         return _all_gather(full, shard, group=self.group, async_op=True).wait
 
     def reduce_scatter(self, shard: Tensor, full: Tensor, scale: float, tag: int) -> Wait:
-        return _reduce_scatter(shard, full, op=self._scaling_op(full, scale), group=self.group, async_op=True).wait
+        return self._scaled_sum(partial(_reduce_scatter, shard, full), shard, full, scale)
 
     def all_reduce(self, tensor: Tensor, scale: float, tag: int) -> Wait:
-        return dist.all_reduce(tensor, op=self._scaling_op(tensor, scale), group=self.group, async_op=True).wait
+        return self._scaled_sum(partial(dist.all_reduce, tensor), tensor, tensor, scale)
 
     def broadcast(self, tensor: Tensor, source: int) -> Wait:
         # As bytes, because the backends lack some dtypes.
@@ -74,14 +78,54 @@ class Collectives:
 
         return finish
 
-    def _scaling_op(self, tensor: Tensor, scale: float) -> Any:
-        """Scale before the sum, which could overflow in fp16. NCCL's average does so without a pass of its own."""
-        if scale == 1.0:
-            return dist.ReduceOp.SUM
-        if self.is_nccl and scale == 1 / self.size:
-            return dist.ReduceOp.AVG
-        tensor.mul_(scale)
-        return dist.ReduceOp.SUM
+    def _scaled_sum(self, collective: Callable[..., Any], out: Tensor, terms: Tensor, scale: float) -> Wait:
+        """NCCL's average rounds 1 / ranks to the tensor's dtype, and rules out reductions in NVLink switches.
+
+        So the terms are summed, and the result is scaled. Only fp16 is scaled first, because its sum could overflow.
+        """
+        op = dist.ReduceOp.SUM
+        if scale != 1 and terms.dtype == torch.float16:
+            is_exact_average = scale == 1 / self.size and self.size.bit_count() == 1
+            if self.is_nccl and is_exact_average:
+                op = dist.ReduceOp.AVG
+            else:
+                terms.mul_(scale)
+            scale = 1
+        work = collective(op=op, group=self.group, async_op=True)
+
+        def finish() -> None:
+            work.wait()
+            if scale != 1:
+                out.mul_(scale)
+
+        return finish
+
+
+class SingleRank(Collectives):
+    """A group of one rank launches no collective, and copies only when the output is not the input."""
+
+    def all_gather(self, full: Tensor, shard: Tensor, tag: int) -> Wait:
+        return self._assign(full, shard)
+
+    def reduce_scatter(self, shard: Tensor, full: Tensor, scale: float, tag: int) -> Wait:
+        return self._assign(shard, full, scale)
+
+    def all_reduce(self, tensor: Tensor, scale: float, tag: int) -> Wait:
+        return self._assign(tensor, tensor, scale)
+
+    def broadcast(self, tensor: Tensor, source: int) -> Wait:
+        return self._assign(tensor, tensor)
+
+    def all_to_all(self, out: Tensor, tensor: Tensor, out_sizes: list[int] | None, sizes: list[int] | None) -> Wait:
+        return self._assign(out, tensor)
+
+    @torch.no_grad()
+    def _assign(self, out: Tensor, tensor: Tensor, scale: float = 1.0) -> Wait:
+        if out.data_ptr() != tensor.data_ptr():
+            out.copy_(tensor.view_as(out))
+        if scale != 1:
+            out.mul_(scale)
+        return lambda: None
 
 
 class PointToPoint(Collectives):
@@ -111,8 +155,6 @@ class PointToPoint(Collectives):
     def all_reduce(self, tensor: Tensor, scale: float, tag: int) -> Wait:
         if not tensor.is_floating_point():
             return super().all_reduce(tensor, scale, tag)
-        if not self.peers and scale == 1:
-            return lambda: None
         full = tensor.view(-1)
         if full.nbytes <= _SMALL_BYTES or full.numel() % self.size:
             return self._reduce(full, [full] * self.size, scale, tag)
@@ -173,7 +215,7 @@ class PointToPoint(Collectives):
         return post(self.group, sends, [(received[peer], peer) for peer in self.peers], _FIRST_TAG + tag)
 
     def _mailbox(self) -> Mailbox | None:
-        if self.peers and self.group not in _mailboxes:
+        if self.group not in _mailboxes:
             _mailboxes[self.group] = Mailbox.open(self.group, timeout_of(self.group))
         return _mailboxes.get(self.group)
 
@@ -193,7 +235,16 @@ def post(group: dist.ProcessGroup, sends: Sequence[Message], receives: Sequence[
 
 def _post_on_gloo(group: dist.ProcessGroup, sends: Sequence[Message], receives: Sequence[Message], tag: int) -> Wait:
     works = [group.recv([out], peer, tag) for out, peer in receives]
-    return _wait_for_all(works + [group.send([tensor], peer, tag) for tensor, peer in sends])
+    works += [group.send([tensor], peer, tag) for tensor, peer in sends]
+    _gloo_peers.setdefault(group, set()).update(peer for _, peer in (*sends, *receives))
+    return _wait_for_all(works)
+
+
+def connected_peers(group: dist.ProcessGroup) -> set[int]:
+    """The ranks of a gloo group to which this one is sure to have a connection."""
+    if os.environ.get("TORCH_GLOO_LAZY_INIT", "0") != "0":
+        return set(_gloo_peers.get(group, ()))
+    return set(range(group.size())) - {group.rank()}
 
 
 def _signals_for(messages: Sequence[Message]) -> list[Message]:
@@ -216,10 +267,23 @@ def timeout_of(group: dist.ProcessGroup) -> timedelta:
     return options._timeout if options else dist.default_pg_timeout
 
 
+def chosen_transport() -> str:
+    """With "torch", CPU ranks use the collectives that GPUs get, and no shared memory."""
+    chosen = os.environ.get("DSBACKEND_TRANSPORT") or "auto"
+    if chosen not in ("auto", "torch"):
+        raise ConfigError(f'DSBACKEND_TRANSPORT is "{chosen}". It should be "auto" or "torch".')
+    return chosen
+
+
 def pick_wire(group: dist.ProcessGroup, device: torch.device) -> Collectives:
     is_small_gloo = (
-        device.type == "cpu" and group.size() <= MAX_SOURCES and "cpu:gloo" in dist.get_backend_config(group)
+        chosen_transport() == "auto"
+        and device.type == "cpu"
+        and group.size() <= MAX_SOURCES
+        and "cpu:gloo" in dist.get_backend_config(group)
     )
+    if group.size() == 1:
+        return SingleRank(group, device)
     return PointToPoint(group, device) if is_small_gloo else Collectives(group, device)
 
 

@@ -92,7 +92,7 @@ class Accessors:
 
     @micro_steps.setter
     def micro_steps(self, count: int) -> None:
-        self._window.micro_steps = count
+        self._window.seek(count, position=count % self._window.steps)
 
     def train_batch_size(self) -> int:
         return self._micro_batch_size * self._window.steps * self.mesh.num_replicas
@@ -110,14 +110,14 @@ class Accessors:
         return self.train_batch_size(), self._micro_batch_size, self._window.steps
 
     def set_train_batch_size(self, train_batch_size: int) -> None:
-        """Change the number of accumulation steps."""
+        """Change the number of accumulation steps, between two updates. The next micro-batch starts a window."""
         per_step = self._micro_batch_size * self.mesh.num_replicas
         if train_batch_size < 1 or train_batch_size % per_step:
             raise ConfigError(
                 f"The batch size {train_batch_size} is not a multiple of {per_step}, the micro-batch size times the "
                 "data-parallel ranks."
             )
-        self._window.steps = train_batch_size // per_step
+        self._window.set_steps(train_batch_size // per_step)
 
     def set_train_micro_batch_size(self, micro_batch_size: int) -> None:
         """The accumulation steps stay, so the total batch size changes."""
@@ -161,7 +161,7 @@ class Accessors:
         return [group.get("betas", group.get("momentum", 0.0)) for group in self._groups()]
 
     def get_global_grad_norm(self) -> Tensor | None:
-        """The last update's gradient norm before clipping: inf if it was skipped, None before the first."""
+        """The last update's gradient norm before clipping, on the device: inf if it was skipped, None before the first."""
         return self.sharded_optimizer.global_grad_norm if self.sharded_optimizer else None
 
     _global_grad_norm = property(get_global_grad_norm)

@@ -10,15 +10,38 @@ class Accumulation:
     def __init__(self, steps: int, is_managed: bool, loss_scaler: LossScaler) -> None:
         self.steps, self.is_managed, self._loss_scaler = steps, is_managed, loss_scaler
         self.micro_steps = 0  # Calls of the engine's `step`.
+        self._origin = 0  # A value of `micro_steps` at which a window began.
         self.forced_boundary: bool | None = None
         self.in_no_sync = False
         self.restart()
 
     @property
+    def position(self) -> int:
+        """How many micro-batches of the current window `step` has counted."""
+        return (self.micro_steps - self._origin) % self.steps
+
+    def seek(self, micro_steps: int, position: int) -> None:
+        """Go on from this count of micro-batches, of which the last `position` belong to the current window."""
+        self.micro_steps = micro_steps
+        self._origin = micro_steps - position
+
+    def set_steps(self, steps: int) -> None:
+        """Give the windows from here on another length."""
+        if steps == self.steps:
+            return
+        if self.is_open:
+            raise UsageError(
+                f"The batch size cannot change in the middle of gradient accumulation: the losses so far were divided "
+                f"by {self.steps}, and not by {steps}. Call set_train_batch_size after a step that updates the weights."
+            )
+        self.steps = steps
+        self.seek(self.micro_steps, position=0)
+
+    @property
     def is_boundary(self) -> bool:
         if self.forced_boundary is not None:
             return self.forced_boundary
-        return self.is_managed and (self.micro_steps + 1) % self.steps == 0
+        return self.is_managed and self.position + 1 == self.steps
 
     @property
     def is_last_backward(self) -> bool:

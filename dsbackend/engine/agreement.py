@@ -10,6 +10,7 @@ from torch.nn import Parameter
 
 from dsbackend.comm.mesh import Mesh
 from dsbackend.comm.transport import Group
+from dsbackend.comm.wires import chosen_transport
 from dsbackend.config import Config
 from dsbackend.errors import ConfigError
 from dsbackend.zero.attributes import full_shape
@@ -20,7 +21,8 @@ _MAY_DIFFER = {"nvme_path", "output_path", "job_name", "output_file", "wandb", "
 
 
 def check_same_config(config: Config, world: Group) -> None:
-    if difference := _find_difference(dict(_flatten(config.model_dump(), "")), world):
+    facts = {**dict(_flatten(config.model_dump(), "")), "DSBACKEND_TRANSPORT": chosen_transport()}
+    if difference := _find_difference(facts, world):
         raise ConfigError(f"The ranks have different configs: {difference}.")
 
 

@@ -66,6 +66,7 @@ class DeepSpeedEngine(Accessors, Offloading, Saving, nn.Module):
         check_same_model(model, groups, mesh)
         self._observer = Observer(config, model, mesh.device, mesh.world.rank)
 
+        mesh.connect()
         parallelism.apply(self.basic_optimizer)
         fused = _fuse(model, config)
         dtype_of = settings.prepare_model(model, config, mesh.device)
@@ -202,7 +203,7 @@ class DeepSpeedEngine(Accessors, Offloading, Saving, nn.Module):
         self.global_steps += 1
         self.global_samples += num_micro_batches * self._micro_batch_size * self.mesh.num_replicas
         counters = (self.global_steps, self.global_samples, self.skipped_steps)
-        self._observer.end_step(StepReport(*counters, self.get_lr(), optimizer.cur_scale, optimizer.global_grad_norm))
+        self._observer.end_step(StepReport(*counters, self.get_lr(), optimizer.cur_scale, optimizer.host_grad_norm))
 
     def _require_optimizer(self) -> ShardedOptimizer:
         self.runtime.check_open()

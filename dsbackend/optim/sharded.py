@@ -88,7 +88,8 @@ class ShardedOptimizer(DeepSpeedOptimizer, Optimizer):
         self.optimizer = self._inner = optimizer
         self.loss_scaler, self.clip_grad = loss_scaler, clip_grad
         self.overflow = False
-        self.global_grad_norm: Tensor | None = None  # Of the last step, before clipping; on the host.
+        self.global_grad_norm: Tensor | None = None  # Of the last step, before clipping; on the device.
+        self.host_grad_norm: Tensor | None = None  # The same, for logs, which must not wait for the device.
         Optimizer.__setstate__(self, {})  # torch's step hooks, without new groups.
 
         groups = group_of_each_parameter(optimizer)
@@ -169,7 +170,8 @@ class ShardedOptimizer(DeepSpeedOptimizer, Optimizer):
                 self._apply(factor)
             self.update.count_step()
 
-        self.global_grad_norm = host_norm.new_full((), math.inf) if self.overflow else host_norm.clone()
+        self.global_grad_norm = norm.new_full((), math.inf) if self.overflow else norm
+        self.host_grad_norm = host_norm.new_full((), math.inf) if self.overflow else host_norm.clone()
         self._inner._opt_called = True  # type: ignore[attr-defined]  # torch's schedulers warn without it.
         torch.clear_autocast_cache()  # An autocast around the training loop would go on using the old weights.
         runtime.discard_gradients()

@@ -55,8 +55,7 @@ class PipelineEngine(DeepSpeedEngine):
         check_same_config(config, model._world)
         _refuse_other_degrees(config)
         schedule = _choose_schedule(model, config)
-        # On NCCL the first operation of a group must involve all its ranks, which a transfer does not.
-        grid.pipeline.all_reduce(torch.zeros(1, device=grid.pipeline.device), "the pipeline's greeting").wait()
+        grid.pipeline.connect()  # Cutting the layers anew sends them between stages.
         parameters: list[Any] = list(model.parameters() if model_parameters is None else model_parameters)
         if schedule == "interleaved" and len(model.chunks) == 1:
             is_built = hasattr(optimizer, "param_groups")
