@@ -1,6 +1,5 @@
 """The mesh: a plain record of this rank's process groups, one per kind of parallelism."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -113,13 +112,6 @@ def make_group(partition: Sequence[Sequence[int]], device: torch.device) -> Grou
         return world
     made, key = _made.setdefault(world.process_group, {}), tuple(sorted(tuple(ranks) for ranks in partition))
     if key not in made:
-        _order_launches(device)
         made[key], _ = dist.new_subgroups_by_enumeration([list(ranks) for ranks in key], timeout=job_timeout())
         Group(made[key], device).connect()
     return Group(made[key], device)
-
-
-def _order_launches(device: torch.device) -> None:
-    """Operations of several communicators can deadlock on a GPU, unless NCCL starts them in the host's order."""
-    if device.type == "cuda" and not torch.version.hip:  # AMD's library would run them one at a time.
-        os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")

@@ -147,13 +147,19 @@ class Group:
         headers, result = divmod(self.vote(header << num_bits | bits, 64 + num_bits, label), 1 << num_bits)
         return result if headers == header else None
 
-    def meet(self, call: str, advice: str = "") -> None:
-        """Check on the host that all ranks are making this call. NCCL would pair it with whatever they do instead."""
-        if self.vote_in_step(call, 0, 0, f"{call}, which every rank must call") is None:
+    def agree(self, call: str, bits: int, num_bits: int, advice: str = "") -> int:
+        """A vote that raises, on all ranks, unless all of them are making this call."""
+        result = self.vote_in_step(call, bits, num_bits, f"{call}, which every rank must call")
+        if result is None:
             rank = self.global_ranks[self.rank]
             raise CommunicationError(
                 f"The ranks have diverged: rank {rank} is in {call}, and another is not. {advice}".strip()
             )
+        return result
+
+    def meet(self, call: str, advice: str = "") -> None:
+        """Check on the host that all ranks are making this call. NCCL would pair it with whatever they do instead."""
+        self.agree(call, 0, 0, advice)
 
     def share(self, value: Any, label: str) -> list[Any]:
         """Every rank's `value`, which JSON must be able to hold. It runs on the host; for set-up, not for steps."""

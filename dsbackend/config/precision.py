@@ -12,7 +12,7 @@ class Fp16(Section):
     strict = True
 
     enabled: bool = honoured(False, "Train with float16 weights and a scaled loss.")
-    auto_cast: bool = honoured(False, "Cast the model's positional floating-point inputs to float16.")
+    auto_cast: bool = honoured(False, "Cast the model's floating-point inputs to float16.")
     loss_scale: Amount = honoured(0.0, "A fixed loss scale, or 0 for a dynamic one.")
     initial_scale_power: Exponent = honoured(16, "The dynamic scale starts at 2 to this power.")
     loss_scale_window: Integer = honoured(1000, "Steps without overflow after which the dynamic scale doubles.")
@@ -43,13 +43,12 @@ class TorchAutocast(Section):
 
 
 class DataTypes(Section):
-    grad_accum_dtype: Dtype | None = honoured(None, "The dtype in which gradients accumulate.")
+    grad_accum_dtype: Dtype | None = honoured(None, "The dtype in which gradients accumulate; float32 if absent.")
     param_dtype: Dtype | None = honoured(None, "Checked against `fp16` and `bf16`, which set the weights' dtype.")
     buffer_dtype: Dtype | None = honoured(None, "Cast floating-point buffers to this; they keep their dtype if absent.")
     keep_in_fp32_modules: Literal["auto"] | list[str] = honoured(
         AUTO,
-        'Names of modules that stay in float32; "auto" takes the lists that the model declares. '
-        "As in DeepSpeed, their parameters do so only at stage 3 without `offload_param`.",
+        'Names of modules that stay in float32; "auto" takes the lists that the model declares.',
         auto_is_value=True,
     )
 

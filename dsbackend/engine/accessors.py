@@ -18,7 +18,7 @@ from dsbackend.engine.data import build_loader
 from dsbackend.errors import ConfigError
 from dsbackend.observe import Observer
 from dsbackend.optim.sharded import ShardedOptimizer
-from dsbackend.zero.precision import dtype_named
+from dsbackend.zero.policy import Policy
 from dsbackend.zero.runtime import Runtime
 
 
@@ -36,6 +36,7 @@ class Accessors:
     basic_optimizer: Optimizer | None
     sharded_optimizer: ShardedOptimizer | None
     collate_fn: Any
+    _policy: Policy
     _window: Accumulation
     _observer: Observer
     _micro_batch_size: int
@@ -161,7 +162,7 @@ class Accessors:
         return [group.get("betas", group.get("momentum", 0.0)) for group in self._groups()]
 
     def get_global_grad_norm(self) -> Tensor | None:
-        """The last update's gradient norm before clipping, on the device: inf if it was skipped, None before the first."""
+        """The last update's gradient norm before clipping, on the device: inf if it was skipped, None at first."""
         return self.sharded_optimizer.global_grad_norm if self.sharded_optimizer else None
 
     _global_grad_norm = property(get_global_grad_norm)
@@ -203,8 +204,7 @@ class Accessors:
     def get_data_types(self) -> tuple[torch.dtype, torch.dtype]:
         """The dtypes of the model and of accumulated gradients."""
         model_dtype = getattr(torch, self.settings.model_dtype)
-        default = torch.float32 if self.zero_optimization_partition_gradients() else model_dtype
-        return model_dtype, dtype_named(self.settings.data_types.grad_accum_dtype) or default
+        return model_dtype, self._policy.sum_dtype(model_dtype)
 
     def initial_dynamic_scale(self) -> int:
         return 2**self.settings.fp16.initial_scale_power
@@ -220,7 +220,7 @@ class Accessors:
 
     @property
     def communication_data_type(self) -> torch.dtype | None:
-        return dtype_named(self.settings.communication_data_type or self.settings.model_dtype)
+        return self._policy.reduce_dtype(getattr(torch, self.settings.model_dtype), self.mesh.data.size)
 
     # ZeRO
 

@@ -16,6 +16,7 @@ from dsbackend.engine import settings
 from dsbackend.engine.accessors import Accessors
 from dsbackend.engine.accumulation import Accumulation
 from dsbackend.engine.agreement import check_same_config, check_same_model
+from dsbackend.engine.dtype_clash import raise_if_dtypes_clash
 from dsbackend.engine.offloading import Offloading
 from dsbackend.engine.out_of_memory import MemoryAdvice
 from dsbackend.engine.saving import Saving
@@ -26,7 +27,7 @@ from dsbackend.offload.memory import memory_for
 from dsbackend.optim.factory import build_optimizer, build_scheduler
 from dsbackend.optim.sharded import DeepSpeedOptimizer, ShardedOptimizer, group_of_each_parameter
 from dsbackend.parallel.preparation import Parallelism
-from dsbackend.zero.build import build_runtime, retire_earlier_engines
+from dsbackend.zero.build import build_runtime, check_parameters, retire_earlier_engines
 
 
 class DeepSpeedEngine(Accessors, Offloading, Saving, nn.Module):
@@ -64,6 +65,7 @@ class DeepSpeedEngine(Accessors, Offloading, Saving, nn.Module):
         self.lr_scheduler = _choose_scheduler(config, lr_scheduler, self.basic_optimizer)
         groups = group_of_each_parameter(self.basic_optimizer) if self.basic_optimizer else {}
         check_same_model(model, groups, mesh)
+        check_parameters(model, groups)
         self._observer = Observer(config, model, mesh.device, mesh.world.rank)
 
         mesh.connect()
@@ -72,7 +74,7 @@ class DeepSpeedEngine(Accessors, Offloading, Saving, nn.Module):
         dtype_of = settings.prepare_model(model, config, mesh.device)
         self._autocast_dtype = settings.autocast_dtype(config, mesh.device)
         self._window = Accumulation(accumulation_steps, config.managed_gradient_accumulation, loss_scaler)
-        policy = self._first_placement(policy, groups)
+        self._policy = policy = self._first_placement(policy, groups)
         self._memory_advice = MemoryAdvice(model, groups, self._training(policy), mesh.device)
         with self._memory_advice:
             self.runtime = build_runtime(model, groups, dtype_of, policy, mesh, memory_for(mesh.device), self._window)
@@ -102,12 +104,15 @@ class DeepSpeedEngine(Accessors, Offloading, Saving, nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         self.runtime.check_open()
         if self.settings.fp16.enabled and self.settings.fp16.auto_cast:
-            args = torch.utils._pytree.tree_map_only(Tensor, _to_half, args)
+            args, kwargs = torch.utils._pytree.tree_map_only(Tensor, _to_half, (args, kwargs))
         with self._observer.phase("forward"), self._memory_advice, self._autocast():
             try:
                 outputs = self.module(*args, **kwargs)
             except KeyboardInterrupt:
                 self.runtime.unwind_forward()
+                raise
+            except RuntimeError as error:
+                raise_if_dtypes_clash(error, self.module, (args, kwargs))
                 raise
         self.runtime.watch_outputs(outputs)
         return outputs

@@ -102,18 +102,19 @@ def _bucket_bytes(plan: BucketPlan, training: Training, state_place: Place) -> B
     if plan.role is Role.FROZEN:
         return sizes
 
-    sent, wide = policy.communication_dtype or plan.dtype, torch.promote_types(plan.dtype, torch.float32)
+    sent, summed = policy.reduce_dtype(plan.dtype, num_ranks), policy.sum_dtype(plan.dtype)
     accumulates = training.accumulation_steps > 1
-    kept = (policy.accumulation_dtype or wide) if accumulates and policy.stage >= 2 else sent
+    kept = summed if accumulates and policy.stage >= 2 else policy.communication_dtype or plan.dtype
     sizes = sizes._replace(reduced=layout.numel * sent.itemsize, gradient=layout.shard_numel * kept.itemsize)
     if accumulates and policy.stage < 2:
         # The last backward frees these as it fills the shard, so a shard on the device adds nothing to the peak.
-        waiting = layout.numel * (policy.accumulation_dtype or plan.dtype).itemsize
+        is_cast = training.accumulation_steps > 2 or sent != plan.dtype
+        waiting = layout.numel * (summed if is_cast else plan.dtype).itemsize
         sizes = sizes._replace(unreduced=max(waiting - sizes.gradient, 0) if state_place == DEVICE else waiting)
     if plan.role is not Role.TRAINED:
         return sizes
 
-    dtypes = optimizer_dtypes(training.config)
+    dtypes, wide = optimizer_dtypes(training.config), torch.promote_types(plan.dtype, torch.float32)
     master = plan.dtype if plan.dtype == dtypes.master else wide
     has_master = master != plan.dtype or state_place.tier is not sizes.weight_place.tier
     per_weight = (master.itemsize if has_master else 0) + training.num_states * (dtypes.state or wide).itemsize

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import Parameter
 
 from dsbackend.comm.mesh import Mesh
@@ -17,7 +17,7 @@ from dsbackend.optim.loss_scale import LossScaler
 from dsbackend.optim.sharded import OptimizerDtypes
 from dsbackend.zero.leaves import mark_leaves_by_name, set_z3_leaf_modules
 from dsbackend.zero.policy import Policy
-from dsbackend.zero.precision import dtype_named, kept_in_fp32
+from dsbackend.zero.precision import dtype_named, fp32_adapters, fp32_norm_weights, kept_in_fp32, weight_buffers
 
 
 def zero_policy(config: Config, num_data_ranks: int, gradient_divisor: int | None = None) -> Policy:
@@ -62,15 +62,24 @@ def prepare_model(model: nn.Module, config: Config, device: torch.device) -> Cal
     """Move and cast the buffers and mark the leaf modules. Returns what gives each parameter's dtype."""
     zero, dtype = config.zero_optimization, getattr(torch, config.model_dtype)
     kept = kept_in_fp32(model, config.data_types.keep_in_fp32_modules, dtype)
+    buffer_dtype = dtype_named(config.data_types.buffer_dtype)
     for buffer in model.buffers():
-        wanted = torch.float32 if buffer in kept else dtype_named(config.data_types.buffer_dtype)
+        wanted = torch.float32 if buffer in kept else buffer_dtype
         buffer.data = buffer.data.to(device, wanted if buffer.is_floating_point() else None)
+    kept |= fp32_norm_weights(model) | fp32_adapters(model)
+
+    def dtype_of(param: Tensor) -> torch.dtype:
+        if dtype == torch.float32:
+            return param.dtype
+        return torch.float32 if param in kept else dtype
+
+    for buffer, weight in weight_buffers(model):
+        if buffer.is_floating_point() and buffer_dtype is None:
+            buffer.data = buffer.data.to(dtype_of(weight))
 
     set_z3_leaf_modules(model, zero.leaf_module.classes, raise_if_not_found=False)
     mark_leaves_by_name(model, zero.leaf_module.names, zero.leaf_module.name_suffixes)
-    if zero.stage < 3 or zero.offload_param.is_on:
-        kept = set()  # DeepSpeed casts them there.
-    return lambda param: param.dtype if dtype == torch.float32 else torch.float32 if param in kept else dtype
+    return dtype_of
 
 
 def apply_process_settings(config: Config) -> None:

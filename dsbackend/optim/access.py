@@ -42,7 +42,7 @@ class _Trained(NamedTuple):
         full.view(-1)[span.start : span.stop] = local
         if bucket.sharding.splits_state:
             for group in filter(None, (bucket.sharding.weights, bucket.sharding.replicas)):
-                group.meet(call := f"a safe_get_full call on {bucket.label}")
+                group.meet(call := self.optimizer.runtime.qualified(f"a safe_get_full call on {bucket.label}"))
                 group.all_reduce(full, call).wait()
         return full
 

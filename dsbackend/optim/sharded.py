@@ -149,7 +149,7 @@ class ShardedOptimizer(DeepSpeedOptimizer, Optimizer):
             loss = closure() if closure else None
         runtime = self.runtime
         runtime.settle()
-        runtime.mesh.world.meet("the optimizer's step")
+        runtime.mesh.world.meet(runtime.qualified("the optimizer's step"))
         self._check_unchanged()
         unscale = 1 / (self.loss_scaler.cur_scale * runtime.window.pending_divisor())
         runtime.weights_will_change()

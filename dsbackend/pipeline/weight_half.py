@@ -104,6 +104,8 @@ def _add_gradient(param: Tensor, terms: list[Term]) -> None:
         left, right, total = _rows(grad).t(), _rows(inputs), param.grad
         if total is not None and total.dtype == grad.dtype and not total.is_sparse:
             total.addmm_(left, right)
+        elif total is not None and not total.is_sparse:  # The sum may be wider than the weight.
+            total.add_(left @ right)
         else:
             product = (left @ right).to(param.dtype)
             param.grad = product if total is None else product + total

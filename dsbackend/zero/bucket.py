@@ -84,6 +84,7 @@ class Bucket:
         self.runtime: Callable[[], Any] = _nobody
         self.trainer: Callable[[], Any] = _nobody
         self._gather: Transfer | None = None
+        self._is_own_shard = False  # Whether the flat buffer is this rank's shard itself, and so is never released.
         self._empty = self.flat.new_empty(0)
         self._fingerprint: list[tuple[int, int]] = []
 
@@ -129,13 +130,30 @@ class Bucket:
             self.expose()
             self._fingerprint = self._take_fingerprint()
             return
+        self._use_flat_as_shard()
         for position, param in enumerate(self.params):
             own = self.layout.overlap(position, self.weight_range).in_shard
             param.ds_tensor = self._empty if self.weights.tensor is None else self.weights.tensor[own]  # type: ignore[attr-defined]
 
+    def _use_flat_as_shard(self) -> None:
+        """In a group of one rank, weights on the device need no gather: the shard is all of them."""
+        assert self.sharding.weights is not None
+        was_own_shard, self._is_own_shard = (
+            self._is_own_shard,
+            self.sharding.weights.size == 1 and self.weights.on_device,
+        )
+        if self._is_own_shard and self.weights.tensor is not self.flat:
+            self._finish_gather()
+            if self.residence is Residence.SHARDED:
+                self.memory.refill(self.flat)
+            self.flat.copy_(self.weights.to_device())
+            self.weights.tensor, self.residence = self.flat, Residence.GATHERED
+        elif was_own_shard and not self.is_exposed:
+            self.release()
+
     def start_gather(self) -> None:
         """Take part in a gather. Other ranks may need one when this rank has the weights already."""
-        if not self.is_sharded:
+        if not self.is_sharded or self._is_own_shard:
             return
         if self.residence is Residence.SHARDED:
             self.memory.refill(self.flat)
@@ -171,7 +189,7 @@ class Bucket:
                 param.ds_status = ZeroParamStatus.NOT_AVAILABLE  # type: ignore[attr-defined]
 
     def release(self) -> None:
-        if self.is_sharded and self.residence is not Residence.SHARDED:
+        if self.is_sharded and self.residence is not Residence.SHARDED and not self._is_own_shard:
             self._finish_gather()  # Even an unused prefetch: the transport would write to freed memory.
             if not self.flat.untyped_storage().resizable():
                 raise UsageError(

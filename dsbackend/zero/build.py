@@ -1,6 +1,7 @@
 """Putting a model under ZeRO: buckets for its parameters, and the runtime of its stage."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from itertools import count
 
 import torch
@@ -14,7 +15,7 @@ from dsbackend.offload.memory import Memory
 from dsbackend.offload.places import DEVICE, Tier
 from dsbackend.zero.bucket import Bucket, slot_of
 from dsbackend.zero.gradient import Gradient
-from dsbackend.zero.grouping import BucketPlan, Role, is_shardable, plan_buckets
+from dsbackend.zero.grouping import BucketPlan, Role, is_shardable, is_wrapper_subclass, plan_buckets
 from dsbackend.zero.hooks import ModelFollower
 from dsbackend.zero.leaves import z3_leaf_module
 from dsbackend.zero.policy import Policy, Sharding, distribution_of
@@ -49,7 +50,6 @@ def build_runtime(
 
     Parameters move one bucket at a time, so a model that is sharded is never whole.
     """
-    _check_parameters(model, groups)
     blocks = find_blocks(model, z3_leaf_module if policy.stage == 3 else lambda _: False)
     plans = plan_buckets(blocks, groups, dtype_of, policy, mesh.data.size)
     node_groups = mesh.split(mesh.data, policy.node_size) if 1 < policy.node_size < mesh.data.size else None
@@ -65,6 +65,8 @@ def build_runtime(
             buckets.append(bucket)
             if plan.role is Role.FROZEN:
                 untrained += [param for param in plan.params if param.requires_grad]
+            elif plan.role is Role.REDUCED:  # The program's own optimizer expects gradients in the parameters' dtype.
+                gradients.append(Gradient(bucket, replace(policy, accumulation_dtype=plan.dtype), DEVICE))
             else:
                 gradients.append(Gradient(bucket, policy, policy.state_place if id(plan) in offloaded else DEVICE))
         units.append(Unit(index, buckets, gradients, untrained))
@@ -120,14 +122,22 @@ def offloaded_plans(plans: Sequence[BucketPlan], share: float) -> set[int]:
     return chosen
 
 
-def _check_parameters(model: nn.Module, groups: Mapping[Parameter, int]) -> None:
-    for name, param in model.named_parameters():
+def check_parameters(model: nn.Module, groups: Mapping[Parameter, int]) -> None:
+    """Refuse parameters that have no values, or that are to be trained and cannot be."""
+    names: dict[Parameter, str] = dict.fromkeys(groups, "outside the model")
+    names |= {param: repr(name) for name, param in model.named_parameters()}
+    for param, name in names.items():
         if isinstance(param, nn.UninitializedParameter):
-            raise UsageError(f"Parameter {name!r} belongs to a lazy module. Run the model once before `initialize`.")
+            raise UsageError(f"Parameter {name} belongs to a lazy module. Run the model once before `initialize`.")
         if param.is_meta:
             raise UsageError(
-                f"Parameter {name!r} is on the meta device, so it has no values. To build a model that does not fit, "
+                f"Parameter {name} is on the meta device, so it has no values. To build a model that does not fit, "
                 "use deepspeed.zero.Init."
             )
+        if groups and param.requires_grad and is_wrapper_subclass(param):
+            raise UnsupportedError(
+                f"Parameter {name} is a {type(param).__name__}, a tensor subclass that dsbackend cannot train. Freeze "
+                "it, or give the layer a plain weight: with torchao's FP8, turn enable_fsdp_float8_all_gather off."
+            )
         if param in groups and not is_shardable(param):
-            raise UnsupportedError(f"Parameter {name!r} is {param.dtype} or quantized, and cannot be trained.")
+            raise UnsupportedError(f"Parameter {name} is {param.dtype} or quantized, and cannot be trained.")

@@ -118,7 +118,8 @@ def _give_own_copies(bucket: Bucket, positions: list[int]) -> None:
         flat = bucket.flat
     else:
         assert bucket.sharding.weights is not None
-        bucket.sharding.weights.meet(f"GatheredParameters for {bucket.label}")
+        call, runtime = f"GatheredParameters for {bucket.label}", bucket.runtime()
+        bucket.sharding.weights.meet(runtime.qualified(call) if runtime and not runtime.closed_because else call)
         flat = bucket.gather_copy()
     for position in positions:
         param, view = bucket.params[position], flat[bucket.layout.in_flat(position)]

@@ -25,15 +25,14 @@ class Gradient:
         self.distribution = distribution_of(bucket.params[0])
         self._memory, self._scale = bucket.memory, policy.gradient_scale
         self._label = f"the gradients of {bucket.label}"
-        self._communication_dtype = policy.communication_dtype or bucket.dtype
-        self._local_dtype = policy.accumulation_dtype or bucket.dtype
-        self._sum_dtype = policy.accumulation_dtype or torch.promote_types(bucket.dtype, torch.float32)
-        self.shard_dtype = self._communication_dtype  # Until there is a second term: one needs no wider dtype.
-        self._local_sum: Tensor | None = None
+        self._reduce_dtype = policy.reduce_dtype(bucket.dtype, bucket.sharding.num_ranks)
+        self._sum_dtype = policy.sum_dtype(bucket.dtype)
+        # Until there is a second term: one needs no wider dtype.
+        self.shard_dtype = policy.communication_dtype or bucket.dtype
         self._shard: Buffer | None = None
         self._is_filled = False
         self._squares: Tensor | None = None  # Of an offloaded shard, taken while it was on the device.
-        self._lent: tuple[Tensor, list[Tensor]] | None = None
+        self._lent: tuple[Tensor, list[Tensor | None]] | None = None
 
         layout, self._zero = bucket.layout, torch.zeros((), dtype=bucket.dtype, device=self._memory.device)
         ends = [*layout.offsets[1:], layout.numel]
@@ -53,22 +52,30 @@ class Gradient:
     def is_lent(self) -> bool:
         return self._lent is not None
 
-    def accumulate_locally(self) -> None:
-        """After a backward that reduces nothing. Autograd's own sum will do, unless a wider dtype was asked for."""
-        if self._local_dtype != self.bucket.dtype and self.has_unreduced:
-            self._local_sum = self._pack(self._local_dtype)
+    def prepare_to_accumulate(self, is_reducing: bool) -> None:
+        """Cast the unreduced gradients to the dtype for sums, because a backward is about to add to them.
+
+        They stay in `param.grad`, where programs read and clear them, and autograd adds to them in place. A sum that
+        is sent straight away in the parameter's dtype would be rounded anyway, so two micro-batches need no cast.
+        """
+        if self._sum_dtype == self.bucket.dtype or (is_reducing and self._reduce_dtype == self.bucket.dtype):
+            return
+        self._lent = None
+        for param in self.bucket.params:
+            if (grad := param.grad) is not None and grad.dtype != self._sum_dtype:
+                _set_grad(param, grad.to_dense().to(self._sum_dtype))
 
     def start_reduction(self) -> Callable[[], Callable[[], None] | None]:
         """Returns the function that finishes it. All ranks call those at the same point.
 
         Under hybrid sharding that function starts the reduction across nodes, and returns what finishes that.
         """
-        sharding, full = self.bucket.sharding, self._pack(self._communication_dtype)
+        sharding, full = self.bucket.sharding, self._pack(self._reduce_dtype)
         first = sharding.weights or sharding.replicas
         assert first is not None
         if self._is_filled and self._shard:
             self._shard.prefetch_to_device()  # What the result will be added to.
-        if not sharding.splits_state:
+        if not sharding.splits_state or first.size == 1:
             reduced, transfer = full, first.all_reduce(full, self._label, self._scale, self.bucket.tag + 1)
         else:
             reduced = self._memory.take(full.numel() // first.size, full.dtype)
@@ -145,19 +152,22 @@ class Gradient:
         """
         replicas = self.bucket.sharding.replicas
         is_mean = replicas is not None and self._scale == 1 / replicas.size
-        same_dtype = self.shard_dtype == self._local_dtype == self.bucket.dtype
-        if is_mean and same_dtype and self.place.tier is Tier.DEVICE:
+        if is_mean and self.shard_dtype in (self.bucket.dtype, self._sum_dtype) and self.place.tier is Tier.DEVICE:
             flat = self.read()
-            self._lent, self._shard, self._is_filled = (flat, self.bucket.views_of(flat)), None, False
-            for param, view in zip(self.bucket.params, self._lent[1], strict=True):
-                param.grad = view
+            self._shard, self._is_filled = None, False
+            for param, view in zip(self.bucket.params, self.bucket.views_of(flat), strict=True):
+                _set_grad(param, view)
+            self._lent = flat, [param.grad for param in self.bucket.params]
 
     def take_back(self) -> None:
         if self._lent is None:
             return
         flat, views = self._lent
+        if not self.has_unreduced:  # The program has cleared them all.
+            self._lent = None
+            return
         if any(param.grad is not view for param, view in zip(self.bucket.params, views, strict=True)):
-            flat = self._pack(self.bucket.dtype)
+            flat = self._pack(flat.dtype)
         self._drop_unreduced()
         self.write(flat)
 
@@ -171,7 +181,7 @@ class Gradient:
     @torch.no_grad()
     def _pack(self, dtype: torch.dtype) -> Tensor:
         """Move everything unreduced into one flat tensor."""
-        layout, local_sum = self.bucket.layout, self._local_sum
+        layout = self.bucket.layout
         # A bucket of one large parameter, such as an embedding, sends autograd's own tensor.
         is_whole = layout.numels == [layout.numel] and not self._lent and _is_ours(self.bucket.params[0].grad, dtype)
         terms: list[Tensor] = []
@@ -185,15 +195,12 @@ class Gradient:
                 terms.append(padding)
         flat = terms[0].detach() if is_whole else torch.cat(terms, out=self._memory.take(layout.numel, dtype))
         self._drop_unreduced()
-        if local_sum is not None:
-            accumulate(flat, [local_sum], add=True)
-            self._memory.give(local_sum)
         return flat
 
     def _drop_unreduced(self) -> None:
         for param in self.bucket.params:
             param.grad = None
-        self._local_sum = self._lent = None
+        self._lent = None
 
     def _start_across_nodes(self, part: Tensor, replicas: Group) -> Callable[[], None]:
         reduced = self._memory.take(part.numel() // replicas.size, part.dtype)
@@ -214,6 +221,15 @@ class Gradient:
         accumulate(total, [reduced], add=self._is_filled)
         self._memory.give(reduced)
         self.write(total)
+
+
+def _set_grad(param: Tensor, grad: Tensor) -> None:
+    """torch refuses a `grad` whose dtype is not the parameter's, but lets one that is there change its dtype."""
+    if grad.dtype == param.dtype:
+        param.grad = grad
+        return
+    param.grad = param.data
+    param.grad.data = grad
 
 
 def _is_ours(grad: Tensor | None, dtype: torch.dtype) -> bool:

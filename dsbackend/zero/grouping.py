@@ -7,6 +7,7 @@ from math import prod
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 from torch.nn import Parameter
 
 from dsbackend.offload.places import Tier
@@ -37,9 +38,14 @@ class BucketPlan(NamedTuple):
         return sum(map(_numel, self.params))
 
 
+def is_wrapper_subclass(param: Tensor) -> bool:
+    """Such a tensor, like a DTensor or torchao's weights, keeps its values in others, where `.data` does not reach."""
+    return type(param).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
 def is_shardable(param: Parameter) -> bool:
-    """Integer and quantized parameters stay whole and keep their dtype."""
-    return param.dtype in _SHARDABLE and not hasattr(param, "quant_state")
+    """Integer, quantized and wrapped parameters stay whole and keep their dtype."""
+    return param.dtype in _SHARDABLE and not hasattr(param, "quant_state") and not is_wrapper_subclass(param)
 
 
 def plan_buckets(

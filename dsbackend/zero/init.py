@@ -23,7 +23,7 @@ from dsbackend.zero.bucket import sharded_slot_of
 from dsbackend.zero.gathered import GatheredParameters
 from dsbackend.zero.grouping import is_shardable
 from dsbackend.zero.policy import Sharding, distribution_of
-from dsbackend.zero.precision import declared_fp32_names, kept_in_fp32
+from dsbackend.zero.precision import declared_fp32_names, fp32_norm_weights, kept_in_fp32
 from dsbackend.zero.regroup import regroup, reshard
 from dsbackend.zero.tensor_defaults import OnDevice
 
@@ -33,7 +33,8 @@ _entered: list["Init"] = []
 class Init(ContextDecorator):
     """Each parameter is sharded alone, with rank 0's values; `initialize` regroups them. Every rank enters it.
 
-    Floating-point tensors that constructors make get `dtype`: by default the config's, or fp16 if there is none.
+    Parameters get `dtype` as they are sharded: by default the config's, or fp16 if there is none. Constructors compute
+    in the dtypes that they would have without it, so buffers and other constants lose no precision.
     `module` shards a model that is already built. `mem_efficient_linear` has nothing to tune.
     """
 
@@ -73,7 +74,7 @@ class Init(ContextDecorator):
         init_distributed()
         device = select_device()
         self._group, self._memory = Mesh.of(mpu, device).data, memory_for(device)
-        self._on_device = OnDevice(self.dtype, device)
+        self._on_device = OnDevice(None, device)
         if process_group := data_parallel_group or sequence_data_parallel_group:
             self._group = Group(process_group, device)
         if module is not None:
@@ -98,6 +99,8 @@ class Init(ContextDecorator):
         kept: set[Tensor] = set()
         if is_outermost or declared_fp32_names(module, self.dtype):
             kept = kept_in_fp32(module, self._keep_in_fp32, self.dtype)
+        if self.dtype.itemsize == 2 and (is_outermost or next(module.children(), None) is None):
+            kept |= fp32_norm_weights(module)
         # A parent may have given new parameters to a child that was done.
         for name, param in module.named_parameters(recurse=is_outermost):
             if is_shardable(param) and not (sharded_slot_of(param) or param.is_meta or nn.parameter.is_lazy(param)):
@@ -126,7 +129,7 @@ def init_paused() -> Iterator[None]:
 
 
 class _TensorDefaults(TorchFunctionMode):
-    """The innermost `Init` alone decides where new tensors lie, and their dtype."""
+    """The innermost `Init` alone decides where new tensors lie."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not _entered[-1].enabled:

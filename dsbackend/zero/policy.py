@@ -1,6 +1,7 @@
 """What a ZeRO stage means: which groups of ranks share out which state. There is no other code per stage."""
 
 from dataclasses import dataclass
+from math import prod
 from typing import Any
 
 import torch
@@ -27,6 +28,11 @@ class Sharding:
     def state_parts(self) -> int:
         """How many shards of the state lie in one part of the weights."""
         return self.replicas.size if self.replicas and self.splits_state else 1
+
+    @property
+    def num_ranks(self) -> int:
+        """How many ranks add to each gradient."""
+        return prod(group.size for group in (self.weights, self.replicas) if group)
 
     @property
     def num_shards(self) -> int:
@@ -76,8 +82,8 @@ class Policy:
 
     stage: int
     gradient_scale: float  # What the sum of the ranks' gradients is multiplied by.
-    communication_dtype: torch.dtype | None = None  # None: the parameter's.
-    accumulation_dtype: torch.dtype | None = None  # None: the parameter's before reduction, fp32 or wider after.
+    communication_dtype: torch.dtype | None = None  # None: see `reduce_dtype`.
+    accumulation_dtype: torch.dtype | None = None  # None: see `sum_dtype`.
     weight_place: Place = DEVICE
     state_place: Place = DEVICE
     offloaded_share: float = 1.0  # Of the optimizer state; the rest stays on the device.
@@ -85,3 +91,18 @@ class Policy:
     reduce_numel: int = 500_000_000  # Small units are reduced together, up to this size.
     prefetch_numel: int = 50_000_000
     cache_numel: int = 0  # Released units stay gathered, up to this total.
+
+    def reduce_dtype(self, param_dtype: torch.dtype, num_ranks: int) -> torch.dtype:
+        """The dtype in which gradients travel.
+
+        A ring rounds the sum at every hop, so its error grows with the ranks. The parameter's dtype keeps it under 1%
+        on up to 16 ranks in bf16, and 128 in fp16. More ranks reduce in fp32.
+        """
+        if self.communication_dtype:
+            return self.communication_dtype
+        is_accurate = num_ranks * torch.finfo(param_dtype).eps <= 1 / 8
+        return param_dtype if is_accurate else torch.promote_types(param_dtype, torch.float32)
+
+    def sum_dtype(self, param_dtype: torch.dtype) -> torch.dtype:
+        """The dtype in which the gradients of several micro-batches are added up."""
+        return self.accumulation_dtype or torch.promote_types(param_dtype, torch.float32)

@@ -1,10 +1,14 @@
 """Dtypes by their config names, and the tensors that stay in fp32 when the rest of the model does not."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
+from torch.nn.utils.parametrize import ParametrizationList
+
+from dsbackend.zero.bucket import sharded_slot_of
 
 
 def dtype_named(name: str | None) -> torch.dtype | None:
@@ -37,3 +41,44 @@ def kept_in_fp32(model: nn.Module, setting: str | Sequence[str], dtype: torch.dt
     return {
         tensor for module in model.modules() for tensor in tensors_named(module, declared_fp32_names(module, dtype))
     }
+
+
+def fp32_norm_weights(model: nn.Module) -> set[Tensor]:
+    """Those of the batch and instance norms with fp32 running statistics.
+
+    torch's kernels take 16-bit inputs with both in fp32, but not with weights in one dtype and statistics in another.
+    """
+    norms = (module for module in model.modules() if isinstance(module, _NormBase))
+    return {
+        param
+        for norm in norms
+        if norm.running_mean is not None and norm.running_mean.dtype == torch.float32
+        for param in norm.parameters(recurse=False)
+    }
+
+
+def fp32_adapters(model: nn.Module) -> set[Tensor]:
+    """What PEFT has added in fp32 to a base that `zero.Init` built in 16 bits. PEFT casts its adapters' inputs."""
+    if not any(sharded_slot_of(param) and param.itemsize == 2 for param in model.parameters()):
+        return set()
+    from_peft = [module for module in model.modules() if _comes_from(module, "peft")]
+    return {param for module in from_peft for param in module.parameters() if param.dtype == torch.float32}
+
+
+def weight_buffers(model: nn.Module) -> Iterator[tuple[Tensor, Tensor]]:
+    """The buffers that a parametrization, such as spectral norm, multiplies a weight by, each with that weight."""
+    for module in model.modules():
+        if (
+            isinstance(module, ParametrizationList)
+            and (weight := next(module.parameters(recurse=False), None)) is not None
+        ):
+            yield from ((buffer, weight) for buffer in module.buffers())
+        # The older form of these keeps `weight_orig`, `weight_u` and `weight_v` on the layer itself.
+        for name, weight in module.named_parameters(recurse=False):
+            if name.endswith("_orig"):
+                prefix = name.removesuffix("orig")
+                yield from ((b, weight) for other, b in module.named_buffers(recurse=False) if other.startswith(prefix))
+
+
+def _comes_from(module: nn.Module, library: str) -> bool:
+    return any(kind.__module__.partition(".")[0] == library for kind in type(module).__mro__)

@@ -11,6 +11,7 @@ from dsbackend.offload.memory import Memory
 from dsbackend.offload.places import Place
 from dsbackend.zero.attributes import mark_whole
 from dsbackend.zero.bucket import Bucket, sharded_slot_of
+from dsbackend.zero.grouping import is_wrapper_subclass
 from dsbackend.zero.policy import Sharding
 
 
@@ -49,6 +50,10 @@ def leave_whole(param: Parameter, dtype: torch.dtype, replicas: Group, label: st
         del param._ds_slot  # type: ignore[attr-defined]
         return
     moved = param.to(replicas.device)  # The parameter's own method: quantized ones have more to move.
+    if is_wrapper_subclass(param):
+        if param.device != replicas.device:
+            torch.utils.swap_tensors(param, Parameter(moved, param.requires_grad))
+        return
     param.data = moved if dtype == param.dtype else moved.to(dtype)
     if type(param.data) is Tensor and param.numel():
         values = param.data.contiguous()

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 
 from torch import Tensor
 from torch.autograd import Variable
+from torch.distributed import ProcessGroup
 
 from dsbackend.comm.mesh import Mesh
 from dsbackend.comm.wires import trim_mailboxes
@@ -56,6 +57,7 @@ class Runtime(ABC):
 
     _open: ClassVar[weakref.WeakValueDictionary[int, "Runtime"]] = weakref.WeakValueDictionary()
     _serials: ClassVar = count()
+    _num_made: ClassVar[weakref.WeakKeyDictionary[ProcessGroup, int]] = weakref.WeakKeyDictionary()  # In each job.
 
     def __init__(
         self, buckets: Sequence[Bucket], gradients: Sequence[Gradient], mesh: Mesh, memory: Memory, window: Window
@@ -77,6 +79,18 @@ class Runtime(ABC):
         for bucket in buckets:
             bucket.runtime = weakref.ref(self)
         self._open[next(self._serials)] = self
+        # Every rank calls `initialize`, so all give an engine the same number.
+        job = mesh.world.process_group
+        self._number = self._num_made[job] = self._num_made.get(job, 0) + 1
+
+    @property
+    def has_siblings(self) -> bool:
+        """Whether the job has made another engine. Those that are gone count, as ranks free them at different times."""
+        return self._num_made[self.mesh.world.process_group] > 1
+
+    def qualified(self, call: str) -> str:
+        """A call's name for the ranks to compare. Two engines of one model would otherwise pass for each other."""
+        return f"{call} (engine {self._number})" if self.has_siblings else call
 
     @contextmanager
     def backward(self, is_partial: bool = False) -> Iterator[None]:
@@ -106,12 +120,11 @@ class Runtime(ABC):
         is_reducing = self._wants_reduction()
         for gradient in reversed(self.gradients):
             if params := [param for param in gradient.bucket.params if param in adders]:
+                gradient.prepare_to_accumulate(is_reducing)
                 with self._with_shapes(gradient.bucket):
                     for param in reversed(params):
                         adders[param]()
-            if not is_reducing:
-                gradient.accumulate_locally()
-            elif self._is_due(gradient):
+            if is_reducing and self._is_due(gradient):
                 self._reductions.start(gradient)
         self._reductions.finish()
         self.has_unreduced = not is_reducing

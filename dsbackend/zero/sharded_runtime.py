@@ -18,7 +18,7 @@ from dsbackend.zero.bucket import Bucket
 from dsbackend.zero.policy import Policy
 from dsbackend.zero.residency import BACKWARD, FORWARD, HELD, Residency, Unit
 from dsbackend.zero.runtime import Runtime, Window, weak_hook
-from dsbackend.zero.tape import Entry, Replay, Tape
+from dsbackend.zero.tape import SAME_CALLS_ADVICE, Entry, Replay, Tape
 
 _PARTITIONED_ADVICE = (
     "At ZeRO stage 3 a parameter is partitioned, and so empty, unless it is read as `module.weight` during the model's "
@@ -186,6 +186,9 @@ class ShardedRuntime(Runtime):
         after = "" if name.endswith("backward") else self._last_pass
         name += f" in {self.focus.name}" if self.focus else ""
         tape = self._tapes[name, after]
+        if self.has_siblings:
+            # The check at the end of the pass would come after the ranks had exchanged shards of different models.
+            self.mesh.data.meet(self.qualified(name), SAME_CALLS_ADVICE)
         self._replay = Replay(tape, name, self, self.mesh.data, self._numels, self._prefetch_numel)
         self._residency.is_caching, self._last_pass = is_caching, name if is_caching else ""
 

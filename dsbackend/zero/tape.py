@@ -14,6 +14,10 @@ from dsbackend.comm.transport import Group
 from dsbackend.errors import CommunicationError
 
 _PATIENCE = 8  # An entry that no rank has used for this many passes leaves the tape.
+SAME_CALLS_ADVICE = (
+    "At stage 3 every rank must call the same outermost modules, and backward, equally often and in one order. For "
+    "`generate`, pass synced_gpus=True."
+)
 
 
 class Entry(NamedTuple):
@@ -123,8 +127,7 @@ class Replay:
         if result is None:
             raise CommunicationError(
                 f"The ranks have diverged: rank {self._group.global_ranks[self._group.rank]} is in {self._name}, and "
-                "another is not. At stage 3 every rank must call the same outermost modules, and backward, equally "
-                "often and in one order. For `generate`, pass synced_gpus=True."
+                f"another is not. {SAME_CALLS_ADVICE}"
             )
         self._used, wanted = divmod(result, 1 << need_bits)
         added = [Entry(bool(bit % 2), bit // 2) for bit in range(wanted.bit_length()) if wanted >> bit & 1]

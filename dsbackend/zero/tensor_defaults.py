@@ -12,10 +12,11 @@ _FACTORIES = _TAKE_DTYPE | {torch.full, torch.eye, torch.randn, torch.tensor, to
 class OnDevice(TorchFunctionMode):
     """Within it new tensors lie on `device`, and floating-point ones have `dtype`, unless they name their own.
 
-    `torch.set_default_dtype` would also lower `arange(n) / n`, and with it the precision of rotary tables.
+    `torch.set_default_dtype` would also lower `arange(n) / n`, and with it the precision of rotary tables. With a
+    `dtype` of None, only the device is set.
     """
 
-    def __init__(self, dtype: torch.dtype, device: torch.device | str = "meta", enabled: bool = True) -> None:
+    def __init__(self, dtype: torch.dtype | None, device: torch.device | str = "meta", enabled: bool = True) -> None:
         super().__init__()
         self.dtype, self.device, self.enabled = dtype, device, enabled
 
@@ -25,7 +26,7 @@ class OnDevice(TorchFunctionMode):
             return function(*args, **kwargs)
         if kwargs.get("device") is None:
             kwargs["device"] = self.device
-        if kwargs.get("dtype") is not None or function is torch.arange:
+        if self.dtype is None or kwargs.get("dtype") is not None or function is torch.arange:
             return function(*args, **kwargs)
         if function in _TAKE_DTYPE:
             return function(*args, **{**kwargs, "dtype": self.dtype})

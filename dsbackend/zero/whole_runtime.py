@@ -45,6 +45,7 @@ class WholeRuntime(Runtime):
         self._completed: list[int] = []
         self._waiting: set[int] = set()
         self._sent: set[int] = set()
+        self._taken_back: list[Gradient] = []  # At stage 0, those that this backward found in `param.grad`, reduced.
         for index, gradient in enumerate(gradients):
             hook = weak_hook(self._on_gradient, index)
             self._handles += [param.register_post_accumulate_grad_hook(hook) for param in gradient.bucket.params]
@@ -77,16 +78,19 @@ class WholeRuntime(Runtime):
         self._is_reducing = self._wants_reduction()
         self._due = [index for index in self._order if self._is_due(self.gradients[index])]
         self._missing, self._completed, self._waiting, self._sent = self._sizes.copy(), [], set(), set()
+        for gradient in self.gradients:
+            if self._is_reducing and not self.has_unreduced and gradient.is_lent:
+                gradient.take_back()  # Or the sum so far would be rounded again on its way through the ranks.
+                self._taken_back.append(gradient)
+            elif self.has_unreduced or gradient.is_lent:
+                gradient.prepare_to_accumulate(self._is_reducing and not self._is_partial)
 
     def _on_gradient(self, index: int, param: Tensor) -> None:
         if not self.in_backward:
             self.notice_backward()
         self._missing[index] -= 1
         self._has_gradients = True
-        if self._missing[index] or self._is_partial:
-            return
-        if not self._is_reducing:
-            self.gradients[index].accumulate_locally()
+        if self._missing[index] or self._is_partial or not self._is_reducing:
             return
         self._completed.append(index)
         if index not in self._sent and self._is_due(self.gradients[index]):
@@ -102,17 +106,18 @@ class WholeRuntime(Runtime):
             self._reductions.start(self.gradients[first])
 
     def _end_backward(self) -> None:
-        if self._is_partial or (self._is_direct and not self._has_gradients):
+        taken_back, self._taken_back = self._taken_back, []
+        if self._is_direct and not self._has_gradients:
+            for gradient in taken_back:
+                gradient.lend()
             return
-        if not self._is_reducing:
-            for gradient in self.gradients:
-                gradient.accumulate_locally()
+        if self._is_partial or not self._is_reducing:
             self.has_unreduced = True
             return
         for index in self._due[len(self._sent) :]:
             self._reductions.start(self.gradients[index])
         ours = sum(1 << index for index, gradient in enumerate(self.gradients) if gradient.has_unreduced)
-        late = self.mesh.data.vote(ours, len(self.gradients), "backward")
+        late = self.mesh.data.agree(self.qualified("backward"), ours, len(self.gradients))
         self._reduce([index for index in self._order if late >> index & 1])
         if not self._has_learned_order:
             self._learn_order()
