@@ -57,7 +57,9 @@ class Config(Section):
     )
     managed_gradient_accumulation: bool = honoured(True, "If false, every `step()` updates the weights.")
     dataloader_drop_last: bool = honoured(False, "The engine's data loader drops a last, short batch.")
-    communication_data_type: Dtype | None = honoured(None, "The dtype of gradient reductions; the model's if absent.")
+    communication_data_type: Dtype | None = honoured(
+        None, "The dtype of gradient reductions. If absent, the model's on a few ranks and float32 on many."
+    )
     sequence_parallel_size: Positive = honoured(1, "Ranks that share each sequence.")
     data_parallel_size: Positive | None = honoured(
         None, "Ranks that take different samples. With it, gradients add up over a sequence's ranks."
