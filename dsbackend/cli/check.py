@@ -9,6 +9,7 @@ from dsbackend.config.batch import MICRO, STEPS, TOTAL
 from dsbackend.config.degrees import batch_ranks, check_degrees, check_node_size
 from dsbackend.config.messages import show
 from dsbackend.config.schema import json_schema
+from dsbackend.config.unfilled import keys_to_fill
 from dsbackend.errors import ConfigError, UnsupportedError
 
 _VALUE_WIDTH = 20
@@ -35,10 +36,18 @@ def check(config_path: str | None, world_size: int | None, schema: bool) -> None
     _print_effects(config)
     for warning in config.warnings:
         click.echo(f"Warning: {warning}", err=True)
-    batch = _describe_batch(config, world_size)
+    notes = "\n".join(check_config(config, world_size))
+    click.echo(f"\n{notes}\n{config.source} can run.")
+
+
+def check_config(config: Config, world_size: int | None) -> list[str]:
+    """Raise what `initialize` would for any model. Returns sentences on the batch sizes and on what is left open."""
+    notes = [_describe_batch(config, world_size)]
     _check_optimizer_and_scheduler(config)
     _check_kernel_names(config)
-    click.echo(f"\n{batch}\n{config.source} can run.")
+    if keys := keys_to_fill(config):
+        notes.append(f"Before training, a client such as the Trainer must fill in {', '.join(keys)}.")
+    return notes
 
 
 def _print_effects(config: Config) -> None:

@@ -1,5 +1,6 @@
 """What each written key will do, given its status and the rest of the config."""
 
+from dataclasses import replace
 from enum import Enum
 from typing import Any, NamedTuple
 
@@ -26,6 +27,13 @@ class KeyEffect(NamedTuple):
 def effects_of(settings: list[Setting], config: Section, stage: int) -> list[KeyEffect]:
     undecided = {setting.path[:-1] for setting in settings if setting.is_auto and setting.path[-1] == "enabled"}
     return [KeyEffect(setting.key, setting.value, *_judge(setting, config, stage, undecided)) for setting in settings]
+
+
+def would_apply(setting: Setting, config: Section) -> bool:
+    """Whether a value in place of this "auto" would take effect at some stage."""
+    is_switch = setting.path[-1] in ("enabled", "type") and setting.path[-2:-1] != ("params",)
+    filled = replace(setting, path=setting.path[:-1] if is_switch else setting.path, is_auto=False)
+    return _judge(filled, config, 3, set())[0] is Effect.HONOURED
 
 
 def _judge(setting: Setting, config: Section, stage: int, undecided: set[Path]) -> tuple[Effect, str]:

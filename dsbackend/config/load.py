@@ -43,7 +43,7 @@ def load_config(config: dict[str, Any] | str | os.PathLike[str] | Config) -> Con
         raise UnsupportedError(listing(source, refusals))
 
     warnings: list[str] = []
-    loaded._origin = Origin(raw, source, warnings, effects)
+    loaded._origin = Origin(raw, source, warnings, effects, matcher.settings)
     if faults := list(rules.contradictions(loaded)):
         raise ConfigError(listing(source, faults))
     warnings.extend(f"{source}: {warning}" for warning in [*matcher.warnings, *rules.doubts(loaded)])

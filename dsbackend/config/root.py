@@ -12,6 +12,7 @@ from dsbackend.config.backend import Backend
 from dsbackend.config.batch import BatchSizes, solve_batch_sizes
 from dsbackend.config.checkpoint import Checkpoint
 from dsbackend.config.effects import Effect, KeyEffect
+from dsbackend.config.keys import Setting
 from dsbackend.config.messages import fault, listing
 from dsbackend.config.monitors import FileMonitor, Wandb
 from dsbackend.config.offload import Aio
@@ -38,6 +39,7 @@ class Origin:
     source: str = "default config"
     warnings: list[str] = field(default_factory=list)
     effects: list[KeyEffect] = field(default_factory=list)
+    settings: list[Setting] = field(default_factory=list)
 
 
 class Config(Section):
@@ -172,9 +174,13 @@ class Config(Section):
         return [entry.key for entry in self._origin.effects if entry.effect is Effect.NONE]
 
     @property
-    def auto_keys(self) -> list[str]:
+    def auto_settings(self) -> list[Setting]:
         """Keys that still say "auto". Their attributes hold the defaults."""
-        return [entry.key for entry in self._origin.effects if entry.effect is Effect.AUTO]
+        return [setting for setting in self._origin.settings if setting.is_auto]
+
+    @property
+    def auto_keys(self) -> list[str]:
+        return [setting.key for setting in self.auto_settings]
 
     @property
     def model_dtype(self) -> Literal["float16", "bfloat16", "float32"]:

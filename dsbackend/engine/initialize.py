@@ -10,6 +10,7 @@ from torch import nn
 
 from dsbackend.comm.startup import init_distributed
 from dsbackend.config import load_config
+from dsbackend.config.unfilled import check_filled
 from dsbackend.engine.engine import DeepSpeedEngine
 from dsbackend.errors import ConfigError
 from dsbackend.zero.init import init_paused
@@ -40,6 +41,7 @@ def initialize(
     if isinstance(model, DeepSpeedEngine):
         raise ConfigError("The model is an engine already. To start anew, pass its `module` to initialize.")
     settings = load_config(_config_source(args, config_params if config is None else config))
+    check_filled(settings, has_optimizer=optimizer is not None, has_scheduler=lr_scheduler is not None)
     if mesh_param is not None:
         degrees = zip(("data_parallel_size", "sequence_parallel_size"), mesh_param, strict=True)
         settings = settings.model_copy(update=dict(degrees))

@@ -100,8 +100,8 @@ def logged_at_start(extra):
 
 
 def test_rank_0_tells_of_typos_unfilled_autos_and_keys_without_effect():
-    first, second = run_on_ranks(logged_at_start, {"gradient_cliping": 1.0, "bf16": {"enabled": "auto"}})
-    for text in ("gradient_clipping", "bf16.enabled", "overlap_comm", "ZeRO stage 2 in float32 on 2 rank", "MiB"):
+    first, second = run_on_ranks(logged_at_start, {"gradient_cliping": 1.0, "memory_breakdown": "auto"})
+    for text in ("gradient_clipping", "memory_breakdown", "overlap_comm", "ZeRO stage 2 in float32 on 2 rank", "MiB"):
         assert text in first
     assert not second
 
