@@ -8,7 +8,7 @@ from typing import Any
 from dsbackend.config.absent import Feature
 from dsbackend.config.messages import fault, printable, show
 from dsbackend.config.section import Key, Section, all_keys, keys_of
-from dsbackend.config.values import as_bool, is_auto, unquote
+from dsbackend.config.values import as_bool, is_auto, plain_sequence, unquote
 from dsbackend.errors import ConfigError
 
 MAX_UNKNOWN_KEYS = 200
@@ -112,7 +112,8 @@ class KeyMatcher:
                 self.warnings.append(f"{setting.key}.{printable(name)} is ignored. The nearest known key is enabled.")
 
     def _match_arguments(self, arguments: Setting) -> None:
-        for name, value in arguments.value.items():
+        for name, given in arguments.value.items():
+            value = plain_sequence(given)
             setting = Setting(f"{arguments.key}.{printable(str(name))}", value, (*arguments.path, str(name)))
             items = value if isinstance(value, list | tuple) else [value]
             if any(is_auto(item) for item in items):

@@ -3,6 +3,7 @@
 import math
 import os
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Annotated, Any, Literal
 
@@ -31,8 +32,17 @@ def as_bool(value: Any) -> bool | None:
         return None
 
 
+def plain_sequence(value: Any) -> Any:
+    """A list in place of an array or of another library's sequence, such as OmegaConf's. Anything else is returned."""
+    if getattr(value, "ndim", 0) == 1:
+        return value.tolist()
+    is_foreign = isinstance(value, Sequence) and not isinstance(value, list | tuple | str | bytes)
+    return list(value) if is_foreign else value
+
+
 def unquote(value: Any) -> Any:
     """Read "1e-4" and "true" as a number and a boolean, where no field says which type is wanted."""
+    value = plain_sequence(value)
     if isinstance(value, list | tuple):
         items = [unquote(item) for item in value]
         return items if isinstance(value, list) else tuple(items)

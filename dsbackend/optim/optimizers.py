@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
 import dsbackend_kernels as kernels
+from dsbackend.config.values import plain_sequence
 from dsbackend.errors import ConfigError, UnsupportedError
 from dsbackend.optim.kernel_rules import AdagradRule, AdamRule, Group, LionRule, Rule
 
@@ -24,6 +25,9 @@ class TensorwiseOptimizer(Optimizer):
     fp32_optimizer_states = False
 
     def add_param_group(self, param_group: Group) -> None:
+        for settings in (self.defaults, param_group):
+            if "betas" in settings:  # A checkpoint can hold a list, but not every library's sequence.
+                settings["betas"] = plain_sequence(settings["betas"])
         _check_hyperparameters(type(self).__name__, {**self.defaults, **param_group})
         super().add_param_group(param_group)
 

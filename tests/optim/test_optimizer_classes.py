@@ -1,9 +1,13 @@
 import copy
+from collections import UserList
 
+import numpy as np
 import pytest
 import torch
 
+from dsbackend.config import load_config
 from dsbackend.errors import ConfigError, UnsupportedError
+from dsbackend.optim.factory import build_optimizer
 from dsbackend.optim.muon import Muon, orthogonalize
 from dsbackend.optim.optimizers import (
     DeepSpeedCPUAdagrad,
@@ -123,3 +127,25 @@ def test_zero_grad_follows_set_grad_none(set_grad_none):
 def test_amsgrad_is_refused_in_a_group_too():
     with pytest.raises(UnsupportedError, match="amsgrad"):
         DeepSpeedCPUAdam(torch.optim.Adam([torch.nn.Parameter(torch.ones(3))], amsgrad=True).param_groups)
+
+
+@pytest.mark.parametrize("container", [UserList, np.array, torch.tensor])
+@pytest.mark.parametrize("kind", [FusedAdam, DeepSpeedCPUAdam, FusedLion, FusedLamb])
+def test_betas_may_be_any_sequence_and_are_kept_as_plain_numbers(kind, container):
+    first, second = (torch.nn.Parameter(random(2, seed=seed)) for seed in range(2))
+    groups = [{"params": [first]}, {"params": [second], "betas": container([0.25, 0.5])}]
+    saved = kind(groups, betas=container([0.5, 0.75])).state_dict()["param_groups"]
+    assert repr([group["betas"] for group in saved]) == "[[0.5, 0.75], [0.25, 0.5]]"
+
+
+@pytest.mark.parametrize("container", [UserList, np.array])
+def test_so_may_those_in_a_config_dict(container):
+    section = load_config({"optimizer": {"type": "Adam", "params": {"betas": container([0.5, 0.75])}}}).optimizer
+    optimizer = build_optimizer(section.type, section.params, [torch.nn.Parameter(random(2, seed=0))])
+    assert optimizer.param_groups[0]["betas"] == (0.5, 0.75)
+
+
+@pytest.mark.parametrize("betas", ["00", {0.5, 0.75}, 0.9, np.zeros((2, 2)), UserList([0.9])], ids=repr)
+def test_betas_that_are_no_pair_are_refused(betas):
+    with pytest.raises(ConfigError, match="two numbers"):
+        FusedAdam([torch.nn.Parameter(random(2, seed=0))], betas=betas)
