@@ -1,6 +1,7 @@
 """The few lines that rank 0 logs at start-up."""
 
 import json
+import logging
 from collections import Counter
 from collections.abc import Mapping
 from math import prod
@@ -11,9 +12,11 @@ from dsbackend.config import Config
 from dsbackend.log import logger
 from dsbackend.offload.places import Tier
 from dsbackend.optim.sharded import ShardedOptimizer
+from dsbackend.version import __version__
 from dsbackend.zero.attributes import full_shape
 from dsbackend.zero.bucket import slot_of
 from dsbackend.zero.runtime import Runtime
+from dsbackend_kernels import backend_name
 
 
 def log_config_warnings(config: Config) -> None:
@@ -33,7 +36,8 @@ def log_summary(
     ranks = f"{mesh.num_replicas} data{degrees} ranks" if degrees else f"{mesh.world.size} rank(s)"
     held = model_state_bytes(model, runtime, optimizer)
     lines = [
-        f"ZeRO stage {config.zero_optimization.stage} in {config.model_dtype} on {ranks} ({mesh.device.type}); "
+        f"dsbackend {__version__} is running: ZeRO stage {config.zero_optimization.stage} in {config.model_dtype} "
+        f"on {ranks} ({mesh.device.type}, {backend_name(mesh.device.type)} kernels); "
         f"{total:,} parameters, {trained:,} trained",
         "model state per rank: "
         + ", ".join(f"{held[tier] / 2**20:,.1f} MiB on the {tier.name.lower()}" for tier in Tier if held[tier]),
@@ -46,7 +50,11 @@ def log_summary(
         lines.append("keys with nothing to tune here: " + ", ".join(config.keys_without_effect))
     if config.dump_state:
         lines.append(json.dumps(config.model_dump(), indent=2, default=str))
-    logger.info("\n  ".join(lines))
+    if logger.isEnabledFor(logging.INFO):
+        logger.info("\n  ".join(lines))
+    elif config.log_level is None:
+        # The Trainer and Lightning turn the logger down, but their users too must see which backend has the job.
+        logger.handle(logger.makeRecord(logger.name, logging.INFO, __file__, 0, lines[0], (), None))
 
 
 def model_state_bytes(model: nn.Module, runtime: Runtime, optimizer: ShardedOptimizer | None) -> Counter[Tier]:

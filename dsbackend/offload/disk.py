@@ -34,6 +34,7 @@ class SwapFile:
         self._reader = ThreadPoolExecutor(1, "dsbackend-swap-read")
         self._writer = ThreadPoolExecutor(1, "dsbackend-swap-write")
         self._writes: deque[Future[None]] = deque()
+        folder.mkdir(parents=True, exist_ok=True)
         self._file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
         finalize(self, self._file.close)
         try:
@@ -113,7 +114,7 @@ class Extent:
             raise OffloadError(
                 f"nvme_path {str(folder)!r} cannot hold the offloaded state: {error.strerror}. This rank needs "
                 f"{reserved + self.nbytes:,} bytes there so far; `dsbackend plan` gives the total for a model. "
-                "Name a folder that exists, is writable and has the room."
+                "Name a folder that can be written and has the room."
             ) from error
         self._last_write: Future[None] | None = None
         # Pending reads and writes hold the extent, so this comes after them.

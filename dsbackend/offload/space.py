@@ -23,7 +23,7 @@ def check_disk_space(needs: Mapping[Path, int], world: Group) -> None:
         if problem := report["problem"] or (room < needed and f"it has only {_size(room)} free"):
             raise OffloadError(
                 f"nvme_path {report['folder']!r} on {report['host']} cannot hold the offloaded state: {problem}. "
-                f"The ranks that use it need {_size(needed)} in all. Name a folder that exists, is writable and has "
+                f"The ranks that use it need {_size(needed)} in all. Name a folder that can be written and has "
                 'that room, or offload to "cpu".'
             )
 

@@ -74,7 +74,7 @@ def test_training_matches_plain_torch(family, stage):
 
 
 def start_up_log(selection):
-    config = {"train_micro_batch_size_per_gpu": 2, "dsbackend": {"fused_kernels": selection}}
+    config = {"train_micro_batch_size_per_gpu": 2, "log_level": "info", "dsbackend": {"fused_kernels": selection}}
     with mock.patch.object(logger, "info") as info:
         dsbackend.initialize(model=tiny_model("llama"), config=config)[0].destroy()
     return "\n".join(call.args[0] for call in info.call_args_list)
