@@ -1,7 +1,5 @@
 """Records of a run in TensorBoard, CSV files and Weights & Biases, written by rank 0."""
 
-import csv
-import re
 import tempfile
 from collections.abc import Iterable
 from importlib.util import find_spec
@@ -12,6 +10,7 @@ from dsbackend.config import Config
 from dsbackend.config.monitors import FileMonitor, Wandb
 from dsbackend.errors import ConfigError, UsageError
 from dsbackend.log import logger
+from dsbackend.observe.csv_files import CsvFiles
 from dsbackend.observe.output import global_rank
 
 
@@ -71,19 +70,13 @@ class MonitorMaster:
 
 
 class CsvWriter:
-    """One file for each tag, opened for each write, so that a killed job loses nothing and a resumed one appends."""
-
     def __init__(self, section: FileMonitor) -> None:
         self.log_dir = _make_folder("csv_monitor", section)
+        self._files = CsvFiles(self.log_dir)
 
     def write_events(self, events: list[Event]) -> None:
         for event in events:
-            path = self.log_dir / (re.sub(r"[/\\ \x00-\x1f]", "_", event.tag) + ".csv")
-            with path.open("a", newline="", encoding="utf-8") as file:
-                rows = csv.writer(file)
-                if file.tell() == 0:
-                    rows.writerow(["step", _as_text_cell(event.tag.rpartition("/")[2])])
-                rows.writerow([event.step, event.value])
+            self._files.append(event.tag, event.step, event.value)
 
     def close(self) -> None:
         pass
@@ -129,11 +122,6 @@ def _as_event(event: Any) -> Event:
         return Event(str(tag), number if isinstance(number, int) else float(number), int(step))
     except (TypeError, ValueError, RuntimeError) as error:
         raise UsageError(f"write_events takes a list of (tag, number, step), but one item is {event!r}.") from error
-
-
-def _as_text_cell(text: str) -> str:
-    """Spreadsheets run a cell that starts like a formula."""
-    return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) else text
 
 
 def _make_folder(key: str, section: FileMonitor) -> Path:

@@ -84,6 +84,22 @@ def test_a_tag_stays_text_and_stays_in_the_folder(tmp_path):
     assert read_csv(path) == [["step", '\'=SUM(1,"é")'], ["7", "2"]]
 
 
+def test_tags_that_differ_never_share_a_file_even_after_a_resume(tmp_path):
+    tags = ["a/b/c", "a_b/c", "a b/c", "a/b c", "a_b_c", "a_b_c-2", "é" * 300, "é" * 301]
+    for step, order in enumerate((tags, tags[::-1])):
+        observer_for(csv_monitor=files(tmp_path)).monitor.write_events([(tag, tags.index(tag), step) for tag in order])
+    records = sorted(read_csv(path)[1:] for path in tmp_path.rglob("*.csv"))
+    assert records == [[["0", str(number)], ["1", str(number)]] for number in range(len(tags))]
+    assert read_csv(tmp_path / "job/a_b_c.csv")[1] == ["0", "0"]
+
+
+def test_deepspeeds_file_is_continued_only_by_a_tag_that_matches_its_header(tmp_path):
+    (tmp_path / "job").mkdir()
+    (tmp_path / "job/a_b.csv").write_text("step,b\n0,1\n")
+    observer_for(csv_monitor=files(tmp_path)).monitor.write_events([("a_b", 5, 1), ("a/b", 2, 1)])
+    assert read_csv(tmp_path / "job/a_b.csv") == [["step", "b"], ["0", "1"], ["1", "2"]]
+
+
 def test_a_malformed_event_is_named(tmp_path):
     with pytest.raises(UsageError, match="'accuracy', 'high'"):
         observer_for(csv_monitor=files(tmp_path)).monitor.write_events([("accuracy", "high", 1)])
