@@ -251,11 +251,19 @@ def _cells(rows: list[_Row]) -> tuple[str, str, str]:
 
 
 def _new_counter() -> FlopCounterMode:
+    aten = torch.ops.aten
     # torch has formulas for its GPU attention kernels only.
-    cpu_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-    counter = FlopCounterMode(display=False, custom_mapping={cpu_attention: _attention_flops})
+    cpu_attention = aten._scaled_dot_product_flash_attention_for_cpu
+    # Its formulas for products fail on the overloads that take an `out_dtype`, which the fused loss uses on a GPU.
+    formulas: dict[Any, Any] = dict.fromkeys([aten.mm, aten.bmm, aten.addmm, aten.baddbmm], _product_flops)
+    counter = FlopCounterMode(display=False, custom_mapping={cpu_attention: _attention_flops, **formulas})
     counter.mod_tracker = _NoModuleTracker()  # type: ignore[assignment]
     return counter
+
+
+def _product_flops(*args: object, **kwargs: object) -> int:
+    *_, left, right = (shape for shape in args if isinstance(shape, torch.Size))
+    return 2 * math.prod(left) * right[-1]
 
 
 def _attention_flops(query: torch.Size, key: torch.Size, value: torch.Size, *args: object, **kwargs: object) -> int:

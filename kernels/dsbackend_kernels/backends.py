@@ -4,14 +4,18 @@ import contextlib
 import functools
 import importlib
 import importlib.util
+import logging
 import os
+import socket
 from collections.abc import Iterator
 from types import ModuleType
 
 import torch
 
 from dsbackend_kernels import native
+from dsbackend_kernels.triton_cache import use_local_cache
 
+_logger = logging.getLogger("dsbackend.kernels")
 _forced: str | None = os.environ.get("DSBACKEND_KERNELS") or None
 
 
@@ -74,7 +78,10 @@ def _choose(device_type: str, forced: str | None) -> str:
     if forced == "reference":
         return "reference"
     if device_type == "cuda":
-        return "triton" if forced == "triton" or not _triton_obstacle() else "reference"
+        if forced == "triton":
+            use_local_cache()
+            return "triton"
+        return "reference" if _triton_obstacle() else "triton"
     if device_type != "cpu":
         return "reference"
     if forced is not None and (forced != "triton" or os.environ.get("TRITON_INTERPRET") == "1"):
@@ -100,9 +107,15 @@ def _triton_obstacle() -> str | None:
         return "Triton is not installed (pip install triton)"
     if torch.version.hip is None and torch.cuda.get_device_capability() < (8, 0):
         return "Triton needs compute capability 8.0 or newer"
+    use_local_cache()
     try:
         # Triton builds its driver glue with the system's C compiler on first use.
         importlib.import_module("triton").runtime.driver.active.get_current_target()
     except Exception as error:
-        return f"Triton could not start ({error})"
+        obstacle = f"Triton could not start ({error})"
+        _logger.warning(
+            f"On {socket.gethostname()}, {obstacle}, so this process uses the slower torch kernels. Triton needs a C "
+            "compiler, Python's headers and a TRITON_CACHE_DIR that it can write."
+        )
+        return obstacle
     return None

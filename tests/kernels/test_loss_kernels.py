@@ -1,11 +1,15 @@
 """What is particular to cross_entropy and linear_cross_entropy."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 from dsbackend_kernels import backend_name, cross_entropy, linear_cross_entropy
+from dsbackend_kernels.losses import linear
 from tests.kernels.cases import CASES, assert_as_accurate_as_torch
+from tests.support.ranks import run_on_gpu
 
 
 @pytest.fixture
@@ -23,6 +27,22 @@ def test_many_chunks(dtype, device, small_chunks):
 def test_a_hundred_chunks_cost_no_accuracy(small_chunks):
     case = CASES["linear_cross_entropy"]
     assert_as_accurate_as_torch(case, case.inputs(400, 30, torch.bfloat16, "cpu"))
+
+
+def calls_of_mixed_addmm(release):
+    left, right = (torch.randn(shape, device="cuda").bfloat16() for shape in ((6, 4), (4, 5)))
+    total = torch.full((6, 5), torch.nan, device="cuda")
+    with mock.patch.object(linear, "_TORCH_RELEASE", release), mock.patch("torch.addmm", wraps=torch.addmm) as addmm:
+        for is_first in (True, False):
+            linear._add_product(total, left, right, is_first)
+    torch.testing.assert_close(total.cpu(), 2 * left.cpu().float() @ right.cpu().float(), rtol=0.01, atol=0.01)
+    return sum("out_dtype" in call.kwargs for call in addmm.call_args_list)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("release", [(2, 6), (2, 9), linear._TORCH_RELEASE], ids=str)
+def test_addmm_gets_mixed_dtypes_only_where_torch_takes_them(release):
+    assert run_on_gpu(calls_of_mixed_addmm, release)[0] == (2 if release >= (2, 10) else 0)
 
 
 def test_rows_of_several_blocks_with_a_large_offset(device):

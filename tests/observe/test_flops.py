@@ -77,3 +77,16 @@ def test_profiling_changes_no_gradient_and_leaves_no_hook():
 def test_no_input_is_an_error():
     with pytest.raises(UsageError, match="input_shape"):
         get_model_profile(Model())
+
+
+class WideProduct(nn.Module):
+    def forward(self, left, right):
+        total = left.new_empty(len(left), right.shape[1], dtype=torch.float32)
+        return torch.addmm(total, left, right, out_dtype=torch.float32, beta=0, out=total)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="The fused loss makes this call only from torch 2.10 on")
+def test_the_fused_losss_product_with_an_fp32_result_is_counted():
+    matrices = [torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in ((3, 5), (5, 7))]
+    flops, _, _ = get_model_profile(WideProduct(), args=matrices, warm_up=0, print_profile=False, as_string=False)
+    assert flops == 2 * 3 * 5 * 7

@@ -15,6 +15,8 @@ _CPU_CHUNK_LOGITS = 2**25
 _DEVICE_CHUNK_LOGITS = 2**28
 _MIN_CHUNK_ROWS = 256
 _PRODUCT_PIECE = 2**21
+_DEVICE_PRODUCT_PIECE = 2**26  # On a GPU each piece costs two launches.
+_TORCH_RELEASE = tuple(map(int, torch.__version__.split(".")[:2]))
 
 
 def chunk_rows(weight: Tensor) -> int:
@@ -124,13 +126,20 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor, is_first: bool) -> 
     beta = 0 if is_first else 1
     if total.dtype is left.dtype:
         torch.addmm(total, left, right, beta=beta, out=total)
-    elif total.is_cuda and torch.version.hip is None and torch.cuda.get_device_capability(total.device) >= (8, 0):
+    elif _has_mixed_addmm(total.device):
         torch.addmm(total, left, right, out_dtype=torch.float32, beta=beta, out=total)
     else:
-        step = max(_PRODUCT_PIECE // total.shape[1], 1)
+        step = max((_PRODUCT_PIECE if total.is_cpu else _DEVICE_PRODUCT_PIECE) // total.shape[1], 1)
         for start in range(0, len(total), step):
             piece = total[start : start + step]
             accumulate(piece, [torch.mm(left[start : start + step], right)], add=not is_first)
+
+
+def _has_mixed_addmm(device: torch.device) -> bool:
+    """Whether `addmm` adds a product of 16-bit matrices to an fp32 one. Before 2.10, torch refuses that."""
+    if device.type != "cuda" or torch.version.hip is not None:
+        return False
+    return _TORCH_RELEASE >= (2, 10) and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def _scale_into(source: Tensor, factor: Tensor, out: Tensor) -> None:
