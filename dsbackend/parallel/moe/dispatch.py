@@ -5,9 +5,10 @@ every expert, even on no tokens, so all ranks issue the same collectives, forwar
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
@@ -30,8 +31,9 @@ def through_experts(
     counts = keys.new_zeros(num_experts + 1).scatter_add_(0, keys, torch.ones_like(keys))
     sent, received = _exchange_counts(counts[:-1].view(num_local, num_ranks), group)
     routes = keys.argsort(stable=True)[: sum(map(sum, sent))]
-    sources = routes // routing.experts.shape[1]
-    batches = tokens.index_select(0, sources).split([sum(sizes) for sizes in sent])
+    num_kept = routing.is_kept.sum(1)
+    order = _Order(routes // routing.experts.shape[1], routes.argsort(), num_kept.cumsum(0) - num_kept)
+    batches = _Permute.apply(tokens, order).split([sum(sizes) for sizes in sent])
 
     if group is None:
         results = [expert(batch) for expert, batch in zip(experts, batches, strict=True)]
@@ -45,7 +47,43 @@ def through_experts(
 
     outputs = torch.cat(results)
     weighted = outputs * routing.weights.reshape(-1, 1).index_select(0, routes).to(outputs.dtype)
-    return weighted.new_zeros(len(tokens), weighted.shape[1]).index_add_(0, sources, weighted)
+    return _Unpermute.apply(weighted, order)
+
+
+class _Order(NamedTuple):
+    """How the rows that the experts see, one for each route, belong to the tokens."""
+
+    sources: Tensor  # Each row's token.
+    rows: Tensor  # The rows of the first token, then those of the second, and so on.
+    offsets: Tensor  # Where each token starts in `rows`.
+
+
+class _Permute(torch.autograd.Function):
+    """Copies each token to its rows."""
+
+    @staticmethod
+    def forward(ctx: Any, tokens: Tensor, order: _Order) -> Tensor:
+        ctx.order = order
+        return tokens.index_select(0, order.sources)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return _Unpermute.apply(grad, ctx.order), None
+
+
+class _Unpermute(torch.autograd.Function):
+    """Sums each token's rows, in a fixed order. On CUDA `index_add` would use atomics, whose order varies."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, order: _Order) -> Tensor:
+        ctx.order = order
+        if not len(rows):
+            return rows.new_zeros(len(order.offsets), rows.shape[1])
+        return F.embedding_bag(order.rows, rows.detach().contiguous(), order.offsets, mode="sum")
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return _Permute.apply(grad, ctx.order), None
 
 
 def _exchange_counts(counts: Tensor, group: Group | None) -> tuple[list[list[int]], list[list[int]]]:
