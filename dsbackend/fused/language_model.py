@@ -71,9 +71,7 @@ def _forward(is_capped: bool, model: Any, /, *args: Any, **kwargs: Any) -> Any:
         return type(model).forward(model, *args, **kwargs)
     stand_in = _StandIn(model, model.config.final_logit_softcapping if is_capped else None)
     output = type(model).forward(stand_in, *args, **kwargs)
-    # A compiled graph cannot return a tensor that it has not computed.
-    logits = None if torch.compiler.is_compiling() else stand_in.logits(output.loss)
-    return type(output)(**{**output, "logits": logits})
+    return type(output)(**{**output, "logits": stand_in.logits})
 
 
 def _is_training_step(model: Any, kwargs: dict[str, Any]) -> bool:
@@ -91,6 +89,7 @@ class _StandIn:
     def __init__(self, model: Any, softcap: float | None) -> None:
         self._model, self._softcap = model, softcap
         self._hidden: Any = None
+        self.logits: Tensor | None = None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
@@ -110,16 +109,17 @@ class _StandIn:
         **kwargs: Any,
     ) -> Tensor:
         head, hidden = self._model.lm_head, self._hidden
-        return kernels.linear_cross_entropy(
-            hidden.reshape(-1, hidden.shape[-1]),
-            head.weight,
-            next_tokens(labels, shift_labels, ignore_index).to(hidden.device),
-            bias=head.bias,
-            ignore_index=ignore_index,
-            num_items_in_batch=num_items_in_batch,
-            softcap=self._softcap,
+        targets = next_tokens(labels, shift_labels, ignore_index).to(hidden.device)
+        options: dict[str, Any] = {"ignore_index": ignore_index, "num_items_in_batch": num_items_in_batch}
+        rows = hidden.reshape(-1, hidden.shape[-1])
+        loss = kernels.linear_cross_entropy(
+            rows, head.weight, targets, bias=head.bias, softcap=self._softcap, **options
         )
+        if torch.compiler.is_compiling():
+            return loss  # A compiled graph cannot return logits that it has not computed.
 
-    def logits(self, loss: Tensor) -> Tensor:
-        head = self._model.lm_head
-        return deferred_logits(self._hidden, head.weight, head.bias, self._softcap, loss)
+        def loss_of(logits: Tensor) -> Tensor:
+            return kernels.cross_entropy(logits.flatten(0, -2), targets, **options)
+
+        self.logits, loss = deferred_logits(hidden, head, self._softcap, loss, loss_of)
+        return loss

@@ -4,22 +4,49 @@ A training step with the fused loss needs no logits, but a program may still use
 second loss. It gets a tensor that behaves like the real one, gradients included, and takes no memory until then.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from dsbackend.errors import UsageError
 from dsbackend_kernels.operators import autocast_dtype, first_order
 
+_SAMPLE_NUMEL = 2**18
 
-def deferred_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, softcap: float | None, loss: Tensor) -> Tensor:
+
+def deferred_logits(
+    hidden: Tensor, head: nn.Linear, softcap: float | None, loss: Tensor, loss_of: Callable[[Tensor], Tensor]
+) -> tuple[Tensor, Tensor]:
+    """The logits, and `loss` tied to them in the graph. `loss_of` gives that same loss from real logits."""
+    weight, bias = head.weight, head.bias
     recipe = _Recipe(hidden.detach(), weight, bias, softcap, autocast_dtype(hidden) or hidden.dtype)
-    if loss.requires_grad:
-        loss.register_hook(recipe.expire)  # From backward on, the weight may be released or updated at any time.
-    return _Linear.apply(hidden, weight, bias, recipe)
+    logits = _Linear.apply(hidden, weight, bias, recipe)
+    return logits, _Loss.apply(loss, logits, recipe, loss_of)
+
+
+class _Snapshot:
+    """Tells whether a tensor has changed, without a copy or a pass over all of it.
+
+    torch's version counter misses what is written through `.data` or a flat buffer, as an optimizer's update is. Some
+    columns of the values show that.
+    """
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor, self._version, self._shape = tensor, tensor._version, tensor.shape
+        self._sample = self._columns().clone()
+
+    def is_current(self) -> bool:
+        if (self._tensor._version, self._tensor.shape) != (self._version, self._shape):
+            return False
+        columns = self._columns()
+        return columns.dtype == self._sample.dtype and torch.allclose(columns, self._sample, 0, 0, equal_nan=True)
+
+    def _columns(self) -> Tensor:
+        return self._tensor.detach()[..., :: max(self._tensor.numel() // _SAMPLE_NUMEL, 1)]
 
 
 class _Recipe:
@@ -28,28 +55,37 @@ class _Recipe:
     ) -> None:
         self.shape, self.dtype, self.device = (*hidden.shape[:-1], len(weight)), dtype, hidden.device
         self.softcap = softcap
+        self.watched: Tensor | None = None  # The values, if the program wants to see the loss's gradient by them.
         self._inputs: tuple[Tensor, Tensor, Tensor | None] | None = (hidden, weight, bias)
+        self._snapshots = [_Snapshot(tensor) for tensor in self._inputs if tensor is not None]
         self._values: Tensor | None = None
 
-    def expire(self, _grad: Tensor) -> None:
-        self._inputs = None
+    def expire(self) -> None:
+        self._inputs, self._snapshots = None, []
 
     def values(self) -> Tensor:
-        if self._values is not None:
-            return self._values
-        if self._inputs is None or self._inputs[1].numel() == 0:
+        if self._values is None:
+            self._values = self._compute()
+        return self._values
+
+    def watch(self) -> None:
+        if self.watched is None:
+            self.watched = self._compute()  # The program may change `values` in place.
+
+    def _compute(self) -> Tensor:
+        if self._inputs is None or not all(snapshot.is_current() for snapshot in self._snapshots):
             raise UsageError(
                 "These logits were not kept: the fused linear_cross_entropy computes them only if they are read before "
-                "backward. Read them earlier, or set dsbackend.fused_kernels to a list without linear_cross_entropy."
+                "backward, and before the output layer changes. Read them earlier, or set dsbackend.fused_kernels to a "
+                "list without linear_cross_entropy."
             )
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
             values = F.linear(*tree_map_only(Tensor, lambda tensor: tensor.to(self.dtype), self._inputs))
-            self._values = values if self.softcap is None else values.div_(self.softcap).tanh_().mul_(self.softcap)
-        return self._values
+            return values if self.softcap is None else values.div_(self.softcap).tanh_().mul_(self.softcap)
 
 
 class DeferredLogits(Tensor):
-    """Stands in below autograd: the first operation on it, other than `detach`, computes the values."""
+    """Stands in below autograd: the first operation on it computes the values."""
 
     _recipe: _Recipe
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -67,6 +103,20 @@ class DeferredLogits(Tensor):
         args, kwargs = tree_map_only(cls, lambda logits: logits._recipe.values(), (args, kwargs or {}))
         return operation(*args, **kwargs)
 
+    def detach(self) -> Tensor:
+        """A program detaches logits to keep them. The engine does it too, but only within an autograd function."""
+        return self._recipe.values().detach() if torch.is_grad_enabled() else super().detach()
+
+    # These want the loss's gradient, which otherwise goes round the logits.
+
+    def register_hook(self, hook: Callable[[Tensor], Tensor | None]) -> Any:
+        self._recipe.watch()
+        return super().register_hook(hook)
+
+    def retain_grad(self) -> None:
+        self._recipe.watch()
+        super().retain_grad()
+
     # These read memory without going through an operation.
 
     def numpy(self, *, force: bool = False) -> Any:
@@ -74,6 +124,12 @@ class DeferredLogits(Tensor):
 
     def tolist(self) -> Any:
         return self._recipe.values().tolist()
+
+    def data_ptr(self) -> int:
+        return self._recipe.values().data_ptr()
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.view_as(self).__dlpack__(*args, **kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._recipe.values().__reduce_ex__(protocol)
@@ -100,3 +156,22 @@ class _Linear(torch.autograd.Function):
         grad_hidden = grad @ weight.to(grad.dtype) if needed[0] else None
         grad_weight = rows.T @ hidden.reshape(len(rows), -1).to(grad.dtype) if needed[1] else None
         return grad_hidden, grad_weight, rows.sum(0) if needed[2] else None, None
+
+
+class _Loss(torch.autograd.Function):
+    """The identity on the fused loss. Its gradient goes to the fused kernel, or to the logits if they are watched."""
+
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, logits: Tensor, recipe: _Recipe, loss_of: Callable[[Tensor], Tensor]) -> Tensor:
+        ctx.recipe, ctx.loss_of = recipe, loss_of
+        return loss.clone()
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        ctx.recipe.expire()  # From backward on, the weight may be released or updated at any time.
+        if ctx.recipe.watched is None:
+            return grad, None, None, None
+        with torch.enable_grad():
+            logits = ctx.recipe.watched.detach().requires_grad_()
+            return None, *torch.autograd.grad(ctx.loss_of(logits), logits, grad), None, None

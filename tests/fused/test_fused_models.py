@@ -130,6 +130,44 @@ def test_logits_first_read_after_backward_are_an_error_not_stale():
         output.logits.sum()
 
 
+@pytest.mark.parametrize("change", ["update", "one weight", "through data"])
+def test_logits_first_read_after_the_head_has_changed_are_an_error(change, monkeypatch):
+    monkeypatch.setattr("dsbackend.fused.logits._SAMPLE_NUMEL", 100)
+    _, fused = twins("llama")
+    kept, weight = fused(**batch()).logits, fused.lm_head.weight
+    fused(**batch()).loss.backward()
+    with torch.no_grad():
+        if change == "update":
+            torch.optim.SGD(fused.parameters(), lr=1e-4).step()
+        else:
+            (weight[3, 5] if change == "one weight" else weight.data[3]).add_(1)
+    with pytest.raises(UsageError, match="linear_cross_entropy"):
+        kept.sum()
+
+
+def test_detached_logits_outlive_an_update_and_can_be_exported():
+    plain, fused = twins("llama")
+    output, other = fused(**batch()), fused(**batch())
+    with torch.no_grad():
+        exported = torch.from_dlpack(other.logits.detach())
+    kept = output.logits.detach()
+    output.loss.backward()
+    torch.optim.SGD(fused.parameters(), lr=0.5).step()
+    torch.testing.assert_close([kept, exported], [plain(**batch()).logits] * 2, rtol=1e-5, atol=2e-6)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_hooks_on_logits_see_the_gradient_of_every_loss(family):
+    results = []
+    for model in twins(family):
+        output = model(**batch(), num_items_in_batch=torch.tensor(7))
+        output.logits.register_hook(lambda grad: grad * (torch.arange(9) > 5)[:, None])
+        output.logits.retain_grad()
+        (3 * output.loss + output.logits.square().mean()).backward()
+        results.append((output.logits.grad, gradients(model)))
+    torch.testing.assert_close(*results, rtol=1e-5, atol=1e-5)
+
+
 @pytest.mark.parametrize(
     "options",
     [
