@@ -1,12 +1,15 @@
 """`dsbackend plan`: what each stage and offload needs for a model, and the fastest config that fits."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
 import click
 from pydantic import TypeAdapter, ValidationError
 
+from dsbackend.cli.check import check_config
+from dsbackend.config import load_config
 from dsbackend.config.backend import PipelineSchedule
 from dsbackend.config.values import Bytes
 
@@ -44,13 +47,15 @@ def _size(_context: click.Context, _option: click.Parameter, text: str | None) -
 @click.option("--sp", **_DEGREE, help="Sequence-parallel ranks.")
 @click.option("--nvme-path", metavar="FOLDER", help="For a config that offloads to disk.")
 @click.option("--out", type=click.Path(dir_okay=False, path_type=Path), help="Write the config to this new file.")
-@click.option("--schedule", type=click.Choice(_SCHEDULES, case_sensitive=False), help="Draw it for --pp stages.")
+@click.option(
+    "--schedule", type=click.Choice(_SCHEDULES, case_sensitive=False), help="Use and draw it, for --pp stages."
+)
 @click.option("--micro-batches", type=click.IntRange(1, 256), metavar="N", help="In the drawing. By default 2 x --pp.")
 def plan(model_name: str | None, schedule: str | None, micro_batches: int | None, **options: Any) -> None:
     """Estimate the memory and traffic per GPU for MODEL, and give the fastest config that fits.
 
     MODEL is a Hugging Face name or folder, of which only config.json is read, or a parameter count such as 7B.
-    The exit status is 1 if nothing fits.
+    The exit status is 1 if there is no such config.
     """
     if model_name is None and schedule is None:
         raise click.UsageError("Give a MODEL, or a --schedule to draw.")
@@ -65,11 +70,12 @@ def plan(model_name: str | None, schedule: str | None, micro_batches: int | None
             raise click.UsageError(f"--schedule needs --pp from 2 to 64, and it is {options['pp']}.")
         click.echo(draw(schedule, options["pp"], micro_batches or 2 * options["pp"]))
     if model_name is not None:
-        _plan(model_name, **options)
+        _plan(model_name, schedule, **options)
 
 
 def _plan(
     model_name: str,
+    schedule: str | None,
     config: str | None,
     gpus: int,
     gpu_memory: int | None,
@@ -82,20 +88,27 @@ def _plan(
 ) -> None:
     import torch
 
-    from dsbackend.plan.activations import Batch, activation_bytes
+    from dsbackend.plan.activations import Batch, activation_bytes, micro_batches_in_flight
     from dsbackend.plan.choices import USABLE_SHARE, Limits, Planner, base_config
     from dsbackend.plan.models import load_model
     from dsbackend.plan.parallelism import Degrees, blocks_of_one_rank
+    from dsbackend.plan.requirements import check_model_fits, duties_of_program, why_no_config
+    from dsbackend.plan.tensor_parallel import tensor_cuts
 
-    source, tensor_degree = base_config(config, degree["tp"])
-    degrees = Degrees(gpus, tensor_degree, degree["pp"], degree["ep"], degree["sp"])
+    degrees = Degrees(gpus, degree["tp"], degree["pp"], degree["ep"], degree["sp"])
+    source = base_config(config, degrees, schedule, checkpointing)
+    given = load_config(source)
+    degrees = replace(degrees, tensor=max(given.tensor_parallel.autotp_size, 1), sequence=given.sequence_parallel_size)
     model = load_model(model_name)
-    blocks = blocks_of_one_rank(model.module, degrees)
+    check_model_fits(model, given, degrees)
+    cuts = tensor_cuts(model, given.tensor_parallel, degrees.tensor)
+    blocks = blocks_of_one_rank(model.module, degrees, cuts)
     planner = Planner(blocks, source, degrees, nvme_path)
     if gpu_memory is None:
         gpu_memory = torch.cuda.get_device_properties(0).total_memory if torch.cuda.is_available() else 80 * _GIB
     itemsize = getattr(torch, planner.config.model_dtype).itemsize
-    activations = activation_bytes(model, blocks, Batch(tokens, checkpointing), degrees, itemsize)
+    in_flight = micro_batches_in_flight(given.dsbackend.pipeline_schedule, degrees.pipeline, planner.accumulation_steps)
+    activations = activation_bytes(model, blocks, Batch(tokens, checkpointing, in_flight), degrees, itemsize, cuts)
     limits = Limits(int(gpu_memory * USABLE_SHARE) - activations, host_memory)
     rows = list(planner.rows(limits))
     best = min((row for row in rows if limits.allow(row.costs)), key=lambda row: row.costs.seconds, default=None)
@@ -111,6 +124,12 @@ def _plan(
     _print_rows(rows, activations, limits, best, planner.own_choice if config else None)
     if best is None:
         raise click.ClickException("Nothing fits. Try more --gpus, fewer --tokens, --checkpointing, or --tp or --sp.")
+    if reason := why_no_config(degrees):
+        raise click.ClickException(reason)
+    if "nvme" in (best.choice.optimizer, best.choice.weights) and planner.nvme_path is None:
+        raise click.ClickException("The fastest that fits offloads to disk. Name a folder on it with --nvme-path.")
+    notes = check_config(load_config(best.config), gpus // degrees.pipeline)
+    click.echo("\n".join(["", *notes, *duties_of_program(degrees, checkpointing)]))
     _give_config(best, out)
 
 

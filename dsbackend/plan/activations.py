@@ -1,11 +1,13 @@
 """A rough count of a transformer's activations, from the shapes of its weights."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from torch import nn
 
 from dsbackend.plan.models import Model
 from dsbackend.plan.parallelism import Degrees, is_expert, is_layer
+from dsbackend.plan.tensor_parallel import Cut
 from dsbackend.zero.units import Block
 
 # Autograd keeps about the inputs and outputs of every matrix; norms and activation functions add a quarter to that.
@@ -16,14 +18,26 @@ _LOSS_BYTES = 8  # The logits in fp32, and their log-softmax.
 class Batch(NamedTuple):
     tokens: int = 0  # In one micro-batch, before sequence parallelism cuts it.
     is_checkpointed: bool = False
+    in_flight: float = 1  # The micro-batches whose activations a rank holds at once.
 
 
-def activation_bytes(model: Model, blocks: list[Block], batch: Batch, degrees: Degrees, itemsize: int) -> int:
+def micro_batches_in_flight(schedule: str, num_stages: int, accumulation_steps: int) -> float:
+    """On the first stage of a pipeline, which holds the most."""
+    if num_stages == 1:
+        return 1
+    if schedule == "gpipe":
+        return max(accumulation_steps, num_stages)
+    return num_stages + (num_stages - 1) / 2 if schedule == "interleaved" else num_stages
+
+
+def activation_bytes(
+    model: Model, blocks: list[Block], batch: Batch, degrees: Degrees, itemsize: int, cuts: Mapping[nn.Parameter, Cut]
+) -> int:
     """At the peak, for attention that does not store its matrix. `blocks` are this rank's."""
     layers = [block.module for block in blocks if block.module and is_layer(block)]
     stream = model.hidden_size * itemsize
-    kept = [_layer_width(layer, model, degrees.tensor) * itemsize * _OVERHEAD for layer in layers]
-    in_flight = degrees.pipeline  # The first stage of 1F1B holds that many micro-batches.
+    kept = [_layer_width(layer, model, cuts) * itemsize * _OVERHEAD for layer in layers]
+    in_flight = batch.in_flight
     in_layers = (
         in_flight * len(kept) * stream + max(kept, default=0) if batch.is_checkpointed else in_flight * sum(kept)
     )
@@ -31,7 +45,7 @@ def activation_bytes(model: Model, blocks: list[Block], batch: Batch, degrees: D
     return int(per_token * batch.tokens / degrees.sequence)
 
 
-def _layer_width(layer: nn.Module, model: Model, tensor_degree: int) -> float:
+def _layer_width(layer: nn.Module, model: Model, cuts: Mapping[nn.Parameter, Cut]) -> float:
     """The inputs and outputs of the matrices that one token passes through."""
     matrices = {name: param for name, param in layer.named_parameters() if param.dim() > 1}
     listed = [
@@ -43,5 +57,6 @@ def _layer_width(layer: nn.Module, model: Model, tensor_degree: int) -> float:
         if is_expert(name):  # Experts are one tensor of three dimensions, or a list of modules.
             width += (whole + cut) * model.experts_per_token / (listed[0] if listed else 1)
         else:
-            width += whole + cut / tensor_degree
+            parts, splits_activations = cuts.get(param, Cut())
+            width += whole + (cut / parts if splits_activations else cut)
     return width

@@ -6,8 +6,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from dsbackend.config import Config, load_config
+from dsbackend.config.batch import STEPS
+from dsbackend.config.degrees import batch_ranks
 from dsbackend.config.source import read_source
 from dsbackend.config.zero import ZeroOptimization
 from dsbackend.engine.footprint import Training, count_states
@@ -15,9 +18,11 @@ from dsbackend.engine.settings import zero_policy
 from dsbackend.optim.factory import build_optimizer
 from dsbackend.plan.costs import Costs, costs_of
 from dsbackend.plan.parallelism import Degrees
+from dsbackend.plan.requirements import can_run, check_optimizer_fits
 from dsbackend.zero.units import Block
 
 USABLE_SHARE = 0.9  # Of a GPU; the rest goes to CUDA, NCCL and fragmentation.
+_ANY_FOLDER = "/"  # Enough to work out a row's costs. Such a config is never given out.
 DEFAULT_CONFIG = {
     "train_micro_batch_size_per_gpu": 1,
     "bf16": {"enabled": True},
@@ -66,12 +71,14 @@ class Planner:
     def __init__(
         self, blocks: list[Block], raw: dict[str, Any], degrees: Degrees, nvme_path: str | None = None
     ) -> None:
-        self.config = _filled_in(raw)
+        raw = _with_precision(raw)
+        self.config = load_config(raw)
         self._blocks, self._degrees, self._raw = blocks, degrees, raw
         zero = self.config.zero_optimization
-        self._nvme_path = nvme_path or zero.offload_optimizer.nvme_path or zero.offload_param.nvme_path or "/local_nvme"
-        self._num_states = _num_states(self.config)
-        self.accumulation_steps = _accumulation_steps(self.config, degrees.replicas)
+        self.nvme_path = nvme_path or zero.offload_optimizer.nvme_path or zero.offload_param.nvme_path
+        self._optimizer = _optimizer_of(self.config)
+        check_optimizer_fits(self._optimizer, self.config, degrees)
+        self.accumulation_steps = _accumulation_steps(self.config, degrees)
 
     @property
     def own_choice(self) -> Choice:
@@ -81,13 +88,17 @@ class Planner:
 
     def row(self, choice: Choice) -> Row:
         raw = self._config_for(choice)
-        config, ranks = _filled_in(raw), self._degrees.data
-        training = Training(config, zero_policy(config, ranks), ranks, self._num_states, self.accumulation_steps)
+        config, ranks, num_states = load_config(raw), self._degrees.data, count_states(self._optimizer)
+        training = Training(config, zero_policy(config, ranks), ranks, num_states, self.accumulation_steps)
         return Row(choice, raw, costs_of(self._blocks, training))
 
     def rows(self, limits: Limits) -> Iterator[Row]:
-        """Where host offload is needed, but not of all the state, a row with the least `ratio` that fits is added."""
-        found = {choice: self.row(choice) for choice in dict.fromkeys([*_CHOICES, self.own_choice])}
+        """The choices that the engine takes.
+
+        Where host offload is needed, but not of all the state, a row with the least `ratio` that fits is added.
+        """
+        choices = dict.fromkeys([*_CHOICES, self.own_choice])
+        found = {choice: self.row(choice) for choice in choices if self._can_run(choice)}
         on_device = Limits(limits.device)
         for choice, row in found.items():
             could_be_partial = choice == Choice(choice.stage, "cpu") and on_device.allow(row.costs)
@@ -98,6 +109,9 @@ class Planner:
                     yield least
             yield row
 
+    def _can_run(self, choice: Choice) -> bool:
+        return can_run(self._optimizer, load_config(self._config_for(choice)), self._degrees)
+
     def _config_for(self, choice: Choice) -> dict[str, Any]:
         given = _section(self._raw.get("zero_optimization"))
         zero = {key: value for key, value in given.items() if key not in ZeroOptimization.old_switches}
@@ -105,28 +119,41 @@ class Planner:
         for key, device in (("offload_optimizer", choice.optimizer), ("offload_param", choice.weights)):
             section = {name: value for name, value in _section(zero.pop(key, None)).items() if name != "ratio"}
             if device != "none":
-                zero[key] = {**section, "device": device} | ({"nvme_path": self._nvme_path} if device == "nvme" else {})
+                zero[key] = {**section, "device": device}
+            if device == "nvme":
+                zero[key]["nvme_path"] = self.nvme_path or _ANY_FOLDER
         if choice.ratio != 1:
             zero["offload_optimizer"]["ratio"] = choice.ratio
         return {**self._raw, "zero_optimization": zero}
 
 
-def base_config(path: str | None, tensor_degree: int) -> tuple[dict[str, Any], int]:
-    """The config to vary, and its tensor-parallel degree: the one given, or else the config's."""
-    source = path or DEFAULT_CONFIG
-    config, raw = load_config(source), dict(read_source(source)[0])
-    if tensor_degree > 1:
-        raw["tensor_parallel"] = {**_section(raw.get("tensor_parallel")), "autotp_size": tensor_degree}
-    return raw, tensor_degree if tensor_degree > 1 else max(config.tensor_parallel.autotp_size, 1)
+def base_config(path: str | None, degrees: Degrees, schedule: str | None, is_checkpointed: bool) -> dict[str, Any]:
+    """The config to vary, with every option of the command that has a key. Degrees of 1 leave the config's own."""
+    raw = dict(read_source(path or DEFAULT_CONFIG)[0])
+    config = load_config(path or DEFAULT_CONFIG)
+
+    def put(section: str, key: str, value: Any) -> None:
+        raw[section] = {**_section(raw.get(section)), key: value}
+
+    if degrees.tensor > 1:
+        put("tensor_parallel", "autotp_size", degrees.tensor)
+    if degrees.sequence > 1:
+        raw["sequence_parallel_size"] = degrees.sequence
+    if schedule:
+        put("dsbackend", "pipeline_schedule", schedule)
+    if degrees.pipeline > 1 and is_checkpointed:
+        put("pipeline", "activation_checkpoint_interval", 1)
+    if config.dsbackend.offloads_automatically:  # It would move the state elsewhere than the plan has it.
+        raw["dsbackend"] = {key: value for key, value in raw["dsbackend"].items() if not key.startswith("offload")}
+    return raw
 
 
-def _filled_in(raw: dict[str, Any]) -> Config:
-    """A precision that is left to the client counts as bf16."""
+def _with_precision(raw: dict[str, Any]) -> dict[str, Any]:
+    """A precision that is left to the client becomes 16 bits. It is written down, because every size depends on it."""
     config = load_config(raw)
-    if config.model_dtype == "float32" and config.leaves_dtype_open:
-        section = _section(raw.get("bf16", raw.get("bfloat16")))
-        return load_config({**raw, "bf16": {**section, "enabled": True}})
-    return config
+    left_open = [name for name in ("bf16", "bfloat16", "fp16") if f"{name}.enabled" in config.auto_keys]
+    chosen = left_open[0] if left_open and config.model_dtype == "float32" else None
+    return raw | {name: {**raw[name], "enabled": name == chosen} for name in left_open}
 
 
 def _section(given: Any) -> Mapping[str, Any]:
@@ -134,14 +161,18 @@ def _section(given: Any) -> Mapping[str, Any]:
     return given if isinstance(given, Mapping) else {}
 
 
-def _num_states(config: Config) -> int:
+def _optimizer_of(config: Config) -> Optimizer | None:
     if config.optimizer is None:
-        return count_states(None)
+        return None
     param = nn.Parameter(torch.zeros(1, 1))
-    return count_states(build_optimizer(config.optimizer.type, config.optimizer.params, [param], {param: "weight"}))
+    return build_optimizer(config.optimizer.type, config.optimizer.params, [param], {param: "weight"})
 
 
-def _accumulation_steps(config: Config, num_replicas: int) -> int:
-    if config.train_batch_size is None and config.train_micro_batch_size_per_gpu is None:
+def _accumulation_steps(config: Config, degrees: Degrees) -> int:
+    total, micro = config.train_batch_size, config.train_micro_batch_size_per_gpu
+    if STEPS in config.auto_keys and not (total and micro):
+        return 2  # The client may choose any number, and from two on the memory is the same.
+    if total is None and micro is None:
         return config.gradient_accumulation_steps or 1  # A client will fill in the sizes.
-    return config.batch_sizes(num_replicas).accumulation_steps
+    tensor_size = degrees.tensor if degrees.pipeline == 1 else 1
+    return config.batch_sizes(batch_ranks(config, degrees.replicas, tensor_size)).accumulation_steps

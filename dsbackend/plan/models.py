@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -22,6 +22,7 @@ class Model(NamedTuple):
     hidden_size: int
     vocabulary: int
     experts_per_token: int = 1
+    config: Any = None  # Of transformers, for the text model. A model that stands for a count has none.
 
 
 def load_model(name: str) -> Model:
@@ -90,4 +91,5 @@ def _from_transformers(name: str) -> Model:
         getattr(text, "hidden_size", 0),
         getattr(head, "out_features", 0),
         getattr(text, "num_experts_per_tok", None) or 1,
+        text,
     )

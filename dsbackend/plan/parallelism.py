@@ -1,6 +1,7 @@
 """The part of a model that one rank holds under tensor, pipeline and expert parallelism."""
 
 from bisect import bisect
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import accumulate
 from types import SimpleNamespace
@@ -10,6 +11,7 @@ import torch
 from torch import nn
 
 from dsbackend.errors import ConfigError
+from dsbackend.plan.tensor_parallel import Cut
 from dsbackend.zero.policy import Distribution
 from dsbackend.zero.units import Block, find_blocks
 
@@ -49,28 +51,31 @@ def is_expert(name: str) -> bool:
     return "experts" in name.split(".")
 
 
-def blocks_of_one_rank(model: nn.Module, degrees: Degrees) -> list[Block]:
+def blocks_of_one_rank(
+    model: nn.Module, degrees: Degrees, cuts: Mapping[nn.Parameter, Cut] | None = None
+) -> list[Block]:
     """The blocks of the fullest pipeline stage, with new meta parameters of the shapes that a rank has."""
+    cuts = cuts or {}
     names = {param: name for name, param in model.named_parameters()}
     if degrees.expert > 1 and not any(map(is_expert, names.values())):
         raise ConfigError(f"--ep is {degrees.expert}, but this model has no experts. Leave --ep out.")
     root, *others = [
-        Block(block.name, block.module, [_local(p, names[p], is_layer(block), degrees) for p in block.params])
+        Block(block.name, block.module, [_local(p, names[p], cuts.get(p, Cut()), degrees) for p in block.params])
         for block in find_blocks(model)
     ]
     if degrees.pipeline > max(len(others), 1):
         raise ConfigError(f"--pp is {degrees.pipeline}, but this model has only {len(others)} layers to share out.")
     sizes = [_numel([block]) for block in others]
-    cuts = [sum(sizes) * stage / degrees.pipeline for stage in range(1, degrees.pipeline)]
+    ends = [sum(sizes) * stage / degrees.pipeline for stage in range(1, degrees.pipeline)]
     stages: list[list[Block]] = [[] for _ in range(degrees.pipeline)]
     for block, size, end in zip(others, sizes, accumulate(sizes), strict=True):
-        stages[bisect(cuts, end - size / 2)].append(block)
+        stages[bisect(ends, end - size / 2)].append(block)
     return [root, *max(stages, key=_numel)]  # Tied embeddings lie in the root, and on the first and last stage.
 
 
-def _local(param: nn.Parameter, name: str, in_layer: bool, degrees: Degrees) -> nn.Parameter:
+def _local(param: nn.Parameter, name: str, cut: Cut, degrees: Degrees) -> nn.Parameter:
     """Only the number of elements matters, so it does not matter along which dimension the real cut is."""
-    parts = degrees.expert if is_expert(name) else degrees.tensor if in_layer and param.dim() > 1 else 1
+    parts = degrees.expert if is_expert(name) and degrees.expert > 1 else cut.parts
     local = nn.Parameter(torch.empty(-(-param.numel() // parts), dtype=param.dtype, device="meta"), param.requires_grad)
     if is_expert(name) and degrees.expert > 1:
         size = degrees.data // degrees.expert

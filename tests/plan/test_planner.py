@@ -17,6 +17,7 @@ from dsbackend.plan.activations import Batch, activation_bytes
 from dsbackend.plan.choices import DEFAULT_CONFIG, Choice, Planner
 from dsbackend.plan.models import load_model
 from dsbackend.plan.parallelism import Degrees, blocks_of_one_rank
+from dsbackend.plan.tensor_parallel import tensor_cuts
 from tests.support.delayed_memory import delayed_memory
 from tests.support.jobs import Job, cross_entropy, train
 from tests.support.ranks import run_on_ranks, run_on_swapped_ranks
@@ -40,7 +41,8 @@ def folder_of(config, tmp_path):
 
 def planned(model, choice, config=DEFAULT_CONFIG, **degrees):
     degrees = Degrees(**degrees)
-    return Planner(blocks_of_one_rank(model, degrees), config, degrees).row(choice)
+    cuts = tensor_cuts(model, load_config(config).tensor_parallel, degrees.tensor)
+    return Planner(blocks_of_one_rank(model.module, degrees, cuts), config, degrees).row(choice)
 
 
 def wide_model():
@@ -123,23 +125,23 @@ def test_activations_are_near_what_autograd_saves_for_a_llama(tmp_path):
     with torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor):
         _loss = real(tokens, labels=tokens).loss
     blocks = blocks_of_one_rank(model.module, Degrees())
-    estimate = activation_bytes(model, blocks, Batch(64), Degrees(), 2)
+    estimate = activation_bytes(model, blocks, Batch(64), Degrees(), 2, {})
     assert estimate == pytest.approx(sum(size for address, size in saved.items() if address not in weights), rel=0.15)
-    assert activation_bytes(model, blocks, Batch(64), Degrees(2, sequence=2), 2) == estimate // 2
-    assert activation_bytes(model, blocks, Batch(64, is_checkpointed=True), Degrees(), 2) < estimate / 2
+    assert activation_bytes(model, blocks, Batch(64), Degrees(2, sequence=2), 2, {}) == estimate // 2
+    assert activation_bytes(model, blocks, Batch(64, is_checkpointed=True), Degrees(), 2, {}) < estimate / 2
 
 
 @pytest.mark.parametrize("degree", ["tensor", "pipeline"])
 def test_model_parallelism_divides_the_state(degree):
-    model = load_model("70B").module
+    model = load_model("70B")
     whole, part = planned(model, Choice(0)).costs.state, planned(model, Choice(0), gpus=4, **{degree: 4}).costs.state
     assert whole == pytest.approx(16 * 70e9, rel=0.001)
     assert part == pytest.approx(whole / 4, rel=0.05)
 
 
 def test_expert_parallelism_divides_the_experts_weights_but_not_their_sharded_state(tmp_path):
-    model = load_model(folder_of(MIXTRAL, tmp_path)).module
-    experts = sum(param.numel() for name, param in model.named_parameters() if "experts" in name)
+    model = load_model(folder_of(MIXTRAL, tmp_path))
+    experts = sum(param.numel() for name, param in model.module.named_parameters() if "experts" in name)
     whole, part = (planned(model, Choice(1), gpus=4, expert=degree).costs.state for degree in (1, 4))
     assert whole - part == pytest.approx(2 * experts * 3 / 4, rel=0.001)
 
@@ -181,10 +183,12 @@ def test_the_fastest_config_that_fits_is_written(arguments, zero, tmp_path):
     ],
     ids=str,
 )
-def test_every_way_to_leave_the_precision_to_a_client_counts_as_bf16(sections, tmp_path):
+def test_every_way_to_leave_the_precision_to_a_client_is_written_as_16_bits(sections, tmp_path):
     (tmp_path / "given.json").write_text(json.dumps({"train_batch_size": "auto", **sections}))
     result = run_plan("10M", "--config", tmp_path / "given.json", "--gpus", 2, "--tp", 2)
-    assert result.exit_code == 0 and "parameters in bfloat16" in result.output
+    written = load_config(json.loads(result.output[result.output.index("{") :]))
+    assert written.model_dtype == ("float16" if "fp16" in sections else "bfloat16") and not written.leaves_dtype_open
+    assert f"parameters in {written.model_dtype}" in result.output
 
 
 def test_a_users_config_keeps_its_other_keys(tmp_path):
@@ -200,7 +204,8 @@ def test_a_users_config_keeps_its_other_keys(tmp_path):
     (own,) = [line for line in output.splitlines() if "your config" in line]
     assert own.split()[:2] == ["2", "cpu"] and "LlamaForCausalLM" in output and "bfloat16" in output
     written = json.loads(output[output.index("{") :])
-    assert written == {**given, "zero_optimization": {"stage": 1, "reduce_bucket_size": "auto"}}
+    chosen = {"bf16": {"enabled": True}, "zero_optimization": {"stage": 1, "reduce_bucket_size": "auto"}}
+    assert written == given | chosen
 
 
 @pytest.mark.parametrize(

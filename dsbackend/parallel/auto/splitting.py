@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -32,30 +32,45 @@ _HEADS_PER_KEY = ("num_key_value_groups", "n_rep")
 _WIDTHS = ("split_size", "all_head_size", "embed_dim", "hidden_size")
 
 
+class ModelPlan(NamedTuple):
+    regions: list[Region]
+    split: list[RegionPlan]  # Of the regions that do not stay whole.
+    vocabulary: VocabularyPlan
+
+
+def plan_model(model: nn.Module, options: TensorParallel, degree: int) -> ModelPlan:
+    """How the model is cut, or an error if it cannot be. It reads only shapes, and needs no other rank."""
+    owners: dict[nn.Parameter, set[nn.Module]] = defaultdict(set)
+    for module in model.modules():
+        for param in module.parameters(recurse=False):
+            owners[param].add(module)
+
+    def shares_weights(region: Region) -> bool:
+        layers = (region.columns | region.rows).values()
+        return any(len(owners[param]) > 1 for layer in layers for param in layer.parameters())
+
+    styles = styles_of(model, options.partition_rules)
+    regions = find_regions(model, styles)
+    split = [plan for region in regions if (plan := plan_region(region, degree)) and not shares_weights(region)]
+    if not split:
+        raise UnsupportedError(
+            f"tensor_parallel.autotp_size is {degree}, but {type(model).__name__} has no layers that can "
+            "be split: plain or LoRA linear layers that its `_tp_plan` names, or with the usual names. Give it "
+            'a `_tp_plan` such as {"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}, or build it from the '
+            "layers in dsbackend.parallel."
+        )
+    return ModelPlan(regions, split, plan_vocabulary(model, styles, options, owners, degree))
+
+
 class Splitter:
     """Every rank makes one for the same model, and calls `apply`."""
 
     def __init__(self, model: nn.Module, options: TensorParallel, mesh: Mesh) -> None:
         assert mesh.tensor is not None
         self._mesh, self._group = mesh, mesh.tensor
-        self._owners: dict[nn.Parameter, set[nn.Module]] = defaultdict(set)
-        for module in model.modules():
-            for param in module.parameters(recurse=False):
-                self._owners[param].add(module)
-        styles = styles_of(model, options.partition_rules)
-        regions = find_regions(model, styles)
+        regions, self._plans, self._vocabulary = plan_model(model, options, self._group.size)
         _warn_of_unused_rules(model, options, regions, mesh)
-        plans = [plan_region(region, self._group.size) for region in regions]
-        self._plans = [plan for plan in plans if plan and not self._shares_weights(plan)]
         self._num_whole = len(regions) - len(self._plans)
-        if not self._plans:
-            raise UnsupportedError(
-                f"tensor_parallel.autotp_size is {self._group.size}, but {type(model).__name__} has no layers that can "
-                "be split: plain or LoRA linear layers that its `_tp_plan` names, or with the usual names. Give it "
-                'a `_tp_plan` such as {"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}, or build it from the '
-                "layers in dsbackend.parallel."
-            )
-        self._vocabulary = plan_vocabulary(model, styles, options, self._owners, self._group.size)
         self._optimizer_state: dict[Any, dict[str, Any]] = {}
         self._done: set[nn.Parameter] = set()
         self._subgroups: dict[int, Any] = {}
@@ -74,10 +89,6 @@ class Splitter:
                 + (f"; {self._num_whole} more cannot be split" if self._num_whole else "")
                 + "."
             )
-
-    def _shares_weights(self, plan: RegionPlan) -> bool:
-        layers = (plan.region.columns | plan.region.rows).values()
-        return any(len(self._owners[param]) > 1 for layer in layers for param in layer.parameters())
 
     def _split_region(self, plan: RegionPlan) -> None:
         region, degree = plan.region, self._group.size

@@ -58,14 +58,8 @@ class UlyssesSPAttentionHF:
             )
         core = _core_function(core_attn_implementation)
         text = config.get_text_config()
-        if others := sorted(set(getattr(text, "layer_types", None) or ()) - _LAYER_TYPES):
-            raise UnsupportedError(
-                f"This {text.model_type} model has layers of the types {others}, which would not see the other ranks' "
-                "tokens. Train it without sequence parallelism."
-            )
+        check_model_config(text, sequence_parallel_size)
         mpu = initialize_model_parallel(sequence_parallel_size=sequence_parallel_size)
-        heads = text.num_attention_heads
-        check_heads(sequence_parallel_size, heads, getattr(text, "num_key_value_heads", None) or heads)
         length = seq_length or max_length
         if not seq_length_is_variable and (not length or length % sequence_parallel_size):
             raise ConfigError(
@@ -108,6 +102,19 @@ class UlyssesSPAttentionHF:
         documents = self._positions.documents() if self._is_sdpa else None
         context = _by_document(attend, documents, query, key, value) if documents else attend(query, key, value)
         return to_sequence(context, 1, self._group), None
+
+
+def check_model_config(text: Any, degree: int) -> None:
+    """Refuse a model whose sequences cannot be split over `degree` ranks. `text` is its text model's config."""
+    if others := sorted(set(getattr(text, "layer_types", None) or ()) - _LAYER_TYPES):
+        raise UnsupportedError(
+            f"This {text.model_type} model has layers of the types {others}, which would not see the other ranks' "
+            "tokens. Train it without sequence parallelism."
+        )
+    heads = getattr(text, "num_attention_heads", None)
+    if not heads:
+        raise UnsupportedError(f"This {text.model_type} model has no attention. Train it without sequence parallelism.")
+    check_heads(degree, heads, getattr(text, "num_key_value_heads", None) or heads)
 
 
 class _Positions:
