@@ -15,10 +15,12 @@ from dsbackend_kernels.backends import backend_name, implementation
 MAX_TRITON_ROW = 32768
 
 _library = torch.library.Library("dsbackend", "FRAGMENT")
+# torch 2.6 has only the weaker tag, which keeps the order of the strides.
+_KEEP_STRIDES = getattr(torch.Tag, "needs_exact_strides", torch.Tag.needs_fixed_stride_order)
 
 
 def define(schema: str, function: Callable[..., None]) -> Callable[..., None]:
-    name = _library.define(f"{schema} -> ()", tags=[torch.Tag.needs_exact_strides])
+    name = _library.define(f"{schema} -> ()", tags=[_KEEP_STRIDES])
     _library.impl(name, function, "CompositeExplicitAutograd")
     _library.impl(name, lambda *args: None, "Meta")
     return getattr(torch.ops.dsbackend, name).default
