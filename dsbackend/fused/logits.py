@@ -5,6 +5,7 @@ second loss. It gets a tensor that behaves like the real one, gradients included
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -105,7 +106,10 @@ class DeferredLogits(Tensor):
 
     def detach(self) -> Tensor:
         """A program detaches logits to keep them. The engine does it too, but only within an autograd function."""
-        return self._recipe.values().detach() if torch.is_grad_enabled() else super().detach()
+        if torch.is_grad_enabled():
+            with suppress(UsageError):  # If it is too late, only a read is an error.
+                return self._recipe.values().detach()
+        return super().detach()
 
     # These want the loss's gradient, which otherwise goes round the logits.
 

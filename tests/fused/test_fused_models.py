@@ -126,8 +126,9 @@ def test_logits_first_read_after_backward_are_an_error_not_stale():
     _, fused = twins("llama")
     output = fused(**batch())
     output.loss.backward()
+    kept = output.logits.detach()
     with pytest.raises(UsageError, match="read before backward"):
-        output.logits.sum()
+        kept.sum()
 
 
 @pytest.mark.parametrize("change", ["update", "one weight", "through data"])
