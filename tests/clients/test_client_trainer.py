@@ -33,8 +33,8 @@ def train(folder, name, config, resume=None, **options):
 
     from dsbackend import logger
 
-    warnings, handler = [], logging.Handler(logging.WARNING)
-    handler.emit = lambda record: warnings.append(record.getMessage())
+    records, handler = [], logging.Handler()
+    handler.emit = records.append
     logger.addHandler(handler)
     args = arguments(TrainingArguments, folder / name, config, **options)
     # An epoch of 20 rows ends in the middle of an accumulation.
@@ -44,7 +44,8 @@ def train(folder, name, config, resume=None, **options):
     result = outcome(trainer) | {"eval": trainer.evaluate()["eval_loss"], "best": trainer.state.best_global_step}
     trainer.save_model()
     logger.removeHandler(handler)
-    return result | {"warnings": warnings}
+    warnings = [record.getMessage() for record in records if record.levelno >= logging.WARNING]
+    return result | {"warnings": warnings, "log": "\n".join(record.getMessage() for record in records)}
 
 
 @pytest.mark.parametrize(
@@ -66,6 +67,7 @@ def test_train_evaluate_save_and_resume(folder, stage, zero):
     assert_same_training(ranks, expected, stage)
     assert ranks[0]["eval"] == pytest.approx(expected["eval"], rel=1e-4)
     assert ranks[0]["warnings"] == []
+    assert f"is running: ZeRO stage {stage}" in ranks[0]["log"]
     torch.testing.assert_close(run_client(saved_weights, folder / "whole")[0], ranks[0]["weights"], rtol=0, atol=0)
     resumed = run_client(train, folder, "resumed", config, str(folder / "whole/checkpoint-2"), **saving)[0]
     torch.testing.assert_close(resumed["weights"], ranks[0]["weights"], rtol=0, atol=0)
