@@ -69,7 +69,7 @@ class AdamRule(Rule):
             beta2=float(group["betas"][1]),
             eps=group["eps"],
             step=step,
-            decoupled=group["decoupled_weight_decay"] if self.decoupled is None else self.decoupled,
+            decoupled=group.get("decoupled_weight_decay", False) if self.decoupled is None else self.decoupled,
             bias_correction=bool(group.get("bias_correction", True)),
             **common,
         )

@@ -34,7 +34,11 @@ def train(optimizer, param, grads):
     ("kind", "options"),
     [
         (optim.Adam, {"weight_decay": 0.1}),
-        (optim.Adam, {"weight_decay": 0.1, "decoupled_weight_decay": True, "maximize": True}),
+        pytest.param(
+            optim.Adam,
+            {"weight_decay": 0.1, "decoupled_weight_decay": True, "maximize": True},
+            marks=pytest.mark.skipif(torch.__version__ < "2.7", reason="Adam has the option since torch 2.7"),
+        ),
         (optim.AdamW, {"betas": (0.8, 0.9), "fused": True}),
         (optim.SGD, {"weight_decay": 0.1}),
         (optim.SGD, {"momentum": 0.9, "dampening": 0.3}),
