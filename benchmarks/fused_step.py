@@ -18,29 +18,9 @@ import torch.distributed as dist
 
 from benchmarks.harness import measure, report
 from benchmarks.harness.contenders import Job, on_dsbackend
-from benchmarks.harness.models import Model
+from benchmarks.harness.models import MODELS, Model
 from benchmarks.harness.ranks import DEADLINE, current_device, default_device, pinned_ranks
 
-
-def llama(layers: int, hidden: int, inner: int, heads: int, key_heads: int, vocabulary: int, tokens: int) -> Model:
-    settings = {
-        "num_hidden_layers": layers,
-        "hidden_size": hidden,
-        "intermediate_size": inner,
-        "num_attention_heads": heads,
-        "num_key_value_heads": key_heads,
-        "vocab_size": vocabulary,
-        "tie_word_embeddings": True,
-        "max_position_embeddings": tokens,
-    }
-    return Model("llama", settings, tokens, steps=3)
-
-
-# The published architectures, with random weights.
-MODELS = {
-    "smollm2-135m": llama(30, 576, 1536, 9, 3, 49152, tokens=2048),
-    "llama3.2-1b": llama(16, 2048, 8192, 32, 8, 128256, tokens=8192),
-}
 VARIANTS = ["off", "on", "liger", "torch.compile"]
 
 
@@ -78,7 +58,11 @@ def time_step(index: int) -> tuple[float, int, float]:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", choices=["cpu", "cuda"], default=default_device())
-    parser.add_argument("--model", choices=MODELS, help="default: llama3.2-1b on a GPU, smollm2-135m on the CPU")
+    parser.add_argument(
+        "--model",
+        choices=["smollm2-135m", "llama3.2-1b"],
+        help="default: llama3.2-1b on a GPU, smollm2-135m on the CPU",
+    )
     parser.add_argument("--variants", nargs="+", choices=VARIANTS, help="the first is the baseline")
     parser.add_argument("--tokens", type=int, help="in a rank's micro-batch")
     parser.add_argument("--stage", type=int, choices=range(4), default=2)

@@ -3,20 +3,22 @@
     python -m benchmarks.step
     python -m benchmarks.step --models deep-llama --contenders dsbackend --stages 3
 
-The contenders of one model and stage take turns, and the floor is measured again beside each stage.
+The contenders of one model and stage take turns, and the floor is measured again beside each stage. On CPU
+dsbackend has two rows: with shared memory, and with torch's collectives, which are what GPUs get.
 """
 
 import argparse
 import json
 import sys
 import tempfile
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from benchmarks.harness import report
+from benchmarks.harness.arguments import positive
 from benchmarks.harness.compare import Result, compare
 from benchmarks.harness.contenders import CONTENDERS, Job
 from benchmarks.harness.measure import MIB
@@ -25,13 +27,8 @@ from benchmarks.harness.ranks import default_device
 
 # By default stage 3 may keep a small model's parameters from forward to backward. This row shows it releasing them.
 NO_REUSE = "dsbackend-no-reuse"
-ROWS = ["floor", "dsbackend", NO_REUSE, "deepspeed", "fsdp2"]
-
-
-def positive(text: str) -> int:
-    if (number := int(text)) < 1:
-        raise argparse.ArgumentTypeError("must be at least 1")
-    return number
+TORCH_TRANSPORT = "dsbackend-torch"
+ROWS = ["floor", "dsbackend", TORCH_TRANSPORT, NO_REUSE, "deepspeed", "fsdp2"]
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -70,6 +67,8 @@ def jobs_of(model: str, stage: int, options: argparse.Namespace, nvme_path: str)
         return Job(model, contender, stage, options.accumulation, {**zero, **more_zero}, options.config, variant)
 
     jobs = {name: job(name) for name in CONTENDERS}
+    if options.device == "cpu":
+        jobs[TORCH_TRANSPORT] = replace(job("dsbackend", "torch's collectives"), transport="torch")
     if stage == 3:
         jobs[NO_REUSE] = job("dsbackend", "reuse distance 0", stage3_max_reuse_distance=0)
     # FSDP2 runs "like stage 2" beside stage 1 too, since it then shards at least as much.

@@ -1,5 +1,6 @@
 """What the benchmarks share.
 
+arguments   types of command-line arguments
 models      the benchmark models and their data
 ranks       pinned one-thread ranks
 contenders  a `Job`, and one training step of it on dsbackend, DeepSpeed, FSDP2 or the floor

@@ -3,9 +3,13 @@
 import gc
 import math
 import statistics
-from collections.abc import Sequence
+import sys
+import time
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
+from typing import TypeVar
 
 import psutil
 import torch
@@ -17,6 +21,8 @@ from benchmarks.harness.models import MODELS
 from benchmarks.harness.ranks import DEADLINE, current_device, pinned_ranks
 
 TURNS = 10
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -39,33 +45,46 @@ class Result:
 
 
 class Entrant:
-    """A job on its own ranks, built and warmed up, that waits for its turns."""
+    """A job on its own ranks, built and warmed up, that waits for its turns.
 
-    def __init__(self, job: Job, *, world: int, device: str, warmup: int = 2, verbose: bool = False) -> None:
-        self.job, self.world = job, world
-        self.ranks = pinned_ranks(world, device, verbose=verbose)
+    No call outlasts `until`, a reading of `time.monotonic`.
+    """
+
+    def __init__(
+        self, job: Job, *, world: int, device: str, warmup: int = 2, verbose: bool = False, until: float = math.inf
+    ) -> None:
+        self.job, self.world, self._until = job, world, until
+        self.ranks = pinned_ranks(world, device, verbose=verbose, deadline=self._seconds_left())
         try:
-            self.setup_peak_bytes = max(self.ranks.run(_build, job, deadline=DEADLINE))
+            self.setup_peak_bytes = max(self._run(_build, job))
             self.time_steps(warmup)
         except BaseException:
             self.close()
             raise
 
+    def _seconds_left(self) -> float:
+        if (seconds := round(min(self._until - time.monotonic(), DEADLINE), 1)) <= 0:
+            raise TimeoutError("the time is up")
+        return seconds
+
+    def _run(self, work: Callable[..., T], *args: object) -> list[T]:
+        return self.ranks.run(work, *args, deadline=self._seconds_left())
+
     def time_steps(self, count: int) -> list[float]:
-        return [max(seconds) for seconds in zip(*self.ranks.run(_time_steps, count, deadline=DEADLINE), strict=True)]
+        return [max(seconds) for seconds in zip(*self._run(_time_steps, count), strict=True)]
 
     def host_bytes(self) -> int:
         """The most that all its ranks together have needed."""
-        return sum(self.ranks.run(measure.peak_host_memory))
+        return sum(self._run(measure.peak_host_memory))
 
     def result(self, step_seconds: list[float]) -> Result:
         result = Result(self.job, step_seconds, setup_peak_bytes=self.setup_peak_bytes)
-        result.peak_bytes = max(self.ranks.run(measure.peak_memory))
-        result.host_peak_bytes = max(self.ranks.run(measure.peak_host_memory))
-        result.loss = self.ranks.run(_last_loss)[0]
-        result.host_syncs = self.ranks.run(_count_host_syncs, deadline=DEADLINE)[0]
+        result.peak_bytes = max(self._run(measure.peak_memory))
+        result.host_peak_bytes = max(self._run(measure.peak_host_memory))
+        result.loss = self._run(_last_loss)[0]
+        result.host_syncs = self._run(_count_host_syncs)[0]
         if self.job.contender == "dsbackend":
-            result.collectives, result.collective_bytes = self.ranks.run(_count_traffic, deadline=DEADLINE)[0]
+            result.collectives, result.collective_bytes = self._run(_count_traffic)[0]
         return result
 
     def close(self) -> None:
@@ -83,6 +102,9 @@ def compare(
         try:
             while waiting and _has_room_for_another(entrants):
                 entrants.append(Entrant(waiting.pop(0), world=world, device=device, warmup=warmup, verbose=verbose))
+            if waiting:
+                later = "; ".join(job.label for job in waiting)
+                print(f"For lack of memory these do not take turns with the others: {later}", file=sys.stderr)
             results += _take_turns(entrants, steps)
         finally:
             for entrant in entrants:
@@ -109,7 +131,9 @@ class _Training:
 
     def __init__(self, job: Job) -> None:
         self.job, self.model = job, MODELS[job.model]
-        self.step = CONTENDERS[job.contender](self.model.build(), job)
+        with current_device() if self.model.build_on_device else nullcontext():
+            module = self.model.build()
+        self.step = CONTENDERS[job.contender](module, job)
         self.batches_made = 0
         self.loss = torch.tensor(math.nan)
 

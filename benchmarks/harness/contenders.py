@@ -1,5 +1,6 @@
 """One training step on each contender: bf16 with fp32 master weights, AdamW, clipping at 1.0."""
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -27,6 +28,7 @@ class Job:
     zero: dict[str, Any] = field(default_factory=dict)  # More keys for `zero_optimization`.
     sections: dict[str, Any] = field(default_factory=dict)  # More top-level keys for the config.
     variant: str = ""  # Tells two rows of one contender apart.
+    transport: str = ""  # dsbackend's DSBACKEND_TRANSPORT.
 
     @property
     def label(self) -> str:
@@ -61,6 +63,9 @@ def _on_engine(library: Any, model: torch.nn.Module, job: Job) -> Step:
 def on_dsbackend(model: torch.nn.Module, job: Job) -> Step:
     import dsbackend
 
+    os.environ.pop("DSBACKEND_TRANSPORT", None)  # The shell's would make the row's label untrue.
+    if job.transport:
+        os.environ["DSBACKEND_TRANSPORT"] = job.transport
     return _on_engine(dsbackend, model, job)
 
 

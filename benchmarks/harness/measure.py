@@ -1,6 +1,8 @@
 """Clocks and peak memory, read inside a rank. Linux only."""
 
+import contextlib
 import re
+import resource
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -29,13 +31,16 @@ def peak_memory() -> int:
 
 
 def peak_host_memory() -> int:
-    (kibibytes,) = re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())
-    return int(kibibytes) * 1024
+    found = re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())  # Some sandboxes leave it out.
+    return 1024 * (int(found[1]) if found else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 
 
 def reset_peak_memory() -> None:
-    Path("/proc/self/clear_refs").write_text("5")
-    if current_device().type == "cuda":
+    on_gpu = current_device().type == "cuda"
+    # A sandbox may refuse it. On a GPU only the host's figure then includes the set-up.
+    with contextlib.suppress(OSError) if on_gpu else contextlib.nullcontext():
+        Path("/proc/self/clear_refs").write_text("5")
+    if on_gpu:
         torch.cuda.reset_peak_memory_stats()
 
 

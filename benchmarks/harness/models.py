@@ -1,6 +1,6 @@
 """The benchmark models, with random weights and random tokens that are the same for every contender."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ class Model:
     settings: dict[str, Any]
     tokens: int  # In one rank's micro-batch.
     steps: int  # How many steps to time by default: fewer where they are long.
+    build_on_device: bool = False  # One thread of the host would take longer to draw its weights than the steps take.
 
     def build(self) -> torch.nn.Module:
         """The model in fp32, as a user would hand it to an engine."""
@@ -25,6 +26,27 @@ class Model:
         generator = torch.Generator().manual_seed(1000 * index + rank)
         tokens = torch.randint(self.settings["vocab_size"], (1, self.tokens), generator=generator).to(device)
         return {"input_ids": tokens, "labels": tokens}
+
+    def flops_per_token(self) -> int:
+        """Of a Llama's forward and backward, as the PaLM paper counts them for MFU: attention is not halved."""
+        layers, hidden = self.settings["num_hidden_layers"], self.settings["hidden_size"]
+        key_width = hidden * self.settings["num_key_value_heads"] // self.settings["num_attention_heads"]
+        layer = hidden * (2 * hidden + 2 * key_width + 3 * self.settings["intermediate_size"])
+        return 6 * (layers * layer + hidden * self.settings["vocab_size"]) + 12 * layers * hidden * self.tokens
+
+
+def tied_llama(layers: int, hidden: int, inner: int, heads: int, key_heads: int, vocabulary: int, tokens: int) -> Model:
+    settings = {
+        "num_hidden_layers": layers,
+        "hidden_size": hidden,
+        "intermediate_size": inner,
+        "num_attention_heads": heads,
+        "num_key_value_heads": key_heads,
+        "vocab_size": vocabulary,
+        "tie_word_embeddings": True,
+        "max_position_embeddings": tokens,
+    }
+    return Model("llama", settings, tokens, steps=10)
 
 
 def _llama(*, layers: int, hidden: int, heads: int, vocabulary: int, tokens: int, steps: int) -> Model:
@@ -48,4 +70,9 @@ MODELS = {
     "large-llama": _llama(layers=38, hidden=768, heads=12, vocabulary=4096, tokens=128, steps=4),  # 258M.
     # So little arithmetic that the step shows what the engine itself costs.
     "narrow-llama": _llama(layers=64, hidden=32, heads=4, vocabulary=256, tokens=16, steps=60),
+    # The published architectures.
+    "smollm2-135m": tied_llama(30, 576, 1536, 9, 3, 49152, tokens=2048),
+    "llama3.2-1b": replace(tied_llama(16, 2048, 8192, 32, 8, 128256, tokens=8192), build_on_device=True),
+    # To try a benchmark out.
+    "tiny-llama": replace(tied_llama(2, 32, 64, 4, 2, 64, tokens=8), steps=2, build_on_device=True),
 }

@@ -29,7 +29,7 @@ def default_device() -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def pinned_ranks(world: int, device: str = "cpu", *, verbose: bool = False) -> Ranks:
+def pinned_ranks(world: int, device: str = "cpu", *, verbose: bool = False, deadline: float = 120) -> Ranks:
     """New ranks in a process group. `.run(function, *args)` calls a module-level function on all; `.close()` ends them.
 
     Their output is dropped unless `verbose`; an exception still comes back with its traceback.
@@ -38,7 +38,7 @@ def pinned_ranks(world: int, device: str = "cpu", *, verbose: bool = False) -> R
     multiprocessing.set_forkserver_preload(_PRELOAD)
     ranks = Ranks(world, timeout=None)
     try:
-        ranks.run(_join, device, verbose)
+        ranks.run(_join, device, verbose, deadline=deadline)
     except BaseException:
         ranks.close()
         raise

@@ -4,24 +4,32 @@ import os
 import platform
 from collections.abc import Mapping, Sequence
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 
-import torch
-
 _COLOURS = {"floor": "#b0b0b0", "dsbackend": "#0072b2", "deepspeed": "#e69f00", "fsdp2": "#009e73"}
+_HATCHES = ["////", "....", "xxxx"]
 
 # A panel's bars: group, then the contender's label, then the value.
 Bars = Mapping[str, Mapping[str, float]]
 
 
+def has_deepspeed() -> bool:
+    return find_spec("deepspeed") is not None
+
+
 def hardware(device: str) -> str:
-    if device == "cuda":
+    import torch
+
+    if device == "cuda" and not (torch.version.cuda or torch.version.hip):
+        machine = "the stand-in GPU, whose figures say nothing of a real one"
+    elif device == "cuda":
         machine = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}"
     else:
         lines = Path("/proc/cpuinfo").read_text().splitlines()
         name = next((line.partition(":")[2].strip() for line in lines if "model name" in line), platform.machine())
         machine = f"{len(os.sched_getaffinity(0))} cores of {name}"
-    return f"{machine}; torch {torch.__version__}, DeepSpeed {version('deepspeed')}"
+    return f"{machine}; torch {torch.__version__}, DeepSpeed {version('deepspeed') if has_deepspeed() else 'absent'}"
 
 
 def table(rows: Sequence[Mapping[str, object]], text_columns: int = 1) -> str:
@@ -44,6 +52,7 @@ def chart(panels: Sequence[Mapping[str, Bars]], title: str, path: Path) -> None:
     num_columns = max(map(len, panels))
     figure = Figure(figsize=(6.5 * num_columns, 3.3 * len(panels) + 0.8), layout="constrained")
     legend = {}
+    hatches: dict[str, str] = {"": ""}  # By variant.
     for row, row_axes in zip(panels, figure.subplots(len(panels), num_columns, squeeze=False), strict=True):
         for (name, groups), axes in zip(row.items(), row_axes, strict=False):
             width = 0.85 / max(map(len, groups.values()))
@@ -52,7 +61,8 @@ def chart(panels: Sequence[Mapping[str, Bars]], title: str, path: Path) -> None:
                     contender, _, variant = label.partition(",")
                     at = position + (index - (len(bars) - 1) / 2) * width
                     colour = _COLOURS.get(contender, "#cc79a7")
-                    legend[label] = axes.bar(at, value, width * 0.92, color=colour, alpha=0.55 if variant else 1)
+                    hatch = hatches.setdefault(variant, _HATCHES[(len(hatches) - 1) % len(_HATCHES)])
+                    legend[label] = axes.bar(at, value, width * 0.92, color=colour, hatch=hatch, edgecolor="white")
                     axes.bar_label(legend[label], fmt="%.0f", fontsize=7)
             axes.set_xticks(range(len(groups)), list(groups))
             axes.set_title(name, fontsize=11)

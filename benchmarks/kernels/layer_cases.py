@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import dsbackend_kernels as kernels
+from benchmarks.harness.report import has_deepspeed
 
 EPS = 1e-5
 
@@ -26,7 +27,11 @@ class Sizes:
     vocabulary: int
 
 
-SIZES = {"smollm2-135m": Sizes(2048, 576, 1536, 9, 3, 49152), "llama3-8b": Sizes(4096, 4096, 14336, 32, 8, 128256)}
+SIZES = {
+    "smollm2-135m": Sizes(2048, 576, 1536, 9, 3, 49152),
+    "llama3-8b": Sizes(4096, 4096, 14336, 32, 8, 128256),
+    "tiny": Sizes(8, 32, 64, 4, 2, 64),  # To try the benchmark out.
+}
 
 
 @dataclass
@@ -150,6 +155,8 @@ def cases(sizes: Sizes, dtype: torch.dtype, device: str) -> dict[str, Case]:
 
 def _deepspeed() -> dict[str, Callable[..., Any]]:
     """Those of its Triton ops that have a backward pass."""
+    if not has_deepspeed():
+        return {}
     from deepspeed.ops.triton_ops.chunked_cross_entropy import chunked_cross_entropy
     from deepspeed.ops.triton_ops.fused_rms_norm import fused_rms_norm
     from deepspeed.ops.triton_ops.fused_rotary_pos_emb import fused_apply_rotary_pos_emb

@@ -38,8 +38,10 @@ def peak_gpu_mib(work: Callable[[], object]) -> int:
     return (torch.cuda.max_memory_allocated() - before) // MIB
 
 
-def compare(case: Case, device: str) -> dict[str, str]:
-    functions = {"dsbackend": case.ours, "eager": case.composed, "torch.compile": torch.compile(case.composed)}
+def compare(case: Case, device: str, with_compile: bool) -> dict[str, str]:
+    functions = {"dsbackend": case.ours, "eager": case.composed}
+    if with_compile:
+        functions["torch.compile"] = torch.compile(case.composed)
     # Each has its own inputs, because Liger's kernels overwrite theirs.
     contenders = {name: forward_and_backward(each, case.inputs()) for name, each in (functions | case.peers).items()}
     seconds = median_seconds(contenders, device)
@@ -57,6 +59,7 @@ def main() -> None:
     parser.add_argument("--sizes", choices=SIZES, help="default: llama3-8b on a GPU, smollm2-135m on the CPU")
     parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
     parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--no-compile", action="store_true", help="leave torch.compile out")
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
     sizes = options.sizes or ("llama3-8b" if options.device == "cuda" else "smollm2-135m")
@@ -66,7 +69,7 @@ def main() -> None:
 
     rows = []
     for name in options.kernels or known:
-        rows.append({"kernel": name, **compare(known[name], options.device)})
+        rows.append({"kernel": name, **compare(known[name], options.device, not options.no_compile)})
         print(*(f"{heading}: {cell}" for heading, cell in rows[-1].items()), sep=", ", file=sys.stderr)
     print(f"Sizes of {sizes}, {options.dtype}, {options.threads} threads; {report.hardware(options.device)}")
     print(f"A peer's column is its time over ours.\n\n{report.table(rows)}")

@@ -1,6 +1,7 @@
 """The optimizer updates and the reductions on fp32 tensors, beside torch's own and, on a GPU, DeepSpeed's."""
 
 import argparse
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -34,7 +35,7 @@ def updates(size: int, device: str) -> Iterator[tuple[str, Contenders]]:
         "adagrad_step": torch.optim.Adagrad,
     }
     in_deepspeed: dict[str, Any] = {}
-    if device == "cuda":
+    if device == "cuda" and report.has_deepspeed():
         from deepspeed.ops import adam, lamb, lion
 
         in_deepspeed = {"adam_step": adam.FusedAdam, "lion_step": lion.FusedLion, "lamb_step": lamb.FusedLamb}
@@ -46,7 +47,10 @@ def updates(size: int, device: str) -> Iterator[tuple[str, Contenders]]:
             if device == "cpu" or name != "adagrad_step":
                 contenders["torch's fused op"] = in_torch[name]([param], fused=True, **common).step
         if name in in_deepspeed:
-            contenders["DeepSpeed"] = in_deepspeed[name]([param], **common).step
+            try:
+                contenders["DeepSpeed"] = in_deepspeed[name]([param], **common).step
+            except Exception as error:  # It compiles the op here, and has many ways to say that it cannot.
+                print(f"DeepSpeed's {name} is left out: {error}", file=sys.stderr)
         yield name, contenders
 
 
