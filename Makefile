@@ -2,22 +2,25 @@
 PYTHON ?= python3
 ARGS ?=
 BIN := .venv/bin
+# Found before .venv is on PATH: a GPU machine's own torch is not in there.
+OWN_PYTHON := $(or $(shell command -v $(PYTHON)),$(PYTHON))
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 PYTEST := $(BIN)/python -m pytest
 
 # Two ranks cannot share one GPU over NCCL.
 DEMO_RANKS ?= $(if $(filter 1,$(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU')),1,2)
 
-.PHONY: help setup demo test lint bench gpu-test test-slow test-kernels test-clients test-parallel test-hosts test-packaging
+.PHONY: help setup demo test lint bench gpu-kit gpu-test gpu-bench
+.PHONY: test-slow test-standin test-versions test-rehearsal test-kernels test-clients test-parallel test-hosts test-packaging
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{ printf "make %-16s %s\n", $$1, $$2 }'
 
 setup: ## Install everything for development, the real DeepSpeed included
-	@$(PYTHON) tools/setup_venv.py dev
+	@$(PYTHON) -m tools.setup_venv dev
 
 demo: ## Fine-tune distilgpt2 with a stock Hugging Face Trainer script, at ZeRO stage 3
-	@$(PYTHON) tools/setup_venv.py demo
+	@$(PYTHON) -m tools.setup_venv demo
 	$(BIN)/dsbackend run --num_gpus $(DEMO_RANKS) examples/trainer/train.py \
 		--deepspeed examples/trainer/ds_config.json --output_dir out/demo $(ARGS)
 	$(BIN)/python examples/trainer/generate.py out/demo
@@ -31,15 +34,29 @@ lint: setup ## Check style, types and the direction of imports
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-bench: setup ## Compare step time and memory with DeepSpeed and FSDP2
+bench: setup ## Compare step time and memory with DeepSpeed and FSDP2, on both transports
 	$(BIN)/python -m benchmarks.step $(ARGS)
 
-gpu-test: setup ## Run the tests that one GPU can show, on CUDA
-	@$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'torch sees no GPU here.')"
-	DSBACKEND_TEST_DEVICE=cuda $(PYTEST) -m gpu $(ARGS)
+gpu-kit: ## Gather the wheels with which the next two run on a machine with no network
+	$(PYTHON) -m tools.gpu_kit $(ARGS)
+
+gpu-test: ## Run the gpu tests on CUDA and NCCL, for under 8 minutes
+	$(OWN_PYTHON) -m tools.on_gpu tools.gpu_test $(ARGS)
+
+gpu-bench: ## Time a 1B Llama and the kernels on a GPU, beside FSDP2 and DeepSpeed, for under 8 minutes
+	$(OWN_PYTHON) -m tools.on_gpu benchmarks.gpu $(ARGS)
 
 test-slow: setup ## Run every slow test, those of the targets below included
 	$(PYTEST) -m slow $(ARGS)
+
+test-standin: setup ## Run every gpu test on the stand-in GPU
+	DSBACKEND_TEST_DEVICE=standin $(PYTEST) -m gpu $(ARGS)
+
+test-rehearsal: setup ## Run gpu-test and gpu-bench from a kit, with no network, on the stand-in GPU (needs root and iproute2)
+	$(PYTEST) -m slow tests/tools/test_rehearsal.py $(ARGS)
+
+test-versions: setup ## Run a selection of the tests on the oldest and the newest torch, each in an environment of its own
+	$(PYTHON) -m tools.torch_versions $(ARGS)
 
 test-clients: setup ## Run every test of Trainer, Accelerate, PEFT, TRL, Lightning and the model families
 	$(PYTEST) -m "slow or not slow" tests/clients $(ARGS)

@@ -2,7 +2,6 @@
 
 import re
 import shutil
-import subprocess
 import sys
 import sysconfig
 import venv
@@ -11,11 +10,11 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.checkout import ROOT, copy_checkout
 from tests.support.commands import run_command
 
 pytestmark = pytest.mark.slow
 
-ROOT = Path(__file__).parents[2]
 WITHOUT_COMPILER = {"CC": "/nonexistent/cc", "CXX": "/nonexistent/c++"}
 
 
@@ -29,11 +28,7 @@ def succeed(command, cwd, **variables):
 def repository(tmp_path_factory):
     """A new git repository that holds the working tree, less what git ignores."""
     folder = tmp_path_factory.mktemp("repository")
-    listing = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
-    for name in subprocess.check_output(listing, cwd=ROOT, text=True).split("\0"):
-        if (ROOT / name).is_file():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(ROOT / name, folder / name)
+    copy_checkout(folder)
     git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
     for arguments in (["init"], ["add", "."], ["commit", "-m", "Snapshot"]):
         succeed([*git, *arguments], folder)

@@ -1,0 +1,155 @@
+"""Llama 3.2 1B at 8,192 tokens a GPU, beside FSDP2 and DeepSpeed, and then the kernels: `make gpu-bench`.
+
+A GPU holds one contender at a time, so they run one after another. The report names whatever fails or hangs, and the
+rest goes on. The exit status is 0 if all of dsbackend's own rows and the kernels ran.
+"""
+
+import argparse
+import os
+import sys
+import time
+from dataclasses import replace
+
+import torch
+
+from benchmarks.harness import report
+from benchmarks.harness.arguments import positive
+from benchmarks.harness.compare import Entrant, Result
+from benchmarks.harness.contenders import ADAMW, Job
+from benchmarks.harness.measure import MIB
+from benchmarks.harness.models import MODELS
+from tests.support.ranks import RankError
+from tools import timed_run
+from tools.timed_run import TimedRun, last_line, run_command
+
+ROW_SECONDS = 120  # DeepSpeed compiles its optimizer in its first row.
+
+# Dense bf16, from NVIDIA's data sheets. The first name that is part of the card's counts.
+PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
+
+KERNEL_BENCHMARKS = {  # With the arguments of a rehearsal.
+    "layers": ["rms_norm", "linear_cross_entropy", "--sizes", "tiny", "--no-compile"],
+    "optimizers": ["--elements", "4096"],
+}
+
+
+def jobs_of(model: str) -> list[Job]:
+    """The most telling come first, in case time runs out."""
+    fused = {"dsbackend": {"fused_kernels": True}}
+    # This one needs no CUDA compiler.
+    torch_adamw = {"optimizer": {"type": "AdamW", "params": {**ADAMW, "torch_adam": True, "fused": True}}}
+    jobs = [
+        Job(model, "dsbackend", 3),
+        Job(model, "fsdp2", 3),
+        Job(model, "deepspeed", 3, sections=torch_adamw, variant="torch's AdamW"),
+        Job(model, "dsbackend", 3, sections=fused, variant="fused kernels"),
+    ]
+    at_stage_2 = [replace(job, stage=2) for job in jobs]
+    return [*jobs, Job(model, "floor"), *at_stage_2, Job(model, "deepspeed", 3), Job(model, "deepspeed", 2)]
+
+
+def time_job(job: Job, world: int, device: str, steps: int, seconds: float) -> Result:
+    entrant = Entrant(job, world=world, device=device, until=time.monotonic() + seconds)
+    try:
+        return entrant.result(entrant.time_steps(steps))
+    finally:
+        entrant.close()
+
+
+def figures_of(result: Result, peak_tflops: float | None) -> dict[str, object]:
+    model = MODELS[result.job.model]
+    tokens_per_second = model.tokens / result.median_seconds
+    achieved = tokens_per_second * model.flops_per_token()
+    return {
+        "ms/step": f"{result.median_seconds * 1000:.0f}",
+        "range": f"{min(result.step_seconds) * 1000:.0f}-{max(result.step_seconds) * 1000:.0f}",
+        "tokens/s a GPU": f"{tokens_per_second:,.0f}",
+        "MFU": f"{achieved / (peak_tflops * 1e12):.1%}" if peak_tflops else "",
+        "peak MiB": result.peak_bytes // MIB,
+    }
+
+
+class Benchmark:
+    def __init__(self, options: argparse.Namespace) -> None:
+        self.run = run = TimedRun("gpu-bench", options)
+        self.model = "tiny-llama" if run.is_rehearsal else "llama3.2-1b"
+        self.device = "cpu" if run.device == "cpu" else "cuda"
+        self.world = options.ranks or (1 if run.is_rehearsal else torch.cuda.device_count())
+        self.steps = options.steps or MODELS[self.model].steps
+        card = "" if run.is_rehearsal else torch.cuda.get_device_name()
+        self.peak_tflops = options.peak_tflops or next((PEAK_TFLOPS[key] for key in PEAK_TFLOPS if key in card), None)
+        self.rows: list[dict[str, object]] = []
+        self.problems: list[str] = []
+        self.kernel_sections: list[str] = []
+        self.succeeded = True
+
+    def add_row(self, job: Job) -> None:
+        name = job.label if job.contender == "floor" else f"{job.label}, stage {job.stage}"
+        print(f"Running {name}", flush=True)
+        try:
+            result = time_job(job, self.world, self.device, self.steps, min(ROW_SECONDS, self.run.left()))
+        except (RankError, TimeoutError, ConnectionError) as error:
+            with (self.run.logs / "llama.log").open("a") as log:
+                print(f"{name}: {error}\n", file=log)
+            self.problems.append(f"- {name} has no figures: {last_line(str(error))}")
+            self.succeeded &= job.contender != "dsbackend"
+            return
+        figures = figures_of(result, self.peak_tflops)
+        if self.run.is_rehearsal:
+            figures = dict.fromkeys(figures, "-")
+        is_floor = job.contender == "floor"
+        row = {"contender": job.label, "stage": "" if is_floor else job.stage, **figures}
+        self.rows.append({**row, "loss": "" if is_floor else f"{result.loss:.3f}"})
+
+    def add_kernels(self, name: str, seconds: float) -> None:
+        print(f"Running the kernels: {name}", flush=True)
+        command = ["-m", f"benchmarks.kernels.{name}", "--device", self.device]
+        if self.run.device == "standin":
+            command = ["-m", "tests.support.gpu_standin", *command]
+        if self.run.is_rehearsal:
+            command += KERNEL_BENCHMARKS[name]
+        log = self.run.logs / f"{name}.log"
+        status = run_command([sys.executable, *command], log, seconds)
+        output = log.read_text()
+        if status != 0:
+            self.succeeded = False
+            text = f"Stopped after {seconds:.0f} s." if status is None else f"It failed: {last_line(output)}"
+        elif self.run.is_rehearsal:
+            text = "It ran. A rehearsal has no figures."
+        else:
+            table = "\n".join(line for line in output.splitlines() if line.startswith("|"))
+            text = f"A peer's column is its time over ours.\n\n{table}"
+        self.kernel_sections.append(f"## Kernels: {name}\n\n{text}")
+
+    def sections(self) -> list[str]:
+        peak = f"MFU is of {self.peak_tflops:g} TFLOP/s" if self.peak_tflops else "MFU needs --peak-tflops"
+        conditions = (
+            f"Random weights, {MODELS[self.model].tokens:,} tokens a rank, {self.world} rank(s), bf16, AdamW; the "
+            f"median of {self.steps} steps. {'A rehearsal has no figures' if self.run.is_rehearsal else peak}."
+        )
+        sections = [f"## {self.model}", conditions, report.table(self.rows), "\n".join(self.problems)]
+        return [section for section in [*sections, *self.kernel_sections] if section]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--ranks", type=positive, help="default: one for each GPU")
+    parser.add_argument("--steps", type=positive, help="steps to time, after two that are not (default: 10)")
+    parser.add_argument("--peak-tflops", type=positive, help="for MFU; known for A100, H100 and H200")
+    timed_run.add_arguments(parser)
+    benchmark = Benchmark(parser.parse_args())
+    run = benchmark.run
+    if run.device == "standin":
+        os.environ["TRITON_INTERPRET"] = "1"
+
+    for job in jobs_of(benchmark.model):
+        benchmark.add_row(job)
+        run.write_report(["**INCOMPLETE**", *benchmark.sections()])
+    for done, name in enumerate(KERNEL_BENCHMARKS):
+        benchmark.add_kernels(name, run.left() / (len(KERNEL_BENCHMARKS) - done))
+        run.write_report(["**INCOMPLETE**", *benchmark.sections()])
+    run.finish([*([] if benchmark.succeeded else ["**FAILED**"]), *benchmark.sections()], benchmark.succeeded)
+
+
+if __name__ == "__main__":
+    main()
