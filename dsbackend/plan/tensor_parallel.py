@@ -20,7 +20,8 @@ def tensor_cuts(model: Model, options: TensorParallel, degree: int) -> dict[nn.P
         return {}
     if model.config is None:  # A count says nothing of heads, so every matrix of a layer is taken to divide.
         return dict.fromkeys(model.module.get_submodule("layers").parameters(), Cut(degree))
-    plan, cuts = plan_model(model.module, options, degree), {}
+    plan = plan_model(model.module, options, degree)
+    cuts: dict[nn.Parameter, Cut] = {}
     for split in plan.split:
         for name, layer in split.region.columns.items():
             cuts |= dict.fromkeys(layer.parameters(), Cut(degree // split.copies.get(name, 1), split.stays_split))
