@@ -128,13 +128,26 @@ class ModelFollower:
             # A view of the weights would dangle once they are released.
             if tensor.layout is torch.strided and tensor.untyped_storage()._cdata in self._storages:
                 tensor = tensor.clone()
-            return self._mark(on_backward, seen, exits, tensor)
+            return self._mark(on_backward, seen, exits, tensor) if unit else self._watch(tensor)
 
         output = map_outputs(output, mark)
         if unit and torch.is_grad_enabled() and self.runtime.in_forward:
             is_inert = seen and not (exits or frame.entries or unit.gradients or unit.untrained)
             if not is_inert:
                 self.runtime.calls.append(Call(unit, frame.entries, exits))
+        return output
+
+    def _watch(self, output: Tensor) -> Tensor:
+        """Notice backward at an output that belongs to no unit.
+
+        A boundary would make it another tensor. One output may come from another, as the loss does from the logits,
+        and a gradient hook on the logits must see that gradient.
+        """
+        if torch.is_grad_enabled() and output.device == self.runtime.memory.device:
+            # A view that is changed in place loses its own node.
+            for tensor in (output, output._base):
+                if tensor is not None and tensor.grad_fn is not None:
+                    tensor.grad_fn.register_prehook(lambda _grads: self._on_outputs_reached(None))
         return output
 
     def _mark(self, on_backward: Any, seen: dict[int, Any], nodes: list[Any], tensor: Tensor) -> Tensor:
