@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from dsbackend.errors import UsageError
+from dsbackend.nccl import order_nccl_launches
 
 # Tells the commands in compat/bin which interpreter has dsbackend. The first `python` on PATH may be another.
 PYTHON_VARIABLE = "DSBACKEND_PYTHON"
@@ -48,6 +49,7 @@ def install() -> None:
     sys.path[:] = [folder, *(entry for entry in sys.path if entry != folder)]
     importlib.invalidate_caches()
     os.environ.update(swap_variables(os.environ))
+    order_nccl_launches()
 
 
 def _put_first(folder: Path, search_path: str) -> str:

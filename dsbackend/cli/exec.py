@@ -6,6 +6,8 @@ import sys
 
 import click
 
+from dsbackend.environment import place_variables
+from dsbackend.nccl import order_nccl_launches
 from dsbackend.swap import swap_variables
 
 # The statuses that a shell gives.
@@ -28,9 +30,13 @@ def exec_(command: tuple[str, ...]) -> None:
     program = command[0]
     if not program:
         raise click.UsageError("The command is empty.")
+    order_nccl_launches()
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+        # torchrun would catch the signal that nohup has switched off.
+        os.environ.setdefault("PET_SIGNALS_TO_HANDLE", "SIGTERM,SIGINT,SIGQUIT")
     try:
         # With this process replaced, signals and the exit status need no forwarding.
-        os.execvpe(program, command, {**os.environ, **swap_variables(os.environ)})
+        os.execvpe(program, command, {**os.environ, **place_variables(), **swap_variables(os.environ)})
     except OSError as error:
         hint = f" To run a script: dsbackend exec python {program}" if program.endswith(".py") else ""
         click.echo(f"Error: Cannot run {program!r}: {error.strerror}.{hint}", err=True)

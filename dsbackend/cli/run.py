@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import socket
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
@@ -11,12 +12,16 @@ from typing import Any
 
 import click
 
+from dsbackend.environment import refuse_lone_slurm_task, slurm_task
 from dsbackend.errors import ConfigError, UnsupportedError
-from dsbackend.launch import resources, variables
-from dsbackend.launch.job import Job
+from dsbackend.launch import devices, resources, variables
+from dsbackend.launch.job import DEFAULT_SHUTDOWN_TIMEOUT, Job
+from dsbackend.launch.node import run_node
 from dsbackend.launch.resources import Node
+from dsbackend.launch.signals import Signals
 from dsbackend.launch.ssh import Ssh, run_over_ssh
 from dsbackend.log import logger
+from dsbackend.nccl import LAUNCH_ORDER_VARIABLE
 
 DEFAULT_HOSTFILE = "/job/hostfile"
 _PORT = click.IntRange(1, 65535)
@@ -43,6 +48,13 @@ def _count(context: click.Context, option: click.Parameter, number: int | None) 
 @click.option("--master_addr", default="", help="The first host's address.  [default: asked of that host]")
 @click.option("--master_port", type=_PORT, help="[default: 29500; on one machine, a free port if that is taken]")
 @click.option("--max_restarts", type=click.IntRange(0), default=0, help="Start all ranks again after a failure.")
+@click.option(
+    "--shutdown_timeout",
+    type=click.IntRange(0),
+    default=DEFAULT_SHUTDOWN_TIMEOUT,
+    show_default=True,
+    help="Seconds that ranks have to save after SIGTERM.",
+)
 @click.option("--module", is_flag=True, help="SCRIPT is a module, as for python -m.")
 @click.option("--no_python", is_flag=True, help="SCRIPT is a program of its own.")
 @click.option("--no_local_rank", is_flag=True, help="Do not pass --local_rank=N to SCRIPT.")
@@ -78,12 +90,19 @@ def run(**given: Any) -> None:
         master_port=flags.master_port,
         pass_local_rank=not flags.no_local_rank,
         max_restarts=flags.max_restarts,
+        shutdown_timeout=flags.shutdown_timeout,
         bind_cores=flags.bind_cores_to_rank or bool(flags.bind_core_list),
         cores=resources.read_core_list(flags.bind_core_list) if flags.bind_core_list else None,
         log_folder=None if flags.enable_each_rank_log == "None" else flags.enable_each_rank_log,
         log_level=flags.log_level,
     )
-    uses_ssh = (len(job.nodes) > 1 or flags.force_multi) and not flags.no_ssh
+    is_alone = len(job.nodes) == 1
+    uses_ssh = not flags.no_ssh and (
+        not is_alone or flags.force_multi or not resources.is_this_machine(job.nodes[0].name)
+    )
+    # Over ssh, the first task of srun may start the job for all the others.
+    if slurm_task()[0] > 0 if uses_ssh else is_alone:
+        refuse_lone_slurm_task()
     with _pid_file() if flags.save_pid else contextlib.nullcontext():
         sys.exit(_run_everywhere(job, flags) if uses_ssh else _run_here(job, flags))
 
@@ -99,12 +118,13 @@ def _program(flags: SimpleNamespace) -> list[str]:
 
 
 def _nodes(flags: SimpleNamespace) -> list[Node]:
-    if os.path.exists(flags.hostfile):
-        nodes = resources.read_hostfile(Path(flags.hostfile))
+    hostfile = os.path.expanduser(flags.hostfile)  # A shell leaves the tilde of --hostfile=~/hosts.
+    if os.path.exists(hostfile) and hostfile != os.devnull:
+        nodes = resources.read_hostfile(Path(hostfile))
     else:
-        if flags.hostfile not in (DEFAULT_HOSTFILE, "", "None"):  # Accelerate passes "None".
+        if flags.hostfile not in (DEFAULT_HOSTFILE, os.devnull, "", "None"):  # Accelerate passes "None".
             logger.warning("There is no hostfile at %s, so only this machine is used.", flags.hostfile)
-        nodes = [resources.this_machine(flags.include, flags.exclude, flags.num_gpus)]
+        nodes = [devices.this_machine(flags.include, flags.num_gpus)]
         if flags.no_ssh and flags.num_nodes and flags.num_nodes > 1:
             if not flags.master_addr:
                 raise ConfigError("--no_ssh on several nodes needs --master_addr or a --hostfile.")
@@ -125,13 +145,14 @@ def _run_here(job: Job, flags: SimpleNamespace) -> int:
         raise ConfigError(
             f"There is no script at {flags.script}. For a module add --module, for a program --no_python."
         )
-    from dsbackend.launch.node import run_node
-
     # A lone node is its own master, even if the command still has a cluster's address in it.
-    address = "127.0.0.1" if alone else job.master_addr or job.nodes[0].name
-    # Here the shell's own variables are at hand, and they outrank the file's.
-    added = {name: value for name, value in variables.from_files().items() if name not in os.environ}
-    return run_node(replace(job, master_addr=address, variables=added), node_rank)
+    address = "127.0.0.1" if alone else job.master_addr or job.nodes[0].name.rpartition("@")[2]
+    # Here the shell's own variables are at hand, and they outrank the file's. The default of `dsbackend exec` does not.
+    kept = {name for name, value in os.environ.items() if (name, value) != (LAUNCH_ORDER_VARIABLE, "1")}
+    added = {name: value for name, value in variables.from_files().items() if name not in kept}
+    signals = Signals(job.shutdown_timeout)
+    with signals.caught():
+        return run_node(replace(job, master_addr=address, variables=added), node_rank, signals)
 
 
 def _run_everywhere(job: Job, flags: SimpleNamespace) -> int:
@@ -144,12 +165,23 @@ def _run_everywhere(job: Job, flags: SimpleNamespace) -> int:
         raise UnsupportedError(
             "--launcher_args is for pdsh, which is not used. Put ssh options in PDSH_SSH_ARGS_APPEND."
         )
+    if flags.node_rank > 0:
+        raise ConfigError(
+            f"--node_rank is {flags.node_rank}, but without --no_ssh this command would start every node. "
+            "Add --no_ssh on all nodes, or run the command once."
+        )
     ssh = Ssh(flags.ssh_port, flags.venv_script)
     job = replace(job, variables=variables.for_other_machines())
+    if (granted := devices.granted()) and "CUDA_VISIBLE_DEVICES" not in job.variables:
+        job = replace(job, launching_host=socket.gethostname(), launching_devices=",".join(granted))
+        for node in job.nodes if devices.are_numbers(granted) else []:
+            devices.devices_for(node)  # A conflict is refused here, before any host is started.
     job = replace(job, master_addr=job.master_addr or ssh.address_of(job.nodes[0].name))
     num_ranks = sum(len(node.slots) for node in job.nodes)
     logger.info("Starting %d ranks on %d hosts; the first is at %s.", num_ranks, len(job.nodes), job.master_addr)
-    return run_over_ssh(job, ssh)
+    signals = Signals(job.shutdown_timeout)
+    with signals.caught():
+        return run_over_ssh(job, ssh, signals)
 
 
 @contextlib.contextmanager

@@ -1,11 +1,19 @@
-"""Starts a job: `dsbackend run`. Each machine's ranks run under torch's elastic agent.
+"""Starts a job: `dsbackend run`.
 
 resources     hostfiles and filters, to a list of nodes
+devices       a node's slots, to the devices that CUDA_VISIBLE_DEVICES grants
 variables     `.deepspeed_env`, and what else travels to other machines
 job           the plan that every node gets
 ssh           starts `node` on each machine, and stops them all together
-node          one machine's side: runs the agent, and again after a failure
-coordination  what the nodes tell each other
+node          one machine's side: runs its ranks, and again after a failure
+signals       what the launcher has been told, and how long the ranks have
+ports         keeps the master port for this job
+coordination  what a node needs to know of the others
+store         how several nodes tell each other that
+process       one rank's process, seen from the launcher
 failure       which rank failed first, and why
 rank          prepares one rank's process, then becomes the user's program
+
+torch's elastic agent is not used. It catches the SIGHUP that nohup has switched off, sends SIGTERM to a rank's data
+loaders too, and keeps the master port for itself.
 """

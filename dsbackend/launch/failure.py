@@ -1,14 +1,16 @@
 """Which rank failed first, and why. Once one rank fails, its peers fail too, with errors that only mislead."""
 
 import signal
-import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from torch.distributed.elastic.multiprocessing.errors import ProcessFailure
+from dsbackend.preemption import WARNING_SIGNALS
 
-_ENDED_BY_SIGTERM = (-signal.SIGTERM, 128 + signal.SIGTERM)
+
+class Exit(NamedTuple):
+    code: int
+    time: float
 
 
 class Failure(NamedTuple):
@@ -20,9 +22,14 @@ class Failure(NamedTuple):
     @property
     def exit_status(self) -> int:
         """What the launcher exits with, as a shell would put it."""
-        if self.traceback and self.exit_code in _ENDED_BY_SIGTERM:
+        if self.traceback and _is_from(signal.SIGTERM, self.exit_code):
             return 1  # It had raised, and was stopped before it could exit.
         return self.exit_code if self.exit_code > 0 else 128 - self.exit_code
+
+    @property
+    def is_crash(self) -> bool:
+        """It is none if a scheduler's warning ended the rank, or if the script chose its status, as after a save."""
+        return bool(self.traceback) or (self.exit_code < 0 and -self.exit_code not in WARNING_SIGNALS)
 
     def describe(self) -> str:
         if self.traceback:
@@ -33,26 +40,49 @@ class Failure(NamedTuple):
         return f"{self.who} was ended by signal {-self.exit_code} ({signal.strsignal(-self.exit_code)}).{hint}"
 
 
+class Outcome(NamedTuple):
+    """How an attempt ended, on one node or on all."""
+
+    failure: Failure | None = None
+    stop: int | None = None  # The signal that told a launcher to end the job.
+
+    @property
+    def own_failure(self) -> Failure | None:
+        """The failure, unless it is only the effect of that signal."""
+        if self.failure and self.stop and (self.stop == signal.SIGINT or _is_from(self.stop, self.failure.exit_code)):
+            return None
+        return self.failure
+
+    @property
+    def exit_status(self) -> int:
+        if self.own_failure:
+            return self.own_failure.exit_status
+        return 128 + self.stop if self.stop else 0
+
+
 def first_of(failures: Iterable[Failure]) -> Failure | None:
     # Losing a peer raises an exception, so a rank that ended without one is a cause and not an echo.
     return min(failures, key=lambda failure: (bool(failure.traceback), failure.time), default=None)
 
 
-def first_on_node(exits: Mapping[int, ProcessFailure], notes: Mapping[int, Path], host: str | None) -> Failure | None:
-    """Judge from the agent's `exits`, in the order it saw them, and the ranks' notes of their uncaught exceptions."""
+def first_on_node(exits: Mapping[int, Exit], notes: Mapping[int, Path], host: str | None) -> Failure | None:
+    """Judge from the ranks that exited with a failure, and from all ranks' notes of their uncaught exceptions."""
     failures = []
-    seen_first = next(iter(exits.values()), None)
+    first_time = min((ended.time for ended in exits.values()), default=0)
     for rank, note in notes.items():
         who, ended = f"Rank {rank} (on {host})" if host else f"Rank {rank}", exits.get(rank)
         when, _, traceback = (note.read_text(encoding="utf-8") if note.exists() else "").partition("\n")
         if traceback:
-            failures.append(Failure(who, ended.exitcode if ended else 1, float(when), traceback))
-        elif ended and seen_first and _ended_by_itself(ended, seen_first):
-            failures.append(Failure(who, ended.exitcode, time.time()))
+            failures.append(Failure(who, ended.code if ended else 1, float(when), traceback))
+        elif ended and _ended_by_itself(ended, first_time):
+            failures.append(Failure(who, ended.code, ended.time))
     return first_of(failures)
 
 
-def _ended_by_itself(ended: ProcessFailure, seen_first: ProcessFailure) -> bool:
-    """The agent also lists the ranks that it stopped: with SIGTERM, and much later with SIGKILL."""
-    at_once = ended.timestamp <= seen_first.timestamp + 1  # In whole seconds.
-    return ended is seen_first or (at_once and ended.exitcode not in _ENDED_BY_SIGTERM)
+def _ended_by_itself(ended: Exit, first_time: float) -> bool:
+    """After the first exit, the launcher stops the other ranks with SIGTERM."""
+    return ended.time == first_time or (ended.time <= first_time + 1 and not _is_from(signal.SIGTERM, ended.code))
+
+
+def _is_from(signal_number: int, exit_code: int) -> bool:
+    return exit_code in (-signal_number, 128 + signal_number)

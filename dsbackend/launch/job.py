@@ -2,11 +2,14 @@
 
 import json
 from dataclasses import asdict, dataclass, field
+from typing import NamedTuple
 
 from dsbackend.launch.resources import Node
 
 DEFAULT_PORT = 29500
-STOP_SECONDS = 45  # The agent gives a rank 30 s to end before it kills it.
+DEFAULT_SHUTDOWN_TIMEOUT = 600
+POLL_SECONDS = 0.05
+NODE_STOP_SECONDS = 45  # For a node to end: the time that it gives its ranks, and some to spare.
 
 
 @dataclass(frozen=True)
@@ -18,11 +21,14 @@ class Job:
     master_port: int | None = None  # None: the default port or, on one machine, a free one if that is taken.
     pass_local_rank: bool = True
     max_restarts: int = 0
+    shutdown_timeout: float = DEFAULT_SHUTDOWN_TIMEOUT  # Seconds from SIGTERM to SIGKILL.
     bind_cores: bool = False
     cores: list[int] | None = None  # Those to share out; None means all.
     log_folder: str | None = None
     log_level: str = "info"
     variables: dict[str, str] = field(default_factory=dict)
+    launching_host: str = ""  # With ssh: the machine where the command was given, and the devices granted there.
+    launching_devices: str = ""
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))
@@ -30,4 +36,13 @@ class Job:
     @classmethod
     def from_json(cls, text: str | bytes) -> "Job":
         fields = json.loads(text)
-        return cls(**{**fields, "nodes": [Node(name, tuple(slots)) for name, slots in fields["nodes"]]})
+        nodes = [Node(name, tuple(slots), by_number) for name, slots, by_number in fields["nodes"]]
+        return cls(**{**fields, "nodes": nodes})
+
+
+class Placement(NamedTuple):
+    """Where one node's ranks stand in the job."""
+
+    first_rank: int
+    world_size: int
+    master_port: int

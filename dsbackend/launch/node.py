@@ -1,132 +1,154 @@
-"""One machine's side of a job: its ranks under torch's elastic agent, started again after a failure if allowed."""
+"""One machine's side of a job: it starts the ranks, passes signals on, and starts them again after a failure."""
 
-import contextlib
-import json
-import logging
+import math
 import os
 import signal
 import sys
 import tempfile
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
-from torch.distributed import DistError
-from torch.distributed.elastic.agent.server import WorkerSpec
-from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
-from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
-
-from dsbackend.errors import CommunicationError, ConfigError
-from dsbackend.launch import rank, startup
-from dsbackend.launch.coordination import Coordinator, OtherNodeFailed
-from dsbackend.launch.failure import Failure, first_on_node
-from dsbackend.launch.job import Job
-from dsbackend.launch.resources import gpus_are_hidden
+from dsbackend.environment import usable_cores
+from dsbackend.errors import ConfigError
+from dsbackend.launch.coordination import Coordinator
+from dsbackend.launch.devices import devices_for
+from dsbackend.launch.failure import Exit, Failure, Outcome, first_on_node
+from dsbackend.launch.job import DEFAULT_PORT, POLL_SECONDS, Job, Placement
+from dsbackend.launch.ports import reserve_master_port
+from dsbackend.launch.process import RankProcess
+from dsbackend.launch.signals import SPREAD_SECONDS, STOP_SECONDS, Signals
 from dsbackend.log import logger
+from dsbackend.nccl import order_nccl_launches
 from dsbackend.swap import swap_variables
 
 
-class _Agent(LocalElasticAgent):
-    def _exit_barrier(self) -> None:
-        """`Coordinator.agree_on_outcome` takes its place: it also notices a node that fails after this one is done."""
-
-
-def run_node(job: Job, node_rank: int, *, reports: bool = True) -> int:
+def run_node(job: Job, node_rank: int, signals: Signals, *, reports: bool = True) -> int:
     """Run this node's ranks to the job's end, and return the exit status. With `reports`, say why an attempt failed."""
-    _set_log_level(job.log_level)
+    logger.setLevel(job.log_level.upper())
     os.environ.update(job.variables)
-    os.environ.update(_node_variables(job, node_rank))
-    # Until there are ranks to stop, Ctrl-C ends this process at once, even while it waits inside torch for node 0.
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-    cores = _share_cores(job, len(job.nodes[node_rank].slots))
-    log_prefix = _log_prefix(job)
-    coordinator = Coordinator(job, node_rank)
-    try:
+    order_nccl_launches()
+    node = _LocalNode(job, node_rank)
+    with ExitStack() as held:
+        port = held.enter_context(reserve_master_port(job)) if node_rank == 0 else job.master_port or DEFAULT_PORT
+        coordinator = _coordinator(job, node_rank, port, signals)
         for attempt in range(job.max_restarts + 1):
+            if not (placement := coordinator.join()):
+                return Outcome(stop=signals.stop).exit_status
             with tempfile.TemporaryDirectory(prefix="dsbackend-run-") as folder:
-                own = _run_attempt(coordinator, attempt, cores, log_prefix, Path(folder))
-            if not (failure := coordinator.agree_on_outcome(own)):
-                return 0
-            if reports:
-                logger.error("%s", failure.describe())
-                if attempt < job.max_restarts:
-                    logger.warning("Starting every rank again (restart %d of %d).", attempt + 1, job.max_restarts)
-    except SignalException as stop:
-        return 128 + stop.sigval
-    except DistError:
-        raise CommunicationError(
-            f"Lost the launcher on node 0 ({job.nodes[0].name}), so this node's ranks were stopped."
-        ) from None
-    return failure.exit_status if failure else 0
+                failure = node.run_attempt(attempt, placement, coordinator, signals, Path(folder))
+            outcome = coordinator.agree_on_outcome(failure)
+            if reports and outcome.own_failure:
+                logger.error("%s", outcome.own_failure.describe())
+            if outcome.stop or not outcome.failure:
+                break
+            if reports and attempt < job.max_restarts:
+                logger.warning("Starting every rank again (restart %d of %d).", attempt + 1, job.max_restarts)
+    return outcome.exit_status
 
 
-def _run_attempt(
-    coordinator: Coordinator, attempt: int, cores: list[list[int]] | None, log_prefix: str | None, folder: Path
-) -> Failure | None:
-    job, node = coordinator.job, coordinator.job.nodes[coordinator.rank]
-    first_rank = sum(len(earlier.slots) for earlier in job.nodes[: coordinator.rank])
-    notes = {first_rank + index: folder / f"exception-{index}" for index in range(len(node.slots))}
-    plans = [
-        rank.RankPlan(
-            command=[*job.program, *([f"--local_rank={index}"] if job.pass_local_rank else []), *job.arguments],
-            variables={
-                "TORCHELASTIC_RESTART_COUNT": str(attempt),
-                "TORCHELASTIC_MAX_RESTARTS": str(job.max_restarts),
-                "PYTHONPATH": os.pathsep.join([*startup.__path__, os.environ["PYTHONPATH"]]),
-                "DSBACKEND_EXCEPTION_NOTE": str(note),
-            },
-            cores=cores[index] if cores else None,
-            log_file=f"{log_prefix}_rank{global_rank}.log" if log_prefix else None,
+def _coordinator(job: Job, node_rank: int, port: int, signals: Signals) -> Coordinator:
+    if len(job.nodes) == 1:
+        return Coordinator(job, node_rank, port, signals)
+    from dsbackend.launch.store import StoreCoordinator  # It imports torch, which takes seconds.
+
+    return StoreCoordinator(job, node_rank, port, signals)
+
+
+class _LocalNode:
+    def __init__(self, job: Job, node_rank: int) -> None:
+        self.job, self.node = job, job.nodes[node_rank]
+        self.variables = _node_variables(job, node_rank)
+        self.cores = _share_cores(job, len(self.node.slots))
+        self.log_prefix = _log_prefix(job)
+
+    def run_attempt(
+        self, attempt: int, placement: Placement, coordinator: Coordinator, signals: Signals, folder: Path
+    ) -> Failure | None:
+        ranks: dict[int, RankProcess] = {}
+        is_success = False
+        try:
+            for local_rank in range(len(self.node.slots)):
+                ranks[placement.first_rank + local_rank] = self._start(local_rank, attempt, placement, folder)
+            failure = self._supervise(ranks, coordinator, signals)
+            is_success = not (failure or signals.stop or any(rank.exit_code != 0 for rank in ranks.values()))
+        finally:
+            if not is_success:
+                for rank in ranks.values():
+                    rank.kill()
+        if not all(rank.wait(STOP_SECONDS / 3) for rank in ranks.values()):
+            return Failure(f"A rank on {self.node.name}", 1, time.time(), "It is stuck inside the kernel or a driver.")
+        return failure
+
+    def _start(self, local_rank: int, attempt: int, placement: Placement, folder: Path) -> RankProcess:
+        job, rank = self.job, placement.first_rank + local_rank
+        variables = {
+            **self.variables,
+            **dict.fromkeys(["RANK", "ROLE_RANK"], str(rank)),
+            **dict.fromkeys(["WORLD_SIZE", "ROLE_WORLD_SIZE"], str(placement.world_size)),
+            "LOCAL_RANK": str(local_rank),
+            "MASTER_PORT": str(placement.master_port),
+            "TORCHELASTIC_RESTART_COUNT": str(attempt),
+        }
+        return RankProcess(
+            [*job.program, *([f"--local_rank={local_rank}"] if job.pass_local_rank else []), *job.arguments],
+            {**os.environ, **variables},
+            cores=self.cores[local_rank] if self.cores else None,
+            log_file=f"{self.log_prefix}_rank{rank}.log" if self.log_prefix else None,
+            notes_folder=folder / str(rank),
         )
-        for index, (global_rank, note) in enumerate(notes.items())
-    ]
-    (folder / "ranks.json").write_text(json.dumps(plans))
 
-    spec = WorkerSpec(
-        role="rank",
-        local_world_size=len(node.slots),
-        entrypoint=sys.executable,
-        args=("-I", "-S", rank.__file__, str(folder / "ranks.json")),
-        rdzv_handler=coordinator,
-        max_restarts=0,
-    )
-    agent = _Agent(spec, logs_specs=DefaultLogsSpecs(log_dir=str(folder)))
-    host = node.name if len(job.nodes) > 1 else None
-    result = None
-    try:
-        result = agent.run()
-    except OtherNodeFailed:
-        return first_on_node({}, notes, host)
-    finally:
-        if result is None or result.is_failed():
-            _kill_leftovers(agent)
-    if not result.is_failed():
-        return None
-    if not result.failures:  # The agent gives up on a rank that no signal can reach.
-        return Failure(f"A rank on {node.name}", 1, time.time(), "It is stuck inside the kernel or a driver.")
-    return first_on_node(result.failures, notes, host)
+    def _supervise(self, ranks: dict[int, RankProcess], coordinator: Coordinator, signals: Signals) -> Failure | None:
+        """Return this node's first failure, when the ranks have ended or their time is up."""
+        host = self.node.name if len(self.job.nodes) > 1 else None
+        notes = {number: rank.exception_note for number, rank in ranks.items()}
+        exits: dict[int, Exit] = {}
+        cause, kill_at = None, math.inf
+        while True:
+            running = [number for number, rank in ranks.items() if rank.poll(is_stopping=bool(signals.stop))]
+            if exits or kill_at == math.inf:  # Ranks that were stopped for another node's failure are not to blame.
+                now = time.time()
+                exits = {number: Exit(rank.exit_code, now) for number, rank in ranks.items() if rank.exit_code} | exits
+            if running and time.monotonic() >= min(kill_at, signals.kill_at):
+                logger.warning("Killing the ranks that have not ended in time: %s.", ", ".join(map(str, running)))
+                running = []
+            if not running:
+                return first_on_node(exits, notes, host)
 
-
-def _kill_leftovers(agent: _Agent) -> None:
-    """A rank leads a process group. Its children may outlive it, and a second Ctrl-C cuts the clean-up short."""
-    for worker in agent.get_worker_group().workers:
-        if worker.id:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(worker.id, signal.SIGKILL)
+            for signal_number, arrival in signals.take(min_age=SPREAD_SECONDS):
+                for rank in ranks.values():
+                    if not rank.has_caught(signal_number, since=arrival - SPREAD_SECONDS):
+                        rank.send(signal_number)
+            elsewhere = coordinator.failure_elsewhere()
+            cause = cause or (first_on_node(exits, notes, host) if exits else elsewhere)
+            may_be_saving = signals.stop or (cause and not cause.is_crash and time.monotonic() < signals.saving_until)
+            if cause and not may_be_saving and kill_at == math.inf:
+                kill_at = time.monotonic() + STOP_SECONDS
+                for rank in ranks.values():
+                    rank.send(signal.SIGTERM)
+            time.sleep(POLL_SECONDS)
 
 
 def _node_variables(job: Job, node_rank: int) -> dict[str, str]:
-    slots = job.nodes[node_rank].slots
-    variables = {"LOCAL_SIZE": str(len(slots)), "CROSS_RANK": str(node_rank), "CROSS_SIZE": str(len(job.nodes))}
-    if not gpus_are_hidden():
-        variables["CUDA_VISIBLE_DEVICES"] = ",".join(slots)
-    if "OMP_NUM_THREADS" not in os.environ and (len(slots) > 1 or job.cores):
+    """DeepSpeed's variables and torchrun's."""
+    node = job.nodes[node_rank]
+    variables = {
+        **dict.fromkeys(["LOCAL_SIZE", "LOCAL_WORLD_SIZE"], str(len(node.slots))),
+        **dict.fromkeys(["CROSS_RANK", "GROUP_RANK"], str(node_rank)),
+        **dict.fromkeys(["CROSS_SIZE", "GROUP_WORLD_SIZE"], str(len(job.nodes))),
+        "MASTER_ADDR": job.master_addr,
+        "ROLE_NAME": "rank",
+        "TORCHELASTIC_MAX_RESTARTS": str(job.max_restarts),
+        "TORCHELASTIC_RUN_ID": "dsbackend",
+        "TORCHELASTIC_USE_AGENT_STORE": "False",  # Rank 0 hosts the store, wherever the script chooses.
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING": os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1"),
+    }
+    if devices := devices_for(node):
+        variables["CUDA_VISIBLE_DEVICES"] = ",".join(devices)
+    if "OMP_NUM_THREADS" not in os.environ and (len(node.slots) > 1 or job.cores):
         # Otherwise every rank starts a thread for each core of the machine.
-        variables["OMP_NUM_THREADS"] = str(max(1, len(job.cores or _usable_cores()) // len(slots)))
+        variables["OMP_NUM_THREADS"] = str(max(1, len(job.cores or usable_cores()) // len(node.slots)))
     return {**variables, **swap_variables(os.environ)}
-
-
-def _usable_cores() -> list[int]:
-    return sorted(os.sched_getaffinity(0) if sys.platform == "linux" else range(os.cpu_count() or 1))
 
 
 def _share_cores(job: Job, num_ranks: int) -> list[list[int]] | None:
@@ -134,7 +156,7 @@ def _share_cores(job: Job, num_ranks: int) -> list[list[int]] | None:
         return None
     if sys.platform != "linux":
         raise ConfigError("--bind_cores_to_rank works only on Linux.")
-    usable = _usable_cores()
+    usable = usable_cores()
     cores = job.cores or usable
     if unusable := sorted(set(cores) - set(usable)):
         raise ConfigError(f"--bind_core_list names core {unusable[0]}, but this process may use only {usable}.")
@@ -151,11 +173,3 @@ def _log_prefix(job: Job) -> str | None:
     except OSError as error:
         raise ConfigError(f"--enable_each_rank_log cannot make {job.log_folder}: {error.strerror}.") from None
     return os.path.join(job.log_folder, time.strftime("%Y%m%d%H%M%S"))
-
-
-def _set_log_level(level: str) -> None:
-    logger.setLevel(level.upper())
-    # The agent's own account of a failure blames whichever rank it saw end first.
-    for name in list(logging.root.manager.loggerDict):
-        if name.startswith("torch.distributed.elastic"):
-            logging.getLogger(name).setLevel(logging.INFO if level == "debug" else logging.CRITICAL)

@@ -1,9 +1,13 @@
 """Which machines and devices a job gets: the hostfile, narrowed by `--include`, `--exclude` and the counts."""
 
+import ipaddress
 import os
 import re
+import socket
 from pathlib import Path
 from typing import NamedTuple
+
+import psutil
 
 from dsbackend.errors import ConfigError
 
@@ -11,15 +15,22 @@ LOCALHOST = "localhost"
 MAX_SLOTS = 1024  # Ranks on one machine.
 MAX_FILE_BYTES = 2**20
 
-# No leading dash, which ssh would read as an option. MPI's further fields, such as max_slots, may follow.
-_HOST_LINE = re.compile(r"(?P<name>[^\s-]\S*)\s+slots\s*=\s*(?P<slots>[0-9]{1,9})(\s.*)?")
+# No leading dash, which ssh would read as an option. MPI's further fields, such as max_slots, may follow,
+# but nothing that could be another host.
+_HOST_LINE = re.compile(
+    r"(?P<name>(?!-)[^\s,;=\[\]{}\"']+)\s+slots\s*=\s*(?P<slots>[0-9]{1,9})(\s+(?!slots\b)[\w-]+\s*=\s*[^\s=]+)*",
+    re.IGNORECASE,
+)
+# Joined files and text that was pasted from a page have these in the middle.
+_INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b"))
 
 
 class Node(NamedTuple):
-    """A machine, with one rank for each slot. A slot is a device as CUDA_VISIBLE_DEVICES names it."""
+    """A machine, with one rank for each slot."""
 
     name: str
     slots: tuple[str, ...]
+    by_number: bool = False  # A filter named the slots, so they are these devices and not just so many.
 
 
 def first_slots(count: int) -> tuple[str, ...]:
@@ -39,7 +50,7 @@ def read_lines(path: Path) -> list[tuple[int, str]]:
         raise ConfigError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     if len(text) > MAX_FILE_BYTES:
         raise ConfigError(f"{path} is over the limit of {MAX_FILE_BYTES // 2**20} MiB. Is it the right file?")
-    lines = enumerate((line.strip() for line in text.split("\n")), start=1)
+    lines = enumerate((line.strip() for line in text.translate(_INVISIBLE).splitlines()), start=1)
     return [(number, line) for number, line in lines if line and not line.startswith("#")]
 
 
@@ -48,7 +59,10 @@ def read_hostfile(path: Path) -> list[Node]:
     for number, line in read_lines(path):
         match = _HOST_LINE.fullmatch(line.partition("#")[0].strip())
         if not match:
-            raise ConfigError(f"{path}, line {number}: {line[:80]!r} is not of the form 'HOST slots=N'.")
+            raise ConfigError(
+                f"{path}, line {number}: {line[:80]!r} is not of the form 'HOST slots=N'. "
+                "Give each host a line of its own, and start a comment with #."
+            )
         if match["name"] in nodes:
             raise ConfigError(f"{path}, line {number}: {match['name']} is listed twice. Give each host one line.")
         nodes[match["name"]] = Node(match["name"], first_slots(int(match["slots"])))
@@ -68,10 +82,7 @@ def select(
 
     if include or exclude:
         named = _read_filter("--include" if include else "--exclude", include or exclude, nodes)
-        nodes = [
-            Node(name, tuple(slot for slot in slots if (slot in named.get(name, ())) == bool(include)))
-            for name, slots in nodes
-        ]
+        nodes = [_filtered(node, named, keep=bool(include)) for node in nodes]
     nodes = [node for node in nodes if node.slots]
     if not nodes:
         raise ConfigError(f"{include or exclude!r} leaves no slot to run on.")
@@ -81,48 +92,44 @@ def select(
     nodes = nodes[:num_nodes]
     if num_gpus:
         # As in DeepSpeed, the flag outranks a hostfile that lists fewer slots.
-        nodes = [
-            Node(name, slots[:num_gpus] if num_gpus <= len(slots) else first_slots(num_gpus)) for name, slots in nodes
-        ]
+        nodes = [Node(node.name, first_slots(num_gpus)) for node in nodes]
     return nodes
 
 
-def _read_filter(flag: str, text: str, nodes: list[Node]) -> dict[str, set[str]]:
-    """`a@b:0,2` is all of host a, and two slots of host b."""
-    known, named = dict(nodes), dict[str, set[str]]()
+def _filtered(node: Node, named: dict[str, set[str] | None], *, keep: bool) -> Node:
+    listed = named.get(node.name, set())
+    slots = tuple(slot for slot in node.slots if (listed is None or slot in listed) == keep)
+    return Node(node.name, slots, by_number=bool(listed))
+
+
+def _read_filter(flag: str, text: str, nodes: list[Node]) -> dict[str, set[str] | None]:
+    """`a@b:0,2` is all of host a (None), and two slots of host b."""
+    known, named = {node.name: node.slots for node in nodes}, dict[str, set[str] | None]()
     for part in text.split("@"):
         name, has_slots, listed = (piece.strip() for piece in part.partition(":"))
         if name not in known:
             raise ConfigError(f"{flag} names the host {name!r}, but the hosts are: {', '.join(known)}.")
-        slots = [slot.strip() for slot in listed.split(",")] if has_slots else known[name]
+        slots = [slot.strip() for slot in listed.split(",")] if has_slots else []
         if unknown := [slot for slot in slots if slot not in known[name]]:
-            raise ConfigError(
-                f"{flag} names slot {unknown[0]!r} of {name}, whose slots are 0 to {len(known[name]) - 1}."
-            )
-        named.setdefault(name, set()).update(slots)
+            count, visible = len(known[name]), os.environ.get("CUDA_VISIBLE_DEVICES")
+            there = f"0 to {count - 1}" if known[name] == first_slots(count) else ", ".join(known[name])
+            hint = f" CUDA_VISIBLE_DEVICES is {visible}." if visible else ""
+            raise ConfigError(f"{flag} names slot {unknown[0]!r} of {name}, whose slots are {there}.{hint}")
+        earlier = named.get(name, set())
+        named[name] = earlier | set(slots) if has_slots and earlier is not None else None
     return named
 
 
-def gpus_are_hidden() -> bool:
-    return os.environ.get("DS_ACCELERATOR") == "cpu" or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-
-
-def this_machine(include: str, exclude: str, num_gpus: int | None) -> Node:
-    """What there is to choose from without a hostfile: the GPUs, or else as many CPU ranks as are asked for."""
-    import torch
-
-    if (include or exclude) and not gpus_are_hidden():
-        os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # These flags name devices by the machine's own numbers.
-    count = 0 if gpus_are_hidden() else torch.cuda.device_count()
-    if count == 0:
-        return Node(LOCALHOST, first_slots(MAX_SLOTS if ":" in include else num_gpus or 1))
-    if num_gpus and num_gpus > count:
-        raise ConfigError(
-            f"--num_gpus is {num_gpus}, but only {count} are visible. Lower it, or see CUDA_VISIBLE_DEVICES."
-        )
-    if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
-        return Node(LOCALHOST, tuple(device.strip() for device in visible.split(",")[:count]))
-    return Node(LOCALHOST, first_slots(count))
+def is_this_machine(host: str) -> bool:
+    own_name = socket.gethostname().lower()
+    if host.lower() in (LOCALHOST, own_name, own_name.partition(".")[0]):
+        return True
+    try:
+        addresses = {str(address[0]) for *_, address in socket.getaddrinfo(host, None)}
+    except (OSError, UnicodeError):  # A name that only ssh knows, or one with a user in it.
+        return False
+    own = {entry.address for entries in psutil.net_if_addrs().values() for entry in entries}
+    return any(address in own or ipaddress.ip_address(address).is_loopback for address in addresses)
 
 
 def read_core_list(text: str) -> list[int]:

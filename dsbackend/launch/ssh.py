@@ -1,7 +1,8 @@
 """Starts a job's nodes over ssh, and stops them together. Run as a module, it is the far end.
 
 The job travels as a line of JSON on ssh's standard input, so no shell reads the user's arguments and no process list
-shows their variables. The pipe then stays open: when it closes, for whatever reason, the node stops its ranks.
+shows their variables. The pipe then stays open and carries signals, a number to a line. When it closes, for whatever
+reason, the node stops its ranks.
 """
 
 import contextlib
@@ -15,10 +16,15 @@ import time
 from dataclasses import dataclass
 
 from dsbackend.errors import CommunicationError, ConfigError, DsbackendError
-from dsbackend.launch.job import STOP_SECONDS, Job
+from dsbackend.launch.devices import inherit_devices
+from dsbackend.launch.job import NODE_STOP_SECONDS, POLL_SECONDS, Job
+from dsbackend.launch.node import run_node
+from dsbackend.launch.signals import Signals
 from dsbackend.log import logger
+from dsbackend.preemption import PREEMPTION_SIGNALS
 
 _SSH_FAILED = 255
+_RANK_GAVE_255 = 199  # What a node exits with in place of ssh's own status. No shell or signal gives this one.
 _SETTLE_SECONDS = 2  # Nodes that have agreed on a failure exit at about the same time, and node 0 reports it.
 # Python itself may need these in order to start and to find dsbackend.
 _START_VARIABLES = ("LD_LIBRARY_PATH", "PYTHONHOME", "PYTHONPATH")
@@ -43,6 +49,7 @@ class Ssh:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE if capture else None,
                 start_new_session=True,  # Ctrl-C must not cut the connection before the ranks have stopped.
+                preexec_fn=None if capture else _ignore_preemption,
             )
         except FileNotFoundError:
             raise ConfigError("There is no ssh on PATH. Install it, or start each node with --no_ssh.") from None
@@ -65,42 +72,58 @@ class Ssh:
         return " && ".join(map(shlex.join, steps))
 
 
-def run_over_ssh(job: Job, ssh: Ssh) -> int:
+def _ignore_preemption() -> None:
+    """A scheduler that signals every process must not cut the connection while the ranks save. ssh respects this."""
+    for number in PREEMPTION_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+
+def run_over_ssh(job: Job, ssh: Ssh, signals: Signals) -> int:
     """Run every node to the job's end, and return the exit status."""
-    signals: list[int] = []
-    for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(stop, lambda number, frame: signals.append(number))
     processes: dict[str, subprocess.Popen[bytes]] = {}
     try:
         for node_rank, node in enumerate(job.nodes):
             processes[node.name] = ssh.start(node.name, ssh.node_command(job, node_rank))
-        for process in processes.values():
-            with contextlib.suppress(BrokenPipeError):  # Its exit status says why.
-                process.stdin.write(job.to_json().encode() + b"\n")  # type: ignore[union-attr]
-                process.stdin.flush()  # type: ignore[union-attr]
-        while not signals:
+        _tell(processes, job.to_json())
+        while time.monotonic() < signals.kill_at + NODE_STOP_SECONDS:
+            for number, _ in signals.take():
+                _tell(processes, str(int(number)))
             statuses = {host: process.poll() for host, process in processes.items()}
             for host, status in statuses.items():
                 if status:
                     _wait_for(processes, _SETTLE_SECONDS)
-                    logger.error("%s", _unreachable(host) if status == _SSH_FAILED else _ended(processes))
-                    return status if status > 0 else 128 - status
+                    if not (signals.stop and status == 128 + signals.stop):
+                        logger.error("%s", _unreachable(host) if status == _SSH_FAILED else _ended(processes))
+                    return _node_status(status)
             if None not in statuses.values():
-                return 0
-            time.sleep(0.05)
-        return 128 + signals[0]
+                break
+            time.sleep(POLL_SECONDS)
+        return 128 + signals.stop if signals.stop else 0
     finally:
         _stop(processes)
+
+
+def _tell(processes: dict[str, subprocess.Popen[bytes]], line: str) -> None:
+    for process in processes.values():
+        with contextlib.suppress(BrokenPipeError):  # Its exit status says why.
+            process.stdin.write(f"{line}\n".encode())  # type: ignore[union-attr]
+            process.stdin.flush()  # type: ignore[union-attr]
+
+
+def _node_status(returncode: int) -> int:
+    if returncode == _RANK_GAVE_255:
+        return 255
+    return returncode if returncode > 0 else 128 - returncode
 
 
 def _stop(processes: dict[str, subprocess.Popen[bytes]]) -> None:
     for process in processes.values():
         with contextlib.suppress(BrokenPipeError):
             process.stdin.close()  # type: ignore[union-attr]
-    _wait_for(processes, STOP_SECONDS)
+    _wait_for(processes, NODE_STOP_SECONDS)
     for host, process in processes.items():
         if process.poll() is None:
-            logger.warning("%s has not answered for %d s. Check that its ranks have ended.", host, STOP_SECONDS)
+            logger.warning("%s has not answered for %d s. Check that its ranks have ended.", host, NODE_STOP_SECONDS)
             process.kill()
             process.wait()
 
@@ -113,7 +136,7 @@ def _wait_for(processes: dict[str, subprocess.Popen[bytes]], seconds: float) -> 
 
 
 def _ended(processes: dict[str, subprocess.Popen[bytes]]) -> str:
-    ended = [f"{host} ({process.returncode})" for host, process in processes.items() if process.returncode]
+    ended = [f"{host} ({_node_status(code)})" for host, process in processes.items() if (code := process.returncode)]
     return f"The job failed. Hosts and their exit statuses: {', '.join(ended)}."
 
 
@@ -131,19 +154,22 @@ def _serve(node_rank: int) -> int:
     if not (line := lifeline.readline()):
         return 1
     job = Job.from_json(line)
+    signals = Signals(job.shutdown_timeout)
 
-    def stop_when_cut() -> None:
-        lifeline.read()
-        os.kill(os.getpid(), signal.SIGTERM)
+    def listen() -> None:
+        for number in lifeline:
+            signals.receive(int(number))
+        signals.abort()
 
-    threading.Thread(target=stop_when_cut, daemon=True).start()
-    from dsbackend.launch.node import run_node
-
-    try:
-        return run_node(job, node_rank, reports=node_rank == 0)
-    except DsbackendError as error:
-        logger.error("%s: %s", job.nodes[node_rank].name, error)
-        return 1
+    inherit_devices(job.launching_host, job.launching_devices)
+    with signals.caught():
+        threading.Thread(target=listen, daemon=True).start()
+        try:
+            status = run_node(job, node_rank, signals, reports=node_rank == 0)
+        except DsbackendError as error:
+            logger.error("%s: %s", job.nodes[node_rank].name, error)
+            return 1
+    return _RANK_GAVE_255 if status == _SSH_FAILED else status
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ _FORWARDED_PREFIXES = (
     "NCCL",
     "TORCH_NCCL",
     "GLOO",
+    "TRITON_",
     "UCX",
     "MV2",
     "PYTHON",

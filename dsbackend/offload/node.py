@@ -8,13 +8,15 @@ from pathlib import Path
 
 import torch
 
+from dsbackend.comm.host import node_share
+
 
 @contextmanager
 def share_of_cores() -> Iterator[None]:
     """Run torch and the kernels on this rank's share of the cores. torchrun leaves a rank just one thread."""
     before = torch.get_num_threads()
     is_chosen = os.environ.get("OMP_NUM_THREADS", "1") != "1"
-    share = before if is_chosen else max(len(os.sched_getaffinity(0)) // ranks_on_this_node(), 1)
+    share = before if is_chosen else node_share().num_cores
     torch.set_num_threads(share)
     try:
         yield
@@ -23,7 +25,7 @@ def share_of_cores() -> Iterator[None]:
 
 
 def ranks_on_this_node() -> int:
-    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return node_share().num_ranks
 
 
 def kernel_figure(path: str, name: str) -> int:

@@ -1,6 +1,7 @@
 """What the launcher's tests run on each rank: `rank_programs.py --local_rank=N NAME ARGUMENTS...`."""
 
 import atexit
+import itertools
 import json
 import os
 import signal
@@ -8,6 +9,7 @@ import socket
 import subprocess
 import sys
 import time
+from datetime import timedelta
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -72,6 +74,70 @@ def sum_ranks(*arguments):
     facts = {"total": total.item(), "attempt": attempt, "interfaces": interfaces, "env": dict(os.environ)}
     leave(f"rank{RANK}.json", {**facts, "arguments": arguments})
     dist.destroy_process_group()
+
+
+def meet_elsewhere(port):
+    """In every way that a script may choose, one after the other, each while the group before is still referenced."""
+    import deepspeed
+    import torch
+    import torch.distributed as dist
+
+    groups, totals = [], []
+
+    def add_up_and_leave():
+        total = torch.tensor(RANK + 1)
+        dist.all_reduce(total)
+        totals.append(total.item())
+        groups.append(dist.group.WORLD)
+        dist.destroy_process_group()
+
+    place = {"rank": RANK, "world_size": 2, "timeout": timedelta(seconds=30)}
+    store = dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]), 2, RANK == 0, place["timeout"])
+    dist.init_process_group("gloo", store=store, **place)
+    add_up_and_leave()
+    deepspeed.init_distributed("gloo", init_method=f"tcp://127.0.0.1:{port}", **place)
+    add_up_and_leave()
+    os.environ["MASTER_PORT"] = port
+    for late_rank in (0, 1):
+        time.sleep(0.2 * (late_rank == RANK))
+        deepspeed.init_distributed(timeout=place["timeout"])
+        add_up_and_leave()
+    leave(f"rank{RANK}.json", totals)
+
+
+def save_when_warned(status="0", *options):
+    """Rank 0 takes longer to save. A child stands for a process that the save needs."""
+    caught = []
+    for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, lambda number, frame: caught.append(number))
+    batches = itertools.repeat(None)
+    if "loader" in options:
+        import deepspeed
+        from torch.utils.data import DataLoader
+
+        deepspeed.init_distributed()
+        batches = iter(DataLoader(range(10**6), num_workers=1))
+        next(batches)
+    child = subprocess.Popen(["sleep", "120"], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    leave(f"pids{RANK}.json", [os.getpid(), child.pid])
+    while not (caught or Path("enough").exists()):
+        time.sleep(0.02)
+    for _ in range(10 if RANK == 0 else 1):
+        next(batches)
+        time.sleep(0.1)
+    leave(f"rank{RANK}.json", {"caught": caught, "child_lives": child.poll() is None})
+    child.kill()
+    sys.exit(int(status))
+
+
+def ignore_signals():
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, signal.SIG_IGN)
+    linger()
+
+
+def last_rank_exits(status):
+    sys.exit(int(status) if int(os.environ["WORLD_SIZE"]) - 1 == RANK else 0)
 
 
 def train_and_resume():

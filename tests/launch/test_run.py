@@ -1,6 +1,5 @@
 """`dsbackend run` with real processes, on this machine."""
 
-import json
 import os
 import signal
 import socket
@@ -11,20 +10,15 @@ import pytest
 import torch
 
 from dsbackend.swap import compat_folder
+from tests.launch.launching import PROGRAMS, RUN, left_by
 from tests.support.commands import DSBACKEND, finish, is_running, run_command, started, wait_until
 from tests.support.ranks import free_port
 
-PROGRAMS = Path(__file__).with_name("rank_programs.py")
-RUN = [*DSBACKEND, "run"]
 AWKWARD = ["two words", "", "$HOME $$ ${local_rank}", "'; touch x #", "--", "--help", "--num_gpus=9", "é\n"]
 
 
-def left_by(folder, name, count):
-    return [json.loads((folder / f"{name}{rank}.json").read_text()) for rank in range(count)]
-
-
 def test_ranks_get_their_place_their_arguments_and_the_swap(tmp_path):
-    (tmp_path / ".deepspeed_env").write_text("FROM_FILE=a b\nFROM_SHELL=file\n")
+    (tmp_path / ".deepspeed_env").write_text("FROM_FILE=a b\nFROM_SHELL=file\nNCCL_LAUNCH_ORDER_IMPLICIT=0\n")
     (tmp_path / "site").mkdir()
     (tmp_path / "site/sitecustomize.py").write_text(
         "import os; os.environ['SITE_RAN_IN'] = str(os.environ.get('RANK'))"
@@ -45,6 +39,8 @@ def test_ranks_get_their_place_their_arguments_and_the_swap(tmp_path):
             "LOCAL_SIZE": 2,
             "CROSS_RANK": 0,
             "CROSS_SIZE": 1,
+            "LOCAL_WORLD_SIZE": 2,
+            "NCCL_LAUNCH_ORDER_IMPLICIT": 0,
         }
         expected |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "FROM_FILE": "a b", "FROM_SHELL": "shell"}
         expected |= {"SITE_RAN_IN": rank, "PYTHONPATH": f"{compat_folder()}:{tmp_path / 'site'}"}
@@ -120,6 +116,24 @@ def test_a_port_that_is_taken_is_named(tmp_path):
     assert status == 1
     assert f"Cannot listen on 127.0.0.1:{port}" in output
     assert "Traceback" not in output
+
+
+def test_jobs_that_start_together_do_not_share_a_port(tmp_path):
+    with started(
+        [*RUN, "--no_python", "--no_local_rank", "sh", "-c", "echo $MASTER_PORT; exec sleep 60"], tmp_path
+    ) as first:
+        port = first.stdout.readline().strip()
+        status, output = run_command([*RUN, "--master_port", port, PROGRAMS, "describe"], tmp_path)
+        assert (status, f"Cannot listen on 127.0.0.1:{port}" in output) == (1, True)
+        assert run_command([*RUN, PROGRAMS, "describe"], tmp_path)[0] == 0
+    assert left_by(tmp_path, "rank", 1)[0]["env"]["MASTER_PORT"] != port
+
+
+def test_a_script_chooses_where_its_ranks_meet_and_joins_anew(tmp_path):
+    flags = ["--num_gpus", 2, "--master_port", free_port()]
+    status, output = run_command([*RUN, *flags, PROGRAMS, "meet_elsewhere", free_port()], tmp_path)
+    assert status == 0, output
+    assert left_by(tmp_path, "rank", 2) == [[3, 3, 3, 3]] * 2
 
 
 def test_nodes_started_by_hand_restart_together(tmp_path):

@@ -10,15 +10,14 @@ import shlex
 import shutil
 import signal
 import subprocess
-from pathlib import Path
 
 import pytest
 
+from tests.launch.launching import PROGRAMS, left_by, signal_every_process
 from tests.support.commands import DSBACKEND, finish, is_running, run_command, started, wait_until
 
 pytestmark = pytest.mark.slow
 
-PROGRAMS = Path(__file__).with_name("rank_programs.py")
 ADDRESSES = {"alpha": "10.77.0.1", "beta": "10.77.0.2"}
 SSH_PORT = 2222
 AWKWARD = ["two words", "", "$HOME $$ `touch ran`", "'; touch ran #", '"', "é\n"]
@@ -143,6 +142,16 @@ def test_no_process_outlives_the_launcher_on_either_host(work, shell, stop):
     assert status == (130 if stop == signal.SIGINT else -stop), output
     pids = [pid for path in work.glob("pids*.json") for pid in json.loads(path.read_text())]
     wait_until(lambda: not any(map(is_running, pids)), deadline=5)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
+def test_ssh_survives_a_signal_to_every_process_while_the_ranks_save(work, shell, number):
+    with started(launch(PROGRAMS, "save_when_warned"), work, **shell) as launcher:
+        wait_until(lambda: len(list(work.glob("pids*.json"))) == 3)
+        signal_every_process(launcher, number)
+        status, output = finish(launcher, deadline=30)
+    assert (status, "ssh could not" in output) == (143 if number == signal.SIGTERM else 0, False), output
+    assert [seen["caught"] for seen in left_by(work, "rank", 3)] == [[number]] * 3
 
 
 def test_a_host_that_is_not_there_is_named(work, shell):

@@ -1,4 +1,4 @@
-"""Notes when and why a rank's uncaught exception happened, so that the launcher can tell the cause from its echoes.
+"""Notes a rank's uncaught exception and the signals that it catches, for the launcher to read.
 
 Python imports this at start-up, which lets the user's script run as a true `__main__` with no wrapper around it. It may
 be any Python (`--no_python`), so only the standard library is used.
@@ -7,6 +7,7 @@ be any Python (`--no_python`), so only the standard library is used.
 import contextlib
 import importlib
 import os
+import signal
 import sys
 import time
 import traceback
@@ -14,6 +15,7 @@ from types import TracebackType
 
 
 def _note_uncaught_exception_in(path: str) -> None:
+    """With its time, so that the launcher can tell the cause of a failure from its echoes."""
     print_exception, rank_pid = sys.excepthook, os.getpid()
 
     def hook(kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:
@@ -23,6 +25,13 @@ def _note_uncaught_exception_in(path: str) -> None:
         print_exception(kind, error, frames)
 
     sys.excepthook = hook
+
+
+def _note_caught_signals_in(path: str) -> None:
+    """A byte for each, so that the launcher does not pass on a signal that was sent to the rank as well."""
+    with contextlib.suppress(OSError):
+        signal.set_wakeup_fd(os.open(path, os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK))
+        os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
 
 
 def _step_aside() -> None:
@@ -42,3 +51,5 @@ if __name__ == "sitecustomize":
     _step_aside()
     if note_path := os.environ.pop("DSBACKEND_EXCEPTION_NOTE", None):
         _note_uncaught_exception_in(note_path)
+    if note_path := os.environ.pop("DSBACKEND_SIGNAL_NOTE", None):
+        _note_caught_signals_in(note_path)

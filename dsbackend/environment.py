@@ -1,14 +1,24 @@
-"""Works out this process's place in the job from whatever started it, and states it in torchrun's variables."""
+"""Works out this process's place in the job from whatever started it, and states it in torchrun's variables.
+
+It does not import torch, so that `dsbackend exec` can use it.
+"""
 
 import os
 import re
 import socket
+import sys
+from contextlib import suppress
 from importlib.util import find_spec
 from typing import NamedTuple
+
+import psutil
 
 from dsbackend.errors import ConfigError
 
 LOOPBACK = "127.0.0.1"
+
+_SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "csh", "tcsh", "fish")
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # SLURM's ids for a batch script and for the shell of `salloc` lie above.
 
 
 class _Starter(NamedTuple):
@@ -57,20 +67,103 @@ def discover(port: int, auto_mpi_discovery: bool = True) -> None:
     os.environ.update(MASTER_ADDR=address, MASTER_PORT=str(chosen_port))
 
 
+def place_variables() -> dict[str, str]:
+    """For one of several tasks of srun or mpirun, the variables that torchrun would have set and that are missing.
+
+    Libraries such as Accelerate read only those, and would take each task for a job of its own.
+    """
+    found: dict[str, int | str] = {}
+    with suppress(ConfigError):  # The program may yet set what is missing. If it does not, `discover` raises this.
+        if (starter := _find_starter(auto_mpi_discovery=True)) and _integer(starter.world_size) != 1:
+            place = _read_place(starter)
+            found.update(place)
+            if starter is _SLURM or place.get("LOCAL_WORLD_SIZE") == place["WORLD_SIZE"]:  # MPI starts only once.
+                found["MASTER_ADDR"] = _first_rank_address(starter, place)
+    return {name: str(value) for name, value in found.items() if os.environ.get(name, "") in ("", "-1")}
+
+
+def local_world_size() -> int | None:
+    """The ranks on this node, if whatever started them says so."""
+    if (size := _integer("LOCAL_WORLD_SIZE")) is not None:
+        return size
+    starter = _find_starter(auto_mpi_discovery=True)
+    # If the sizes differ, each task has started ranks of its own.
+    is_rank = starter and _integer("WORLD_SIZE") in (None, _integer(starter.world_size))
+    return _tasks_on_this_node(starter) if starter and is_rank else None
+
+
+def usable_cores() -> list[int]:
+    return sorted(os.sched_getaffinity(0) if sys.platform == "linux" else range(os.cpu_count() or 1))
+
+
+def slurm_task() -> tuple[int, int]:
+    """This process's number among the tasks of `srun`, and how many they are. Outside `srun` it is (0, 1)."""
+    if _find_starter(auto_mpi_discovery=True) is not _SLURM:
+        return 0, 1
+    return _integer(_SLURM.rank) or 0, _integer(_SLURM.world_size) or 1
+
+
+def refuse_lone_slurm_task() -> None:
+    """Called where this process is about to train without the other tasks of `srun`, if there are any."""
+    task, num_tasks = slurm_task()
+    if num_tasks > 1:
+        raise ConfigError(
+            f"This is task {task} of {num_tasks} that srun started, and it would train without the others. Make each "
+            "task a rank (srun dsbackend exec python SCRIPT, with RANK and WORLD_SIZE unset), or give each node one "
+            "launcher (dsbackend run --no_ssh --num_nodes N --node_rank $SLURM_NODEID --master_addr HOST). "
+            f"If the tasks are separate jobs, unset {_SLURM.world_size} in each."
+        )
+
+
 def _find_starter(auto_mpi_discovery: bool) -> _Starter | None:
     # MPI comes first: inside an allocation mpirun starts its daemons with srun, so SLURM's variables describe those.
     mpi = next((starter for starter in _MPI if starter.is_present()), None)
     if mpi:
         return mpi if auto_mpi_discovery else None
-    is_interactive_shell = "SLURM_PTY_PORT" in os.environ
-    return _SLURM if _SLURM.is_present() and not is_interactive_shell else None
+    return _SLURM if _SLURM.is_present() and not _is_run_once_in_allocation() else None
+
+
+def _is_run_once_in_allocation() -> bool:
+    """Whether this command was typed at a prompt of `srun --pty` or `salloc`, or stands in a batch script.
+
+    Variables do not tell: such a shell has a task's, and the tasks and batch jobs that it starts inherit its own.
+    """
+    if _integer(_SLURM.rank):
+        return False
+    step = os.environ.get("SLURM_STEP_ID", "")
+    if step.isdigit() and int(step) >= _FIRST_SPECIAL_STEP:
+        return True
+    if task_pid := _integer("SLURM_TASK_PID"):
+        with suppress(psutil.Error):
+            for process in (psutil.Process(), *psutil.Process().parents()):
+                if _is_prompt_or_batch_script(process.cmdline()):
+                    return True
+                if process.pid == task_pid:
+                    break
+    return False
+
+
+def _is_prompt_or_batch_script(command: list[str]) -> bool:
+    names = [os.path.basename(word).lstrip("-") for word in command]  # A login shell's name starts with a dash.
+    if not names or names[0] not in _SHELLS:
+        return False
+    return "slurm_script" in names or all(word.startswith("-") for word in command[1:])
+
+
+def _tasks_on_this_node(starter: _Starter) -> int | None:
+    if starter.local_world_size:
+        return _integer(starter.local_world_size)
+    # "4(x2),1" means four tasks on each of two nodes, and one on the third.
+    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
+    counts = [int(tasks) for tasks, nodes in runs for _ in range(int(nodes or 1))]
+    return dict(enumerate(counts)).get(_integer("SLURM_NODEID") or 0)
 
 
 def _read_place(starter: _Starter | None) -> dict[str, int]:
     rank, world_size, local_rank = _integer("RANK"), _integer("WORLD_SIZE"), _integer("LOCAL_RANK")
     if local_rank == -1:  # Hugging Face's way to say "not launched".
         local_rank = None
-    local_world_size = _integer("LOCAL_WORLD_SIZE")
+    local_size = _integer("LOCAL_WORLD_SIZE")
 
     if starter and None in (rank, world_size, local_rank):
         started = _integer(starter.world_size)
@@ -82,14 +175,14 @@ def _read_place(starter: _Starter | None) -> dict[str, int]:
         rank = _integer(starter.rank) if rank is None else rank
         world_size = started if world_size is None else world_size
         local_rank = _integer(starter.local_rank) if local_rank is None else local_rank
-        if local_world_size is None and starter.local_world_size:
-            local_world_size = _integer(starter.local_world_size)
+        local_size = local_world_size()
 
     if world_size is None and not rank:
         _refuse_unread_mpi_job()
         world_size = 1
     if world_size == 1:
-        rank, local_rank, local_world_size = rank or 0, local_rank or 0, 1
+        refuse_lone_slurm_task()
+        rank, local_rank, local_size = rank or 0, local_rank or 0, 1
 
     if rank is None or world_size is None or local_rank is None:
         values = {"RANK": rank, "WORLD_SIZE": world_size, "LOCAL_RANK": local_rank}
@@ -104,7 +197,7 @@ def _read_place(starter: _Starter | None) -> dict[str, int]:
             "Ranks count from 0, and RANK must be below WORLD_SIZE."
         )
     place = {"RANK": rank, "WORLD_SIZE": world_size, "LOCAL_RANK": local_rank}
-    return place if local_world_size is None else {**place, "LOCAL_WORLD_SIZE": local_world_size}
+    return place if local_size is None else {**place, "LOCAL_WORLD_SIZE": local_size}
 
 
 def _refuse_unread_mpi_job() -> None:

@@ -1,0 +1,42 @@
+"""What the launcher's tests share."""
+
+import json
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from tests.support.commands import DSBACKEND
+from tests.support.ranks import free_port
+
+PROGRAMS = Path(__file__).with_name("rank_programs.py")
+RUN = [*DSBACKEND, "run"]
+# Addresses that are reserved for documentation. They are only names here: nothing connects to them.
+HOSTS = ("192.0.2.1", "192.0.2.2")
+
+_SSH = """#!/bin/sh
+while [ "$1" != -- ]; do shift; done
+HOST=$2 exec sh -c "$3"
+"""
+
+
+def left_by(folder, name, count):
+    return [json.loads((folder / f"{name}{rank}.json").read_text()) for rank in range(count)]
+
+
+def run_on_pretend_hosts(folder):
+    """The start of a command for a rank on each of HOSTS, with an `ssh` that runs its command on this machine."""
+    (folder / "ssh").write_text(_SSH)
+    (folder / "ssh").chmod(0o755)
+    (folder / "hosts").write_text("".join(f"{host} slots=1\n" for host in HOSTS))
+    flags = ["--hostfile", "hosts", "--master_addr", "127.0.0.1", "--master_port", free_port()]
+    return ["env", f"PATH={folder}:{os.environ['PATH']}", f"HOME={folder}", *RUN, *flags]
+
+
+def signal_every_process(launcher, number):
+    """As a batch system does."""
+    top = psutil.Process(launcher.pid)
+    for process in [top, *top.children(recursive=True)]:
+        with suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
