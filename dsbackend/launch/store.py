@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 
-from torch.distributed import DistError, PrefixStore, TCPStore
+from torch.distributed import PrefixStore, TCPStore
 
 from dsbackend.errors import CommunicationError
 from dsbackend.launch.coordination import Coordinator
@@ -23,6 +23,7 @@ JOIN_SECONDS = 900
 _ANSWER_SECONDS = 60
 _PORT_KEY = "dsbackend/launcher port"
 _ADVICE = "Give each machine its own --node_rank, and each job its own --master_port."
+_StoreError = RuntimeError  # torch 2.6 does not always raise its subclass, DistError.
 
 
 class StoreCoordinator(Coordinator):
@@ -64,7 +65,7 @@ class StoreCoordinator(Coordinator):
         if not self._has_lost_store:
             try:
                 return self._early_outcome().failure
-            except DistError:
+            except _StoreError:
                 self._has_lost_store = True
         return Failure("The launcher on node 0", 1, time.time(), "It was lost.")
 
@@ -96,7 +97,7 @@ class StoreCoordinator(Coordinator):
                 TCPStore(address, port, is_master=True, timeout=timeout, wait_for_workers=False)
                 for port in (0, self.master_port)
             )
-        except DistError as error:
+        except _StoreError as error:
             raise CommunicationError(
                 f"Cannot listen on {address}:{self.master_port}. Check --master_addr, or pick another --master_port. "
                 f"({str(error).splitlines()[0]})"
@@ -117,7 +118,7 @@ class StoreCoordinator(Coordinator):
         try:
             own_port = int(TCPStore(address, port, timeout=timeout).get(_PORT_KEY))
             self._store = TCPStore(address, own_port, timeout=timeout)
-        except DistError as error:
+        except _StoreError as error:
             raise CommunicationError(
                 f"No launcher at {address}:{port} is waiting for this node. {_ADVICE} ({str(error).splitlines()[0]})"
             ) from None
@@ -127,7 +128,9 @@ class StoreCoordinator(Coordinator):
     def _needs_node_0(self) -> Iterator[None]:
         try:
             yield
-        except DistError:
+        except CommunicationError:
+            raise
+        except _StoreError:
             raise CommunicationError(
                 f"Lost the launcher on node 0 ({self.job.nodes[0].name}), so this node's ranks were stopped."
             ) from None
