@@ -79,7 +79,7 @@ def read_progress(path: Path) -> dict[str, tuple[str, str]]:
 def run_part(part: Part, logs: Path, seconds: float, workers: int, pytest_arguments: Sequence[str]) -> Outcome:
     log, progress = logs / f"{part.name}.log", logs / f"{part.name}.jsonl"
     command = [sys.executable, "-m", "pytest", "-m", "gpu and not slow", "--continue-on-collection-errors"]
-    command += ["-p", "tools.pytest_selection", f"--progress={progress}"]
+    command += ["-p", "tools.pytest_selection", "--gpu-files", f"--progress={progress}"]
     # Only the end of its process stops a test that hangs in a kernel. xdist then starts another worker.
     command += ["-p", "pytest_timeout", f"--timeout={TEST_SECONDS}", "--timeout-method=thread"]
     command += ["-p", "xdist.plugin", f"-n{workers if part.parallel else 1}", "--maxschedchunk=1"]
@@ -142,6 +142,8 @@ def main() -> None:
     options, pytest_arguments = parser.parse_known_args()
     run = TimedRun("gpu-test", options)
     os.environ["DSBACKEND_TEST_DEVICE"] = run.device
+    if run.device != "standin":
+        pytest_arguments.append("--no-standin")
 
     backend, backend_works = choose_backend(run)
     parts = [part for part in PARTS if part.name in options.parts]

@@ -13,6 +13,7 @@ import pytest
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--variants", type=int, help="run at most this many variants of each test")
+    parser.addoption("--gpu-files", action="store_true", help="import only the files that can hold a gpu test")
     parser.addoption("--no-standin", action="store_true", help="skip the tests that need the stand-in GPU")
     parser.addoption("--progress", type=Path, help="append each test's start and outcome to this file, as JSON lines")
 
@@ -27,6 +28,14 @@ def pytest_sessionstart(session: pytest.Session) -> None:
         from tests.support.gpu_standin import extension
 
         extension.build = lambda: pytest.skip("the stand-in GPU is written for one build of torch")
+
+
+def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> bool | None:
+    """The other files import packages that a GPU machine need not have."""
+    if not (config.option.gpu_files and collection_path.match("test_*.py")):
+        return None
+    sources = [collection_path, collection_path.with_name("conftest.py")]
+    return None if any(path.exists() and "mark.gpu" in path.read_text() for path in sources) else True
 
 
 @pytest.hookimpl(trylast=True)
