@@ -148,6 +148,7 @@ class CudaMemory(Memory):
     def wait_for_copies(self) -> None:
         self._upload.synchronize()
         self._download.synchronize()
+        self._release_sources(keep=0)
 
     def capacity(self) -> int:
         return torch.cuda.mem_get_info(self.device)[0] + torch.cuda.memory_reserved(self.device)
