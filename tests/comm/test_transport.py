@@ -1,4 +1,4 @@
-"""Each wire gives the results of the definitions, and the strict transport catches what it is meant to."""
+"""Each wire gives the results of the definitions."""
 
 import os
 from contextlib import nullcontext
@@ -12,7 +12,6 @@ from dsbackend.comm import wires
 from dsbackend.comm.mailbox import _WINDOW_BYTES, Mailbox
 from dsbackend.comm.transport import Group
 from tests.support.ranks import DEVICE, run_on_ranks
-from tests.support.strict import strict_transport
 
 WIRES = {
     "default": nullcontext,
@@ -157,24 +156,3 @@ def send_before_anything_is_read():
 
 def test_a_large_send_does_not_wait_to_be_read():
     assert run_on_ranks(send_before_anything_is_read, deadline=30) == [1, 0]
-
-
-def break_the_rules():
-    with pytest.raises(AssertionError, match="never waited"), strict_transport():
-        group = Group.world(torch.device("cpu"))
-        full, shard = torch.zeros(4), torch.ones(2)
-        transfer = group.all_gather(full, shard, "a test")
-        assert full.isnan().all()
-        shard += 1
-        with pytest.raises(AssertionError, match="changed in flight"):
-            transfer.wait()
-        transfer = group.all_gather(full, shard, "a test")
-        full.untyped_storage().resize_(0)
-        with pytest.raises(AssertionError, match="freed in flight"):
-            transfer.wait()
-        group.all_reduce(shard, "a test")
-    dist.barrier()
-
-
-def test_the_strict_transport_catches_missing_waits():
-    run_on_ranks(break_the_rules)

@@ -7,7 +7,6 @@ from torch import nn
 
 import dsbackend
 from dsbackend.pipe import DualPipeVModule, PipelineModule
-from tests.support.ranks import DEVICE
 from tests.support.strict import strict_transport
 
 WIDTH, VOCABULARY = 13, 17  # They force padding at every number of ranks.
@@ -104,7 +103,7 @@ def weights_of(engine):
 
 
 def on_pipeline(job):
-    with strict_transport(job.is_strict and DEVICE == "cpu"):
+    with strict_transport(job.is_strict):
         engine = job.start()
         losses = job.train(engine, range(job.steps))
         result = losses, weights_of(engine), engine.get_global_grad_norm().item()

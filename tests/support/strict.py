@@ -4,13 +4,12 @@ Within `strict_transport()`, every new `Group`:
 - uses the collectives that NCCL users get, and ignores tags;
 - fills outputs with NaN until they are waited for, and fails if any buffer is changed or freed before that;
 - runs its sends and receives one batch at a time, and a send blocks until its receive is posted.
-Memory that is fresh or handed back is filled with NaN. On exit, every operation must have been waited for, and any
-two ranks must have started the collectives that they share in one order, across all groups.
+Memory that is fresh or handed back is filled with NaN. On exit, every operation must have been waited for, and the
+calls of all ranks together must obey nccl_rules.py.
 """
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from itertools import combinations
 from unittest import mock
 
 import torch
@@ -19,6 +18,8 @@ import torch.distributed as dist
 from dsbackend.comm import wires
 from dsbackend.comm.transport import Group
 from dsbackend.offload.memory import Memory
+from tests.support import nccl_rules
+from tests.support.ranks import DEVICE
 
 
 def poison(tensor):
@@ -34,32 +35,54 @@ def _bytes(tensor):
 
 class _Log:
     def __init__(self):
-        self.collectives, self.in_flight, self.queues = [], {}, {}
+        self.calls, self.in_flight, self.queues, self.opened = [], {}, {}, set()
+
+
+def _contents(tensor):
+    assert tensor.dtype not in nccl_rules.UNSUPPORTED_DTYPES, f"NCCL has no {tensor.dtype}"
+    return f"{tensor.numel()} of {tensor.dtype}"
+
+
+def _was_used_by_an_earlier_test(group):
+    """Tests share ranks, and the library keeps its subgroups. The world always counts as new."""
+    return group is not dist.group.WORLD and (group in wires._mailboxes or group._get_sequence_number_for_group() > 0)
 
 
 class _StrictWire:
     """The real operation runs on private copies, and its result arrives only in the wait."""
 
     def __init__(self, log, group, device):
-        self._log, self._real = log, wires.Collectives(group, device)
-        self._ranks = dist.get_process_group_ranks(group)
+        self._log, self._group, self._ranks = log, group, dist.get_process_group_ranks(group)
+        self._real = (wires.SingleRank if group.size() == 1 else wires.Collectives)(group, device)
 
     def all_gather(self, full, shard, tag):
+        nccl_rules.check_in_place("all_gather", full, shard, self._group.rank())
+        self._record("all_gather", _contents(full))
         return self._run("all_gather", [full], [shard], lambda out, given: self._real.all_gather(*out, *given, 0))
 
     def reduce_scatter(self, shard, full, scale, tag):
         def start(out, given):
             return self._real.reduce_scatter(*out, *given, scale, 0)
 
+        nccl_rules.check_in_place("reduce_scatter", full, shard, self._group.rank())
+        self._record("reduce_scatter", _contents(full))
         return self._run("reduce_scatter", [shard], [full], start, spoils_inputs=True)
 
     def all_reduce(self, tensor, scale, tag):
+        self._record("all_reduce", _contents(tensor))
         return self._run("all_reduce", [tensor], [], lambda out, _: self._real.all_reduce(*out, scale, 0))
 
     def broadcast(self, tensor, source):
+        self._record("broadcast", f"{tensor.nbytes} bytes from {source}")
         return self._run("broadcast", [tensor], [], lambda out, _: self._real.broadcast(*out, source))
 
     def all_to_all(self, out, tensor, out_sizes, sizes):
+        def messages(whole, rows):
+            parts = whole.split(rows) if rows else whole.tensor_split(len(self._ranks))
+            return [(part, peer) for peer, part in enumerate(parts)]
+
+        nccl_rules.check_in_place("all_to_all", out, tensor, self._group.rank())
+        self._record("all_to_all", "", messages(tensor, sizes), messages(out, out_sizes))
         return self._run(
             "all_to_all", [out], [tensor], lambda o, given: self._real.all_to_all(*o, *given, out_sizes, sizes)
         )
@@ -68,15 +91,21 @@ class _StrictWire:
         def start(outputs, inputs):
             sent = [(tensor, peer) for tensor, (_, peer) in zip(inputs, sends, strict=True)]
             received = [(tensor, peer) for tensor, (_, peer) in zip(outputs, receives, strict=True)]
-            queue = self._log.queues.setdefault(self._real.group, ThreadPoolExecutor(1))
+            queue = self._log.queues.setdefault(self._group, ThreadPoolExecutor(1))
             return queue.submit(lambda: self._real.send_and_receive(sent, received, 0)()).result
 
-        return self._run("message", [tensor for tensor, _ in receives], [tensor for tensor, _ in sends], start)
+        if self._group not in self._log.opened and not _was_used_by_an_earlier_test(self._group):
+            peers = [peer for _, peer in (*sends, *receives)]
+            nccl_rules.check_first_call(self._group.rank(), peers, self._group.size())
+        self._record("batch", "", sends, receives)
+        return self._run("batch", [tensor for tensor, _ in receives], [tensor for tensor, _ in sends], start)
+
+    def _record(self, name, arguments, sends=(), receives=()):
+        messages = ([[self._ranks[peer], _contents(tensor)] for tensor, peer in each] for each in (sends, receives))
+        self._log.calls.append(nccl_rules.Call(self._group.group_name, self._ranks, name, arguments, *messages))
+        self._log.opened.add(self._group)
 
     def _run(self, name, outputs, inputs, start, spoils_inputs=False):
-        if name != "message":
-            size = None if name == "all_to_all" else outputs[0].nbytes
-            self._log.collectives.append([self._ranks, name, size])
         results = [tensor.detach().clone() for tensor in outputs]
         wait = start(results, [tensor.detach().clone() for tensor in inputs])
         for tensor in outputs + inputs * spoils_inputs:
@@ -116,8 +145,8 @@ def _poisoned_memory():
 
 @contextmanager
 def strict_transport(enabled=True):
-    """Every rank enters it, before it makes the engine or the groups under test."""
-    if not enabled:
+    """Every rank enters it, before it makes the engine or the groups under test. A GPU keeps NCCL."""
+    if not enabled or DEVICE != "cpu":
         yield
         return
     log = _Log()
@@ -128,7 +157,5 @@ def strict_transport(enabled=True):
         for queue in log.queues.values():
             queue.shutdown(wait=False)
     assert not log.in_flight, f"never waited for: {list(log.in_flight.values())}"
-    logs = Group.world(torch.device("cpu")).share(log.collectives, "the strict transport's check")
-    for pair in combinations(range(len(logs)), 2):
-        first, second = ([entry for entry in logs[rank] if set(pair) <= set(entry[0])] for rank in pair)
-        assert first == second, f"ranks {pair} started their collectives in different orders"
+    logs = Group.world(torch.device("cpu")).share(log.calls, "the strict transport's check")
+    nccl_rules.check_calls([[nccl_rules.Call(*call) for call in calls] for calls in logs])

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from tests.support import nccl_rules
 from tests.support.gpu_standin.checks import DEVICES, TAG, Checker, Use
 
 # For each method of a process group, what it does with its leading arguments: read, write, or both ("x").
@@ -22,6 +23,11 @@ _METHODS = {
     "send": "r",
     "recv": "w",
     "barrier": "",
+}
+_PARTITIONED = {
+    **dict.fromkeys(["all_gather_single", "_allgather_base"], "all_gather"),
+    **dict.fromkeys(["reduce_scatter_single", "_reduce_scatter_base"], "reduce_scatter"),
+    **dict.fromkeys(["all_to_all_single", "alltoall_base"], "all_to_all"),
 }
 _kept = []  # Backends, whose Python half torch would drop, and libraries.
 _unwaited = set()  # As in torch, a collective holds its tensors until it is waited for.
@@ -38,6 +44,7 @@ class ProcessGroupNCCL(dist.ProcessGroupGloo):
         self.on_host._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, self)
         self.on_host._set_default_backend(dist.ProcessGroup.BackendType.GLOO)
         self.streams = {}
+        self.has_communicator = False
         _kept.append(self)
 
 
@@ -97,6 +104,7 @@ def _collective(checker: Checker, name: str, roles: str, original):
         backend = group._get_backend(torch.device("cuda")) if has_cuda else None
         if not isinstance(backend, ProcessGroupNCCL) or (tensors and not any(tensor.is_cuda for tensor, _ in tensors)):
             return original(group, *args, **named)  # torch itself refuses host tensors, unless the group has gloo too.
+        backend.has_communicator |= name not in ("send", "recv")  # Outside a batch, these make one for their pair.
         if name == "barrier":
             work = original(backend.on_host)
             checker.counts["collectives"] += 1
@@ -107,8 +115,11 @@ def _collective(checker: Checker, name: str, roles: str, original):
                 raise ValueError("Tensors must be CUDA and dense, and on one device")
             if not tensor.is_contiguous() and not (role == "w" and name in ("allgather", "gather")):
                 raise ValueError("Tensors must be contiguous")
-            if tensor.dtype in (torch.int16, torch.uint16, torch.uint32, torch.uint64):
+            if tensor.dtype in nccl_rules.UNSUPPORTED_DTYPES:
                 raise TypeError(f"Input tensor data type is not supported for NCCL process group: {tensor.dtype}")
+        if name in _PARTITIONED:
+            part, whole = sorted(args[:2], key=torch.numel)
+            nccl_rules.check_in_place(_PARTITIONED[name], whole, part, group.rank())
         args, device = list(args), tensors[0][0].device.index
         options = named.get("opts") or args[-1]
         if name == "broadcast" and getattr(options, "rootRank", None) == group.rank():
@@ -150,12 +161,25 @@ def _collective(checker: Checker, name: str, roles: str, original):
     return call
 
 
+def _batch(original):
+    def batch_isend_irecv(operations):
+        group = operations[0].group
+        backend = group._get_backend(operations[0].tensor.device)
+        if isinstance(backend, ProcessGroupNCCL) and not backend.has_communicator:
+            nccl_rules.check_first_call(group.rank(), [each.group_peer for each in operations], group.size())
+            backend.has_communicator = True
+        return original(operations)
+
+    return batch_isend_irecv
+
+
 def install(checker: Checker) -> None:
     c10d._NCCL_AVAILABLE, c10d.default_pg_nccl_timeout = True, timedelta(minutes=10)
     c10d.ProcessGroupNCCL = dist.ProcessGroupNCCL = ProcessGroupNCCL
     for name, roles in _METHODS.items():
         if original := getattr(dist.ProcessGroup, name, None):
             setattr(dist.ProcessGroup, name, _collective(checker, name, roles, original))
+    dist.batch_isend_irecv = c10d.batch_isend_irecv = _batch(c10d.batch_isend_irecv)
 
     # DTensor's collectives call the backend from C++.
     def group_of(name):
