@@ -1,9 +1,9 @@
 import pytest
 from hypothesis import settings
 
-from tests.support.ranks import TEST_DEVICE, close_shared_ranks, prepare_device
+from tests.support.ranks import TEST_DEVICE, close_shared_ranks, device_checks, prepare_device
 
-checked = prepare_device()  # Before any test module imports a library that looks for a GPU.
+prepare_device()  # Before any test module imports a library that looks for a GPU.
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -17,7 +17,7 @@ def shared_ranks():
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call():
-    with checked():
+    with device_checks():
         return (yield)
 
 

@@ -11,12 +11,11 @@ from torch import nn
 
 import dsbackend
 from dsbackend import checkpointing
-from dsbackend.checkpointing import stash
 from dsbackend.checkpointing.options import options
 from dsbackend.comm import transport
 from dsbackend.errors import UsageError
-from tests.support.delayed_memory import delayed_memory
-from tests.support.ranks import DEVICE, run_on_ranks, run_on_swapped_ranks
+from tests.support.gpu_standin import checker
+from tests.support.ranks import DEVICE, GPU, run_on_gpu, run_on_ranks, run_on_swapped_ranks
 from tests.support.real_deepspeed import run_on_real_deepspeed
 
 KINDS = ["checkpoint", "non_reentrant_checkpoint"]
@@ -56,12 +55,9 @@ def tensor_parallel_unit():
 @contextmanager
 def configured(*args, **kwargs):
     try:
-        with delayed_memory():
-            stash._memory_of.cache_clear()
-            checkpointing.configure(*args, **kwargs)
-            yield
+        checkpointing.configure(*args, **kwargs)
+        yield
     finally:
-        stash._memory_of.cache_clear()
         options.__init__()
 
 
@@ -79,8 +75,9 @@ def gradients_and_next_numbers(kind):
 def compare_with_plain(kind, section):
     expected, _ = gradients_and_next_numbers(None)
     with configured(tensor_parallel_unit(), {"train_batch_size": 2, "activation_checkpointing": section}):
+        checker.reset()
         got, num_kept = gradients_and_next_numbers(kind)
-        downloaded = getattr(stash._memory_of(got[0].device), "downloaded", None)
+        downloaded = checker.counts["D2H bytes"]
     torch.testing.assert_close(got, expected)
     return num_kept, downloaded
 
@@ -91,10 +88,10 @@ def compare_with_plain(kind, section):
 @pytest.mark.parametrize("on_host", [False, True])
 def test_gradients_and_random_streams_equal_those_of_a_plain_run(kind, partition, on_host):
     section = {"partition_activations": partition, "cpu_checkpointing": on_host}
-    for num_kept, downloaded in run_on_ranks(compare_with_plain, kind, section):
+    for num_kept, downloaded in run_on_gpu(compare_with_plain, kind, section):
         if not on_host:
             assert num_kept == (0 if partition else 3)
-        if DEVICE == "cpu":  # Each block saves 45 floats and a scalar; halves are padded.
+        if GPU == "standin":  # Each block saves 45 floats and a scalar; halves are padded.
             assert downloaded == on_host * 3 * 4 * (24 if partition else 46)
 
 
@@ -167,9 +164,16 @@ def test_the_tracker_names_what_is_missing_or_taken():
         tracker.add("other", 1)
 
 
-def test_an_offloaded_input_that_was_changed_in_place_is_refused():
+def change_an_offloaded_input():
     with configured(None, checkpoint_in_cpu=True):
         x = torch.randn(4, device=DEVICE, requires_grad=True) * 2
-        x += checkpointing.non_reentrant_checkpoint(torch.sin, x)
+        change = checkpointing.non_reentrant_checkpoint(torch.sin, x)
+        torch.cuda.synchronize()  # Or the change would race with the download, which is why it is refused.
+        x += change
         with pytest.raises(UsageError, match="changed in place"):
             x.sum().backward()
+
+
+@pytest.mark.gpu
+def test_an_offloaded_input_that_was_changed_in_place_is_refused():
+    run_on_gpu(change_an_offloaded_input, world=1)

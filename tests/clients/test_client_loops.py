@@ -1,12 +1,14 @@
 """Accelerate, Lightning's Trainer and Fabric, against a plain PyTorch loop on the whole batch."""
 
+import os
+
 import pytest
 import torch
 import torch.distributed as dist
-from client_ranks import ADAM, auto_config, run_client, stage_of, weights
 from torch import nn
 from torch.utils.data import DataLoader
 
+from tests.clients.client_ranks import ADAM, auto_config, run_client, run_client_on_gpu, stage_of, weights
 from tests.support.ranks import DEVICE
 
 slow = pytest.mark.slow
@@ -22,7 +24,7 @@ class Network(nn.Sequential):
         generator = torch.Generator().manual_seed(seed)
         with deepspeed.zero.GatheredParameters(self.parameters(), modifier_rank=0), torch.no_grad():
             for param in self.parameters():
-                param.copy_(torch.randn(param.shape, generator=generator))
+                param.copy_(torch.randn(param.shape, generator=generator, device="cpu"))
 
     def forward(self, rows):
         return nn.functional.mse_loss(super().forward(rows), rows)
@@ -45,8 +47,8 @@ def train_plainly(seed=0):
     return weights(network)
 
 
-def assert_trained(ranks, stage, seed=0):
-    expected = run_client(train_plainly, seed)[0]
+def assert_trained(ranks, stage, seed=0, run=run_client):
+    expected = run(train_plainly, seed)[0]
     for found_stage, found in ranks:
         assert found_stage == stage
         torch.testing.assert_close(found, expected)
@@ -135,14 +137,22 @@ def test_accelerate_trains_two_models_at_two_stages():
     assert_trained(second, 3, seed=1)
 
 
-def on_cpu(strategies, stage):
-    """Lightning's strategies refuse to start without CUDA. This skips that one refusal."""
+def placement(strategies, stage):
+    """Arguments for Lightning's Trainer and for Fabric."""
+    if DEVICE == "cuda":
+        devices = min(torch.cuda.device_count(), 2)  # Ranks that share a card pass for two nodes.
+        os.environ["NODE_RANK"] = str(dist.get_rank() // devices)
+        strategy = strategies.DeepSpeedStrategy(stage=stage)
+        return {"accelerator": "cuda", "devices": devices, "num_nodes": 2 // devices, "strategy": strategy}
 
     class Strategy(strategies.DeepSpeedStrategy):
+        """Lightning's strategies refuse to start without CUDA. This skips that one refusal."""
+
         setup_environment = strategies.DDPStrategy.setup_environment
 
     devices = [torch.device("cpu", rank) for rank in range(2)]
-    return Strategy(stage=stage, parallel_devices=devices, process_group_backend="gloo")
+    strategy = Strategy(stage=stage, parallel_devices=devices, process_group_backend="gloo")
+    return {"accelerator": "cpu", "devices": 2, "strategy": strategy}
 
 
 def lightning_fit(folder, stage, checkpoint=None):
@@ -164,11 +174,9 @@ def lightning_fit(folder, stage, checkpoint=None):
         def training_step(self, rows):
             return self.net(rows)
 
-    strategy, task = on_cpu(lightning.pytorch.strategies, stage), Task()
-    lightning.Trainer(
-        accelerator="cpu",
-        devices=2,
-        strategy=strategy,
+    task = Task()
+    trainer = lightning.Trainer(
+        **placement(lightning.pytorch.strategies, stage),
         max_epochs=2,
         accumulate_grad_batches=ACCUMULATION,
         gradient_clip_val=1.0,
@@ -177,8 +185,9 @@ def lightning_fit(folder, stage, checkpoint=None):
         callbacks=[lightning.pytorch.callbacks.ModelCheckpoint(folder, "{epoch}", save_top_k=-1)],
         logger=False,
         enable_progress_bar=False,
-    ).fit(task, ckpt_path=checkpoint)
-    return stage_of(strategy.model), weights(task.net)
+    )
+    trainer.fit(task, ckpt_path=checkpoint)
+    return stage_of(trainer.strategy.model), weights(task.net)
 
 
 def lightning_convert(checkpoint):
@@ -196,11 +205,16 @@ def test_lightning_fits_converts_and_resumes(tmp_path, stage):
     assert_trained(run_client(lightning_fit, tmp_path / "again", stage, tmp_path / "whole/epoch=0.ckpt"), stage)
 
 
+@pytest.mark.gpu
+def test_lightning_fits_and_resumes_with_its_own_gpu_strategy(tmp_path):
+    for name, checkpoint in ("whole", None), ("again", tmp_path / "whole/epoch=0.ckpt"):
+        assert_trained(run_client_on_gpu(lightning_fit, tmp_path / name, 3, checkpoint), 3, run=run_client_on_gpu)
+
+
 def fabric_loop(folder, stage, resumes):
     import lightning
 
-    strategy = on_cpu(lightning.fabric.strategies, stage)
-    fabric = lightning.Fabric(accelerator="cpu", devices=2, strategy=strategy)
+    fabric = lightning.Fabric(**placement(lightning.fabric.strategies, stage))
     fabric.launch()
     with fabric.init_module():
         network = Network()
@@ -211,17 +225,23 @@ def fabric_loop(folder, stage, resumes):
         fabric.load(folder, state)
     for rows in ROWS.chunk(STEPS)[state["step"] :]:
         for part in rows[fabric.global_rank :: 2].chunk(ACCUMULATION):  # The engine is not told of these.
-            fabric.backward(model(part) / ACCUMULATION)
+            fabric.backward(model(fabric.to_device(part)) / ACCUMULATION)
         optimizer.step()
         optimizer.zero_grad()
         scheduler.step()
         state["step"] += 1
         if state["step"] == 2:
             fabric.save(folder, state)
-    return stage_of(strategy.model), weights(network)
+    return stage_of(fabric.strategy.model), weights(network)
 
 
 @pytest.mark.parametrize("stage", [pytest.param(1, marks=slow), 2, 3])
 def test_fabric_trains_and_resumes(tmp_path, stage):
     for resumes in (False, True):
         assert_trained(run_client(fabric_loop, tmp_path / "state", stage, resumes), stage)
+
+
+@pytest.mark.gpu
+def test_fabric_trains_and_resumes_with_its_own_gpu_strategy(tmp_path):
+    for resumes in (False, True):
+        assert_trained(run_client_on_gpu(fabric_loop, tmp_path / "state", 3, resumes), 3, run=run_client_on_gpu)

@@ -2,7 +2,9 @@
 
 import pytest
 import torch
-from client_ranks import (
+from safetensors.torch import load_file
+
+from tests.clients.client_ranks import (
     VOCAB,
     arguments,
     assert_same_training,
@@ -16,7 +18,6 @@ from client_ranks import (
     token_rows,
     weights,
 )
-from safetensors.torch import load_file
 
 slow = pytest.mark.slow
 

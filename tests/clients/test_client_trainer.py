@@ -4,7 +4,8 @@ import logging
 
 import pytest
 import torch
-from client_ranks import (
+
+from tests.clients.client_ranks import (
     VOCAB,
     arguments,
     assert_same_training,

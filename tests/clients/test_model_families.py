@@ -3,8 +3,8 @@
 import pytest
 import torch
 import torch.distributed as dist
-from client_ranks import VOCAB, run_client, weights
 
+from tests.clients.client_ranks import VOCAB, run_client, weights
 from tests.support.ranks import DEVICE
 
 STEPS, RATE, IMAGE_TOKEN = 3, 0.05, 2

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -129,8 +130,10 @@ def test_refusals():
         (lambda: torch.randn(4, device="cuda", generator=torch.Generator()), "generator"),
         (lambda: dist.all_reduce(torch.ones(4)), "No backend type associated with device type cpu"),
         (lambda: dist.all_reduce(x[::2]), "contiguous"),
+        (lambda: dist.all_reduce(x.short()), "data type is not supported"),
+        (lambda: dist.all_gather_single(x[:2], x[1:3]), "overlap"),
     ]:
-        with pytest.raises((RuntimeError, TypeError, ValueError), match=message):
+        with pytest.raises((AssertionError, RuntimeError, TypeError, ValueError), match=message):
             call()
     assert (x * torch.tensor(2.0))[torch.tensor([0, 1])].tolist() == [2, 2]
 
@@ -159,6 +162,34 @@ def test_values_and_random_state():
     torch.cuda.set_rng_state(device)
     assert torch.equal(first, torch.dropout(ones(64), 0.5, True)) and torch.equal(host, torch.get_rng_state())
     assert not checker.problems
+
+
+@on_standin
+def test_sync_debug_mode():
+    x = ones()
+    try:
+        torch.cuda.set_sync_debug_mode("warn")
+        with pytest.warns(UserWarning, match="synchronizing"):
+            x.cpu()
+        torch.cuda.set_sync_debug_mode("error")
+        x.to("cpu", non_blocking=True)
+        with pytest.raises(RuntimeError, match="synchronizing"):
+            x.sum().item()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def allocate_in_a_thread():
+    """A new thread starts on cuda:0."""
+    torch.cuda.set_device(1)
+    ones()
+    with ThreadPoolExecutor(1) as threads:
+        threads.submit(ones).result()
+
+
+def test_memory_on_a_second_device_is_found():
+    with Ranks(1, timeout=None, device="standin") as ranks, pytest.raises(RankError, match="second device"):
+        ranks.run(allocate_in_a_thread)
 
 
 @on_standin

@@ -36,6 +36,9 @@ LAYERS = {
 }
 
 
+pytestmark = pytest.mark.not_on_standin("It fills all fresh memory, and its interpreter would run every program.")
+
+
 @pytest.fixture(params=[pytest.param("triton", marks=pytest.mark.gpu), pytest.param("cpu", marks=pytest.mark.slow)])
 def device(request, monkeypatch):
     if request.param == "cpu":

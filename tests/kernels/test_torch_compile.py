@@ -24,6 +24,7 @@ def test_traced(name):
 
 
 @pytest.mark.gpu
+@pytest.mark.not_on_standin("It cannot run torch.compile.")
 @pytest.mark.parametrize("name", ["bias_dropout_add", "scaled_masked_softmax"])
 def test_traced_on_triton(name):
     with use_backend("triton"):

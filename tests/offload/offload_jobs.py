@@ -1,11 +1,9 @@
 """Jobs with offload, and the ranks' side of running them."""
 
-from contextlib import nullcontext
 from dataclasses import replace
 
 import torch
 
-from tests.support.delayed_memory import delayed_memory
 from tests.support.jobs import Job, cross_entropy, train
 from tests.support.ranks import DEVICE
 
@@ -45,16 +43,15 @@ def lion(model):
     return DeepSpeedCPULion(model.parameters(), lr=0.003)
 
 
-def run(job, stage, is_delayed=True):
-    with delayed_memory() if is_delayed else nullcontext():
-        engine = job.start(stage)
+def run(job, stage):
+    engine = job.start(stage)
     result = train(engine, job)
     finish(engine)
     return result
 
 
 def finish(engine):
-    engine.runtime.memory.wait_for_copies()  # DelayedMemory reports its faults here.
+    engine.runtime.memory.wait_for_copies()  # The stand-in then checks that their sources did not change.
     engine.destroy()
 
 

@@ -1,6 +1,8 @@
 """`offload_states`, `reload_states` and automatic offload."""
 
+import gc
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -10,20 +12,24 @@ from dsbackend.engine.summary import model_state_bytes
 from dsbackend.errors import ConfigError, UnsupportedError
 from dsbackend.offload.places import Tier
 from dsbackend.utils import safe_get_full_optimizer_state
-from tests.support.delayed_memory import delayed_memory
+from dsbackend_kernels import use_backend
+from tests.support.gpu_standin import checker
 from tests.support.jobs import adamw, slots_of_this_rank, train
-from tests.support.ranks import DEVICE, run_on_ranks, run_on_swapped_ranks
+from tests.support.ranks import Ranks, run_on_gpu, run_on_ranks, use_swap
 
-on_cpu_only = pytest.mark.skipif(DEVICE != "cpu", reason="It reads DelayedMemory's accounts")
-
-
-def start(job, stage):
-    with delayed_memory():
-        return job.start(stage)
+BUDGET = 200_000  # A step of the job takes about half of it.
 
 
+@pytest.fixture(scope="module")
+def own_ranks():
+    """On these, no other test has left anything on the device."""
+    with Ranks(2, setup=use_swap, device="standin") as ranks:
+        yield ranks
+
+
+@use_backend("reference")  # The kernels make no difference here, and Triton's interpreter is slow.
 def train_with_interruptions(job, stage, reloads):
-    engine = start(job, stage)
+    engine = job.start(stage)
 
     def interrupt():
         engine.offload_states(non_blocking=True)
@@ -36,7 +42,7 @@ def train_with_interruptions(job, stage, reloads):
             engine.backward(job.loss(engine, step, slot))
             interrupt()
             engine.step()
-    got, want = train(engine, job, steps=[job.steps - 1]), run(job, stage, is_delayed=False)
+    got, want = train(engine, job, steps=[job.steps - 1]), run(job, stage)
     finish(engine)
     assert_equal_runs(got, replace(want, losses=want.losses[-1:], norms=want.norms[-1:]))
 
@@ -54,31 +60,32 @@ def train_with_interruptions(job, stage, reloads):
     ],
 )
 def test_moving_state_between_any_two_calls_changes_no_result(stage, job, reloads):
-    run_on_ranks(train_with_interruptions, job, stage, reloads)
+    run_on_gpu(train_with_interruptions, job, stage, reloads)
 
 
 def bytes_freed_by_each_kind(stage):
     from deepspeed.runtime.zero.offload_config import OffloadDeviceEnum, OffloadStateTypeEnum
 
     job = replace(JOB, extra=BF16)
-    engine = start(job, stage)
+    gc.collect()
+    engine = job.start(stage)
     train(engine, job)
-    memory, numel = engine.runtime.memory, sum(shard.numel for shard in engine.sharded_optimizer.shards)
-    state, before, freed = safe_get_full_optimizer_state(engine.head.bias, "exp_avg"), memory.used(), {}
+    numel = sum(shard.numel for shard in engine.sharded_optimizer.shards)
+    state = safe_get_full_optimizer_state(engine.head.bias, "exp_avg").cpu()
+    before, freed = checker.requested, {}
     for kind in OffloadStateTypeEnum:
         engine.offload_states(include={kind}, device=OffloadDeviceEnum.cpu)
-        freed[kind.value] = (before - memory.used()) / numel
-        assert torch.equal(safe_get_full_optimizer_state(engine.head.bias, "exp_avg"), state)
+        freed[kind.value] = (before - checker.requested) / numel
+        assert torch.equal(safe_get_full_optimizer_state(engine.head.bias, "exp_avg").cpu(), state)
         engine.reload_states()
-        assert memory.used() == before
+        assert checker.requested == before
     engine.offload_states()
-    return freed, memory.used()
+    return freed, max(block.nbytes for block in checker.blocks.values())
 
 
-@on_cpu_only
 @pytest.mark.parametrize(("stage", "weights"), [(2, 4), (3, 2)])
-def test_each_kind_frees_its_bytes_on_the_device(stage, weights):
-    freed, left = run_on_swapped_ranks(bytes_freed_by_each_kind, stage)[0]
+def test_each_kind_frees_its_bytes_on_the_device(stage, weights, own_ranks):
+    freed, largest_left = own_ranks.run(bytes_freed_by_each_kind, stage)[0]
     assert freed == {
         "optim_states": 8,
         "hp_params": 4,
@@ -86,7 +93,7 @@ def test_each_kind_frees_its_bytes_on_the_device(stage, weights):
         "lp_grads": 0,
         "contiguous_grad_buffer": 0,
     }
-    assert left == 0
+    assert largest_left <= 64  # The norm, and placeholders of an element or a few for the gradients.
 
 
 def refuse_bad_arguments():
@@ -105,41 +112,45 @@ def automatic(job, budget):
     return replace(job, extra={**job.extra, "dsbackend": {"offload": "auto", "offload_budget": budget}})
 
 
-def place_within(job, stage, budget, activation_bytes):
-    """Where the shards are after each step, and its peak. Only rank 1 has activations."""
-    job = replace(job, steps=len(activation_bytes))
-    engine = start(automatic(job, budget), stage)
-    memory, placements = engine.runtime.memory, []
-    for step, nbytes in enumerate(activation_bytes):
-        memory.activation_bytes = nbytes * engine.global_rank
-        got = train(engine, job, steps=[step])
-        held = model_state_bytes(engine.module, engine.runtime, engine.sharded_optimizer)
-        placements.append((held[Tier.DEVICE], held[Tier.HOST]))
+def place_within_budget(job, stage, ballast_bytes):
+    """Where the shards are after each step, and each step's peak. Ballast stands for activations, on rank 1 only."""
+    gc.collect()
+    job = replace(job, steps=len(ballast_bytes))
+    engine, placements, peaks = automatic(job, BUDGET).start(stage), [], []
+    reset_peak = torch.cuda.reset_peak_memory_stats
+    with mock.patch("torch.cuda.reset_peak_memory_stats"):  # Or the engine would reset it before it is read here.
+        for step, nbytes in enumerate(ballast_bytes):
+            ballast = torch.empty(nbytes * engine.global_rank, dtype=torch.uint8, device="cuda")
+            reset_peak()
+            got = train(engine, job, steps=[step])
+            held = model_state_bytes(engine.module, engine.runtime, engine.sharded_optimizer)
+            placements.append((held[Tier.DEVICE], held[Tier.HOST]))
+            peaks.append(torch.cuda.max_memory_allocated())
+            del ballast
     finish(engine)
-    torch.testing.assert_close(got.weights, run(job, stage, is_delayed=False).weights, rtol=1e-5, atol=1e-6)
-    return placements, memory.peak()
+    torch.testing.assert_close(got.weights, run(job, stage).weights, rtol=1e-5, atol=1e-6)
+    return placements, peaks
 
 
-@on_cpu_only
 @pytest.mark.parametrize(("stage", "optimizer"), [(2, adamw), (3, adamw), (2, rmsprop), (3, adafactor)])
-def test_automatic_offload_keeps_what_fits_and_follows_the_peak(stage, optimizer):
+def test_automatic_offload_keeps_what_fits_and_follows_the_peak(stage, optimizer, own_ranks):
     job = replace(JOB, optimizer=optimizer)
-    (roomy, _), _ = run_on_ranks(place_within, job, stage, 100_000, [0, 0])
-    assert [host for _, host in roomy] == [0, 0]
-
-    (first, _), (second, _) = run_on_ranks(place_within, job, stage, 100_000, [0, 0, 200_000, 200_000])
+    (first, _), (second, _) = own_ranks.run(place_within_budget, job, stage, [0, 0, 2 * BUDGET, 2 * BUDGET])
     assert first == second
-    assert first[1][1] == 0 and first[2] == first[3]
+    assert [host for _, host in first[:2]] == [0, 0]
+    assert first[2] == first[3]
     assert first[3][0] == (0 if stage == 3 else weight_bytes())
 
 
-@on_cpu_only
-def test_a_tight_budget_is_filled_and_not_exceeded():
-    (_, (placements, peak)) = run_on_ranks(place_within, JOB, 2, 100_000, [66_000] * 3)
+def test_a_tight_budget_is_filled_and_not_exceeded(own_ranks):
+    _, (_, [peak_without_state]) = own_ranks.run(place_within_budget, JOB, 2, [0])
+    # Beside the engine's headroom of 3%, this leaves room for half of the state, which is 1.5 times the weights.
+    ballast = int(0.97 * BUDGET - peak_without_state - 0.75 * weight_bytes())
+    _, (placements, peaks) = own_ranks.run(place_within_budget, JOB, 2, [ballast] * 3)
     device, host = placements[-1]
     assert placements == [(device, host)] * 3
     assert device > weight_bytes() and host > 0
-    assert 85_000 < peak <= 100_000
+    assert 0.85 * BUDGET < min(peaks) <= max(peaks) <= BUDGET
 
 
 def shard_sizes():
@@ -153,7 +164,7 @@ def weight_bytes():
 def tiers_after_a_step(budget, folder):
     job = offloaded(JOB, "nvme", None, folder)
     engine = automatic(job, budget).start(3)
-    assert_equal_runs(train(engine, job), run(JOB, 3, is_delayed=False))
+    assert_equal_runs(train(engine, job), run(JOB, 3))
     return {shard.place.tier for shard in engine.sharded_optimizer.shards}
 
 

@@ -85,22 +85,24 @@ def bytes_on_disk(folder):
 def message_for(fault, folder):
     """The folder is read-only or full for rank 1 alone. The tests may run as root, whom no permission stops."""
     patches = {
-        "missing": mock.patch.dict(os.environ),
+        "a-file": mock.patch.dict(os.environ),
         "read-only": mock.patch("tempfile.TemporaryFile", side_effect=OSError(errno.EROFS, "Read-only file system")),
         "full": mock.patch("shutil.disk_usage", return_value=shutil.disk_usage("/")._replace(free=30_000)),
     }
-    with patches[fault if dist.get_rank() == 1 else "missing"], pytest.raises(OffloadError) as caught:
+    with patches[fault if dist.get_rank() == 1 else "a-file"], pytest.raises(OffloadError) as caught:
         offloaded(JOB, "nvme", "nvme", folder / fault).start(3)
     return str(caught.value)
 
 
 @pytest.mark.parametrize(
-    ("fault", "cause"), [("missing", "No such file"), ("read-only", "Read-only"), ("full", "only .*30,000 bytes")]
+    ("fault", "cause"), [("a-file", "File exists"), ("read-only", "Read-only"), ("full", "only .*30,000 bytes")]
 )
 def test_every_rank_names_the_folder_and_the_space_needed(fault, cause, tmp_path):
     (held, left), _ = run_on_ranks(bytes_on_disk, tmp_path)
     assert left == 0
-    if fault != "missing":
+    if fault == "a-file":
+        (tmp_path / fault).touch()
+    else:
         (tmp_path / fault).mkdir()
     first, second = run_on_ranks(message_for, fault, tmp_path)
     assert first == second
@@ -109,9 +111,10 @@ def test_every_rank_names_the_folder_and_the_space_needed(fault, cause, tmp_path
 
 def init_in(folder):
     config = offloaded(JOB, None, "nvme", folder).config(3)
-    with pytest.raises(OffloadError, match=f"{folder}.*No such file.*bytes"), dsbackend.zero.Init(config=config):
+    with pytest.raises(OffloadError, match=f"{folder}.*Not a directory.*bytes"), dsbackend.zero.Init(config=config):
         TinyModel()
 
 
-def test_init_names_a_missing_folder(tmp_path):
-    run_on_ranks(init_in, tmp_path / "absent")
+def test_init_names_a_folder_that_cannot_be_made(tmp_path):
+    (tmp_path / "file").touch()
+    run_on_ranks(init_in, tmp_path / "file" / "swap")

@@ -13,6 +13,7 @@ import dsbackend
 from dsbackend import parallel
 from dsbackend.errors import DsbackendError
 from dsbackend.parallel.consolidation import whole_state_dict
+from tests.support.ranks import DEVICE
 from tests.support.strict import strict_transport
 
 # The vocabulary and the MLP's width are odd, so their slices differ in size.
@@ -175,7 +176,7 @@ class Model(nn.Module):
 
 def batch(step, micro_batch, replica):
     generator = torch.Generator().manual_seed(100 * step + 10 * micro_batch + replica)
-    return torch.randint(VOCABULARY, (2, 2, LENGTH), generator=generator).unbind()
+    return torch.randint(VOCABULARY, (2, 2, LENGTH), generator=generator).to(DEVICE).unbind()
 
 
 def sgd(model):
@@ -185,7 +186,7 @@ def sgd(model):
 
 def train_plain(model, loss_of, num_replicas, steps=3):
     """One process, on the batches of all the replicas. `loss_of` takes the model and a batch."""
-    optimizer, losses, norms = sgd(model), [], []
+    optimizer, losses, norms = sgd(model.to(DEVICE)), [], []
     for step in range(steps):
         batches = [batch(step, micro, replica) for micro in range(ACCUMULATION) for replica in range(num_replicas)]
         loss = sum(loss_of(model, *each) for each in batches) / len(batches)
@@ -194,7 +195,7 @@ def train_plain(model, loss_of, num_replicas, steps=3):
         norms.append(nn.utils.clip_grad_norm_(model.parameters(), CLIP).item())
         optimizer.step()
         optimizer.zero_grad()
-    return Outcome(losses, norms, model.state_dict())
+    return Outcome(losses, norms, model.cpu().state_dict())
 
 
 def expected(job, num_replicas):
@@ -216,7 +217,7 @@ def train_engine(engine, loss_of, steps=range(3)):
     """`loss_of` gives this rank's term of its replica's loss."""
     losses, norms, mesh = [], [], engine.mesh
     for step in steps:
-        total = torch.zeros(())
+        total = torch.zeros((), device=DEVICE)
         for micro in range(ACCUMULATION):
             total += engine.backward(loss_of(engine, *batch(step, micro, mesh.replica))).detach()
             engine.step()

@@ -18,9 +18,10 @@ from dsbackend.plan.choices import DEFAULT_CONFIG, Choice, Planner
 from dsbackend.plan.models import load_model
 from dsbackend.plan.parallelism import Degrees, blocks_of_one_rank
 from dsbackend.plan.tensor_parallel import tensor_cuts
-from tests.support.delayed_memory import delayed_memory
+from dsbackend_kernels import use_backend
+from tests.support.gpu_standin import checker
 from tests.support.jobs import Job, cross_entropy, train
-from tests.support.ranks import run_on_ranks, run_on_swapped_ranks
+from tests.support.ranks import run_on_standin, run_on_swapped_ranks
 
 LLAMA = {
     "model_type": "llama",
@@ -57,6 +58,7 @@ def live_storages():
     return {tensor.untyped_storage()._cdata: tensor for tensor in tensors if not tensor.is_meta}
 
 
+@use_backend("reference")  # Triton's interpreter would take seconds over a model of this size.
 def measure(job, choice, folder):
     """Every live tensor counts, wherever the engine keeps it. At stage 1 the peak is before the last backward."""
     from dsbackend.comm import transport
@@ -64,15 +66,12 @@ def measure(job, choice, folder):
     config, degrees = job.config(choice.stage), Degrees(2)
     row = Planner(blocks_of_one_rank(wide_model(), degrees), config, degrees, str(folder)).row(choice)
     job = replace(job, zero=row.config["zero_optimization"])
-    # A process's first transfers map its peers' shared memory, which is not the model's state.
-    train(Job().start(0), Job(), steps=[0])
     gc.freeze()  # What exists so far is then neither listed nor scanned.
     try:
-        with delayed_memory():
-            engine = job.start(choice.stage)
+        engine = job.start(choice.stage)
         train(engine, job, steps=[0])
         memory, sent = engine.runtime.memory, []
-        memory.uploaded = memory.downloaded = 0
+        checker.reset()
         transport.listeners.append(
             lambda kind, nbytes, *_: sent.append(nbytes * (2 if kind == "all_reduce" else 1) / 2)
         )
@@ -80,7 +79,7 @@ def measure(job, choice, folder):
             engine.backward(cross_entropy(engine, 1, slot))
             if slot == 0:
                 memory.wait_for_copies()
-                sizes = [(memory.is_on_host(t), t.untyped_storage().nbytes()) for t in live_storages().values()]
+                sizes = [(t.is_cpu, t.untyped_storage().nbytes()) for t in live_storages().values()]
             engine.step()
         transport.listeners.pop()
     finally:
@@ -88,7 +87,7 @@ def measure(job, choice, folder):
     got = {
         "state": sum(nbytes for is_on_host, nbytes in sizes if not is_on_host),
         "network_traffic": sum(sent),
-        "bus_traffic": memory.uploaded + memory.downloaded,
+        "bus_traffic": checker.counts["H2D bytes"] + checker.counts["D2H bytes"],
     }
     if choice.optimizer == "nvme":
         got["disk"] = SwapFile.of(folder).reserved
@@ -108,7 +107,7 @@ def measure(job, choice, folder):
 )
 def test_memory_and_traffic_are_those_of_a_live_engine(choice, accumulation, extra, tmp_path):
     job = Job(model=wide_model, accumulation=accumulation, extra=extra)
-    got, want = run_on_ranks(measure, job, choice, tmp_path)[0]
+    got, want = run_on_standin(measure, job, choice, tmp_path)[0]
     assert want == pytest.approx(got, rel=0.03, abs=30_000)  # Padding to disk blocks, and a few scalars.
 
 

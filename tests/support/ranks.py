@@ -1,7 +1,7 @@
 """Real ranks for tests: processes forked from a server that has already imported torch, reused between tests.
 
 DSBACKEND_TEST_DEVICE picks the device: "cpu", "cuda", or "standin" for the stand-in GPU. Ranks on a GPU use NCCL,
-also where they share a card, unless DSBACKEND_TEST_BACKEND is "gloo".
+also where they share a card, unless DSBACKEND_TEST_BACKEND is "gloo". DSBACKEND_TEST_DELAYS=1 delays their transfers.
 """
 
 import multiprocessing
@@ -10,9 +10,10 @@ import pickle
 import socket
 import time
 import traceback
-from contextlib import nullcontext
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from multiprocessing.connection import wait
+from unittest import SkipTest
 
 
 def _choice(variable, *choices):
@@ -26,11 +27,13 @@ _DEVICE_TYPES = {"cpu": "cpu", "cuda": "cuda", "standin": "cuda"}
 
 TEST_DEVICE = _choice("DSBACKEND_TEST_DEVICE", *_DEVICE_TYPES)
 DEVICE = _DEVICE_TYPES[TEST_DEVICE]  # torch's name for it.
-_SHARED_CARD_BACKEND = _choice("DSBACKEND_TEST_BACKEND", "nccl", "gloo")
+SHARED_CARD_BACKEND = _choice("DSBACKEND_TEST_BACKEND", "nccl", "gloo")
+_HAS_DELAYS = _choice("DSBACKEND_TEST_DELAYS", "0", "1") == "1"
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["tests.support.preload"])
 _pools = {}
+GPU = "cuda" if TEST_DEVICE == "cuda" else "standin"  # For tests that need one.
 
 
 class RankError(AssertionError):
@@ -44,24 +47,49 @@ def free_port():
 
 
 def prepare_device():
-    """Call it first in a process. Returns a function that makes the context in which each test runs."""
-    if TEST_DEVICE != "standin":
-        return nullcontext
-    from tests.support import gpu_standin
+    """Call it in a process before anything there looks for a GPU."""
+    if TEST_DEVICE == "standin":
+        from tests.support import gpu_standin
 
-    return gpu_standin.activate().no_problems
+        gpu_standin.activate()
+
+
+@contextmanager
+def device_checks():
+    """Each test runs within it, and so does each call on a rank."""
+    with ExitStack() as checks:
+        if TEST_DEVICE == "standin":
+            from tests.support.gpu_standin import checker
+
+            checks.enter_context(checker.no_problems())
+        if _HAS_DELAYS and DEVICE == "cuda":
+            from tests.support.delays import delayed_transfers
+
+            checks.enter_context(delayed_transfers())
+        yield
+
+
+def _build_standin():
+    import torch
+
+    from tests.support.gpu_standin import extension
+
+    if (torch.version.cuda or torch.version.hip) and torch.cuda.is_available():
+        raise SkipTest("The stand-in cannot replace a real GPU. `make gpu-test` runs the device's code on this one.")
+    extension.build()
 
 
 def _select_gpu(rank, world):
     """Returns the backend to use."""
     import torch
 
-    torch.cuda.set_device(rank % torch.cuda.device_count())
+    os.environ["LOCAL_RANK"] = str(index := rank % torch.cuda.device_count())  # Clients take it for the card's number.
+    torch.cuda.set_device(index)
     if world <= torch.cuda.device_count():
         return "nccl"
     # NCCL refuses a shared card only within one host. As hosts of their own, the ranks talk over sockets.
     os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1", NCCL_NET="Socket")
-    return _SHARED_CARD_BACKEND
+    return SHARED_CARD_BACKEND
 
 
 def _serve(pipe, rank, world, port, timeout, device):
@@ -73,8 +101,10 @@ def _serve(pipe, rank, world, port, timeout, device):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world), LOCAL_WORLD_SIZE=str(world))
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo", DS_ACCELERATOR=DEVICE)
     torch.set_num_threads(1)
-    checked = prepare_device()
+    prepare_device()
     if timeout is not None:
+        if hasattr(os, "SCHED_BATCH"):  # Gloo's thread else preempts the thread whose lock it then spins for.
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         backend = _select_gpu(rank, world) if DEVICE == "cuda" else "gloo"
         dist.init_process_group(backend, timeout=timedelta(seconds=timeout))
     while True:
@@ -84,7 +114,7 @@ def _serve(pipe, rank, world, port, timeout, device):
             return
         try:
             work, args, kwargs = pickle.loads(message)
-            with checked():
+            with device_checks():
                 reply = pickle.dumps((True, work(*args, **kwargs)))
             pipe.send_bytes(reply)
         except BaseException:
@@ -96,9 +126,7 @@ class Ranks:
 
     def __init__(self, world, timeout=60, setup=None, device=TEST_DEVICE):
         if device == "standin":
-            from tests.support.gpu_standin import extension
-
-            extension.build()  # Here no deadline is running.
+            _build_standin()  # Here no deadline is running.
         port = free_port()
         self.pipes, self.processes = [], []
         for rank in range(world):
@@ -192,7 +220,7 @@ def run_on_standin(work, *args, world=2, **kwargs):
 
 def run_on_gpu(work, *args, world=2, **kwargs):
     """Like `run_on_standin`, but on a real GPU where the tests are run on one."""
-    return run_on_pool(world, use_swap, work, args, kwargs, "cuda" if TEST_DEVICE == "cuda" else "standin")
+    return run_on_pool(world, use_swap, work, args, kwargs, GPU)
 
 
 def close_shared_ranks():

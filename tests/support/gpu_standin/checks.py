@@ -9,6 +9,7 @@ import functools
 import os
 import sys
 import threading
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -36,6 +37,7 @@ _OPERATORS = (
 _REFUSE_HOST_SCALARS = {
     op.partition("(")[0] for op in _OPERATORS if "CUDA" in op and "NoCheck" not in op and "structured" not in op
 }
+_SYNC_MESSAGE = "called a synchronizing CUDA operation"
 
 Clock = dict[int, int]
 
@@ -62,11 +64,16 @@ class Access(NamedTuple):
 class Block:
     """One allocation on the device."""
 
-    size: int
+    nbytes: int
     stream: int
     accesses: dict = field(default_factory=lambda: defaultdict(dict))  # {stream: {(start, end, written): Access}}
     recorded: set = field(default_factory=set)  # By record_stream.
     arriving: dict = field(default_factory=dict)  # {function that delivers a collective's result: Use}
+
+    @property
+    def size(self) -> int:
+        """Rounded up, as by CUDA's caching allocator."""
+        return -(-self.nbytes // 512) * 512
 
 
 @dataclass(eq=False)
@@ -124,6 +131,7 @@ class Checker:
         self.counts: Counter[str] = Counter()
         self.syncs: Counter[str] = Counter()  # Where the host waited for the device.
         self.allocated, self.peak, self.capacity = 0, 0, 80 << 30
+        self.sync_debug_mode = 0  # As torch.cuda.set_sync_debug_mode sets it: 1 warns and 2 raises.
         self.blocks: dict[int, Block] = {}
         self._clocks: dict[int, Clock] = defaultdict(dict)
         self._host: Clock = {}  # What the host knows to be done. All its threads count as one.
@@ -139,6 +147,11 @@ class Checker:
         self.syncs.clear()
         self.peak = self.allocated
 
+    @property
+    def requested(self) -> int:
+        """`allocated`, before rounding."""
+        return sum(block.nbytes for block in list(self.blocks.values()))
+
     @contextmanager
     def no_problems(self) -> Iterator[None]:
         """Fail with the problems found so far when the block ends, and forget them."""
@@ -153,7 +166,7 @@ class Checker:
 
     @_locked
     def allocate(self, address: int, size: int, stream: int) -> bool:
-        block = Block(-(-size // 512) * 512, stream)
+        block = Block(size, stream)
         if self.allocated + block.size > self.capacity:
             return False
         if self._device not in (None, stream % DEVICES):
@@ -229,6 +242,10 @@ class Checker:
 
     def sync_stream(self, stream: int, why: str = "stream") -> None:
         self.sync_event(self.record(stream), why)
+        if self.sync_debug_mode == 2:
+            raise RuntimeError(_SYNC_MESSAGE)
+        if self.sync_debug_mode == 1:
+            warnings.warn(_SYNC_MESSAGE, stacklevel=1)
 
     @_locked
     def sync_device(self, device: int) -> None:

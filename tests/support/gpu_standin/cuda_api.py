@@ -1,5 +1,6 @@
 """`torch.cuda`: its Python stays, and gets the C functions that a CPU build lacks."""
 
+import os
 import time
 from types import SimpleNamespace
 
@@ -44,6 +45,8 @@ class Stream(torch.Stream):
 def install(checker: Checker) -> None:
     native, cuda = checker.native, torch.cuda
     device = lambda: native.current() % DEVICES  # noqa: E731
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    num_visible = min(len(visible.split(",")), DEVICES) if visible else DEVICES
 
     def exchange_device(index):
         before = device() if index >= 0 else -1
@@ -66,7 +69,7 @@ def install(checker: Checker) -> None:
         checker.peak = checker.allocated
 
     functions = {
-        "getDeviceCount": lambda: DEVICES,
+        "getDeviceCount": lambda: num_visible,
         "getDevice": device,
         "setDevice": set_device,
         "getCurrentStream": lambda index: (native.stream_of(index), index, _CUDA),
@@ -76,6 +79,9 @@ def install(checker: Checker) -> None:
         "synchronize": lambda: checker.sync_device(device()),
         "memoryStats": memory_stats,
         "resetPeakMemoryStats": reset_peak,
+        "set_sync_debug_mode": lambda mode: setattr(checker, "sync_debug_mode", mode),
+        "get_sync_debug_mode": lambda: checker.sync_debug_mode,
+        "sleep": lambda _cycles: checker.launch(native.current(), "a sleep", []),
         "isCurrentStreamCapturing": lambda: False,
         **dict.fromkeys(["init", "emptyCache", "getArchFlags", "ipc_collect"], lambda: None),
     }
@@ -86,7 +92,7 @@ def install(checker: Checker) -> None:
     cuda.Stream = cuda.streams.Stream = Stream
     cuda.Event = cuda.streams.Event = Event
     cuda._exchange_device = cuda._maybe_exchange_device = exchange_device
-    cuda._device_count_nvml = lambda: DEVICES
+    cuda._device_count_nvml = lambda: num_visible
     cuda._get_device_properties = lambda _index: SimpleNamespace(
         name="stand-in", major=8, minor=0, total_memory=checker.capacity, multi_processor_count=108
     )

@@ -12,6 +12,12 @@ from tests.support.gpu_standin.checks import DEVICES, TAG, Checker, Use
 
 def install(checker: Checker) -> None:
     memory, convert = interpreter._interpreter, interpreter._convert_float
+    patch_language, patched_modules = interpreter._patch_lang, set()
+
+    def patch_once_a_launch(function):  # The interpreter does it for each inner call, which takes half of its time.
+        if function.__module__ not in patched_modules:
+            patched_modules.add(function.__module__)
+            return patch_language(function)
 
     def on_host(addresses, mask, itemsize, written):
         used, stream = addresses[np.broadcast_to(mask, addresses.shape).astype(bool)], checker.native.current()
@@ -26,6 +32,7 @@ def install(checker: Checker) -> None:
         if any(isinstance(arg, torch.Tensor) and not arg.is_cuda for arg in (*args, *named.values())):
             raise ValueError("Pointer argument cannot be accessed from Triton (cpu tensor?)")
         checker.counts["launches"] += 1
+        patched_modules.clear()
         return args, named
 
     def round_like_a_gpu(values, source, target, rounding):  # The interpreter truncates to bf16.
@@ -42,6 +49,7 @@ def install(checker: Checker) -> None:
         "store": lambda at, values, mask: memory.store(on_host(at, mask, values.itemsize, True), values, mask),
     }
     interpreter._interpreter = SimpleNamespace(**vars(memory) | accessors)
+    interpreter._patch_lang = patch_once_a_launch
     interpreter._convert_float = round_like_a_gpu
     interpreter.GridExecutor._init_args_hst, interpreter.GridExecutor._restore_args_dev = start, lambda *_: None
     triton.runtime.driver.set_active(
