@@ -7,6 +7,7 @@ rest goes on. The exit status is 0 if all of dsbackend's own rows and the kernel
 import argparse
 import os
 import sys
+import tempfile
 import time
 from dataclasses import replace
 
@@ -22,7 +23,7 @@ from tests.support.ranks import RankError
 from tools import timed_run
 from tools.timed_run import TimedRun, last_line, run_command
 
-ROW_SECONDS = 120  # DeepSpeed compiles its optimizer in its first row.
+ROW_SECONDS = 120  # DeepSpeed compiles its optimizer within its row.
 
 # Dense bf16, from NVIDIA's data sheets. The first name that is part of the card's counts.
 PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
@@ -45,7 +46,7 @@ def jobs_of(model: str) -> list[Job]:
         Job(model, "dsbackend", 3, sections=fused, variant="fused kernels"),
     ]
     at_stage_2 = [replace(job, stage=2) for job in jobs]
-    return [*jobs, Job(model, "floor"), *at_stage_2, Job(model, "deepspeed", 3), Job(model, "deepspeed", 2)]
+    return [*jobs, Job(model, "floor"), *at_stage_2, Job(model, "deepspeed", 3)]
 
 
 def time_job(job: Job, world: int, device: str, steps: int, seconds: float) -> Result:
@@ -142,12 +143,15 @@ def main() -> None:
     if run.device == "standin":
         os.environ["TRITON_INTERPRET"] = "1"
 
-    for job in jobs_of(benchmark.model):
-        benchmark.add_row(job)
-        run.write_report(["**INCOMPLETE**", *benchmark.sections()])
-    for done, name in enumerate(KERNEL_BENCHMARKS):
-        benchmark.add_kernels(name, run.left() / (len(KERNEL_BENCHMARKS) - done))
-        run.write_report(["**INCOMPLETE**", *benchmark.sections()])
+    # A build that is stopped at its deadline leaves a lock, on which every later build in that folder would wait.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as builds:
+        os.environ["TORCH_EXTENSIONS_DIR"] = builds
+        for job in jobs_of(benchmark.model):
+            benchmark.add_row(job)
+            run.write_report(["**INCOMPLETE**", *benchmark.sections()])
+        for done, name in enumerate(KERNEL_BENCHMARKS):
+            benchmark.add_kernels(name, run.left() / (len(KERNEL_BENCHMARKS) - done))
+            run.write_report(["**INCOMPLETE**", *benchmark.sections()])
     run.finish([*([] if benchmark.succeeded else ["**FAILED**"]), *benchmark.sections()], benchmark.succeeded)
 
 
