@@ -5,13 +5,13 @@ checkpoint tool and the planner share the engine's arithmetic.
 
 Three sizes of a tensor have names here:
   full   the tensor as one process would hold it, and as checkpoints name it
-  local  what this rank's model holds of it: the full tensor, or a tensor-parallel `Slice`
+  local  what this rank's model holds of it: the full tensor, or a `TensorShard` of it
   shard  this rank's ZeRO share: one contiguous range of the flattened local tensor
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, product
 from math import prod
 from typing import NamedTuple
 
@@ -71,29 +71,45 @@ def boxes_of_range(shape: Sequence[int], start: int, stop: int) -> Iterator[Box]
 
 
 @dataclass(frozen=True)
-class Slice:
-    """A local tensor that is cut from a full one along `dim`: the (start, size) `spans`, joined in order.
+class TensorShard:
+    """A tensor-parallel rank's part of a full tensor: for each dimension, (start, size) ranges, joined in order.
 
-    A fused QKV weight has three spans; most weights have one.
+    A fused QKV weight has three ranges along its rows. Most weights have one in each dimension.
     """
 
     full_shape: Shape
-    dim: int
-    spans: tuple[tuple[int, int], ...]
+    ranges: tuple[tuple[tuple[int, int], ...], ...]
+
+    @classmethod
+    def whole(cls, shape: Sequence[int]) -> "TensorShard":
+        return cls(tuple(shape), tuple(((0, size),) for size in shape))
 
     @property
     def local_shape(self) -> Shape:
-        return _replace(self.full_shape, self.dim, sum(size for _, size in self.spans))
+        return tuple(sum(size for _, size in ranges) for ranges in self.ranges)
+
+    def split(self, dim: int, index: int, count: int, sections: Sequence[int] = ()) -> "TensorShard":
+        """Part `index` of `count` of each range along `dim`. `sections` first cuts that dimension into ranges."""
+        ranges = zip(accumulate(sections, initial=0), sections, strict=False) if sections else self.ranges[dim]
+        parts = []
+        for start, size in ranges:
+            sizes = part_sizes(size, count)
+            parts.append((start + sum(sizes[:index]), sizes[index]))
+        return TensorShard(self.full_shape, (*self.ranges[:dim], tuple(parts), *self.ranges[dim + 1 :]))
 
     def locate(self, local: Box) -> Iterator[tuple[Box, Box]]:
         """Split a box of the local tensor into (part of it, where that part lies in the full tensor) pairs."""
-        shape, at = self.local_shape, 0
-        for start, size in self.spans:
-            span = Box(_replace((0,) * len(shape), self.dim, at), _replace(shape, self.dim, size))
-            if part := local.intersect(span):
-                moved = _replace(part.offsets, self.dim, part.offsets[self.dim] - at + start)
-                yield part, Box(moved, part.sizes)
-            at += size
+        starts = [accumulate((size for _, size in ranges), initial=0) for ranges in self.ranges]
+        for block in product(*map(zip, starts, self.ranges)):
+            in_local = Box(tuple(at for at, _ in block), tuple(size for _, (_, size) in block))
+            if part := local.intersect(in_local):
+                shifts = (start - at for at, (start, _) in block)
+                yield part, Box(tuple(map(sum, zip(part.offsets, shifts, strict=True))), part.sizes)
+
+
+def part_sizes(total: int, count: int) -> list[int]:
+    """Shares that differ by at most one, the larger first."""
+    return [total // count + (index < total % count) for index in range(count)]
 
 
 class Span(NamedTuple):
@@ -159,7 +175,3 @@ class FlatLayout:
 
 def _round_up(number: int, multiple: int) -> int:
     return -(-number // multiple) * multiple
-
-
-def _replace(shape: Shape, dim: int, value: int) -> Shape:
-    return (*shape[:dim], value, *shape[dim + 1 :])

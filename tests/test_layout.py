@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dsbackend.layout import ALIGNMENT, Box, FlatLayout, Slice, boxes_of_range
+from dsbackend.layout import ALIGNMENT, Box, FlatLayout, TensorShard, boxes_of_range
 
 shapes = st.lists(st.integers(1, 5), max_size=4).map(tuple)
 
@@ -41,7 +41,7 @@ def test_shards_hold_each_element_once_and_padding_is_the_rest(tensor_shapes, nu
 
 @given(st.data())
 def test_a_slice_locates_any_local_box_in_the_full_tensor(data):
-    full, cut = numbered((3, 12)), Slice((3, 12), 1, ((8, 3), (1, 2)))
+    full, cut = numbered((3, 12)), TensorShard((3, 12), (((0, 3),), ((8, 3), (1, 2))))
     local = np.concatenate([full[:, 8:11], full[:, 1:3]], axis=1)
     offsets = tuple(data.draw(st.integers(0, size - 1)) for size in cut.local_shape)
     box = Box(offsets, tuple(data.draw(st.integers(1, n - at)) for n, at in zip(local.shape, offsets, strict=True)))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dsbackend.layout import Box, Shape, Slice
+from dsbackend.layout import Box, Shape, TensorShard
 
 
 class TensorInfo(NamedTuple):
@@ -16,7 +16,7 @@ class TensorInfo(NamedTuple):
     dtype: torch.dtype
     kind: str
     group: int | None  # The optimizer's.
-    slice: Slice | None
+    slice: TensorShard | None
     # Among tensors with one `spread`, the ranks that have a copy of this rank's part are the same for each role.
     spread: Hashable
 

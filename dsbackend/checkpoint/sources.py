@@ -8,7 +8,7 @@ from pathlib import Path
 from dsbackend.checkpoint import background, folder, manifest, weights
 from dsbackend.checkpoint.contents import Checkpoint, some
 from dsbackend.errors import CheckpointError
-from dsbackend.layout import Slice
+from dsbackend.layout import TensorShard
 from dsbackend.log import logger
 
 PathLike = str | os.PathLike[str]
@@ -22,7 +22,7 @@ class Hints:
     groups: ParameterGroups | None = None  # The names of the optimizer's parameters.
     tensor_rank: int = 0
     tensor_degree: int = 1
-    slices: dict[str, Slice] = field(default_factory=dict)
+    slices: dict[str, TensorShard] = field(default_factory=dict)
     names: frozenset[str] = frozenset()
     tied_layers: dict[int, str] = field(default_factory=dict)  # The keys of a pipeline's tied layers, by index.
 

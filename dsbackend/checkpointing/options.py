@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dsbackend.comm.device import select_device
-from dsbackend.comm.mesh import Mesh
+from dsbackend.comm.mpu_adapter import groups_of
 from dsbackend.comm.transport import Group
 from dsbackend.config import load_config
 from dsbackend.config.activation_checkpointing import ActivationCheckpointing
@@ -39,7 +39,7 @@ def configure(
     has_config = deepspeed_config is not None
     section = load_config(deepspeed_config).activation_checkpointing if has_config else ActivationCheckpointing()
     if mpu_ is not None:
-        options.tensor_group = Mesh.of(mpu_, select_device()).tensor
+        options.tensor_group = groups_of(mpu_, select_device()).get("tp")
     options.partition = section.partition_activations if partition_activations is None else partition_activations
     options.on_host = section.cpu_checkpointing if checkpoint_in_cpu is None else checkpoint_in_cpu
     options.is_configured = True

@@ -6,7 +6,7 @@ import click
 
 from dsbackend.config import Config, load_config
 from dsbackend.config.batch import MICRO, STEPS, TOTAL
-from dsbackend.config.degrees import batch_ranks, check_degrees, check_node_size
+from dsbackend.config.degrees import batch_ranks, check_node_size, dims_from_config
 from dsbackend.config.messages import show
 from dsbackend.config.schema import json_schema
 from dsbackend.config.unfilled import keys_to_fill
@@ -71,11 +71,11 @@ def _data_parallel_size(config: Config, world_size: int | None) -> int:
     tensor_size = max(config.tensor_parallel.autotp_size, 1)
     if world_size is None:
         world_size = (config.data_parallel_size or 1) * tensor_size * config.sequence_parallel_size
-        num_replicas = check_degrees(config, world_size, tensor_size)
+        num_replicas = dims_from_config(config, world_size, tensor_size).size("dp")
         if config.data_parallel_size is None:
             return _implied_by_batch_sizes(config)
         return batch_ranks(config, num_replicas, tensor_size)
-    num_replicas = check_degrees(config, world_size, tensor_size)
+    num_replicas = dims_from_config(config, world_size, tensor_size).size("dp")
     check_node_size(config, world_size // tensor_size)
     return batch_ranks(config, num_replicas, tensor_size)
 

@@ -1,7 +1,6 @@
-"""The mesh: a plain record of this rank's process groups, one per kind of parallelism."""
+"""The mesh: the process groups of a `ParallelDims`, by the names of their axes."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -9,109 +8,98 @@ import torch
 import torch.distributed as dist
 
 from dsbackend.comm.transport import Group, job_timeout
-from dsbackend.config.degrees import divisors
-from dsbackend.errors import ConfigError
+from dsbackend.layout import TensorShard
+from dsbackend.sharding.dims import DATA, Axis, ParallelDims
+from dsbackend.sharding.spec import ShardingSpec
 
-_made: WeakKeyDictionary[dist.ProcessGroup, dict[tuple[Any, ...], dist.ProcessGroup]] = WeakKeyDictionary()
+_process_groups: WeakKeyDictionary[dist.ProcessGroup, dict[tuple[Any, ...], dist.ProcessGroup]] = WeakKeyDictionary()
 
 
-@dataclass(frozen=True)
 class Mesh:
-    """A dimension that the job does not use is None."""
+    """`mesh["tp"]` or `mesh["dp_shard", "ulysses"]` is this rank's group. An axis that is not used has one rank.
 
-    world: Group
-    data: Group  # The ranks with this rank's part of the model, over which ZeRO shards. It spans `sequence`.
-    tensor: Group | None = None
-    pipeline: Group | None = None
-    sequence: Group | None = None
-    across_sequences: Group | None = None  # With `sequence`: the ranks that hold the same part of other sequences.
+    Note [Making groups]: torch needs every rank of the job to take part in making a group, members or not. So every
+    rank makes the mesh, which makes the groups of its named axes. For a `SubAxis` or a `Subset`, every rank makes the
+    first request at the same point. After that any rank may ask by itself, of any mesh with the same dims.
+    """
 
-    @classmethod
-    def of(cls, mpu: Any, device: torch.device) -> "Mesh":
-        """Read the groups of a client's model-parallel unit. Without one, all ranks are data parallel."""
-        if isinstance(own := getattr(mpu, "mesh", None), cls):
-            return own
-        world = Group.world(device)
-
-        def ask(*getters: str) -> Group | None:
-            getter = next((getattr(mpu, name) for name in getters if hasattr(mpu, name)), None)
-            process_group = getter() if getter else None
-            return None if process_group is None else Group(process_group, device)
-
-        def if_used(group: Group | None) -> Group | None:
-            return group if group and group.size > 1 else None
-
-        sequence = if_used(ask("get_sequence_parallel_group"))
-        data = ask("get_sequence_data_parallel_group") if sequence else ask("get_data_parallel_group")
-        across = ask("get_data_parallel_group") if sequence else None
-        tensor = ask("get_tensor_model_parallel_group", "get_slice_parallel_group", "get_model_parallel_group")
-        pipeline = ask("get_pipe_parallel_group", "get_pipeline_model_parallel_group")
-        return cls(world, data or world, if_used(tensor), if_used(pipeline), sequence, across)
+    def __init__(self, dims: ParallelDims, device: torch.device, given: Mapping[Axis, Group] | None = None) -> None:
+        """`given` has groups that a client has made already."""
+        self.dims, self.device = dims, device
+        self.world = Group.world(device)
+        self._groups = dict(given or {})
+        self.data = self[DATA]  # The ranks with this rank's part of the model, over which ZeRO shards.
+        self._named = [self[name] for name in ("pp", "dp", "sp", "tp", *dims.resolve("tp"))]
 
     @classmethod
-    def with_degrees(cls, device: torch.device, tensor_size: int = 1, sequence_size: int = 1) -> "Mesh":
-        """Lay all ranks out as data x sequence x tensor, so that those that talk most are neighbours."""
-        world = Group.world(device)
-        check_degree("The tensor-parallel degree", tensor_size, world.size, "ranks")
-        check_degree("The sequence-parallel degree", sequence_size, world.size // tensor_size, "data-parallel ranks")
-        flat = cls(world, world)
-        tensor, data = flat.split(world, tensor_size) if tensor_size > 1 else (None, world)
-        sequence, across = flat.split(data, sequence_size) if sequence_size > 1 else (None, None)
-        return cls(world, data, tensor, None, sequence, across)
+    def data_parallel(cls, device: torch.device) -> "Mesh":
+        return cls(ParallelDims.of(dist.get_world_size()), device)
 
-    @property
-    def device(self) -> torch.device:
-        return self.world.device
+    def __getitem__(self, axis: Axis) -> Group:
+        if axis not in self._groups:
+            # A process group of one rank would cost every rank a call for each of the others.
+            is_unused = isinstance(axis, str) and axis != "dp" and self.dims.size(axis) == 1
+            self._groups[axis] = Group(None, self.device) if is_unused else self.make_group(axis)
+        return self._groups[axis]
 
-    @property
-    def num_replicas(self) -> int:
-        """How many ranks take different samples."""
-        return self.data.size // self._sequence_size
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Mesh":
+        return self
 
-    @property
-    def replica(self) -> int:
-        return self.data.rank // self._sequence_size
+    def make_group(self, axis: Axis) -> Group:
+        """The group of `axis` with a process group of torch's, even for one rank. See Note [Making groups]."""
+        if self.dims.size(axis) == self.world.size:
+            return self.world
+        return _group_of(self.dims.groups(axis), self.world)
 
-    @property
-    def _sequence_size(self) -> int:
-        return self.sequence.size if self.sequence else 1
+    def groups(self) -> list[Group]:
+        """Each group of several ranks that this mesh has given out, once. Those of the named axes come first."""
+        groups = (self.world, self.data, *self._named, *self._groups.values())
+        return list({group.process_group: group for group in groups if group.size > 1}.values())
 
     def connect(self) -> None:
-        """See `Group.connect`. Every rank calls it."""
-        groups = (self.world, self.data, self.tensor, self.pipeline, self.sequence)
-        for group in {group.process_group: group for group in groups if group}.values():
+        """Call `Group.connect` on the groups of the named axes, which a client may have made. Every rank calls it."""
+        groups = (self.world, self.data, *self._named)
+        for group in {group.process_group: group for group in groups if group.size > 1}.values():
             group.connect()
 
-    def split(self, group: Group, size: int) -> tuple[Group, Group]:
-        """Cut `group` into runs of `size` ranks: this rank's run, and the ranks at its place in all the runs.
+    @property
+    def is_model_parallel(self) -> bool:
+        return self["dp"].size < self.world.size
 
-        Every rank of the job calls it, each with its own group of the same dimension.
-        """
-        # Only each group's first rank lists it, or the lists would grow with the square of the ranks.
-        groups = list(filter(None, self.world.share(None if group.rank else group.global_ranks, "making groups")))
-        runs = [ranks[start : start + size] for ranks in groups for start in range(0, len(ranks), size)]
-        across = [ranks[start::size] for ranks in groups for start in range(size)]
-        return make_group(runs, self.device), make_group(across, self.device)
+    def shard_of(self, spec: ShardingSpec) -> TensorShard | None:
+        """The part of the global tensor that this rank holds; None if it holds all."""
+        if spec.global_shape is None or not spec.shards:
+            return None
+        shard = TensorShard.whole(spec.global_shape)
+        for axis, placement in spec.shards.items():
+            shard = shard.split(placement.dim, self[axis].rank, self[axis].size, placement.sections)
+        return shard
 
-
-def check_degree(subject: str, degree: int, count: int, things: str) -> None:
-    """Refuse a degree of parallelism that does not divide `count`, and list those that do."""
-    if not isinstance(degree, int) or degree < 1 or count % degree:
-        raise ConfigError(
-            f"{subject} is {degree!r}, which does not divide the {count} {things}. Use one of {divisors(count)}."
-        )
+    def is_first_copy(self, spec: ShardingSpec) -> bool:
+        """Whether this rank speaks for the model-parallel ranks that hold the same values, so that they count once."""
+        return not any(self[axis].rank for axis in spec.copy_axes(self.dims))
 
 
-def make_group(partition: Sequence[Sequence[int]], device: torch.device) -> Group:
-    """This rank's part of a partition of the job's ranks. Every rank calls it with the same partition.
-
-    Communicators are costly and never freed, so equal partitions share theirs.
-    """
-    world = Group.world(device)
-    if len(partition) == 1 and len(partition[0]) == world.size:
-        return world
-    made, key = _made.setdefault(world.process_group, {}), tuple(sorted(tuple(ranks) for ranks in partition))
+def _group_of(partition: Sequence[Sequence[int]], world: Group) -> Group:
+    """Communicators are costly and never freed, so equal partitions of the ranks share theirs."""
+    made = _process_groups.setdefault(world.process_group, {})
+    key = tuple(sorted(tuple(ranks) for ranks in partition))
     if key not in made:
         made[key], _ = dist.new_subgroups_by_enumeration([list(ranks) for ranks in key], timeout=job_timeout())
-        Group(made[key], device).connect()
-    return Group(made[key], device)
+        Group(made[key], world.device).connect()
+    return Group(made[key], world.device)
+
+
+_current: Mesh | None = None
+
+
+def set_current_mesh(mesh: Mesh | None) -> None:
+    """Have parallel layers that are built from now on use `mesh`. A layer keeps the groups that it was built with."""
+    global _current
+    _current = mesh
+
+
+def current_mesh() -> Mesh | None:
+    """The mesh of the latest mpu or model-parallel engine, unless its process group has been destroyed."""
+    is_live = _current is not None and _current.world.process_group is dist.group.WORLD
+    return _current if is_live else None

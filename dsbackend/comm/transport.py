@@ -19,7 +19,7 @@ from torch import Tensor
 from dsbackend.comm import wires
 from dsbackend.comm.failure import explain, explained
 from dsbackend.comm.host import host_group, is_on_host
-from dsbackend.errors import CommunicationError
+from dsbackend.errors import CommunicationError, UsageError
 
 # Each is called after every transfer with (operation, bytes, ranks in the group, seconds from start to end).
 listeners: list[Callable[[str, int, int, float], None]] = []
@@ -67,12 +67,21 @@ class Group:
     `tag` tells operations apart on gloo, so that ranks that have diverged time out and never mix data.
     """
 
-    def __init__(self, process_group: dist.ProcessGroup, device: torch.device) -> None:
-        self.process_group, self.device = process_group, device
-        self.rank, self.size = process_group.rank(), process_group.size()
-        self.global_ranks = dist.get_process_group_ranks(process_group)
+    def __init__(self, process_group: dist.ProcessGroup | None, device: torch.device) -> None:
+        """Without a process group it is this rank alone."""
+        self._process_group, self.device = process_group, device
+        self.global_ranks = dist.get_process_group_ranks(process_group) if process_group else [dist.get_rank()]
+        self.rank = process_group.rank() if process_group else 0
+        self.size = len(self.global_ranks)
         self.host = host_group()  # Gloo, over all ranks of the job.
-        self._wire = wires.pick_wire(process_group, device)
+        self._wire = wires.pick_wire(process_group, device) if process_group else wires.SingleRank()
+
+    @property
+    def process_group(self) -> dist.ProcessGroup:
+        # Never None, which torch.distributed would take for all ranks.
+        if self._process_group is None:
+            raise UsageError("This job has no such group. Ask after `initialize`, with a degree above 1 in the config.")
+        return self._process_group
 
     @classmethod
     def world(cls, device: torch.device) -> "Group":

@@ -104,6 +104,9 @@ class Collectives:
 class SingleRank(Collectives):
     """A group of one rank launches no collective, and copies only when the output is not the input."""
 
+    def __init__(self) -> None:
+        self.rank, self.size = 0, 1
+
     def all_gather(self, full: Tensor, shard: Tensor, tag: int) -> Wait:
         return self._assign(full, shard)
 
@@ -283,7 +286,7 @@ def pick_wire(group: dist.ProcessGroup, device: torch.device) -> Collectives:
         and "cpu:gloo" in dist.get_backend_config(group)
     )
     if group.size() == 1:
-        return SingleRank(group, device)
+        return SingleRank()
     return PointToPoint(group, device) if is_small_gloo else Collectives(group, device)
 
 

@@ -1,14 +1,11 @@
 """Degrees of parallelism: which ones fit a number of ranks, and what they mean for the batch sizes."""
 
 from dsbackend.config.root import Config
+from dsbackend.sharding.dims import ParallelDims, divisors
 
 
-def divisors(count: int) -> list[int]:
-    return [degree for degree in range(1, count + 1) if count % degree == 0]
-
-
-def check_degrees(config: Config, world_size: int, tensor_size: int) -> int:
-    """Refuse degrees that do not fit the job. Returns the number of ranks that take different samples."""
+def dims_from_config(config: Config, world_size: int, tensor_size: int) -> ParallelDims:
+    """Refuse degrees that do not fit the job."""
     sequence_size = config.sequence_parallel_size
     if tensor_size > 1 and sequence_size > 1:
         advice = "Automatic tensor parallelism does not combine with it. Leave out this or tensor_parallel.autotp_size."
@@ -18,11 +15,12 @@ def check_degrees(config: Config, world_size: int, tensor_size: int) -> int:
             raise config.error(
                 key, size, f"It should divide the world size, {world_size}: one of {divisors(world_size)}."
             )
-    num_replicas = world_size // (tensor_size * sequence_size)
+    dims = ParallelDims.of(world_size, ulysses=sequence_size, tp=tensor_size)
+    num_replicas = dims.size("dp")
     if config.data_parallel_size not in (None, num_replicas):
         advice = f"With {world_size} ranks, {tensor_size * sequence_size} to each sample, it should be {num_replicas}."
         raise config.error("data_parallel_size", config.data_parallel_size, advice)
-    return num_replicas
+    return dims
 
 
 def batch_ranks(config: Config, num_replicas: int, tensor_size: int) -> int:

@@ -62,7 +62,7 @@ class Accessors:
 
     @property
     def dp_world_size(self) -> int:
-        return self.mesh.num_replicas
+        return self.mesh["dp"].size
 
     @property
     def mp_world_size(self) -> int:
@@ -75,15 +75,15 @@ class Accessors:
     seq_data_parallel_group = data_parallel_group  # Ours spans the sequence-parallel ranks already.
 
     def get_data_parallel_rank(self) -> int:
-        return self.mesh.replica
+        return self.mesh["dp"].rank
 
     def get_tensor_parallel_rank(self) -> int:
-        return self.mesh.tensor.rank if self.mesh.tensor else 0
+        return self.mesh["tp"].rank
 
     get_model_parallel_rank = get_tensor_parallel_rank
 
     def get_sequence_parallel_group(self) -> Any:
-        return self.mesh.sequence.process_group if self.mesh.sequence else None
+        return self.mesh["sp"].process_group if self.mesh["sp"].size > 1 else None
 
     # Batches
 
@@ -96,7 +96,7 @@ class Accessors:
         self._window.seek(count, position=count % self._window.steps)
 
     def train_batch_size(self) -> int:
-        return self._micro_batch_size * self._window.steps * self.mesh.num_replicas
+        return self._micro_batch_size * self._window.steps * self.mesh["dp"].size
 
     def train_micro_batch_size_per_gpu(self) -> int:
         return self._micro_batch_size
@@ -112,7 +112,7 @@ class Accessors:
 
     def set_train_batch_size(self, train_batch_size: int) -> None:
         """Change the number of accumulation steps, between two updates. The next micro-batch starts a window."""
-        per_step = self._micro_batch_size * self.mesh.num_replicas
+        per_step = self._micro_batch_size * self.mesh["dp"].size
         if train_batch_size < 1 or train_batch_size % per_step:
             raise ConfigError(
                 f"The batch size {train_batch_size} is not a multiple of {per_step}, the micro-batch size times the "
@@ -143,8 +143,8 @@ class Accessors:
         return build_loader(
             dataset,
             batch_size=batch_size or self._micro_batch_size,
-            rank=self.mesh.replica,
-            num_replicas=self.mesh.num_replicas,
+            rank=self.mesh["dp"].rank,
+            num_replicas=self.mesh["dp"].size,
             route=route,
             pin_memory=pin_memory and self.device.type != "cpu",
             data_sampler=data_sampler,

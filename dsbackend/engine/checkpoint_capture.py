@@ -26,8 +26,8 @@ def layout_of(engine: Any) -> dict[str, int]:
     return {
         "world_size": mesh.world.size,
         "zero_stage": engine.zero_optimization_stage(),
-        "tensor": mesh.tensor.size if mesh.tensor else 1,
-        "pipeline": mesh.pipeline.size if mesh.pipeline else 1,
+        "tensor": mesh["tp"].size,
+        "pipeline": mesh["pp"].size,
     }
 
 

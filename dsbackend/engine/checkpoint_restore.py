@@ -52,9 +52,9 @@ class Restore:
         self._custom_source: dict[str, Any] = {}
 
     def hints(self) -> Hints:
-        ranks, infos = self._engine.mesh.tensor, self._state.infos
+        ranks, infos = self._engine.mesh["tp"], self._state.infos
         slices = {info.name: info.slice for info in infos if info.slice}
-        rank, degree = (ranks.rank, ranks.size) if ranks else (0, 1)
+        rank, degree = ranks.rank, ranks.size
         names, tied_layers = frozenset(info.name for info in infos), getattr(self._engine.module, "tied_layer_keys", {})
         return Hints(self._state.group_members() or None, rank, degree, slices, names, tied_layers)
 

@@ -206,7 +206,7 @@ class DeepSpeedEngine(Accessors, Offloading, Saving, nn.Module):
             self.lr_scheduler.step(**(lr_kwargs or {}))
         self.skipped_steps += optimizer.overflow
         self.global_steps += 1
-        self.global_samples += num_micro_batches * self._micro_batch_size * self.mesh.num_replicas
+        self.global_samples += num_micro_batches * self._micro_batch_size * self.mesh["dp"].size
         counters = (self.global_steps, self.global_samples, self.skipped_steps)
         self._observer.end_step(StepReport(*counters, self.get_lr(), optimizer.cur_scale, optimizer.host_grad_norm))
 

@@ -14,10 +14,12 @@ from dsbackend.engine.settings import optimizer_dtypes
 from dsbackend.layout import FlatLayout
 from dsbackend.offload.places import DEVICE, Place, Tier
 from dsbackend.optim.rules import rule_for
+from dsbackend.sharding.dims import DATA, ParallelDims
+from dsbackend.sharding.spec import spec_of
 from dsbackend.zero.attributes import full_shape
 from dsbackend.zero.build import offloaded_plans
 from dsbackend.zero.grouping import BucketPlan, Role, plan_buckets
-from dsbackend.zero.policy import Policy, distribution_of
+from dsbackend.zero.policy import Policy
 from dsbackend.zero.units import Block
 
 
@@ -59,7 +61,7 @@ class Training(NamedTuple):
 
     config: Config
     policy: Policy
-    num_ranks: int  # In the data-parallel group.
+    dims: ParallelDims
     num_states: int  # Of the optimizer, for each weight.
     accumulation_steps: int
 
@@ -78,7 +80,7 @@ def footprint_of(blocks: Sequence[Block], groups: Mapping[Parameter, int], train
     def dtype_of(param: Parameter) -> torch.dtype:
         return model_dtype if param.is_floating_point() and model_dtype != torch.float32 else param.dtype
 
-    plans = plan_buckets(blocks, groups, dtype_of, policy, training.num_ranks)
+    plans = plan_buckets(blocks, groups, dtype_of, policy, training.dims.size(DATA))
     offloaded = offloaded_plans([plan for unit in plans for plan in unit], policy.offloaded_share)
     units = [
         [_bucket_bytes(plan, training, policy.state_place if id(plan) in offloaded else DEVICE) for plan in unit]
@@ -90,12 +92,11 @@ def footprint_of(blocks: Sequence[Block], groups: Mapping[Parameter, int], train
 
 
 def _bucket_bytes(plan: BucketPlan, training: Training, state_place: Place) -> BucketBytes:
-    policy, replicas = training.policy, distribution_of(plan.params[0]).replicas
-    num_ranks = replicas.size if replicas else training.num_ranks
+    policy, num_ranks = training.policy, training.dims.size(spec_of(plan.params[0]).zero_axis)
     layout = FlatLayout([full_shape(param) for param in plan.params], num_ranks if policy.stage else 1)
     full = layout.numel * plan.dtype.itemsize
     if plan.is_sharded:
-        holders = policy.node_size if policy.node_size > 1 and not replicas else num_ranks
+        holders = policy.node_size if policy.node_size > 1 and num_ranks == training.dims.size(DATA) else num_ranks
         sizes = BucketBytes(num_ranks, full, full // holders, policy.weight_place)
     else:
         sizes = BucketBytes(num_ranks, full, full, DEVICE)

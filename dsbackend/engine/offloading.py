@@ -116,7 +116,7 @@ class Offloading:
 
     def _training(self, policy: Policy) -> Training:
         num_states = count_states(self.basic_optimizer)
-        return Training(self.settings, policy, self.mesh.data.size, num_states, self._window.steps)
+        return Training(self.settings, policy, self.mesh.dims, num_states, self._window.steps)
 
 
 class _ParkedWeights:

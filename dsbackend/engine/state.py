@@ -21,9 +21,10 @@ from dsbackend.optim.rules import rule_for
 from dsbackend.optim.shard import Shard
 from dsbackend.optim.sharded import ShardedOptimizer
 from dsbackend.optim.update import State, Update
+from dsbackend.sharding.dims import DATA
+from dsbackend.sharding.spec import spec_of
 from dsbackend.zero.attributes import full_shape
 from dsbackend.zero.bucket import Bucket, sharded_slot_of
-from dsbackend.zero.policy import distribution_of
 from dsbackend.zero.runtime import Runtime
 
 
@@ -146,18 +147,17 @@ class EngineState:
         return self._optimizer.update
 
     def _add(self, name: str, tensor: Tensor, group: int | None) -> None:
-        distribution = distribution_of(tensor)
+        spec, mesh = spec_of(tensor), self._runtime.mesh
         if tensor in self._infos:
-            if not distribution.full_name:  # Else this rank's names mean nothing in the whole model.
+            if not spec.global_name:  # Else this rank's names mean nothing in the whole model.
                 self._infos[tensor].aliases.append(name)
             return
         kind = TRAINED if group is not None else FROZEN if isinstance(tensor, nn.Parameter) else BUFFER
-        shape = distribution.slice.full_shape if distribution.slice else tuple(full_shape(tensor))
-        num_replicas = distribution.replicas.size if distribution.replicas else None
-        is_sharded = bool(sharded_slot_of(tensor))
-        spread = (distribution.tie, distribution.differs_across_tensor_ranks, num_replicas, is_sharded)
-        full_name = distribution.full_name or name
-        self._infos[tensor] = TensorInfo(full_name, [], shape, tensor.dtype, kind, group, distribution.slice, spread)
+        shape = spec.global_shape or tuple(full_shape(tensor))
+        num_replicas = None if spec.zero_axis == DATA else mesh.dims.size(spec.zero_axis)
+        spread = (spec.tie, spec.is_tensor_parallel, num_replicas, bool(sharded_slot_of(tensor)))
+        full_name = spec.global_name or name
+        self._infos[tensor] = TensorInfo(full_name, [], shape, tensor.dtype, kind, group, mesh.shard_of(spec), spread)
 
     def _shard(self, bucket: Bucket) -> Shard | None:
         return self._optimizer.shard_of(bucket) if self._optimizer else None

@@ -31,9 +31,9 @@ def log_summary(
 ) -> None:
     mesh, total = runtime.mesh, sum(prod(full_shape(param)) for param in model.parameters())
     trained = sum(sum(shard.bucket.layout.numels) for shard in optimizer.shards) if optimizer else 0
-    groups = {"tensor": mesh.tensor, "pipeline": mesh.pipeline, "sequence": mesh.sequence}
-    degrees = "".join(f" x {group.size} {name}" for name, group in groups.items() if group)
-    ranks = f"{mesh.num_replicas} data{degrees} ranks" if degrees else f"{mesh.world.size} rank(s)"
+    sizes = {"tensor": mesh["tp"].size, "pipeline": mesh["pp"].size, "sequence": mesh["sp"].size}
+    degrees = "".join(f" x {size} {name}" for name, size in sizes.items() if size > 1)
+    ranks = f"{mesh['dp'].size} data{degrees} ranks" if degrees else f"{mesh.world.size} rank(s)"
     held = model_state_bytes(model, runtime, optimizer)
     lines = [
         f"dsbackend {__version__} is running: ZeRO stage {config.zero_optimization.stage} in {config.model_dtype} "

@@ -10,13 +10,13 @@ from dsbackend.zero.gradient import Gradient
 from dsbackend_kernels import sum_of_squares
 
 
-def sum_shared_gradients(gradients: Sequence[Gradient]) -> None:
+def sum_shared_gradients(gradients: Sequence[Gradient], mesh: Mesh) -> None:
     """Add up the gradients of weights that several model-parallel ranks hold, each with a part of the gradient."""
     # In the order of the ties' names, which all their ranks agree on.
-    for gradient in sorted((g for g in gradients if g.distribution.summed_over), key=lambda g: g.distribution.tie):
+    for gradient in sorted((g for g in gradients if g.spec.partial_axes), key=lambda g: g.spec.tie):
         shard = gradient.read(widened=True)
-        for group in gradient.distribution.summed_over:
-            group.all_reduce(shard, f"the shared gradients of {gradient.bucket.label}").wait()
+        for axis in gradient.spec.partial_axes:
+            mesh[axis].all_reduce(shard, f"the shared gradients of {gradient.bucket.label}").wait()
         gradient.write(shard)
 
 
@@ -36,7 +36,7 @@ def gradient_factor(norm: Tensor, unscale: float, limit: float) -> Tensor:
 
 def _own_part(gradient: Gradient, mesh: Mesh) -> Tensor | None:
     sharding = gradient.bucket.sharding
-    if any(group.rank for group in gradient.distribution.copies(mesh)):
+    if not mesh.is_first_copy(gradient.spec):
         return None
     values = gradient.for_norm()
     if sharding.splits_state or sharding.replicas is None:

@@ -153,7 +153,7 @@ class ShardedOptimizer(DeepSpeedOptimizer, Optimizer):
         self._check_unchanged()
         unscale = 1 / (self.loss_scaler.cur_scale * runtime.window.pending_divisor())
         runtime.weights_will_change()
-        sum_shared_gradients(runtime.gradients)
+        sum_shared_gradients(runtime.gradients, runtime.mesh)
         norm = global_norm(runtime.gradients, runtime.mesh).mul_(unscale)
         factor = gradient_factor(norm, unscale, self.clip_grad)
 
@@ -296,7 +296,7 @@ def _choose_update(optimizer: Optimizer, shards: list[Shard], dtypes: OptimizerD
         raise UnsupportedError(f"16-bit master weights need Adam, AdamW, Lion, Adagrad or SGD, and not {name}.")
     if is_elementwise(optimizer):
         return SliceUpdate(optimizer, shards)
-    if any(shard.gradient.distribution.slice for shard in shards):
+    if any(shard.gradient.spec.shards for shard in shards):
         raise UnsupportedError(f"{name} may need whole tensors, which tensor parallelism cuts. Use Adam, for example.")
     if all(shard.bucket.sharding.num_shards == 1 for shard in shards):
         return SliceUpdate(optimizer, shards)

@@ -216,7 +216,7 @@ class KernelUpdate(Update):
             for group, part in segments:
                 step = self._steps[group] + 1
                 # Ranks with copies of a weight must round it alike, and their buckets may have other labels.
-                name = shard.gradient.distribution.tie or shard.bucket.tag
+                name = shard.gradient.spec.tie or shard.bucket.tag
                 self._rule.apply(
                     self.optimizer.param_groups[group],
                     step,

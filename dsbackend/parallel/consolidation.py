@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from dsbackend.comm.mesh import Mesh
-from dsbackend.layout import Slice
+from dsbackend.layout import TensorShard
 from dsbackend.parallel.slices import put
+from dsbackend.sharding.spec import spec_of
 from dsbackend.zero.bucket import sharded_slot_of
 from dsbackend.zero.gathered import GatheredParameters
-from dsbackend.zero.policy import distribution_of
 
 _LABEL = "the whole state dict"
 
@@ -28,10 +28,12 @@ def whole_state_dict(module: nn.Module, mesh: Mesh, exclude_frozen_parameters: b
     for name, value in state.items():
         if isinstance(value, Tensor):
             is_alias = value in names
-            names[value].append(name if is_alias else distribution_of(value).full_name or name)
+            names[value].append(name if is_alias else spec_of(value).global_name or name)
 
     copies = dict(_host_copies(list(names), mesh))
-    listings = mesh.world.share([_describe(tensor, copy, names[tensor]) for tensor, copy in copies.items()], _LABEL)
+    listings = mesh.world.share(
+        [_describe(tensor, copy, names[tensor], mesh) for tensor, copy in copies.items()], _LABEL
+    )
     if mesh.world.rank:
         for copy in copies.values():
             mesh.world.send_and_receive([(copy.to(mesh.device).contiguous(), 0)], [], _LABEL).wait()
@@ -45,8 +47,7 @@ def whole_state_dict(module: nn.Module, mesh: Mesh, exclude_frozen_parameters: b
         for aliases, shape, dtype, cut in listing:
             values = _receive(shape, getattr(torch, dtype), rank, mesh) if rank else next(own)
             if cut:
-                full_shape, dim, spans = cut
-                cut = Slice(tuple(full_shape), dim, tuple(map(tuple, spans)))
+                cut = TensorShard(tuple(cut[0]), tuple(tuple(map(tuple, ranges)) for ranges in cut[1]))
                 if aliases[0] not in started:
                     started[aliases[0]] = values.new_empty(cut.full_shape)
                 put(started[aliases[0]], cut, values)
@@ -64,18 +65,18 @@ def _host_copies(tensors: list[Tensor], mesh: Mesh) -> Iterator[tuple[Tensor, Te
     for together in by_bucket.values():
         with GatheredParameters(together):
             for tensor in together:
-                distribution = distribution_of(tensor)
-                if not any(group.rank for group in (distribution.replicas or mesh.data, *distribution.copies(mesh))):
+                spec = spec_of(tensor)
+                if mesh[spec.zero_axis].rank == 0 and mesh.is_first_copy(spec):
                     yield tensor, tensor.detach().to("cpu", copy=True)
 
 
-def _describe(tensor: Tensor, copy: Tensor, names: list[str]) -> list[Any]:
-    cut = distribution_of(tensor).slice
+def _describe(tensor: Tensor, copy: Tensor, names: list[str], mesh: Mesh) -> list[Any]:
+    cut = mesh.shard_of(spec_of(tensor))
     return [
         names,
         list(copy.shape),
         str(copy.dtype).removeprefix("torch."),
-        cut and [cut.full_shape, cut.dim, cut.spans],
+        cut and [cut.full_shape, cut.ranges],
     ]
 
 

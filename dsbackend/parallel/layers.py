@@ -7,7 +7,6 @@ that dimension, as in Megatron's sequence parallelism. Pass the modules there to
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
@@ -15,14 +14,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from dsbackend.comm.mesh import check_degree
 from dsbackend.comm.transport import Group
 from dsbackend.errors import ConfigError
+from dsbackend.layout import part_sizes
 from dsbackend.parallel import collectives
-from dsbackend.parallel.groups import current_mesh, tensor_group
-from dsbackend.parallel.slices import mark, part_sizes, slice_of, sliced, take
+from dsbackend.parallel.groups import job_mesh, tensor_group
+from dsbackend.parallel.slices import mark, own_part
+from dsbackend.sharding.dims import check_degree
+from dsbackend.sharding.spec import Partial, Shard, ShardingSpec, spec_of
 from dsbackend.zero.init import init_paused
-from dsbackend.zero.policy import distribution_of
 
 AnyModule = TypeVar("AnyModule", bound=nn.Module)
 Initializer = Callable[[Tensor], Any]
@@ -43,9 +43,9 @@ class ParallelLayer(nn.Module):
                 f"{type(self).__name__} cannot share {whole.shape[dim]} features among {self.group.size} ranks. "
                 f"Use a tensor-parallel degree of at most {whole.shape[dim]}."
             )
-        cut = slice_of(whole.shape, dim, self.group.rank, self.group.size, sections)
-        self.register_parameter(name, nn.Parameter(take(whole.detach(), cut)))
-        mark(self, name, sliced(cut, current_mesh()))
+        spec = ShardingSpec(None, tuple(whole.shape), {"tp": Shard(dim, tuple(sections))})
+        self.register_parameter(name, nn.Parameter(own_part(whole.detach(), spec, job_mesh())))
+        mark(self, name, spec)
 
     def _summed(self, terms: Tensor) -> Tensor:
         assert self.group is not None
@@ -176,9 +176,8 @@ def mark_sequence_sharded(module: AnyModule) -> AnyModule:
     group = tensor_group()
     for inner in module.modules():
         for name, param in inner.named_parameters(recurse=False):
-            distribution = distribution_of(param)
-            if group and not distribution.differs_across_tensor_ranks:
-                mark(inner, name, replace(distribution, summed_over=(group,)))
+            if group and not (spec := spec_of(param)).is_tensor_parallel:
+                mark(inner, name, spec.placed("tp", Partial()))
     return module
 
 

@@ -9,9 +9,9 @@ from torch.autograd.function import once_differentiable
 
 from dsbackend.comm.transport import Group
 from dsbackend.errors import ConfigError, UsageError
+from dsbackend.layout import part_sizes
 from dsbackend.parallel.collectives import joined
 from dsbackend.parallel.groups import tensor_group
-from dsbackend.parallel.slices import part_sizes
 
 
 def vocab_parallel_cross_entropy(

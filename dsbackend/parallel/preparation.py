@@ -1,6 +1,7 @@
 """What `initialize` does for a parallel model: choose the mesh, and put the model on it."""
 
 import zlib
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,22 +9,22 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
-from dsbackend.comm.mesh import Mesh, make_group
+from dsbackend.comm.mesh import Mesh, set_current_mesh
+from dsbackend.comm.mpu_adapter import mesh_of
 from dsbackend.comm.transport import Group
 from dsbackend.config import Config
-from dsbackend.config.degrees import batch_ranks, check_degrees
+from dsbackend.config.degrees import batch_ranks, dims_from_config
 from dsbackend.errors import ConfigError, UnsupportedError, UsageError
 from dsbackend.parallel.auto.request import Request, request_of
 from dsbackend.parallel.auto.splitting import Splitter
 from dsbackend.parallel.foreign import describe_foreign_slices
-from dsbackend.parallel.groups import use_mesh
 from dsbackend.parallel.layers import ParallelLayer
 from dsbackend.parallel.moe.placement import place_experts
 from dsbackend.parallel.mpu import ModelParallelUnit
 from dsbackend.parallel.randomness import share_random_stream
 from dsbackend.parallel.slices import restore_marks
+from dsbackend.sharding.spec import spec_of
 from dsbackend.zero.bucket import sharded_slot_of
-from dsbackend.zero.policy import distribution_of
 
 _SPLIT_OVER = "_ds_split_over"  # On a model that has been split automatically: the ranks of its group.
 
@@ -34,71 +35,67 @@ class Parallelism:
     def __init__(self, model: nn.Module, config: Config, mpu: Any, device: torch.device) -> None:
         self._model = model
         request = request_of(model, config)
-        self.mesh = mesh = _mesh_from_config(config, request, device) if mpu is None else Mesh.of(mpu, device)
-        self.is_used = any([mesh.tensor, mesh.sequence, mesh.pipeline])
-        self.mpu = ModelParallelUnit(mesh) if mpu is None and self.is_used else mpu
+        self.mesh = mesh = _mesh_from_config(config, request, device) if mpu is None else mesh_of(mpu, device)
+        self.mpu = ModelParallelUnit(mesh) if mpu is None and mesh.is_model_parallel else mpu
         self._is_automatic = request.size > 1
-        self.batch_ranks = batch_ranks(config, mesh.num_replicas, request.size if mpu is None else 1)
+        self.batch_ranks = batch_ranks(config, mesh["dp"].size, request.size if mpu is None else 1)
         # DeepSpeed sums over a sequence's ranks only if it has made their groups, for which it needs both sizes.
-        self.gradient_divisor = mesh.num_replicas if mpu is not None or config.data_parallel_size else mesh.data.size
+        self.gradient_divisor = mesh["dp"].size if mpu is not None or config.data_parallel_size else mesh.data.size
         if mpu is not None:
             _check_mpu(config, request, mesh)
 
         restore_marks(model)
         built_on = _ranks_built_on(model)
-        if built_on not in (None, mesh.tensor and mesh.tensor.global_ranks):
+        if built_on not in (None, mesh["tp"].global_ranks):
             raise ConfigError(
                 f"The model's layers are split over the ranks {built_on}, but that is not this engine's "
                 "tensor-parallel group. Give `initialize` the mpu, or the autotp_size, that they were built with."
             )
         self._has_our_layers = built_on is not None
-        if mesh.pipeline and mesh.tensor:  # A stage may hold only plain layers of such a model.
-            self._has_our_layers = any(mesh.pipeline.share(self._has_our_layers, "the search for parallel layers"))
+        if mesh["tp"].size > 1:  # A stage may hold only plain layers of such a model.
+            self._has_our_layers = any(mesh["pp"].share(self._has_our_layers, "the search for parallel layers"))
         is_due = self._is_automatic and not self._has_our_layers
         self._splitter = Splitter(model, config.tensor_parallel, mesh) if is_due else None
 
     def apply(self, optimizer: Optimizer | None) -> None:
         model, mesh = self._model, self.mesh
-        if self.is_used:
-            use_mesh(mesh)
-        if self._splitter and mesh.tensor:
+        if mesh.is_model_parallel:
+            set_current_mesh(mesh)
+        tensor = mesh["tp"]
+        if self._splitter:
             self._splitter.apply(optimizer)
-            vars(model)[_SPLIT_OVER] = mesh.tensor.global_ranks
+            vars(model)[_SPLIT_OVER] = tensor.global_ranks
         whole_experts = place_experts(model, mesh)
-        if mesh.tensor and (self._is_automatic or self._has_our_layers):
-            _share_copies(model, mesh.tensor)
-            share_random_stream(mesh.tensor)
-        if mesh.tensor and self._is_automatic:
-            _InputCheck(model, mesh.tensor)
-        elif mesh.tensor:
+        if tensor.size == 1:
+            return
+        if self._is_automatic or self._has_our_layers:
+            _share_copies(model, tensor)
+            share_random_stream(tensor)
+        if self._is_automatic:
+            _InputCheck(model, tensor)
+        else:
             describe_foreign_slices(model, mesh, whole_experts)
 
 
 def _mesh_from_config(config: Config, request: Request, device: torch.device) -> Mesh:
     world = Group.world(device)
-    check_degrees(config, world.size, request.size)
-    if request.ranks is None or request.size == 1:
-        return Mesh.with_degrees(device, request.size, config.sequence_parallel_size)
-    tensor = sorted({tuple(ranks) for ranks in world.share(request.ranks, "the making of groups")})
-    return Mesh(world, make_group(list(zip(*tensor, strict=True)), device), make_group(tensor, device))
+    dims = dims_from_config(config, world.size, request.size)
+    if request.ranks is not None and request.size > 1:
+        chosen = sorted({tuple(ranks) for ranks in world.share(request.ranks, "the making of groups")})
+        dims = replace(dims, ranks=[rank for ranks in chosen for rank in ranks])
+    return Mesh(dims, device)
 
 
 def _check_mpu(config: Config, request: Request, mesh: Mesh) -> None:
-    tensor, pipeline, sequence = (group.size if group else 1 for group in (mesh.tensor, mesh.pipeline, mesh.sequence))
-    if mesh.data.size * tensor * pipeline != mesh.world.size:
-        raise ConfigError(
-            f"The mpu's groups have {mesh.data.size} data x {tensor} tensor x {pipeline} pipeline ranks, but the job "
-            f"has {mesh.world.size}. It needs get_data_parallel_group and get_tensor_model_parallel_group."
-        )
-    if request.size > 1 and (mesh.pipeline or mesh.sequence):
+    if request.size > 1 and mesh.dims.size(("pp", "sp")) > 1:
         raise UnsupportedError(
             "tensor_parallel.autotp_size does not combine with a pipeline or with sequence parallelism. Build the "
             "model from the layers in dsbackend.parallel, which do."
         )
     for key, given, unset, found in (
-        ("tensor_parallel.autotp_size", request.size, 1, tensor),
-        ("sequence_parallel_size", config.sequence_parallel_size, 1, sequence),
-        ("data_parallel_size", config.data_parallel_size, None, mesh.num_replicas),
+        ("tensor_parallel.autotp_size", request.size, 1, mesh["tp"].size),
+        ("sequence_parallel_size", config.sequence_parallel_size, 1, mesh["sp"].size),
+        ("data_parallel_size", config.data_parallel_size, None, mesh["dp"].size),
     ):
         if given not in (unset, found):
             raise config.error(key, given, f"But the mpu's group has {found} ranks. Make them agree, or leave it out.")
@@ -117,7 +114,7 @@ def _ranks_built_on(model: nn.Module) -> list[int] | None:
 def _share_copies(model: nn.Module, group: Group) -> None:
     """Parameters that are not split start with the first rank's values, as they do across data-parallel ranks."""
     for name, param in model.named_parameters():
-        is_own = distribution_of(param).differs_across_tensor_ranks
+        is_own = spec_of(param).is_tensor_parallel
         if not (is_own or sharded_slot_of(param) or param.is_meta) and type(param) is nn.Parameter:
             values = param.detach().to(group.device, memory_format=torch.contiguous_format, copy=True)
             group.broadcast(values, f"the first values of {name}").wait()

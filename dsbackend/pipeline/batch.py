@@ -59,7 +59,7 @@ def ending_all_ranks(runtime: Runtime, executor: Executor, stage: int) -> Iterat
         where = f" in {executor.action}" if executor.action else ""
         cause = f"Rank {mesh.world.rank} (pipeline stage {stage}) failed{where}: {type(error).__name__}: {error}."
         failure.announce(str(error) if isinstance(error, CommunicationError) else cause)
-        for group in _groups(runtime):
+        for group in mesh.groups():
             group.hang_up()
         failure.linger()
         runtime.closed_because = f"a batch failed. {earlier_cause or cause}".rstrip(".")
@@ -81,10 +81,3 @@ def failing_together(world: Group, doing: str, kind: type[Exception]) -> Iterato
     if world.vote(0, 1, label):
         rank, cause = next((rank, cause) for rank, cause in enumerate(world.share(None, label)) if cause)
         raise kind(f"Rank {rank} could not {doing}: {cause}")
-
-
-def _groups(runtime: Runtime) -> list[Group]:
-    mesh = runtime.mesh
-    groups = [mesh.world, mesh.data, mesh.pipeline, mesh.tensor]
-    groups += [group for bucket in runtime.buckets for group in (bucket.sharding.weights, bucket.sharding.replicas)]
-    return list({group.process_group: group for group in groups if group}.values())

@@ -210,7 +210,7 @@ class PipelineEngine(DeepSpeedEngine):
         return self.is_first_stage() or self.is_last_stage()
 
     def _use_training_data(self, dataset: Any) -> None:
-        sampler: Any = DistributedSampler(dataset, self.mesh.num_replicas, self.mesh.replica, shuffle=False)
+        sampler: Any = DistributedSampler(dataset, self.mesh["dp"].size, self.mesh["dp"].rank, shuffle=False)
         self.training_dataloader = loader = self.deepspeed_io(dataset, data_sampler=sampler)
         if self._reads_data:
             self.set_dataloader(RepeatingLoader(loader))

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from dsbackend.errors import UnsupportedError
-from dsbackend.parallel.slices import amend
 from dsbackend.pipeline.module import PipelineModule
 from dsbackend.pipeline.ties import named_tensors
+from dsbackend.sharding.spec import set_global_name
 
 # Those whose forward is known to be: embed, call each layer on the hidden states alone, normalize, and project.
 MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "gemma", "olmo2", "phi3")
@@ -43,7 +43,7 @@ def causal_lm_layers(model: Any) -> list[nn.Module]:
             f"{type(model).__name__}. For another model, give PipelineModule your own list of its layers."
         )
     for name, tensor in named_tensors(model):
-        amend(tensor, full_name=name)
+        set_global_name(tensor, name)
     blocks = [DecoderLayer(layer, index) for index, layer in enumerate(model.model.layers)]
     return [Embedding(model.model), *blocks, Head(model.model.norm, model.lm_head)]
 

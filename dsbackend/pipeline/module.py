@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from dsbackend.checkpointing import checkpoint
 from dsbackend.comm import get_local_rank
 from dsbackend.comm.device import select_device
-from dsbackend.comm.mesh import check_degree
 from dsbackend.comm.startup import init_distributed
 from dsbackend.comm.transport import Group
 from dsbackend.errors import ConfigError, UnsupportedError
@@ -25,6 +24,7 @@ from dsbackend.pipeline.schedules import out_and_back, round_robin
 from dsbackend.pipeline.specs import Layer, LayerSpec, TiedLayerSpec, built
 from dsbackend.pipeline.ties import Ties, named_tensors
 from dsbackend.pipeline.topology import PipeDataParallelTopology, PipelineParallelGrid, ProcessTopology
+from dsbackend.sharding.dims import check_degree
 from dsbackend.zero.bucket import sharded_slot_of
 
 

@@ -9,19 +9,17 @@ import torch
 from torch import Tensor, nn
 
 from dsbackend.checkpoint.contents import copy_name
-from dsbackend.comm.mesh import make_group
-from dsbackend.comm.transport import Group
 from dsbackend.errors import ConfigError
-from dsbackend.parallel.slices import amend
 from dsbackend.pipeline.specs import Layer, TiedLayerSpec
 from dsbackend.pipeline.topology import PipelineParallelGrid
-from dsbackend.zero.policy import distribution_of
+from dsbackend.sharding.dims import Subset
+from dsbackend.sharding.spec import Partial, set_global_name, set_spec, spec_of
 
 
 class Tie(NamedTuple):
     name: str  # In the whole model.
     tensor: Tensor  # This rank's copy.
-    group: Group
+    stages: Subset
 
 
 class Ties:
@@ -40,14 +38,14 @@ class Ties:
         self._ties: list[Tie] = []
         self._own_names: dict[Tensor, str] = {}  # For what a tied module does not tie, on its later stages.
 
+        tied = {index: layer for index, layer in enumerate(layers) if isinstance(layer, TiedLayerSpec)}
         indices_by_key = defaultdict(list)
-        for index, layer in enumerate(layers):
-            if isinstance(layer, TiedLayerSpec):
-                indices_by_key[layer.key].append(index)
+        for index, tied_layer in tied.items():
+            indices_by_key[tied_layer.key].append(index)
         for key, indices in indices_by_key.items():
-            if group := self._group_of({stages[index] for index in indices}):
+            if sharers := self._sharing({stages[index] for index in indices}):
                 own = next(index for index in indices if stages[index] == grid.stage_id)
-                self._tie_module(layers[own], tied_modules[key], group)
+                self._tie_module(tied[own], tied_modules[key], sharers)
 
         holders: dict[Tensor, tuple[str, set[int]]] = {}  # Each tensor's first name, and the stages that have it.
         users = [(str(index), layer, {stages[index]}) for index, layer in enumerate(layers)]
@@ -56,13 +54,14 @@ class Ties:
             for name, tensor in named_tensors(module):
                 holders.setdefault(tensor, (f"{prefix}.{name}", set()))[1].update(held_by)
         for tensor, (name, held_by) in holders.items():
-            if group := self._group_of(held_by):
-                self._ties.append(Tie(name, tensor, group))
+            if sharers := self._sharing(held_by):
+                self._ties.append(Tie(name, tensor, sharers))
 
     @torch.no_grad()
     def synchronize(self) -> None:
         """Give every copy the values of the first stage's."""
-        for name, tensor, group in self._ties:
+        for name, tensor, stages in self._ties:
+            group = self._grid.mesh[stages]
             shapes = group.share([list(tensor.shape), str(tensor.dtype)], f"the tying of {name}")
             if any(shape != shapes[0] for shape in shapes):
                 raise ConfigError(f"The tied weight {name} differs between its stages: {shapes}.")
@@ -72,14 +71,15 @@ class Ties:
 
     def mark(self) -> None:
         """Tell the engine and checkpoints, once the layers' places are final."""
-        for name, tensor, group in self._ties:
-            before = distribution_of(tensor)
-            if not before.tie:
-                amend(tensor, summed_over=(*before.summed_over, group), tie=name, full_name=before.full_name or name)
+        for name, tensor, stages in self._ties:
+            if not (spec := spec_of(tensor)).tie:
+                set_spec(tensor, spec.placed(stages, Partial(tie=name)))
+                set_global_name(tensor, spec.global_name or name)
         for tensor, name in self._own_names.items():
-            amend(tensor, full_name=name)
+            set_global_name(tensor, name)
 
-    def _tie_module(self, spec: Any, module: nn.Module, group: Group) -> None:
+    def _tie_module(self, spec: TiedLayerSpec, module: nn.Module, stages: Subset) -> None:
+        group = self._grid.mesh[stages]
         tensors = dict(named_tensors(module, remove_duplicate=False))
         for attribute in spec.tied_weight_attr:
             if attribute not in tensors:
@@ -87,7 +87,7 @@ class Ties:
                     f"The tied layer {spec.key!r} has no weight {attribute!r}. Set tied_weight_attr to some of: "
                     f"{', '.join(tensors)}."
                 )
-            self._ties.append(Tie(f"tied_modules.{spec.key}.{attribute}", tensors[attribute], group))
+            self._ties.append(Tie(f"tied_modules.{spec.key}.{attribute}", tensors[attribute], stages))
         if group.rank:
             # The module's other tensors go their own way on each stage, so checkpoints need a name for each copy.
             tied = {tensors[attribute] for attribute in spec.tied_weight_attr}
@@ -95,16 +95,13 @@ class Ties:
                 if tensor not in tied:
                     self._own_names.setdefault(tensor, copy_name(f"tied_modules.{spec.key}.{name}", group.rank))
 
-    def _group_of(self, stages: set[int]) -> Group | None:
+    def _sharing(self, stages: set[int]) -> Subset | None:
         """These stages of this rank's pipeline, if it is one of several."""
         if len(stages) < 2:
             return None
-        partition = []
-        for ranks in self._grid.pipe_groups:
-            partition.append([ranks[stage] for stage in sorted(stages)])
-            partition += [[rank] for stage, rank in enumerate(ranks) if stage not in stages]
-        group = make_group(partition, self._grid.pipeline.device)
-        return group if self._grid.stage_id in stages else None
+        subset = Subset(("pp",), tuple(sorted(stages)))
+        self._grid.mesh.make_group(subset)  # See Note [Making groups].
+        return subset if self._grid.stage_id in stages else None
 
 
 def named_tensors(module: Any, remove_duplicate: bool = True) -> Iterator[tuple[str, Tensor]]:

@@ -2,15 +2,17 @@
 
 from collections import namedtuple
 from collections.abc import Sequence
-from itertools import product
 from typing import Any, cast
 
 import torch.distributed as dist
 
 from dsbackend.comm.device import select_device
-from dsbackend.comm.mesh import make_group
+from dsbackend.comm.mesh import Mesh
 from dsbackend.comm.startup import init_distributed
 from dsbackend.errors import ConfigError
+from dsbackend.sharding.dims import ParallelDims
+
+_AXES = {"pipe": "pp", "data": "dp_shard", "model": "tp"}  # The mesh's names for DeepSpeed's axes.
 
 
 class ProcessTopology:
@@ -21,7 +23,8 @@ class ProcessTopology:
             raise ConfigError(f"A topology needs one positive whole number for each of {list(axes)}, and got {dims}.")
         self.axes, self.dims = list(axes), list(dims)
         self.ProcessCoord = cast(Any, namedtuple)("ProcessCoord", self.axes)  # mypy wants fields that it can see.
-        self._coords = [self.ProcessCoord(*coord) for coord in product(*map(range, dims))]
+        self._grid = ParallelDims(dict(zip(axes, dims, strict=True)))
+        self._coords = [self.ProcessCoord(**self._grid.coordinates(rank)) for rank in range(self._grid.world_size)]
         self.mapping = {coord: rank for rank, coord in enumerate(self._coords)}
 
     def world_size(self) -> int:
@@ -64,14 +67,7 @@ class ProcessTopology:
 
     def get_axis_comm_lists(self, axis: str) -> list[list[int]]:
         """The lines of ranks along `axis`; none if the topology lacks it."""
-        return self.ranks_along(axis) if axis in self.axes else []
-
-    def ranks_along(self, *axes: str) -> list[list[int]]:
-        """Group the ranks that differ only on these axes."""
-        groups: dict[tuple[int, ...], list[int]] = {}
-        for coord, rank in self.mapping.items():
-            groups.setdefault(tuple(getattr(coord, axis) for axis in self.axes if axis not in axes), []).append(rank)
-        return list(groups.values())
+        return self._grid.groups(axis) if axis in self.axes else []
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ProcessTopology, (self.axes, self.dims)
@@ -108,20 +104,19 @@ class PipelineParallelGrid:
                 f"world size is {self.world_size}. Make the product of its sizes {self.world_size}."
             )
         sizes = dict(zip(topology.axes, topology.dims, strict=True))
-        if any(size > 1 and axis not in ("pipe", "data", "model") for axis, size in sizes.items()):
+        if any(size > 1 and axis not in _AXES for axis, size in sizes.items()):
             raise ConfigError(f'A pipeline\'s axes are "pipe", "data" and "model", but the topology has {sizes}.')
 
-        place = topology.get_coord(self.global_rank)._asdict()
-        self.stage_id, self.data_parallel_id = place.get("pipe", 0), place.get("data", 0)
-        self.pipe_parallel_size, self.data_parallel_size = sizes.get("pipe", 1), sizes.get("data", 1)
-        self.model_parallel_size = self.slice_parallel_size = sizes.get("model", 1)
+        dims = ParallelDims({_AXES[axis]: size for axis, size in sizes.items() if axis in _AXES})
+        self.mesh = mesh = Mesh(dims, select_device())
+        # The getters below give out process groups, so even an axis of one rank needs one.
+        self.pipeline, self.data, self.tensor = (mesh.make_group(axis) for axis in ("pp", "dp", "tp"))
+        self._replica = mesh.make_group(("pp", "tp"))
+        self.stage_id, self.data_parallel_id = self.pipeline.rank, self.data.rank
+        self.pipe_parallel_size, self.data_parallel_size = self.pipeline.size, self.data.size
+        self.model_parallel_size = self.slice_parallel_size = self.tensor.size
         self.is_first_stage, self.is_last_stage = self.stage_id == 0, self.stage_id == self.pipe_parallel_size - 1
-        self.pipe_groups, self.dp_groups = topology.ranks_along("pipe"), topology.ranks_along("data")
-
-        device = select_device()
-        self.pipeline, self.data = make_group(self.pipe_groups, device), make_group(self.dp_groups, device)
-        self.tensor = make_group(topology.ranks_along("model"), device)
-        self._replica = make_group(topology.ranks_along("pipe", "model"), device)
+        self.pipe_groups, self.dp_groups = dims.groups("pp"), dims.groups("dp")
         self.pp_group, self.dp_group = self.pipeline.global_ranks, self.data.global_ranks
         self.slice_group = self.tensor.global_ranks
 

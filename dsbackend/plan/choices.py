@@ -89,7 +89,7 @@ class Planner:
     def row(self, choice: Choice) -> Row:
         raw = self._config_for(choice)
         config, ranks, num_states = load_config(raw), self._degrees.data, count_states(self._optimizer)
-        training = Training(config, zero_policy(config, ranks), ranks, num_states, self.accumulation_steps)
+        training = Training(config, zero_policy(config, ranks), self._degrees.dims, num_states, self.accumulation_steps)
         return Row(choice, raw, costs_of(self._blocks, training))
 
     def rows(self, limits: Limits) -> Iterator[Row]:

@@ -4,15 +4,14 @@ from bisect import bisect
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import accumulate
-from types import SimpleNamespace
-from typing import Any
 
 import torch
 from torch import nn
 
 from dsbackend.errors import ConfigError
 from dsbackend.plan.tensor_parallel import Cut
-from dsbackend.zero.policy import Distribution
+from dsbackend.sharding.dims import DATA, ParallelDims, SubAxis
+from dsbackend.sharding.spec import Owned, ShardingSpec, set_spec
 from dsbackend.zero.units import Block, find_blocks
 
 
@@ -33,13 +32,17 @@ class Degrees:
             raise ConfigError(f"--ep {self.expert} does not divide the {self.data} data-parallel ranks.")
 
     @property
+    def dims(self) -> ParallelDims:
+        return ParallelDims.of(self.gpus, pp=self.pipeline, ulysses=self.sequence, tp=self.tensor)
+
+    @property
     def data(self) -> int:
         """The ranks over which ZeRO shards. They include the sequence-parallel ones."""
-        return self.gpus // (self.tensor * self.pipeline)
+        return self.dims.size(DATA)
 
     @property
     def replicas(self) -> int:
-        return self.data // self.sequence
+        return self.dims.size("dp")
 
 
 def is_layer(block: Block) -> bool:
@@ -78,9 +81,7 @@ def _local(param: nn.Parameter, name: str, cut: Cut, degrees: Degrees) -> nn.Par
     parts = degrees.expert if is_expert(name) and degrees.expert > 1 else cut.parts
     local = nn.Parameter(torch.empty(-(-param.numel() // parts), dtype=param.dtype, device="meta"), param.requires_grad)
     if is_expert(name) and degrees.expert > 1:
-        size = degrees.data // degrees.expert
-        replicas: Any = SimpleNamespace(size=size, global_ranks=range(size))
-        local.ds_distribution = Distribution(replicas=replicas)  # type: ignore[attr-defined]
+        set_spec(local, ShardingSpec(placements={SubAxis(DATA, degrees.expert): Owned()}))
     return local
 
 

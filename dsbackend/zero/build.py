@@ -13,12 +13,14 @@ from dsbackend.comm.transport import Group
 from dsbackend.errors import UnsupportedError, UsageError
 from dsbackend.offload.memory import Memory
 from dsbackend.offload.places import DEVICE, Tier
+from dsbackend.sharding.dims import DATA, SubAxis
+from dsbackend.sharding.spec import spec_of
 from dsbackend.zero.bucket import Bucket, slot_of
 from dsbackend.zero.gradient import Gradient
 from dsbackend.zero.grouping import BucketPlan, Role, is_shardable, is_wrapper_subclass, plan_buckets
 from dsbackend.zero.hooks import ModelFollower
 from dsbackend.zero.leaves import z3_leaf_module
-from dsbackend.zero.policy import Policy, Sharding, distribution_of
+from dsbackend.zero.policy import Policy, Sharding
 from dsbackend.zero.regroup import leave_whole, regroup
 from dsbackend.zero.residency import Unit
 from dsbackend.zero.runtime import Runtime, Window
@@ -52,7 +54,8 @@ def build_runtime(
     """
     blocks = find_blocks(model, z3_leaf_module if policy.stage == 3 else lambda _: False)
     plans = plan_buckets(blocks, groups, dtype_of, policy, mesh.data.size)
-    node_groups = mesh.split(mesh.data, policy.node_size) if 1 < policy.node_size < mesh.data.size else None
+    node = SubAxis(DATA, policy.node_size)
+    node_groups = (mesh[node], mesh[node.outer]) if 1 < policy.node_size < mesh.data.size else None
     offloaded = offloaded_plans([plan for unit in plans for plan in unit], policy.offloaded_share)
     tags = count(2, step=2)  # A bucket's gathers have its tag, and its reductions the next.
 
@@ -76,7 +79,7 @@ def build_runtime(
     for name, param in model.named_parameters():
         if param not in bucketed:
             dtype = dtype_of(param) if is_shardable(param) else param.dtype
-            leave_whole(param, dtype, distribution_of(param).replicas or mesh.data, name)
+            leave_whole(param, dtype, mesh[spec_of(param).zero_axis], name)
 
     all_gradients = [gradient for unit in units for gradient in unit.gradients]
     if memory.host_is_device:  # On a GPU, torch's caching allocator is the pool.
@@ -100,12 +103,12 @@ def _working_bytes(buckets: Sequence[Bucket], gradients: Sequence[Gradient], pol
 
 
 def _sharding(plan: BucketPlan, policy: Policy, mesh: Mesh, node_groups: tuple[Group, Group] | None) -> Sharding:
-    own_replicas = distribution_of(plan.params[0]).replicas
+    holders = mesh[spec_of(plan.params[0]).zero_axis]
     if not plan.is_sharded:
-        return Sharding(replicas=own_replicas or mesh.data, splits_state=policy.stage > 0)
-    if node_groups and (own_replicas or mesh.data).global_ranks == mesh.data.global_ranks:
+        return Sharding(replicas=holders, splits_state=policy.stage > 0)
+    if node_groups and holders.global_ranks == mesh.data.global_ranks:
         return Sharding(*node_groups)
-    return Sharding(weights=own_replicas or mesh.data)
+    return Sharding(weights=holders)
 
 
 def offloaded_plans(plans: Sequence[BucketPlan], share: float) -> set[int]:

@@ -9,8 +9,9 @@ from torch import Tensor
 from dsbackend.comm.transport import Group
 from dsbackend.offload.buffer import Buffer
 from dsbackend.offload.places import Place, Tier
+from dsbackend.sharding.spec import spec_of
 from dsbackend.zero.bucket import Bucket
-from dsbackend.zero.policy import Policy, distribution_of
+from dsbackend.zero.policy import Policy
 from dsbackend_kernels import accumulate, sum_of_squares
 
 
@@ -22,7 +23,7 @@ class Gradient:
 
     def __init__(self, bucket: Bucket, policy: Policy, place: Place) -> None:
         self.bucket, self.place = bucket, bucket.memory.resolve(place)
-        self.distribution = distribution_of(bucket.params[0])
+        self.spec = spec_of(bucket.params[0])
         self._memory, self._scale = bucket.memory, policy.gradient_scale
         self._label = f"the gradients of {bucket.label}"
         self._reduce_dtype = policy.reduce_dtype(bucket.dtype, bucket.sharding.num_ranks)

@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from dsbackend.offload.places import Tier
+from dsbackend.sharding.spec import spec_of
 from dsbackend.zero.attributes import full_shape
-from dsbackend.zero.policy import Policy, distribution_of
+from dsbackend.zero.policy import Policy
 from dsbackend.zero.units import LARGE_NUMEL, Block
 
 _SHARDABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -76,11 +77,9 @@ def plan_buckets(
     def plan(block: Block) -> Iterator[BucketPlan]:
         kinds = defaultdict(list)
         for param in sorted(filter(is_bucketed, block.params), key=lambda param: groups.get(param, 0)):
-            lies = distribution_of(param)
             alone = id(param) if block is root and _numel(param) >= LARGE_NUMEL else None
-            mesh_key = (lies.differs_across_tensor_ranks, _ranks(lies.replicas), *map(_ranks, lies.summed_over))
             is_sharded = policy.stage == 3 and param in in_model
-            kinds[dtype_of(param), role_of(param), is_sharded, mesh_key, lies.tie, alone].append(param)
+            kinds[dtype_of(param), role_of(param), is_sharded, spec_of(param).bucket_key, alone].append(param)
         for (dtype, role, is_sharded, *_), params in kinds.items():
             for run in _runs(params, max_numel):
                 yield BucketPlan(run, dtype, role, is_sharded, block.name)
@@ -124,9 +123,4 @@ def _numel(param: Parameter) -> int:
 
 def _even_numel(param: Parameter) -> int:
     """A size on which the tensor-parallel ranks agree. Their slices may differ by a row; their buckets must not."""
-    cut = distribution_of(param).slice
-    return prod(cut.full_shape) if cut else _numel(param)
-
-
-def _ranks(group: object) -> tuple[int, ...]:
-    return tuple(getattr(group, "global_ranks", ()))
+    return prod(spec_of(param).global_shape or full_shape(param))

@@ -12,17 +12,20 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from dsbackend.comm.device import select_device
-from dsbackend.comm.mesh import Mesh
+from dsbackend.comm.mesh import current_mesh
+from dsbackend.comm.mpu_adapter import groups_of
 from dsbackend.comm.startup import init_distributed
 from dsbackend.comm.transport import Group
 from dsbackend.config import load_config
 from dsbackend.errors import ConfigError, UnsupportedError
 from dsbackend.offload.memory import memory_for
 from dsbackend.offload.places import place_of
+from dsbackend.sharding.dims import DATA
+from dsbackend.sharding.spec import spec_of
 from dsbackend.zero.bucket import sharded_slot_of
 from dsbackend.zero.gathered import GatheredParameters
 from dsbackend.zero.grouping import is_shardable
-from dsbackend.zero.policy import Sharding, distribution_of
+from dsbackend.zero.policy import Sharding
 from dsbackend.zero.precision import declared_fp32_names, fp32_norm_weights, kept_in_fp32
 from dsbackend.zero.regroup import regroup, reshard
 from dsbackend.zero.tensor_defaults import OnDevice
@@ -73,7 +76,7 @@ class Init(ContextDecorator):
 
         init_distributed()
         device = select_device()
-        self._group, self._memory = Mesh.of(mpu, device).data, memory_for(device)
+        self._group, self._memory = groups_of(mpu, device)[DATA], memory_for(device)
         self._on_device = OnDevice(None, device)
         if process_group := data_parallel_group or sequence_data_parallel_group:
             self._group = Group(process_group, device)
@@ -105,7 +108,9 @@ class Init(ContextDecorator):
         for name, param in module.named_parameters(recurse=is_outermost):
             if is_shardable(param) and not (sharded_slot_of(param) or param.is_meta or nn.parameter.is_lazy(param)):
                 dtype, label = torch.float32 if param in kept else self.dtype, f"{type(module).__name__}.{name}"
-                group = distribution_of(param).replicas or self._group
+                # An Init that was given no mpu must not spread a tensor-parallel shard over the holders of others.
+                mesh = current_mesh() if spec_of(param).shards else None
+                group = mesh.data if mesh else self._group
                 group.meet(f"zero.Init's sharding of {label}, a {dtype} tensor of shape {list(param.shape)}")
                 regroup([param], dtype, Sharding(weights=group), self._memory, self._place, label)
         for tensor in (*module.parameters(), *module.buffers()) if kept else ():

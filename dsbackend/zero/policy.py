@@ -2,13 +2,10 @@
 
 from dataclasses import dataclass
 from math import prod
-from typing import Any
 
 import torch
 
-from dsbackend.comm.mesh import Mesh
 from dsbackend.comm.transport import Group
-from dsbackend.layout import Slice
 from dsbackend.offload.places import DEVICE, Place
 
 
@@ -42,38 +39,6 @@ class Sharding:
     def shard_index(self) -> int:
         within = self.replicas.rank if self.replicas and self.splits_state else 0
         return within + self.state_parts * (self.weights.rank if self.weights else 0)
-
-
-@dataclass(frozen=True)
-class Distribution:
-    """How a parameter lies on the mesh beyond data parallelism. Parallel layers set it as `ds_distribution`."""
-
-    slice: Slice | None = None  # Which part of the full tensor this is.
-    full_name: str | None = None  # Its name in the whole model, where that is not its name on this rank.
-    differs_across_tensor_ranks: bool = False
-    replicas: Group | None = None  # The ranks with the same values, if fewer than the data-parallel group: experts.
-    summed_over: tuple[Group, ...] = ()  # Ranks with a copy each and a part of its gradient: tied pipeline weights.
-    tie: str = ""  # Copies with one `tie` get a bucket to themselves, so that it is laid out alike on all those ranks.
-
-    def copies(self, mesh: Mesh) -> list[Group]:
-        """The model-parallel groups whose ranks all hold these same values. Their first ranks speak for the rest."""
-        if mesh.tensor is None or self.differs_across_tensor_ranks:
-            return list(self.summed_over)
-        return [*self.summed_over, mesh.tensor]
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Distribution":
-        return self
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Distribution, ()  # Process groups mean nothing in another process.
-
-
-def distribution_of(param: torch.Tensor) -> Distribution:
-    if found := getattr(param, "ds_distribution", None):
-        return found
-    # Megatron marks its slices with one of these attributes.
-    is_slice = getattr(param, "tensor_model_parallel", False) or getattr(param, "model_parallel", False)
-    return Distribution(differs_across_tensor_ranks=bool(is_slice))
 
 
 @dataclass(frozen=True)

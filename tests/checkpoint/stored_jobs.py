@@ -128,7 +128,7 @@ def batch(step, micro_batch):
 
 
 def train(engine, job, steps):
-    own = range(engine.mesh.replica, MICRO_BATCHES, engine.mesh.num_replicas)
+    own = range(engine.mesh["dp"].rank, MICRO_BATCHES, engine.mesh["dp"].size)
     for step in range(engine.global_steps, engine.global_steps + steps):
         if job.model == "pipeline":
             engine.train_batch(batch(step, micro_batch) for micro_batch in own)

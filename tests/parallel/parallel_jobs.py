@@ -219,10 +219,10 @@ def train_engine(engine, loss_of, steps=range(3)):
     for step in steps:
         total = torch.zeros((), device=DEVICE)
         for micro in range(ACCUMULATION):
-            total += engine.backward(loss_of(engine, *batch(step, micro, mesh.replica))).detach()
+            total += engine.backward(loss_of(engine, *batch(step, micro, mesh["dp"].rank))).detach()
             engine.step()
         dist.all_reduce(total, group=mesh.data.process_group)
-        losses.append(total.item() / mesh.num_replicas)
+        losses.append(total.item() / mesh["dp"].size)
         norms.append(float(engine.get_global_grad_norm()))
     return Outcome(losses, norms, whole_state_dict(engine.module, mesh))
 
@@ -239,7 +239,7 @@ def make_engine(job):
 
 
 def own_loss(engine, ids, labels):
-    if (group := engine.mesh.sequence) is None:
+    if (group := engine.mesh["sp"]).size == 1:
         return engine(ids, labels)
     return engine(*(tensor.chunk(group.size, 1)[group.rank] for tensor in (ids, labels))) / group.size
 

@@ -108,7 +108,7 @@ def train_pipeline(stage):
         engine = dsbackend.initialize(model=model, optimizer=sgd(model), config=config_for(stage))[0]
         losses, norms = [], []
         for step in range(3):
-            batches = (batch(step, micro, engine.mesh.replica) for micro in range(ACCUMULATION))
+            batches = (batch(step, micro, engine.mesh["dp"].rank) for micro in range(ACCUMULATION))
             losses.append(float(engine.train_batch(batches)))
             norms.append(float(engine.get_global_grad_norm()))
         weights = whole_state_dict(model, engine.mesh)

@@ -5,7 +5,7 @@ import torch
 
 import dsbackend
 from dsbackend import parallel
-from dsbackend.zero.policy import distribution_of
+from dsbackend.sharding.spec import spec_of
 from tests.clients.client_ranks import arguments, auto_config, run_client
 from tests.parallel.parallel_jobs import (
     LENGTH,
@@ -63,7 +63,7 @@ def train_split(family, stage, lora=False, fused=False, **options):
         config = config_for(stage, tensor_parallel={"autotp_size": 2, **options}, dsbackend={"fused_kernels": fused})
         outcome = train_engine(dsbackend.initialize(model=model, optimizer=sgd(model), config=config)[0], causal_loss)
     parallel.use_mpu(None)
-    sliced = [name for name, param in model.named_parameters() if distribution_of(param).slice]
+    sliced = [name for name, param in model.named_parameters() if spec_of(param).shards]
     return outcome, train_plain(build(family, lora), causal_loss, 1), widths, sliced
 
 

@@ -94,7 +94,7 @@ def sizes_of_gathering_groups():
     transfers = []
     transport.listeners.append(lambda operation, _bytes, ranks, _seconds: transfers.append((operation, ranks)))
     try:
-        engine.backward(engine(*jobs.batch(0, 0, engine.mesh.replica)))
+        engine.backward(engine(*jobs.batch(0, 0, engine.mesh["dp"].rank)))
     finally:
         transport.listeners.pop()
     return {ranks for operation, ranks in transfers if operation == "all_gather"}
@@ -121,7 +121,7 @@ def train_pipeline_of_experts(job, schedule):
         engine = dsbackend.initialize(model=module, optimizer=jobs.sgd(module), config=config)[0]
         losses, norms = [], []
         for step in range(job.steps):
-            batches = (jobs.batch(step, micro, engine.mesh.replica) for micro in range(jobs.ACCUMULATION))
+            batches = (jobs.batch(step, micro, engine.mesh["dp"].rank) for micro in range(jobs.ACCUMULATION))
             losses.append(engine.train_batch(batches).item())
             norms.append(float(engine.get_global_grad_norm()))
         parallel.use_mpu(None)

@@ -47,7 +47,7 @@ def run_written(folder, num_stages):
         engine.step()
     mesh = engine.mesh
     found = {
-        "ranks": [group.size if group else 1 for group in (mesh.data, mesh.tensor, mesh.pipeline, mesh.sequence)],
+        "ranks": [group.size for group in (mesh.data, mesh["tp"], mesh["pp"], mesh["sp"])],
         "accumulation": engine.gradient_accumulation_steps(),
         "numel": sum(torch.Size(full_shape(param)).numel() for param in model.parameters()),
         "pipeline": (engine.pipeline_schedule, model.activation_checkpoint_interval) if num_stages > 1 else None,

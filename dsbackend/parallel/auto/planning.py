@@ -11,9 +11,9 @@ from math import prod
 
 from torch import nn
 
-from dsbackend.config.degrees import divisors
 from dsbackend.errors import ConfigError
 from dsbackend.parallel.auto.regions import FUSED_NAMES, Region, is_transposed, linear_within
+from dsbackend.sharding.dims import divisors
 from dsbackend.zero.attributes import full_shape
 
 _HEAD_SIZES = ("head_dim", "head_size", "attention_head_size")

@@ -14,16 +14,18 @@ from torch.optim import Optimizer
 from dsbackend.comm.mesh import Mesh
 from dsbackend.config.tensor_parallel import TensorParallel
 from dsbackend.errors import UnsupportedError
+from dsbackend.layout import part_sizes
 from dsbackend.log import logger
 from dsbackend.parallel.auto import forwards
 from dsbackend.parallel.auto.forwards import RegionPass
 from dsbackend.parallel.auto.planning import RegionPlan, plan_region, widths
 from dsbackend.parallel.auto.regions import Region, find_regions, is_transposed, linear_within, styles_of
 from dsbackend.parallel.auto.vocabulary import VocabularyPlan, plan_vocabulary
-from dsbackend.parallel.slices import mark, part_sizes, slice_of, sliced, take
+from dsbackend.parallel.slices import mark, own_part
+from dsbackend.sharding.dims import SubAxis
+from dsbackend.sharding.spec import Partial, Shard, ShardingSpec
 from dsbackend.zero.attributes import full_shape
 from dsbackend.zero.bucket import sharded_slot_of
-from dsbackend.zero.policy import Distribution
 from dsbackend.zero.regroup import replace_values
 
 _HEAD_COUNTS = ("num_heads", "num_attention_heads", "n_heads", "n_head", "n_local_heads")
@@ -66,14 +68,12 @@ class Splitter:
     """Every rank makes one for the same model, and calls `apply`."""
 
     def __init__(self, model: nn.Module, options: TensorParallel, mesh: Mesh) -> None:
-        assert mesh.tensor is not None
-        self._mesh, self._group = mesh, mesh.tensor
+        self._mesh, self._group = mesh, mesh["tp"]
         regions, self._plans, self._vocabulary = plan_model(model, options, self._group.size)
         _warn_of_unused_rules(model, options, regions, mesh)
         self._num_whole = len(regions) - len(self._plans)
         self._optimizer_state: dict[Any, dict[str, Any]] = {}
         self._done: set[nn.Parameter] = set()
-        self._subgroups: dict[int, Any] = {}
 
     @torch.no_grad()
     def apply(self, optimizer: Optimizer | None) -> None:
@@ -145,27 +145,26 @@ class Splitter:
         if param is None or param in self._done:
             return
         self._done.add(param)
-        cut = slice_of(full_shape(param), dim, group.rank // copies, group.size // copies, sections)
-        distribution = sliced(cut, self._mesh)
+        shard, sharers = Shard(dim, tuple(sections)), SubAxis(("tp",), copies)
+        spec = ShardingSpec(None, full_shape(param), {"tp": shard})
         if copies > 1:
-            if copies not in self._subgroups:
-                self._subgroups[copies] = self._mesh.split(group, copies)[0]
-            distribution = replace(distribution, summed_over=(self._subgroups[copies],))
+            spec = replace(spec, placements={sharers.outer: shard, sharers: Partial()})
+            self._mesh.make_group(sharers)  # See Note [Making groups].
         if not (sharded_slot_of(param) or param.is_meta):
             values = param.data.to(group.device).contiguous()
             group.broadcast(values, "a weight that is being split").wait()
             param.data = values
-        replace_values(param, lambda whole: take(whole, cut), self._mesh.data)
-        mark(module, name, distribution)
+        replace_values(param, lambda whole: own_part(whole, spec, self._mesh), self._mesh.data)
+        mark(module, name, spec)
         state = self._optimizer_state.get(param, {})
         for key, value in state.items():
-            if isinstance(value, torch.Tensor) and value.shape == cut.full_shape:
-                state[key] = take(value, cut)
+            if isinstance(value, torch.Tensor) and value.shape == spec.global_shape:
+                state[key] = own_part(value, spec, self._mesh)
 
     def _sum_gradients(self, module: nn.Module) -> None:
         for inner in module.modules():
             for name, _ in inner.named_parameters(recurse=False):
-                mark(inner, name, Distribution(summed_over=(self._group,)))
+                mark(inner, name, ShardingSpec(placements={"tp": Partial()}))
 
 
 def _warn_of_unused_rules(model: nn.Module, options: TensorParallel, regions: list[Region], mesh: Mesh) -> None:

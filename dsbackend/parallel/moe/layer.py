@@ -7,13 +7,13 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from dsbackend.comm.mesh import check_degree
 from dsbackend.comm.transport import Group
 from dsbackend.errors import ConfigError, UsageError
 from dsbackend.parallel import collectives
 from dsbackend.parallel.moe.dispatch import through_experts
 from dsbackend.parallel.moe.gate import TopKGate
 from dsbackend.parallel.randomness import independent_randomness
+from dsbackend.sharding.dims import check_degree
 
 _MEGATRON_MARKS = ("model_parallel", "tensor_model_parallel", "partition_dim", "partition_stride")
 

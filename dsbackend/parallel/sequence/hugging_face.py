@@ -66,8 +66,7 @@ class UlyssesSPAttentionHF:
                 f"seq_length is {length}. Unless seq_length_is_variable, it should be a multiple of "
                 f"sequence_parallel_size, {sequence_parallel_size}."
             )
-        assert mpu.mesh.sequence is not None
-        attention = cls(core, core_attn_implementation == "sdpa", mpu.mesh.sequence, text.model_type, disable_in_eval)
+        attention = cls(core, core_attn_implementation == "sdpa", mpu.mesh["sp"], text.model_type, disable_in_eval)
         ALL_ATTENTION_FUNCTIONS[core_attn_implementation] = attention
         return mpu
 

@@ -9,9 +9,9 @@ from torch.distributed import ProcessGroup
 
 from dsbackend.comm.device import select_device
 from dsbackend.comm.transport import Group
-from dsbackend.config.degrees import divisors
 from dsbackend.errors import ConfigError, UnsupportedError, UsageError
 from dsbackend.parallel.collectives import trade_dims
+from dsbackend.sharding.dims import divisors
 
 HEADS = 2  # The dimension, in all that follows.
 
