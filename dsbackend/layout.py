@@ -135,12 +135,12 @@ class FlatLayout:
     tensors are views of it with no copy in or out.
     """
 
-    def __init__(self, shapes: Sequence[Sequence[int]], num_shards: int) -> None:
+    def __init__(self, shapes: Sequence[Sequence[int]], num_shards: int, alignment: int = ALIGNMENT) -> None:
         self.shapes = [tuple(shape) for shape in shapes]
         self.numels = [prod(shape) for shape in self.shapes]
         self.num_shards = num_shards
-        *self.offsets, end = accumulate((_round_up(numel, ALIGNMENT) for numel in self.numels), initial=0)
-        self.numel = _round_up(end, ALIGNMENT * num_shards)
+        *self.offsets, end = accumulate((_round_up(numel, alignment) for numel in self.numels), initial=0)
+        self.numel = _round_up(end, alignment * num_shards)
         self.shard_numel = self.numel // num_shards
 
     def in_flat(self, index: int) -> slice:

@@ -1,36 +1,26 @@
-"""The engine: how its parts are put together, and the training step."""
+"""The engine: the training step, and the methods that hand work to its parts."""
 
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
-from dsbackend.comm.device import select_device
-from dsbackend.comm.transport import Group
 from dsbackend.config import Config
 from dsbackend.engine import settings
 from dsbackend.engine.accessors import Accessors
-from dsbackend.engine.accumulation import Accumulation
-from dsbackend.engine.agreement import check_same_config, check_same_model
+from dsbackend.engine.build import build_parts
 from dsbackend.engine.dtype_clash import raise_if_dtypes_clash
-from dsbackend.engine.offloading import Offloading
-from dsbackend.engine.out_of_memory import MemoryAdvice
+from dsbackend.engine.offloading import Offloader
 from dsbackend.engine.saving import Saving
-from dsbackend.engine.summary import log_config_warnings, log_summary
-from dsbackend.errors import ConfigError, UsageError
-from dsbackend.observe import Observer, StepReport
-from dsbackend.offload.memory import memory_for
-from dsbackend.optim.factory import build_optimizer, build_scheduler
-from dsbackend.optim.sharded import DeepSpeedOptimizer, ShardedOptimizer, group_of_each_parameter
-from dsbackend.parallel.preparation import Parallelism
-from dsbackend.zero.build import build_runtime, check_parameters, retire_earlier_engines
+from dsbackend.errors import UsageError
+from dsbackend.observe import StepReport
+from dsbackend.optim.sharded import DeepSpeedOptimizer, ShardedOptimizer
 
 
-class DeepSpeedEngine(Accessors, Offloading, Saving, nn.Module):
+class DeepSpeedEngine(Accessors, Saving, nn.Module):
     """Made by `initialize`. Attributes that it lacks are looked up on `module`."""
 
     def __init__(
@@ -48,46 +38,27 @@ class DeepSpeedEngine(Accessors, Offloading, Saving, nn.Module):
         self.training_dataloader = self.collate_fn = None
         self._was_step_applied = False
 
-        # All that can be refused comes before the model is changed.
-        settings.apply_process_settings(config)
-        world = Group.world(select_device())
-        if world.rank == 0:
-            log_config_warnings(config)
-        check_same_config(config, world)
-        parallelism = Parallelism(model, config, mpu, world.device)
-        self.mesh = mesh = parallelism.mesh
-        self.mpu = parallelism.mpu
-        _, self._micro_batch_size, accumulation_steps = config.batch_sizes(parallelism.batch_ranks)
-        policy = settings.zero_policy(config, mesh.data.size, parallelism.gradient_divisor)
-        loss_scaler = settings.loss_scaler(config, mesh)
-        retire_earlier_engines(model, only_if_sharded=optimizer is None and not config.optimizer and policy.stage < 3)
-        self.basic_optimizer = _choose_optimizer(model, config, optimizer, model_parameters)
-        self.lr_scheduler = _choose_scheduler(config, lr_scheduler, self.basic_optimizer)
-        groups = group_of_each_parameter(self.basic_optimizer) if self.basic_optimizer else {}
-        check_same_model(model, groups, mesh)
-        check_parameters(model, groups)
-        self._observer = Observer(config, model, mesh.device, mesh.world.rank)
-
-        mesh.connect()
-        parallelism.apply(self.basic_optimizer)
-        fused = _fuse(model, config)
-        dtype_of = settings.prepare_model(model, config, mesh.device)
-        self._autocast_dtype = settings.autocast_dtype(config, mesh.device)
-        self._window = Accumulation(accumulation_steps, config.managed_gradient_accumulation, loss_scaler)
-        self._policy = policy = self._first_placement(policy, groups)
-        self._memory_advice = MemoryAdvice(model, groups, self._training(policy), mesh.device)
-        with self._memory_advice:
-            self.runtime = build_runtime(model, groups, dtype_of, policy, mesh, memory_for(mesh.device), self._window)
-            self.sharded_optimizer = None
-            if self.basic_optimizer:
-                options = (loss_scaler, config.gradient_clipping, settings.optimizer_dtypes(config))
-                self.sharded_optimizer = ShardedOptimizer(self.basic_optimizer, model, self.runtime, *options)
-        self.optimizer = self.sharded_optimizer or (DeepSpeedOptimizer(model, self.runtime) if policy.stage else None)
+        parts = build_parts(model, config, optimizer, model_parameters, lr_scheduler, mpu)
+        self.mesh = parts.mesh
+        self.mpu = parts.mpu
+        self.runtime = parts.runtime
+        self.basic_optimizer = parts.basic_optimizer
+        self.sharded_optimizer = parts.sharded_optimizer
+        self.lr_scheduler = parts.lr_scheduler
+        self.optimizer = parts.sharded_optimizer or (
+            DeepSpeedOptimizer(model, self.runtime) if parts.policy.stage else None
+        )
+        self._policy = parts.policy
+        self._micro_batch_size = parts.micro_batch_size
+        self._window = parts.accumulation
+        self._observer = parts.observer
+        self._memory_advice = parts.memory_advice
+        self._auto_offload = parts.auto_offload
+        self._offloader = Offloader(model, self.runtime, self.sharded_optimizer)
+        self._autocast_dtype = settings.autocast_dtype(config, self.mesh.device)
         weakref.finalize(self, self.runtime.memory.trim).atexit = False  # A stage 3 model keeps the runtime alive.
         if config.dsbackend.async_checkpoint:
             self._checkpointer()  # It reserves the snapshot's memory, which would otherwise stall the first save.
-        if mesh.world.rank == 0:
-            log_summary(config, model, self.runtime, self.sharded_optimizer, fused)
 
     def __getattr__(self, name: str) -> Any:
         module = vars(self).get("_modules", {}).get("module")
@@ -174,6 +145,34 @@ class DeepSpeedEngine(Accessors, Offloading, Saving, nn.Module):
     def was_step_applied(self) -> bool:
         return self._was_step_applied
 
+    def offload_states(
+        self,
+        include: Container[str] | None = None,
+        device: str = "cpu",
+        pin_memory: bool = True,
+        non_blocking: bool = False,
+    ) -> None:
+        """Move state to the host, to free the device's memory for other work. Every rank calls it, between passes.
+
+        What a forward or an update needs comes back by itself.
+
+        Args:
+            include: Some of "optim_states", "hp_params", "lp_params", "lp_grads" and "contiguous_grad_buffer". None
+                moves all.
+            device: "cpu", or "none" to move nothing.
+            pin_memory: Whether to use pinned host memory.
+            non_blocking: Whether to return before the copies have ended.
+        """
+        self._offloader.offload(include, device, pin_memory, non_blocking)
+
+    def reload_states(self, non_blocking: bool = False) -> None:
+        """Bring back what `offload_states` has moved. Gradients come back as they are used.
+
+        Args:
+            non_blocking: Whether to return before the copies have ended.
+        """
+        self._offloader.reload(non_blocking)
+
     def compile(self, backend: Any = "inductor", compile_kwargs: dict[str, Any] | None = None) -> None:
         """Run the module through `torch.compile`."""
         self.module.compile(**{"backend": backend, **(compile_kwargs or {})})
@@ -200,7 +199,8 @@ class DeepSpeedEngine(Accessors, Offloading, Saving, nn.Module):
         optimizer = self._require_optimizer()
         with self._observer.phase("step"), self._memory_advice:
             optimizer.step()
-        self._review_placement()
+        if self._auto_offload:
+            self._auto_offload.review(optimizer)
         self._was_step_applied = not optimizer.overflow
         if self.lr_scheduler is not None and not optimizer.overflow:
             self.lr_scheduler.step(**(lr_kwargs or {}))
@@ -215,41 +215,6 @@ class DeepSpeedEngine(Accessors, Offloading, Saving, nn.Module):
         if self.sharded_optimizer is None:
             raise UsageError("This engine has no optimizer. Pass one to `initialize`, or name one in the config.")
         return self.sharded_optimizer
-
-
-def _choose_optimizer(model: nn.Module, config: Config, given: Any, parameters: Iterable[Any] | None) -> Any:
-    if isinstance(given, ShardedOptimizer):
-        given = given.optimizer  # From an earlier engine.
-    if given is None and config.optimizer is None:
-        return None
-    if not hasattr(given, "param_groups"):
-        parameters = list(model.parameters() if parameters is None else parameters)
-        if given is None and config.optimizer:
-            names = {param: name for name, param in model.named_parameters()}
-            given = build_optimizer(config.optimizer.type, config.optimizer.params, parameters, names)
-        elif callable(given):
-            given = given(parameters)
-    if not isinstance(given, Optimizer):
-        raise ConfigError(
-            f"The optimizer must be a torch.optim.Optimizer, or make one. It is a {type(given).__name__}."
-        )
-    return given
-
-
-def _choose_scheduler(config: Config, given: Any, optimizer: Optimizer | None) -> Any:
-    if optimizer is None:
-        return None
-    if given is not None:
-        return given(optimizer) if isinstance(given, type) or not hasattr(given, "step") else given
-    return build_scheduler(config.scheduler.type, config.scheduler.params, optimizer) if config.scheduler else None
-
-
-def _fuse(model: nn.Module, config: Config) -> dict[str, int]:
-    if not config.dsbackend.fused_kernels:
-        return {}
-    from dsbackend.fused import apply_fused_kernels
-
-    return apply_fused_kernels(model, config.dsbackend.fused_kernels)
 
 
 def _to_half(tensor: Tensor) -> Tensor:

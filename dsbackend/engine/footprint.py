@@ -93,7 +93,9 @@ def footprint_of(blocks: Sequence[Block], groups: Mapping[Parameter, int], train
 
 def _bucket_bytes(plan: BucketPlan, training: Training, state_place: Place) -> BucketBytes:
     policy, num_ranks = training.policy, training.dims.size(spec_of(plan.params[0]).zero_axis)
-    layout = FlatLayout([full_shape(param) for param in plan.params], num_ranks if policy.stage else 1)
+    layout = FlatLayout(
+        [full_shape(param) for param in plan.params], num_ranks if policy.stage else 1, plan.format.alignment
+    )
     full = layout.numel * plan.dtype.itemsize
     if plan.is_sharded:
         holders = policy.node_size if policy.node_size > 1 and num_ranks == training.dims.size(DATA) else num_ranks

@@ -1,66 +1,39 @@
-"""The engine's methods that place its state, and move it while it runs."""
+"""`offload_states` and `reload_states`: freeing the device's memory for other work between steps."""
 
-from collections import Counter
-from collections.abc import Container, Iterable, Mapping
-from pathlib import Path
+from collections.abc import Container, Iterable
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn import Parameter
-from torch.optim import Optimizer
 
-from dsbackend.comm.mesh import Mesh
-from dsbackend.config import Config
-from dsbackend.engine.accumulation import Accumulation
-from dsbackend.engine.auto_offload import AutoOffload
-from dsbackend.engine.footprint import Footprint, Training, count_states, footprint_of
 from dsbackend.errors import ConfigError, UnsupportedError, UsageError
 from dsbackend.log import logger
-from dsbackend.offload.memory import memory_for
-from dsbackend.offload.places import Tier
-from dsbackend.offload.space import check_disk_space
 from dsbackend.optim.sharded import ShardedOptimizer
 from dsbackend.zero.bucket import slot_of
-from dsbackend.zero.grouping import is_shardable
-from dsbackend.zero.policy import Policy
 from dsbackend.zero.runtime import Runtime
-from dsbackend.zero.units import find_blocks
+from dsbackend.zero.weight_formats import is_plain
 
 STATE_KINDS = ("optim_states", "hp_params", "lp_params", "lp_grads", "contiguous_grad_buffer")
 
 
-class Offloading:
-    module: nn.Module
-    settings: Config
-    mesh: Mesh
-    runtime: Runtime
-    basic_optimizer: Optimizer | None
-    sharded_optimizer: ShardedOptimizer | None
-    _window: Accumulation
-    _auto_offload: AutoOffload | None = None
-    _parked_weights: "_ParkedWeights | None" = None
+class Offloader:
+    """Moves an engine's state to the host and back, when the program asks."""
 
-    def offload_states(
-        self,
-        include: Container[str] | None = None,
-        device: str = "cpu",
-        pin_memory: bool = True,
-        non_blocking: bool = False,
-    ) -> None:
-        """Lend the device's memory to other work: move the kinds of state in `include`, or all, to the host.
+    def __init__(self, module: nn.Module, runtime: Runtime, optimizer: ShardedOptimizer | None) -> None:
+        self._runtime, self._optimizer = runtime, optimizer
+        self._weights = _ParkedWeights(module, runtime)
 
-        Every rank calls it, between passes. What a forward or an update needs comes back by itself.
-        """
+    def offload(self, include: Container[str] | None, device: str, pin_memory: bool, non_blocking: bool) -> None:
         kinds = _state_kinds(include)
         if device == "none":
             logger.warning('offload_states was given the device "none", so nothing moves.')
             return
         if device != "cpu":
             raise UnsupportedError(f'offload_states moves state to "cpu" only, and not to {device!r}.')
-        runtime, optimizer = self.runtime, self.sharded_optimizer
+        runtime, optimizer = self._runtime, self._optimizer
         runtime.check_open()
-        if runtime.in_backward or getattr(runtime, "in_forward", False):
+        if runtime.in_pass:
             raise UsageError("offload_states cannot be called from within a forward or a backward.")
 
         if "lp_grads" in kinds:
@@ -69,54 +42,20 @@ class Offloading:
                 gradient.park(pin_memory)
         if "lp_params" in kinds:
             runtime.drop_gathered()
-            self._parked_weights = self._parked_weights or _ParkedWeights(self.module, runtime)
-            self._parked_weights.park(pin_memory)
+            self._weights.park(pin_memory)
         if optimizer:
             optimizer.update.park(pin_memory, masters="hp_params" in kinds, state="optim_states" in kinds)
         runtime.memory.trim()  # This covers "contiguous_grad_buffer": gradient buffers are only ever pooled.
         if not non_blocking:
             runtime.memory.wait_for_copies()
 
-    def reload_states(self, non_blocking: bool = False) -> None:
-        """Bring back what `offload_states` has moved. Gradients come back as they are used."""
-        self.runtime.check_open()
-        if self._parked_weights:
-            self._parked_weights.unpark()
-        if self.sharded_optimizer:
-            self.sharded_optimizer.update.unpark()
+    def reload(self, non_blocking: bool) -> None:
+        self._runtime.check_open()
+        self._weights.unpark()
+        if self._optimizer:
+            self._optimizer.update.unpark()
         if not non_blocking:
-            self.runtime.memory.wait_for_copies()
-
-    def _first_placement(self, policy: Policy, groups: Mapping[Parameter, int]) -> Policy:
-        """The policy to build the shards with."""
-        uses_disk = Tier.DISK in (policy.weight_place.tier, policy.state_place.tier)
-        if self.settings.dsbackend.offloads_automatically:
-            memory = memory_for(self.mesh.device)
-            self._auto_offload = auto = AutoOffload(self.settings.dsbackend.offload_budget, memory)
-            weights = sum(bucket.weights for bucket in self._footprint(policy, groups).buckets)
-            is_tight = self.mesh.data.vote(weights > auto.budget / 2, 1, "automatic offload")
-            policy = auto.first_policy(policy, weights_fit=not is_tight)
-        if uses_disk:
-            needs: Counter[Path] = Counter()
-            for place, nbytes in self._footprint(policy, groups).by_place().items():
-                if place.folder:
-                    needs[place.folder] += nbytes
-            check_disk_space(needs, self.mesh.world)
-        if self._auto_offload:
-            memory.reset_peak()
-        return policy
-
-    def _review_placement(self) -> None:
-        """Called after every update."""
-        if self._auto_offload and self.sharded_optimizer:
-            self._auto_offload.review(self.sharded_optimizer)
-
-    def _footprint(self, policy: Policy, groups: Mapping[Parameter, int]) -> Footprint:
-        return footprint_of(find_blocks(self.module), groups, self._training(policy))
-
-    def _training(self, policy: Policy) -> Training:
-        num_states = count_states(self.basic_optimizer)
-        return Training(self.settings, policy, self.mesh.dims, num_states, self._window.steps)
+            self._runtime.memory.wait_for_copies()
 
 
 class _ParkedWeights:
@@ -134,7 +73,7 @@ class _ParkedWeights:
         for bucket in self._runtime.buckets:
             bucket.park(pinned)
         for param in self._module.parameters():
-            if is_shardable(param) and not slot_of(param) and not param.is_cpu:
+            if is_plain(param) and not slot_of(param) and not param.is_cpu:
                 param.data = param.data.cpu()
                 self._loose.append(param)
         if self._loose or not all(bucket.is_sharded for bucket in self._runtime.buckets):

@@ -105,7 +105,7 @@ class ShardedOptimizer(DeepSpeedOptimizer, Optimizer):
             shard.bucket.trainer = weakref.ref(self)
         self._shard_of = {shard.bucket: shard for shard in self.shards}
         self._loading = optimizer.register_load_state_dict_post_hook(_weakly(self._after_inner_load))
-        runtime.on_close.append(weakref.WeakMethod(self._close))
+        runtime.call_on_close(self._close)
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:

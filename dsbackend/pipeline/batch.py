@@ -1,14 +1,14 @@
 """Keeping the ranks together around a batch: all of them start it or none does, and one's failure ends all."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
 from dsbackend.comm import failure
 from dsbackend.comm.transport import Group
 from dsbackend.errors import CommunicationError, UsageError
-from dsbackend.pipeline.executor import Executor
 from dsbackend.pipeline.feed import DataExhausted, Feed
+from dsbackend.pipeline.schedules import Action
 from dsbackend.zero.runtime import Runtime
 
 
@@ -50,19 +50,19 @@ def raise_exhausted(world: Group, call: str, num_micro_batches: int, feed: Feed 
 
 
 @contextmanager
-def ending_all_ranks(runtime: Runtime, executor: Executor, stage: int) -> Iterator[None]:
+def ending_all_ranks(runtime: Runtime, running: Callable[[], Action | None], stage: int) -> Iterator[None]:
     """An error in the middle of a program leaves the others waiting: tell them the cause, and hang up on them."""
     try:
         yield
     except Exception as error:
         mesh, earlier_cause = runtime.mesh, failure.announced_cause()
-        where = f" in {executor.action}" if executor.action else ""
+        where = f" in {action}" if (action := running()) else ""
         cause = f"Rank {mesh.world.rank} (pipeline stage {stage}) failed{where}: {type(error).__name__}: {error}."
         failure.announce(str(error) if isinstance(error, CommunicationError) else cause)
         for group in mesh.groups():
             group.hang_up()
         failure.linger()
-        runtime.closed_because = f"a batch failed. {earlier_cause or cause}".rstrip(".")
+        runtime.abort(f"a batch failed. {earlier_cause or cause}".rstrip("."))
         if earlier_cause and not isinstance(error, CommunicationError):
             raise CommunicationError(f"{earlier_cause} Then {cause[0].lower()}{cause[1:]}") from error
         raise

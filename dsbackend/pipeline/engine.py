@@ -1,6 +1,5 @@
 """`PipelineEngine`: the engine, with `train_batch` and `eval_batch` in place of forward, backward and step."""
 
-import weakref
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -27,7 +26,7 @@ from dsbackend.pipeline.recut import as_groups, recut
 from dsbackend.pipeline.schedules import DEFAULT_INTERLEAVING, build_schedule, round_robin
 from dsbackend.pipeline.ties import named_tensors
 from dsbackend.pipeline.weight_half import WeightHalves
-from dsbackend.zero.runtime import Focus
+from dsbackend.zero.passes import ActiveChunk
 
 if TYPE_CHECKING:
     from dsbackend.pipeline.module import PipelineModule
@@ -87,7 +86,7 @@ class PipelineEngine(DeepSpeedEngine):
         if schedule == "dualpipev" or (schedule == "zero_bubble" and self.stage_id > 0):
             trained = {param for gradient in self.runtime.gradients for param in gradient.bucket.params}
             self._halves = WeightHalves(model, trained)
-            self.runtime.on_close.append(weakref.WeakMethod(self._halves.remove))
+            self.runtime.call_on_close(self._halves.remove)
         if self.global_rank == 0:
             logger.info(
                 f"pipeline schedule {schedule}; layers are cut at {model.parts} for stages {list(model.owners)}"
@@ -231,10 +230,9 @@ class PipelineEngine(DeepSpeedEngine):
         batch.agree_to_start(world, call, count, own_feed, fault)
 
         executor = Executor(self._stage(), Links(self.grid.pipeline, self._forecasts[call]), feed, **options)
-        with batch.ending_all_ranks(self.runtime, executor, self.stage_id), self._memory_advice:
+        with batch.ending_all_ranks(self.runtime, lambda: executor.action, self.stage_id), self._memory_advice:
             executor.run(programs[self.stage_id])
             has_run_out = batch.has_any_run_out(world, call, own_feed)
-        self._window.forced_boundary, self.runtime.focus = False, None
         if has_run_out:
             self.runtime.discard_gradients()
             batch.raise_exhausted(world, call, count, own_feed)
@@ -247,19 +245,19 @@ class PipelineEngine(DeepSpeedEngine):
             module=self.module,
             runtime=self.runtime,
             window=self._window,
-            focuses={number: self._focus_on(number) for number in self.module.chunks if has_several_chunks},
+            active_chunks={number: self._active_chunk(number) for number in self.module.chunks if has_several_chunks},
             halves=self._halves,
             forward=super().forward,
             scale_loss=self._scaled,
             phase=self._observer.phase,
         )
 
-    def _focus_on(self, chunk: int) -> Focus:
+    def _active_chunk(self, chunk: int) -> ActiveChunk:
         """The gradients that a backward through this chunk alone can reach."""
         layers = map(self.module.module_at, self.module.chunks[chunk].indices)
         own = {tensor for layer in layers for _, tensor in named_tensors(layer)}
         gradients = {gradient for gradient in self.runtime.gradients if not own.isdisjoint(gradient.bucket.params)}
-        return Focus(f"pipeline chunk {chunk}", gradients)
+        return ActiveChunk(f"pipeline chunk {chunk}", gradients)
 
     def _from_last_stage(self, result: Any) -> Any:
         return results.from_stage(result, self.module.owners[-1], self.grid.pipeline)

@@ -18,7 +18,8 @@ from dsbackend.pipeline.program import Cargo, Message, Receive, Send, Step
 from dsbackend.pipeline.schedules import Action, Kind
 from dsbackend.pipeline.weight_half import WeightHalves
 from dsbackend.zero.boundary import Boundary
-from dsbackend.zero.runtime import Focus, Runtime
+from dsbackend.zero.passes import ActiveChunk
+from dsbackend.zero.runtime import Runtime
 
 if TYPE_CHECKING:
     from dsbackend.pipeline.module import PipelineModule
@@ -31,7 +32,7 @@ class Stage:
     module: "PipelineModule"
     runtime: Runtime
     window: Accumulation
-    focuses: dict[int, Focus]  # By chunk, if the stage has several.
+    active_chunks: dict[int, ActiveChunk]  # By chunk, if the stage has several.
     halves: WeightHalves | None
     forward: Callable[[Any], Any]
     scale_loss: Callable[[Tensor], Tensor]
@@ -71,23 +72,25 @@ class Executor:
             elif isinstance(step, Receive):
                 self._receive(step)
             else:
-                self._stage.window.forced_boundary = self._is_training and step is last_action
                 self.action = step
-                self.perform(step)
+                self.perform(step, is_last=step is last_action)
                 self.action = None
         self._links.finish()
 
-    def perform(self, action: Action) -> None:
+    def perform(self, action: Action, is_last: bool) -> None:
         stage = self._stage
         stage.module.active_chunk = stage.module.chunks[action.chunk]
-        stage.runtime.focus = stage.focuses.get(action.chunk)
+        only = stage.active_chunks.get(action.chunk)
         if action.kind is Kind.FORWARD:
-            self._forward(action.chunk, action.micro_batch)
+            with stage.runtime.forward(only):
+                self._forward(action.chunk, action.micro_batch)
         elif action.kind is Kind.WEIGHT_HALF:
             with stage.phase("backward"):
-                stage.runtime.complete_backward(self._weight_halves.pop((action.chunk, action.micro_batch)))
+                stage.runtime.backward_weight(
+                    self._weight_halves.pop((action.chunk, action.micro_batch)), is_last, only
+                )
         else:
-            self._backward(action.chunk, action.micro_batch, is_split=action.kind is Kind.INPUT_HALF)
+            self._backward(action.chunk, action.micro_batch, is_last, is_split=action.kind is Kind.INPUT_HALF)
 
     def _receive(self, step: Receive) -> None:
         cargo, link, micro_batch = step.message
@@ -149,12 +152,12 @@ class Executor:
             self.additional_losses.append({name: value.detach() for name, value in additional.items()})
         return [self._stage.scale_loss(loss / self._stage.window.steps)]
 
-    def _backward(self, chunk: int, micro_batch: int, is_split: bool) -> None:
+    def _backward(self, chunk: int, micro_batch: int, is_last: bool, is_split: bool) -> None:
         stage, (inputs, outputs) = self._stage, self._graphs.pop((chunk, micro_batch))
         grads = None
         if chunk != self._last_chunk:
             grads = unpack(self._links.take(Message(Cargo.GRADIENT, chunk, micro_batch)), _specs(outputs))
-        with stage.phase("backward"), stage.runtime.backward(is_partial=is_split):
+        with stage.phase("backward"), stage.runtime.backward(is_last, stage.active_chunks.get(chunk), is_split):
             if is_split and stage.halves:
                 with stage.halves.collecting() as self._weight_halves[chunk, micro_batch]:
                     torch.autograd.backward(outputs, grads)

@@ -1,6 +1,7 @@
 """A bucket: parameters of one dtype that lie in one flat buffer, and so move in one collective."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from dsbackend.offload.places import DEVICE, Place
 from dsbackend.zero import attributes
 from dsbackend.zero.attributes import ZeroParamStatus, full_shape
 from dsbackend.zero.policy import Sharding
+from dsbackend.zero.weight_formats import PLAIN, WeightFormat
 
 
 class Residence(Enum):
@@ -25,6 +27,22 @@ class Residence(Enum):
     SHARDED = auto()  # Only this rank's part of the weights exists.
     GATHERING = auto()  # The transport owns the flat buffer: do not read or free it.
     GATHERED = auto()  # The flat buffer holds the weights. Below stage 3 it always does.
+
+
+@dataclass
+class _PendingGather:
+    """An all-gather in flight. It owns both buffers until `work` has been waited for."""
+
+    work: Transfer
+    gathered: Tensor  # What the ranks have sent. For plain weights it is `unsharded` itself.
+    unsharded: Tensor
+    format: WeightFormat
+
+    def wait(self) -> Tensor:
+        self.work.wait()
+        if self.gathered is not self.unsharded:
+            self.format.post_all_gather(self.gathered, self.unsharded)
+        return self.unsharded
 
 
 class Slot(NamedTuple):
@@ -56,13 +74,20 @@ class Bucket:
     """
 
     def __init__(
-        self, params: Sequence[Parameter], dtype: torch.dtype, sharding: Sharding, memory: Memory, label: str, tag: int
+        self,
+        params: Sequence[Parameter],
+        dtype: torch.dtype,
+        sharding: Sharding,
+        memory: Memory,
+        label: str,
+        tag: int,
+        weight_format: WeightFormat,
     ) -> None:
         """Fill `views` of the new bucket, then call `adopt`."""
         self.params, self.dtype, self.sharding, self.memory = list(params), dtype, sharding, memory
-        self.label, self.tag = label, tag
+        self.label, self.tag, self.format = label, tag, weight_format
         self.is_sharded = sharding.weights is not None
-        self.layout = FlatLayout([full_shape(param) for param in params], sharding.num_shards)
+        self.layout = FlatLayout([full_shape(param) for param in params], sharding.num_shards, weight_format.alignment)
         self.flat = memory.on_device(self.layout.numel, dtype)
         self.views = self.views_of(self.flat)
         for gap in self.layout.padding():
@@ -83,7 +108,7 @@ class Bucket:
         # Weak references, set by whoever runs and trains the bucket.
         self.runtime: Callable[[], Any] = _nobody
         self.trainer: Callable[[], Any] = _nobody
-        self._gather: Transfer | None = None
+        self._gather: _PendingGather | None = None
         self._is_own_shard = False  # Whether the flat buffer is this rank's shard itself, and so is never released.
         self._empty = self.flat.new_empty(0)
         self._fingerprint: list[tuple[int, int]] = []
@@ -157,16 +182,14 @@ class Bucket:
             return
         if self.residence is Residence.SHARDED:
             self.memory.refill(self.flat)
-            self._gather = self._gather_into(self.flat)
+            self._gather = self._gather_into(self.flat, self.format)
             self.residence = Residence.GATHERING
         else:
-            self.gather_copy()
+            self._gather_into(self.memory.on_device(self.layout.numel, self.dtype), self.format).wait()
 
     def gather_copy(self) -> Tensor:
-        """Gather into an ordinary flat tensor, which is the caller's to keep."""
-        flat = self.memory.on_device(self.layout.numel, self.dtype)
-        self._gather_into(flat).wait()
-        return flat
+        """Gather the exact weights into an ordinary flat tensor, which is the caller's to keep."""
+        return self._gather_into(self.memory.on_device(self.layout.numel, self.dtype), PLAIN).wait()
 
     def expose(self) -> None:
         """Make the parameters views of the gathered weights."""
@@ -238,11 +261,14 @@ class Bucket:
         self.weights.store(weights)
         return _nobody
 
-    def _gather_into(self, flat: Tensor) -> Transfer:
-        assert self.sharding.weights is not None
-        return self.sharding.weights.all_gather(
-            flat, self.weights.to_device(), f"the weights of {self.label}", self.tag
-        )
+    def _gather_into(self, unsharded: Tensor, weight_format: WeightFormat) -> _PendingGather:
+        group = self.sharding.weights
+        assert group is not None
+        shard = self.weights.to_device()
+        sent = weight_format.pre_all_gather(shard)
+        gathered = unsharded if sent is shard else sent.new_empty(group.size * sent.numel())
+        work = group.all_gather(gathered, sent, f"the weights of {self.label}", self.tag)
+        return _PendingGather(work, gathered, unsharded, weight_format)
 
     def _finish_gather(self) -> None:
         if self._gather:
@@ -257,7 +283,7 @@ class Bucket:
         twins = [Parameter(self.flat.new_empty(0), param.requires_grad) for param in self.params]
         for twin, shape in zip(twins, self.layout.shapes, strict=True):
             twin.ds_shape = torch.Size(shape)  # type: ignore[attr-defined]
-        copied = Bucket(twins, self.dtype, self.sharding, self.memory, self.label, self.tag)
+        copied = Bucket(twins, self.dtype, self.sharding, self.memory, self.label, self.tag, self.format)
         copied.weights = self.weights
         copied.adopt(self.weights.place)
         return copied

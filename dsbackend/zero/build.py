@@ -10,6 +10,7 @@ from torch.nn import Parameter
 
 from dsbackend.comm.mesh import Mesh
 from dsbackend.comm.transport import Group
+from dsbackend.engine.accumulation import Accumulation
 from dsbackend.errors import UnsupportedError, UsageError
 from dsbackend.offload.memory import Memory
 from dsbackend.offload.places import DEVICE, Tier
@@ -17,15 +18,16 @@ from dsbackend.sharding.dims import DATA, SubAxis
 from dsbackend.sharding.spec import spec_of
 from dsbackend.zero.bucket import Bucket, slot_of
 from dsbackend.zero.gradient import Gradient
-from dsbackend.zero.grouping import BucketPlan, Role, is_shardable, is_wrapper_subclass, plan_buckets
+from dsbackend.zero.grouping import BucketPlan, Role, plan_buckets
 from dsbackend.zero.hooks import ModelFollower
 from dsbackend.zero.leaves import z3_leaf_module
 from dsbackend.zero.policy import Policy, Sharding
 from dsbackend.zero.regroup import leave_whole, regroup
 from dsbackend.zero.residency import Unit
-from dsbackend.zero.runtime import Runtime, Window
+from dsbackend.zero.runtime import Runtime
 from dsbackend.zero.sharded_runtime import ShardedRuntime
 from dsbackend.zero.units import find_blocks
+from dsbackend.zero.weight_formats import is_plain, is_wrapper_subclass
 from dsbackend.zero.whole_runtime import WholeRuntime
 
 _SMALL_BUCKETS_BYTES = 32 << 20  # Many of those are in flight at once.
@@ -46,7 +48,7 @@ def build_runtime(
     policy: Policy,
     mesh: Mesh,
     memory: Memory,
-    window: Window,
+    window: Accumulation,
 ) -> Runtime:
     """Every rank calls it. `groups` gives each trained parameter's optimizer group.
 
@@ -64,7 +66,9 @@ def build_runtime(
         buckets, gradients, untrained = [], [], []
         for plan in unit_plans:
             sharding = _sharding(plan, policy, mesh, node_groups)
-            bucket = regroup(plan.params, plan.dtype, sharding, memory, policy.weight_place, plan.label, next(tags))
+            bucket = regroup(
+                plan.params, plan.dtype, sharding, memory, policy.weight_place, plan.label, next(tags), plan.format
+            )
             buckets.append(bucket)
             if plan.role is Role.FROZEN:
                 untrained += [param for param in plan.params if param.requires_grad]
@@ -78,7 +82,7 @@ def build_runtime(
     bucketed = {param for bucket in all_buckets for param in bucket.params}
     for name, param in model.named_parameters():
         if param not in bucketed:
-            dtype = dtype_of(param) if is_shardable(param) else param.dtype
+            dtype = dtype_of(param) if is_plain(param) else param.dtype
             leave_whole(param, dtype, mesh[spec_of(param).zero_axis], name)
 
     all_gradients = [gradient for unit in units for gradient in unit.gradients]
@@ -87,8 +91,7 @@ def build_runtime(
     if policy.stage < 3:
         return WholeRuntime(all_buckets, all_gradients, mesh, memory, window, policy.stage)
     runtime = ShardedRuntime(units, mesh, memory, window, policy)
-    follower = ModelFollower(model, blocks, runtime)
-    runtime.reinstall_hooks, runtime.unwind_forward = follower.install, follower.unwind
+    runtime.attach_hooks(ModelFollower(model, blocks, runtime))
     return runtime
 
 
@@ -142,5 +145,5 @@ def check_parameters(model: nn.Module, groups: Mapping[Parameter, int]) -> None:
                 f"Parameter {name} is a {type(param).__name__}, a tensor subclass that dsbackend cannot train. Freeze "
                 "it, or give the layer a plain weight: with torchao's FP8, turn enable_fsdp_float8_all_gather off."
             )
-        if param in groups and not is_shardable(param):
+        if param in groups and not is_plain(param):
             raise UnsupportedError(f"Parameter {name} is {param.dtype} or quantized, and cannot be trained.")

@@ -106,7 +106,7 @@ def _gather_externals(module: nn.Module, _args: Any) -> None:
 def _hold_in_pass(bucket: Bucket) -> bool:
     """Within a pass, gathers go through its tape, so that ranks may differ in what they ask for."""
     runtime = bucket.runtime()
-    if runtime is None or runtime.closed_because or not runtime.in_pass:
+    if runtime is None or runtime.is_closed or not runtime.in_pass:
         return False
     runtime.hold(runtime.unit_of[bucket])
     return True
@@ -119,7 +119,7 @@ def _give_own_copies(bucket: Bucket, positions: list[int]) -> None:
     else:
         assert bucket.sharding.weights is not None
         call, runtime = f"GatheredParameters for {bucket.label}", bucket.runtime()
-        bucket.sharding.weights.meet(runtime.qualified(call) if runtime and not runtime.closed_because else call)
+        bucket.sharding.weights.meet(runtime.qualified(call) if runtime and not runtime.is_closed else call)
         flat = bucket.gather_copy()
     for position in positions:
         param, view = bucket.params[position], flat[bucket.layout.in_flat(position)]

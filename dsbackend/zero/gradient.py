@@ -1,6 +1,6 @@
 """One bucket's gradient, on its way from `param.grad` to this rank's reduced shard."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
@@ -12,6 +12,7 @@ from dsbackend.offload.places import Place, Tier
 from dsbackend.sharding.spec import spec_of
 from dsbackend.zero.bucket import Bucket
 from dsbackend.zero.policy import Policy
+from dsbackend.zero.reducers import PendingReduction, reducer_for
 from dsbackend_kernels import accumulate, sum_of_squares
 
 
@@ -25,7 +26,7 @@ class Gradient:
         self.bucket, self.place = bucket, bucket.memory.resolve(place)
         self.spec = spec_of(bucket.params[0])
         self._memory, self._scale = bucket.memory, policy.gradient_scale
-        self._label = f"the gradients of {bucket.label}"
+        self._reducer = reducer_for(bucket, policy.config)
         self._reduce_dtype = policy.reduce_dtype(bucket.dtype, bucket.sharding.num_ranks)
         self._sum_dtype = policy.sum_dtype(bucket.dtype)
         # Until there is a second term: one needs no wider dtype.
@@ -66,32 +67,27 @@ class Gradient:
             if (grad := param.grad) is not None and grad.dtype != self._sum_dtype:
                 _set_grad(param, grad.to_dense().to(self._sum_dtype))
 
-    def start_reduction(self) -> Callable[[], Callable[[], None] | None]:
-        """Returns the function that finishes it. All ranks call those at the same point.
-
-        Under hybrid sharding that function starts the reduction across nodes, and returns what finishes that.
-        """
-        sharding, full = self.bucket.sharding, self._pack(self._reduce_dtype)
-        first = sharding.weights or sharding.replicas
-        assert first is not None
+    def start_reduction(self) -> PendingReduction:
+        """All ranks start it at the same point, and later pass the result to `finish_reduction`."""
+        sharding = self.bucket.sharding
+        group = sharding.weights or sharding.replicas
+        assert group is not None
+        unsharded = self._pack(self._reduce_dtype)
         if self._is_filled and self._shard:
-            self._shard.prefetch_to_device()  # What the result will be added to.
-        if not sharding.splits_state or first.size == 1:
-            reduced, transfer = full, first.all_reduce(full, self._label, self._scale, self.bucket.tag + 1)
-        else:
-            reduced = self._memory.take(full.numel() // first.size, full.dtype)
-            transfer = first.reduce_scatter(reduced, full, self._label, self._scale, self.bucket.tag + 1)
+            self._shard.prefetch_to_device()  # The result will be added to it.
+        pending = self._reduce(unsharded, group, self._scale)
+        pending.next_group = sharding.replicas if sharding.weights else None
+        return pending
 
-        def finish() -> Callable[[], None] | None:
-            transfer.wait()
-            if reduced is not full:
-                self._memory.give(full)
-            if sharding.weights and sharding.replicas:
-                return self._start_across_nodes(reduced, sharding.replicas)
-            self._add(reduced)
-            return None
-
-        return finish
+    def finish_reduction(self, pending: PendingReduction) -> PendingReduction | None:
+        """Add the result to the shard. With hpZ, first return the reduction across nodes that this one leads to."""
+        reduced = pending.wait()
+        if reduced is not pending.unsharded_grad:
+            self._memory.give(pending.unsharded_grad)
+        if pending.next_group:
+            return self._reduce(reduced, pending.next_group, scale=1.0)
+        self._add(reduced)
+        return None
 
     def read(self, widened: bool = False) -> Tensor:
         """The reduced shard, on the device. Ask for it `widened` to add to it."""
@@ -203,16 +199,11 @@ class Gradient:
             param.grad = None
         self._lent = None
 
-    def _start_across_nodes(self, part: Tensor, replicas: Group) -> Callable[[], None]:
-        reduced = self._memory.take(part.numel() // replicas.size, part.dtype)
-        transfer = replicas.reduce_scatter(reduced, part, self._label, tag=self.bucket.tag + 1)
-
-        def finish() -> None:
-            transfer.wait()
-            self._memory.give(part)
-            self._add(reduced)
-
-        return finish
+    def _reduce(self, unsharded: Tensor, group: Group, scale: float) -> PendingReduction:
+        sharded = unsharded
+        if self.bucket.sharding.splits_state and group.size > 1:
+            sharded = self._memory.take(unsharded.numel() // group.size, unsharded.dtype)
+        return self._reducer.start(self.bucket, unsharded, sharded, group, scale)
 
     def _add(self, reduced: Tensor) -> None:
         if not self._is_filled and reduced.dtype == self.shard_dtype:

@@ -7,7 +7,6 @@ from math import prod
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 from torch.nn import Parameter
 
 from dsbackend.offload.places import Tier
@@ -15,8 +14,8 @@ from dsbackend.sharding.spec import spec_of
 from dsbackend.zero.attributes import full_shape
 from dsbackend.zero.policy import Policy
 from dsbackend.zero.units import LARGE_NUMEL, Block
+from dsbackend.zero.weight_formats import PLAIN, WeightFormat, format_of
 
-_SHARDABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 # State on disk comes into memory a bucket's shard at a time, so that shard is kept small.
 _MAX_DISK_SHARD_NUMEL = 16_000_000
 
@@ -33,20 +32,11 @@ class BucketPlan(NamedTuple):
     role: Role
     is_sharded: bool
     label: str
+    format: WeightFormat
 
     @property
     def numel(self) -> int:
         return sum(map(_numel, self.params))
-
-
-def is_wrapper_subclass(param: Tensor) -> bool:
-    """Such a tensor, like a DTensor or torchao's weights, keeps its values in others, where `.data` does not reach."""
-    return type(param).__torch_dispatch__ is not Tensor.__torch_dispatch__
-
-
-def is_shardable(param: Parameter) -> bool:
-    """Integer, quantized and wrapped parameters stay whole and keep their dtype."""
-    return param.dtype in _SHARDABLE and not hasattr(param, "quant_state") and not is_wrapper_subclass(param)
 
 
 def plan_buckets(
@@ -72,17 +62,19 @@ def plan_buckets(
         return Role.REDUCED if groups and policy.stage == 0 and param.requires_grad else Role.FROZEN
 
     def is_bucketed(param: Parameter) -> bool:
-        return is_shardable(param) and (policy.stage == 3 or role_of(param) is not Role.FROZEN)
+        return format_of(param, policy.config) is not None and (policy.stage == 3 or role_of(param) is not Role.FROZEN)
 
     def plan(block: Block) -> Iterator[BucketPlan]:
         kinds = defaultdict(list)
         for param in sorted(filter(is_bucketed, block.params), key=lambda param: groups.get(param, 0)):
             alone = id(param) if block is root and _numel(param) >= LARGE_NUMEL else None
             is_sharded = policy.stage == 3 and param in in_model
-            kinds[dtype_of(param), role_of(param), is_sharded, spec_of(param).bucket_key, alone].append(param)
-        for (dtype, role, is_sharded, *_), params in kinds.items():
+            weight_format = format_of(param, policy.config) or PLAIN
+            dtype = weight_format.storage_dtype(param, dtype_of(param))
+            kinds[dtype, role_of(param), is_sharded, weight_format, spec_of(param).bucket_key, alone].append(param)
+        for (dtype, role, is_sharded, weight_format, *_), params in kinds.items():
             for run in _runs(params, max_numel):
-                yield BucketPlan(run, dtype, role, is_sharded, block.name)
+                yield BucketPlan(run, dtype, role, is_sharded, block.name, weight_format)
 
     others = blocks[1:] if policy.stage == 3 else _join(blocks[1:], is_bucketed, min(LARGE_NUMEL, policy.reduce_numel))
     return [list(plan(block)) for block in (root, *others)]

@@ -38,8 +38,6 @@ class ModelFollower:
         self._is_bypassed = False
         self._storages = {bucket.flat.untyped_storage()._cdata for bucket in runtime.buckets if bucket.is_sharded}
         self._patches: list[Any] = []
-        runtime.on_close.append(weakref.WeakMethod(self.uninstall))
-        self.install()
 
     def install(self) -> None:
         """Hook the model. Calling it again replaces the hooks."""

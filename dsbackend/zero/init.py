@@ -24,11 +24,11 @@ from dsbackend.sharding.dims import DATA
 from dsbackend.sharding.spec import spec_of
 from dsbackend.zero.bucket import sharded_slot_of
 from dsbackend.zero.gathered import GatheredParameters
-from dsbackend.zero.grouping import is_shardable
 from dsbackend.zero.policy import Sharding
 from dsbackend.zero.precision import declared_fp32_names, fp32_norm_weights, kept_in_fp32
 from dsbackend.zero.regroup import regroup, reshard
 from dsbackend.zero.tensor_defaults import OnDevice
+from dsbackend.zero.weight_formats import format_of
 
 _entered: list["Init"] = []
 
@@ -66,7 +66,7 @@ class Init(ContextDecorator):
         settings = load_config(source or {})
         self.dtype = dtype or (getattr(torch, settings.model_dtype) if source else torch.float16)
         self._keep_in_fp32 = settings.data_types.keep_in_fp32_modules
-        self._gathers_for_apply = settings.zero_optimization.override_module_apply
+        self._config = settings.zero_optimization
         offload = settings.zero_optimization.offload_param
         if remote_device not in (None, "none") and not str(remote_device).startswith("cuda"):
             if remote_device not in ("cpu", "nvme"):
@@ -106,13 +106,15 @@ class Init(ContextDecorator):
             kept |= fp32_norm_weights(module)
         # A parent may have given new parameters to a child that was done.
         for name, param in module.named_parameters(recurse=is_outermost):
-            if is_shardable(param) and not (sharded_slot_of(param) or param.is_meta or nn.parameter.is_lazy(param)):
-                dtype, label = torch.float32 if param in kept else self.dtype, f"{type(module).__name__}.{name}"
+            weight_format = format_of(param, self._config)
+            if weight_format and not (sharded_slot_of(param) or param.is_meta or nn.parameter.is_lazy(param)):
+                dtype = weight_format.storage_dtype(param, torch.float32 if param in kept else self.dtype)
+                label = f"{type(module).__name__}.{name}"
                 # An Init that was given no mpu must not spread a tensor-parallel shard over the holders of others.
                 mesh = current_mesh() if spec_of(param).shards else None
                 group = mesh.data if mesh else self._group
                 group.meet(f"zero.Init's sharding of {label}, a {dtype} tensor of shape {list(param.shape)}")
-                regroup([param], dtype, Sharding(weights=group), self._memory, self._place, label)
+                regroup([param], dtype, Sharding(weights=group), self._memory, self._place, label, 0, weight_format)
         for tensor in (*module.parameters(), *module.buffers()) if kept else ():
             if tensor in kept and tensor.dtype != torch.float32:
                 if isinstance(tensor, nn.Parameter) and sharded_slot_of(tensor):
@@ -148,7 +150,7 @@ def _watching_initializers() -> Iterator[None]:
     plain_apply, plain_to_empty = nn.Module.apply, nn.Module.to_empty
 
     def apply(module: nn.Module, fn: Callable[[nn.Module], None]) -> nn.Module:
-        if not _entered[-1].enabled or not _entered[-1]._gathers_for_apply:
+        if not _entered[-1].enabled or not _entered[-1]._config.override_module_apply:
             return plain_apply(module, fn)
         for child in module.children():
             child.apply(fn)

@@ -1,11 +1,12 @@
-"""What a ZeRO stage means: which groups of ranks share out which state. There is no other code per stage."""
+"""What a ZeRO stage means: which groups of ranks share out which state."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import prod
 
 import torch
 
 from dsbackend.comm.transport import Group
+from dsbackend.config.zero import ZeroOptimization
 from dsbackend.offload.places import DEVICE, Place
 
 
@@ -56,6 +57,7 @@ class Policy:
     reduce_numel: int = 500_000_000  # Small units are reduced together, up to this size.
     prefetch_numel: int = 50_000_000
     cache_numel: int = 0  # Released units stay gathered, up to this total.
+    config: ZeroOptimization = field(default_factory=ZeroOptimization)  # Formats and reducers read their keys here.
 
     def reduce_dtype(self, param_dtype: torch.dtype, num_ranks: int) -> torch.dtype:
         """The dtype in which gradients travel.

@@ -11,8 +11,8 @@ from dsbackend.offload.memory import Memory
 from dsbackend.offload.places import Place
 from dsbackend.zero.attributes import mark_whole
 from dsbackend.zero.bucket import Bucket, sharded_slot_of
-from dsbackend.zero.grouping import is_wrapper_subclass
 from dsbackend.zero.policy import Sharding
+from dsbackend.zero.weight_formats import PLAIN, WeightFormat, is_wrapper_subclass
 
 
 @torch.inference_mode(False)
@@ -25,9 +25,10 @@ def regroup(
     place: Place,
     label: str,
     tag: int = 0,
+    weight_format: WeightFormat = PLAIN,
 ) -> Bucket:
     """Make a bucket with the first rank's values. Every rank of the sharding's groups calls it."""
-    bucket = Bucket(params, dtype, sharding, memory, label, tag)
+    bucket = Bucket(params, dtype, sharding, memory, label, tag, weight_format)
     for view, values in zip(bucket.views, _whole_values(params), strict=True):
         view.copy_(values)
     if not all(map(sharded_slot_of, params)):
@@ -71,7 +72,7 @@ def replace_values(param: Parameter, change: Callable[[Tensor], Tensor], holders
         mark_whole(param)
         del param._ds_slot  # type: ignore[attr-defined]
         old = slot.bucket
-        regroup([param], old.dtype, Sharding(weights=holders), old.memory, old.weights.place, old.label)
+        regroup([param], old.dtype, Sharding(weights=holders), old.memory, old.weights.place, old.label, 0, old.format)
 
 
 def _whole_values(params: Sequence[Parameter]) -> Iterator[Tensor]:
@@ -91,4 +92,4 @@ def reshard(param: Parameter, dtype: torch.dtype) -> None:
     slot = sharded_slot_of(param)
     assert slot is not None
     old = slot.bucket
-    regroup([param], dtype, old.sharding, old.memory, old.weights.place, old.label)
+    regroup([param], dtype, old.sharding, old.memory, old.weights.place, old.label, 0, old.format)

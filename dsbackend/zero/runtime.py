@@ -2,10 +2,10 @@
 
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import count
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, Protocol
 
 from torch import Tensor
 from torch.autograd import Variable
@@ -13,46 +13,31 @@ from torch.distributed import ProcessGroup
 
 from dsbackend.comm.mesh import Mesh
 from dsbackend.comm.wires import trim_mailboxes
+from dsbackend.engine.accumulation import Accumulation
 from dsbackend.errors import UsageError
 from dsbackend.offload.memory import Memory
 from dsbackend.zero.bucket import Bucket
 from dsbackend.zero.gradient import Gradient
+from dsbackend.zero.passes import ActiveChunk, BackwardPass, Pass, Phase
 from dsbackend.zero.reductions import Reductions
 
 
-class Window(Protocol):
-    """The engine's account of gradient accumulation. It is the same on every rank."""
+class ModuleHooks(Protocol):
+    """Stage 3's hooks on the model, which tell the runtime what the model is doing."""
 
-    @property
-    def is_last_backward(self) -> bool:
-        """Whether an update follows the coming backward."""
+    def install(self) -> None: ...
 
-    def count_backward(self, scaled_by: Any) -> None:
-        """A backward has given gradients. That window's engine scaled its loss; None for a plain `loss.backward()`."""
+    def uninstall(self) -> None: ...
 
-    def pending_divisor(self) -> int:
-        """What the gradients so far must still be divided by, because no engine divided their losses."""
-
-    def restart(self) -> None:
-        """The gradients have been used or discarded."""
-
-    @property
-    def is_open(self) -> bool:
-        """Whether the gradients so far belong to micro-batches that have been counted towards an update."""
-
-
-class Focus(NamedTuple):
-    """The part of a model that passes go through, where that is not all of it: one of a pipeline stage's chunks."""
-
-    name: str
-    gradients: Collection[Gradient]
+    def unwind(self) -> None: ...
 
 
 class Runtime(ABC):
     """Its state is never thread-local, because CUDA runs backward on another thread.
 
-    One backward may pass through several engines, as in a GAN. The first leads it. The others are its guests, and end
-    after it in the order of their making, so that their reductions have one order on all ranks.
+    Note [Several engines in one backward]: one backward may pass through several engines, as in a GAN, and the ranks
+    must agree on the order of their reductions. So the engine in which it starts reduces first. The others are
+    secondary, and reduce when it has ended, in the order in which they were made.
     """
 
     _open: ClassVar[weakref.WeakValueDictionary[int, "Runtime"]] = weakref.WeakValueDictionary()
@@ -60,19 +45,17 @@ class Runtime(ABC):
     _num_made: ClassVar[weakref.WeakKeyDictionary[ProcessGroup, int]] = weakref.WeakKeyDictionary()  # In each job.
 
     def __init__(
-        self, buckets: Sequence[Bucket], gradients: Sequence[Gradient], mesh: Mesh, memory: Memory, window: Window
+        self, buckets: Sequence[Bucket], gradients: Sequence[Gradient], mesh: Mesh, memory: Memory, window: Accumulation
     ) -> None:
         self.buckets, self.gradients, self.mesh, self.memory = list(buckets), list(gradients), mesh, memory
         self.window = window
-        self.in_backward = False
+        self.phase = Phase.IDLE
         self.has_unreduced = False  # Whether a backward has left its gradients in `param.grad`, on all ranks.
-        self.closed_because: str | None = None
-        self.on_close: list[Callable[[], Any]] = []  # Weak references to methods.
-        self.reinstall_hooks: Callable[[], None] = lambda: None
-        self.focus: Focus | None = None  # The same on every rank. It only spares work, and changes no result.
-        self.unwind_forward: Callable[[], None] = lambda: None
-        self._is_direct = self._is_partial = self._is_guest = False
-        self._has_gradients = False  # Whether this backward has given any, as `torch.autograd.grad` does not.
+        self._pass = Pass()  # The one that is running, or else the last.
+        self._forward_only: ActiveChunk | None = None
+        self._closed_because = ""
+        self._on_close: list[weakref.WeakMethod[Callable[[], None]]] = []
+        self._module_hooks: ModuleHooks | None = None
         self._reductions = Reductions()
         self._handles: list[Any] = []
         self._remove_hooks = weakref.finalize(self, _remove_all, self._handles)
@@ -92,51 +75,87 @@ class Runtime(ABC):
         """A call's name for the ranks to compare. Two engines of one model would otherwise pass for each other."""
         return f"{call} (engine {self._number})" if self.has_siblings else call
 
-    @contextmanager
-    def backward(self, is_partial: bool = False) -> Iterator[None]:
-        """Wrap one backward pass, which may be several calls to autograd.
+    @property
+    def in_backward(self) -> bool:
+        return self.phase is Phase.BACKWARD
 
-        A partial one reduces nothing, because `complete_backward` will add the rest of its gradients.
-        """
-        self.check_open()
-        self._begin(is_direct=False, is_partial=is_partial)
+    @property
+    def in_pass(self) -> bool:
+        return self.phase is Phase.FORWARD or self.phase is Phase.BACKWARD
+
+    @property
+    def is_closed(self) -> bool:
+        return self.phase is Phase.CLOSED
+
+    def attach_hooks(self, hooks: ModuleHooks) -> None:
+        self._module_hooks = hooks
+        hooks.install()
+
+    def reinstall_hooks(self) -> None:
+        if self._module_hooks:
+            self._module_hooks.install()
+
+    def unwind_forward(self) -> None:
+        """End the module calls that a `KeyboardInterrupt` has cut short. torch runs no hook for one."""
+        if self._module_hooks:
+            self._module_hooks.unwind()
+
+    @contextmanager
+    def forward(self, only: ActiveChunk | None) -> Iterator[None]:
+        """Wrap a forward that runs through only one chunk of the model."""
+        self._forward_only = only
         try:
             yield
+        finally:
+            self._forward_only = None
+
+    @contextmanager
+    def backward(self, is_last: bool, only: ActiveChunk | None = None, is_partial: bool = False) -> Iterator[None]:
+        """Wrap one backward pass, which may be several calls to autograd. `backward_weight` completes a partial one."""
+        self.check_open()
+        backward = BackwardPass(only, is_partial=is_partial, is_last=is_last)
+        try:
+            self._begin(backward)
+            yield
         except BaseException:
-            self._abandon()
+            if self._pass is backward:
+                self._leave_backward()
             raise
         self._end()
 
     def run_backward(self, loss: Tensor, **options: Any) -> None:
         # What the graph holds can be asked only from within it.
-        with self.backward(), loss.register_hook(self._on_loss_reached):
+        with self.backward(self.window.is_last_backward), loss.register_hook(self._on_loss_reached):
             loss.backward(**options)
 
     def watch_outputs(self, outputs: Any) -> None:  # noqa: B027
         """The engine's forward has returned these."""
 
-    def complete_backward(self, adders: Mapping[Tensor, Callable[[], None]]) -> None:
+    def backward_weight(
+        self, adders: Mapping[Tensor, Callable[[], None]], is_last: bool, only: ActiveChunk | None = None
+    ) -> None:
         """Call what adds to each parameter's `grad`, and reduce bucket by bucket. The weights are not gathered."""
-        is_reducing = self._wants_reduction()
+        backward = BackwardPass(only, is_last=is_last)
+        is_reducing = self._wants_reduction(backward)
         for gradient in reversed(self.gradients):
             if params := [param for param in gradient.bucket.params if param in adders]:
                 gradient.prepare_to_accumulate(is_reducing)
                 with self._with_shapes(gradient.bucket):
                     for param in reversed(params):
                         adders[param]()
-            if is_reducing and self._is_due(gradient):
+            if is_reducing and backward.must_reduce(gradient):
                 self._reductions.start(gradient)
         self._reductions.finish()
         self.has_unreduced = not is_reducing
 
     def notice_backward(self) -> None:
         """Hooks call this from within autograd, to make a pass of the program's own `loss.backward()`."""
-        if self.in_backward:
+        if self.phase is not Phase.IDLE:
             return
-        is_guest = any(other.in_backward for other in self._open.values())
-        if not is_guest:
+        is_secondary = any(other.in_backward for other in self._open.values())
+        if not is_secondary:
             Variable._execution_engine.queue_callback(_Ending(self))
-        self._begin(is_direct=True, is_guest=is_guest)
+        self._begin(BackwardPass(is_last=self.window.is_last_backward, is_direct=True, is_secondary=is_secondary))
 
     def settle(self) -> None:
         """Finish what is under way, so that the gradient shards are whole. Every rank calls it."""
@@ -162,16 +181,27 @@ class Runtime(ABC):
         trim_mailboxes()
 
     def check_open(self) -> None:
-        if self.closed_because:
-            raise UsageError(f"This engine cannot be used any more: {self.closed_because}.")
+        if self.is_closed:
+            raise UsageError(f"This engine cannot be used any more: {self._closed_because}.")
+
+    def call_on_close(self, method: Callable[[], None]) -> None:
+        """The runtime does not keep the method's object alive."""
+        self._on_close.append(weakref.WeakMethod(method))
+
+    def abort(self, because: str) -> None:
+        """Refuse all further use, and touch nothing: after a failure, the collectives in flight may never end."""
+        self.phase = self.phase.move_to(Phase.CLOSED)
+        self._closed_because = because
 
     def close(self, because: str) -> None:
         """Remove the hooks and free the gradients. The parameters keep their buckets."""
-        if self.closed_because:
+        if self.is_closed:
             return
-        self.closed_because = because
+        self.abort(because)
         self._remove_hooks()
-        for reference in self.on_close:
+        if self._module_hooks:
+            self._module_hooks.uninstall()
+        for reference in self._on_close:
             if callback := reference():
                 callback()
         for gradient in self.gradients:
@@ -189,39 +219,43 @@ class Runtime(ABC):
         """Whether the running backward will use these weights without passing a hook first."""
         return False
 
-    def _begin(self, is_direct: bool, is_partial: bool = False, is_guest: bool = False) -> None:
-        self._is_direct, self._is_partial, self._is_guest = is_direct, is_partial, is_guest
-        self.in_backward, self._has_gradients = True, False
-        self._begin_backward()
+    def _begin(self, backward: BackwardPass) -> None:
+        self.phase = self.phase.move_to(Phase.BACKWARD)
+        self._pass = backward
+        self._begin_backward(backward)
 
     def _end(self) -> None:
         try:
-            for runtime in (self, *self._guests()):
-                runtime._end_backward()
-                if runtime._has_gradients or not runtime._is_direct:
-                    runtime.window.count_backward(scaled_by=None if self._is_direct else self.window)
+            participants = self._participants()
+            for runtime, backward in participants:
+                runtime._end_backward(backward)
+                if backward.has_gradients or not backward.is_direct:
+                    runtime.window.count_backward(scaled_by=None if participants[0][1].is_direct else self.window)
         finally:
-            self._abandon()
+            self._leave_backward()
 
-    def _abandon(self) -> None:
-        for runtime in (self, *self._guests()):
-            runtime.in_backward = False
+    def _leave_backward(self) -> None:
+        for runtime, _ in self._participants():
+            runtime.phase = runtime.phase.move_to(Phase.IDLE)
 
-    def _guests(self) -> list["Runtime"]:
-        return [other for other in self._open.values() if other.in_backward and other._is_guest]
+    def _participants(self) -> list[tuple["Runtime", BackwardPass]]:
+        """This engine and then the secondary ones, each with its pass, as far as they are still in backward."""
+        runtimes = [self, *(other for other in self._open.values() if other is not self)]
+        return [
+            (runtime, backward)
+            for runtime in runtimes
+            if runtime.in_backward and isinstance(backward := runtime._pass, BackwardPass)
+            if runtime is self or backward.is_secondary
+        ]
 
     @abstractmethod
-    def _begin_backward(self) -> None: ...
+    def _begin_backward(self, backward: BackwardPass) -> None: ...
 
     @abstractmethod
-    def _end_backward(self) -> None: ...
+    def _end_backward(self, backward: BackwardPass) -> None: ...
 
-    def _wants_reduction(self) -> bool:
+    def _wants_reduction(self, backward: BackwardPass) -> bool:
         return True
-
-    def _is_due(self, gradient: Gradient) -> bool:
-        """Whether a backward that reduces must reduce this bucket."""
-        return self.focus is None or gradient in self.focus.gradients or self.window.is_last_backward
 
     def _with_shapes(self, bucket: Bucket) -> AbstractContextManager[None]:
         """Within it the parameters have their full shapes, which torch demands of a tensor that is given a `grad`."""
@@ -253,7 +287,7 @@ class _Ending:
 
     def __del__(self) -> None:
         if self._runtime:
-            self._runtime._abandon()
+            self._runtime._leave_backward()
 
 
 def _remove_all(handles: list[Any]) -> None:

@@ -5,19 +5,22 @@ import re
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from dsbackend.comm.mesh import Mesh
+from dsbackend.engine.accumulation import Accumulation
 from dsbackend.errors import UsageError
 from dsbackend.offload.memory import Memory
 from dsbackend.zero.boundary import Call
 from dsbackend.zero.bucket import Bucket
+from dsbackend.zero.passes import BackwardPass, Pass, Phase
 from dsbackend.zero.policy import Policy
 from dsbackend.zero.residency import BACKWARD, FORWARD, HELD, Residency, Unit
-from dsbackend.zero.runtime import Runtime, Window, weak_hook
+from dsbackend.zero.runtime import Runtime, weak_hook
 from dsbackend.zero.tape import SAME_CALLS_ADVICE, Entry, Replay, Tape
 
 _PARTITIONED_ADVICE = (
@@ -32,14 +35,12 @@ _MAX_CPU_PREFETCH_NUMEL = 8_000_000
 class ShardedRuntime(Runtime):
     """`hooks.py` tells it what the model is doing."""
 
-    def __init__(self, units: Sequence[Unit], mesh: Mesh, memory: Memory, window: Window, policy: Policy) -> None:
+    def __init__(self, units: Sequence[Unit], mesh: Mesh, memory: Memory, window: Accumulation, policy: Policy) -> None:
         buckets = [bucket for unit in units for bucket in unit.buckets]
         super().__init__(buckets, [gradient for unit in units for gradient in unit.gradients], mesh, memory, window)
         self.units = list(units)
         self.unit_of = {bucket: unit for unit in units for bucket in unit.buckets}
-        self.in_forward = False
         self.calls: deque[Call] = deque(maxlen=16 * len(units))  # Those of the forwards since the last backward.
-        self._has_seen_graph = False
         self._residency = Residency(units, policy.cache_numel)
         self._numels, self._prefetch_numel = [unit.numel for unit in units], policy.prefetch_numel
         if memory.host_is_device:
@@ -47,7 +48,6 @@ class ShardedRuntime(Runtime):
         self._tapes: dict[tuple[str, str], Tape] = defaultdict(Tape)
         self._replay: Replay | None = None
         self._last_pass = ""  # What the cache holds depends on it, and so does what the next pass must gather.
-        self._builds_graph = False
         self._borrowed: dict[Unit, None] = {}  # Held in a forward since the last update, so held in each backward.
         self._reshaped: list[Bucket] = []
         for bucket in buckets:
@@ -57,8 +57,8 @@ class ShardedRuntime(Runtime):
         self._bucket_by_tag = {bucket.tag: bucket for bucket in buckets}
 
     @property
-    def in_pass(self) -> bool:
-        return self.in_forward or self.in_backward
+    def in_forward(self) -> bool:
+        return self.phase is Phase.FORWARD
 
     @property
     def is_all_pinned(self) -> bool:
@@ -66,16 +66,17 @@ class ShardedRuntime(Runtime):
         return all(len(bucket.pins) == len(bucket.params) for bucket in self.buckets if bucket.is_sharded)
 
     def begin_forward(self, module_name: str) -> None:
-        self._builds_graph = torch.is_grad_enabled()
-        if self._has_seen_graph:
+        self.check_open()
+        if isinstance(self._pass, BackwardPass):
             self.calls.clear()
-            self._has_seen_graph = False
-        kind = "the forward" if self._builds_graph else "the gradient-free forward"
-        self._begin_pass(f"{kind} of {module_name}", self._builds_graph or self._residency.fits_in_cache)
-        self.in_forward = True
+        forward = Pass(self._forward_only, builds_graph=torch.is_grad_enabled())
+        kind = "the forward" if forward.builds_graph else "the gradient-free forward"
+        self._begin_pass(forward, f"{kind} of {module_name}", forward.builds_graph or self._residency.fits_in_cache)
+        self.phase = self.phase.move_to(Phase.FORWARD)
+        self._pass = forward
 
     def end_forward(self, has_failed: bool) -> None:
-        self.in_forward = False
+        self.phase = self.phase.move_to(Phase.IDLE)
         if has_failed:
             return  # The error comes first. If the program goes on, the next pass finishes this one.
         self._finish_pass()
@@ -98,30 +99,29 @@ class ShardedRuntime(Runtime):
     def hold(self, unit: Unit) -> None:
         """Gather a unit until the end of backward, or of a pass that will have none."""
         self.acquire(unit, HELD)
-        if self.in_forward and (self._builds_graph or torch.is_grad_enabled()):
+        if self.in_forward and (self._pass.builds_graph or torch.is_grad_enabled()):
             self._borrowed[unit] = None
 
     def enter_backward_of(self, unit: Unit) -> None:
         if self.in_forward or torch.is_grad_enabled():
             # `autograd.grad` within a forward, or with create_graph: new nodes use the weights and pass no hook.
             self.acquire(unit, HELD)
-            self._borrowed[unit], self._builds_graph = None, True
+            self._borrowed[unit] = None
+            self._pass.builds_graph = True
         else:
             self.acquire(unit, BACKWARD)
 
     def leave_backward_of(self, unit: Unit) -> None:
         self._residency.release(unit, BACKWARD)
-        if self._replay and not self._is_partial and any(gradient.has_unreduced for gradient in unit.gradients):
+        if self._replay and not self._pass.is_partial and any(gradient.has_unreduced for gradient in unit.gradients):
             self._replay.play_to(Entry(True, unit.index))
         for param in unit.untrained:
             param.grad = None
 
     def notice_backward(self) -> None:
-        if self.in_forward:
-            return
         super().notice_backward()
-        if not self._has_seen_graph:
-            self._has_seen_graph = True
+        if self.in_backward and isinstance(self._pass, BackwardPass) and not self._pass.has_seen_graph:
+            self._pass.has_seen_graph = True
             for call in self.calls:
                 if call.is_entered_sideways:
                     self.acquire(call.unit, HELD)
@@ -155,7 +155,7 @@ class ShardedRuntime(Runtime):
         self._last_pass = ""
 
     def close(self, because: str) -> None:
-        if not self.closed_because:
+        if not self.is_closed:
             self._release_everything()
             for bucket in self.buckets:
                 bucket.release()
@@ -180,44 +180,42 @@ class ShardedRuntime(Runtime):
             self._reductions.start(gradient)
         return had_any
 
-    def _begin_pass(self, name: str, is_caching: bool) -> None:
-        self.check_open()
+    def _begin_pass(self, new: Pass, name: str, is_caching: bool) -> None:
         self._finish_pass()
-        after = "" if name.endswith("backward") else self._last_pass
-        name += f" in {self.focus.name}" if self.focus else ""
+        after = "" if isinstance(new, BackwardPass) else self._last_pass
+        name += f" in {new.only.name}" if new.only else ""
         tape = self._tapes[name, after]
         if self.has_siblings:
             # The check at the end of the pass would come after the ranks had exchanged shards of different models.
             self.mesh.data.meet(self.qualified(name), SAME_CALLS_ADVICE)
-        self._replay = Replay(tape, name, self, self.mesh.data, self._numels, self._prefetch_numel)
+        self._replay = Replay(
+            tape, name, self, self.mesh.data, self._numels, self._prefetch_numel, partial(self._unreduced, new)
+        )
         self._residency.is_caching, self._last_pass = is_caching, name if is_caching else ""
 
     def _finish_pass(self) -> None:
         replay, self._replay = self._replay, None
         if replay:
-            replay.finish(self._unreduced)
+            replay.finish()
             self._reductions.finish()
 
-    def _unreduced(self) -> Iterator[Entry]:
-        if self._has_gradients and not self._is_partial:
+    def _unreduced(self, finished: Pass) -> Iterator[Entry]:
+        if finished.has_gradients and not finished.is_partial:
             for unit in self.units:
                 if any(gradient.has_unreduced for gradient in unit.gradients):
                     yield Entry(True, unit.index)
 
     def _is_entered_sideways(self) -> bool:
-        return not self.closed_because and any(call.entries and call.is_entered_sideways for call in self.calls)
+        return not self.is_closed and any(call.entries and call.is_entered_sideways for call in self.calls)
 
-    def _begin_backward(self) -> None:
-        name = "a partial backward" if self._is_partial else "backward"
-        self._begin_pass(name, is_caching=not self.window.is_last_backward)
-        self._builds_graph = self._has_seen_graph = False
+    def _begin_backward(self, backward: BackwardPass) -> None:
+        self._begin_pass(backward, "a partial backward" if backward.is_partial else "backward", not backward.is_last)
         for unit in self._borrowed:
             self.acquire(unit, HELD)
 
-    def _end_backward(self) -> None:
-        self._residency.release_all(BACKWARD if self._builds_graph else BACKWARD | HELD)
+    def _end_backward(self, backward: BackwardPass) -> None:
+        self._residency.release_all(BACKWARD if backward.builds_graph else BACKWARD | HELD)
         self._finish_pass()
-        self._has_seen_graph = True
         for bucket in self._reshaped:
             if not bucket.is_exposed:
                 bucket.hide()
@@ -229,7 +227,7 @@ class ShardedRuntime(Runtime):
     def _before_gradient(self, tag: int, position: int, grad: Tensor | None) -> None:
         if not self.in_backward:
             self.notice_backward()
-        self._has_gradients = True
+        self._pass.has_gradients = True
         bucket = self._bucket_by_tag[tag]
         if bucket.is_exposed or grad is None or position in bucket.pins:
             return

@@ -48,8 +48,17 @@ class Replay:
     """One pass. What it starts at each position depends on the tape alone, so it is the same on every rank."""
 
     def __init__(
-        self, tape: Tape, name: str, player: Player, group: Group, unit_numels: Sequence[int], prefetch_numel: int
+        self,
+        tape: Tape,
+        name: str,
+        player: Player,
+        group: Group,
+        unit_numels: Sequence[int],
+        prefetch_numel: int,
+        outstanding: Callable[[], Iterable[Entry]],
     ) -> None:
+        """`outstanding` gives what this rank still has to reduce when the pass ends."""
+        self._outstanding = outstanding
         self._tape, self._name, self._player, self._group = tape, name, player, group
         self._numels, self._prefetch_numel = unit_numels, prefetch_numel
         self._num_recorded = len(tape.entries)
@@ -72,10 +81,10 @@ class Replay:
         if target in self._helpful:
             self._mark_used(target)
 
-    def finish(self, outstanding: Callable[[], Iterable[Entry]]) -> None:
-        """Serve the other ranks until all are done. `outstanding` gives what this rank still has to reduce."""
+    def finish(self) -> None:
+        """Serve the other ranks until all are done."""
         self._play_until(len(self._tape.entries))
-        while self._vote(outstanding()):
+        while self._vote(self._outstanding()):
             self._play_until(len(self._tape.entries))
         self._prune()
 

@@ -1,20 +1,37 @@
 """Stages 0 to 2. Every rank has whole weights, so the ranks need to agree only on the order of reductions."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from dsbackend.comm.mesh import Mesh
+from dsbackend.engine.accumulation import Accumulation
 from dsbackend.offload.memory import Memory
 from dsbackend.zero.boundary import map_outputs
 from dsbackend.zero.bucket import Bucket
 from dsbackend.zero.gradient import Gradient
-from dsbackend.zero.runtime import Runtime, Window, weak_hook
+from dsbackend.zero.passes import BackwardPass
+from dsbackend.zero.runtime import Runtime, weak_hook
 
 # When this many complete buckets wait behind one that is not, it has unused parameters: it goes as it is.
 _MAX_WAITING = 3
+
+
+@dataclass
+class _Progress:
+    """How far one backward has come. Buckets are named by their index."""
+
+    backward: BackwardPass
+    is_reducing: bool
+    due: list[int]  # The buckets to reduce, in the order in which they must go.
+    missing: list[int]  # For each bucket, how many of its gradients have yet to come.
+    completed: list[int] = field(default_factory=list)
+    waiting: set[int] = field(default_factory=set)  # Complete, but behind one that is not.
+    sent: set[int] = field(default_factory=set)
+    taken_back: list[Gradient] = field(default_factory=list)  # At stage 0, those that were in `param.grad`, reduced.
 
 
 class WholeRuntime(Runtime):
@@ -31,7 +48,7 @@ class WholeRuntime(Runtime):
         gradients: Sequence[Gradient],
         mesh: Mesh,
         memory: Memory,
-        window: Window,
+        window: Accumulation,
         stage: int,
     ) -> None:
         super().__init__(buckets, gradients, mesh, memory, window)
@@ -39,13 +56,7 @@ class WholeRuntime(Runtime):
         self._sizes = [len(gradient.bucket.params) for gradient in gradients]
         self._order = list(reversed(range(len(gradients))))
         self._has_learned_order = False
-        self._is_reducing = False
-        self._due: list[int] = []  # The part of the order that this backward reduces.
-        self._missing: list[int] = []  # By bucket, the gradients that this backward has yet to give.
-        self._completed: list[int] = []
-        self._waiting: set[int] = set()
-        self._sent: set[int] = set()
-        self._taken_back: list[Gradient] = []  # At stage 0, those that this backward found in `param.grad`, reduced.
+        self._progress = _Progress(BackwardPass(), False, [], [])
         for index, gradient in enumerate(gradients):
             hook = weak_hook(self._on_gradient, index)
             self._handles += [param.register_post_accumulate_grad_hook(hook) for param in gradient.bucket.params]
@@ -68,53 +79,52 @@ class WholeRuntime(Runtime):
         return output
 
     def _on_output_reached(self, _grads: Any) -> None:
-        if not self.closed_because:
-            self.notice_backward()
+        self.notice_backward()
 
-    def _wants_reduction(self) -> bool:
-        return self._stage == 2 or self.window.is_last_backward
+    def _wants_reduction(self, backward: BackwardPass) -> bool:
+        return self._stage == 2 or backward.is_last
 
-    def _begin_backward(self) -> None:
-        self._is_reducing = self._wants_reduction()
-        self._due = [index for index in self._order if self._is_due(self.gradients[index])]
-        self._missing, self._completed, self._waiting, self._sent = self._sizes.copy(), [], set(), set()
+    def _begin_backward(self, backward: BackwardPass) -> None:
+        is_reducing = self._wants_reduction(backward) and not backward.is_partial
+        due = [index for index in self._order if backward.must_reduce(self.gradients[index])]
+        self._progress = _Progress(backward, is_reducing, due, missing=self._sizes.copy())
         for gradient in self.gradients:
-            if self._is_reducing and not self.has_unreduced and gradient.is_lent:
+            if is_reducing and not self.has_unreduced and gradient.is_lent:
                 gradient.take_back()  # Or the sum so far would be rounded again on its way through the ranks.
-                self._taken_back.append(gradient)
+                self._progress.taken_back.append(gradient)
             elif self.has_unreduced or gradient.is_lent:
-                gradient.prepare_to_accumulate(self._is_reducing and not self._is_partial)
+                gradient.prepare_to_accumulate(is_reducing)
 
     def _on_gradient(self, index: int, param: Tensor) -> None:
-        if not self.in_backward:
-            self.notice_backward()
-        self._missing[index] -= 1
-        self._has_gradients = True
-        if self._missing[index] or self._is_partial or not self._is_reducing:
+        self.notice_backward()
+        progress = self._progress
+        progress.backward.has_gradients = True
+        progress.missing[index] -= 1
+        if progress.missing[index] or not progress.is_reducing:
             return
-        self._completed.append(index)
-        if index not in self._sent and self._is_due(self.gradients[index]):
-            self._waiting.add(index)
-        if self._is_guest or len(param._post_accumulate_grad_hooks or ()) > 1:
-            return  # The leader's reductions come first, or the program's own hook has yet to see this gradient.
-        while self._waiting:
-            first = self._due[len(self._sent)]
-            if first not in self._waiting and len(self._waiting) < _MAX_WAITING:
+        progress.completed.append(index)
+        if index not in progress.sent and progress.backward.must_reduce(self.gradients[index]):
+            progress.waiting.add(index)
+        if progress.backward.is_secondary or len(param._post_accumulate_grad_hooks or ()) > 1:
+            return  # Another engine's reductions come first, or the program's own hook has yet to see this gradient.
+        while progress.waiting:
+            first = progress.due[len(progress.sent)]
+            if first not in progress.waiting and len(progress.waiting) < _MAX_WAITING:
                 break
-            self._waiting.discard(first)
-            self._sent.add(first)
+            progress.waiting.discard(first)
+            progress.sent.add(first)
             self._reductions.start(self.gradients[first])
 
-    def _end_backward(self) -> None:
-        taken_back, self._taken_back = self._taken_back, []
-        if self._is_direct and not self._has_gradients:
-            for gradient in taken_back:
+    def _end_backward(self, backward: BackwardPass) -> None:
+        progress = self._progress
+        if backward.is_direct and not backward.has_gradients:
+            for gradient in progress.taken_back:
                 gradient.lend()
             return
-        if self._is_partial or not self._is_reducing:
+        if not progress.is_reducing:
             self.has_unreduced = True
             return
-        for index in self._due[len(self._sent) :]:
+        for index in progress.due[len(progress.sent) :]:
             self._reductions.start(self.gradients[index])
         ours = sum(1 << index for index, gradient in enumerate(self.gradients) if gradient.has_unreduced)
         late = self.mesh.data.agree(self.qualified("backward"), ours, len(self.gradients))
@@ -132,6 +142,6 @@ class WholeRuntime(Runtime):
         self.has_unreduced = False
 
     def _learn_order(self) -> None:
-        ours = self._completed if self.mesh.data.rank == 0 else None
+        ours = self._progress.completed if self.mesh.data.rank == 0 else None
         completed = self.mesh.data.share(ours, "backward")[0]
         self._order, self._has_learned_order = list(dict.fromkeys([*completed, *self._order])), True

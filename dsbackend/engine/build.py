@@ -1,0 +1,166 @@
+"""Building an engine's parts from a model and a config."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from torch.nn import Parameter
+from torch.optim import Optimizer
+
+from dsbackend.comm.device import select_device
+from dsbackend.comm.mesh import Mesh
+from dsbackend.comm.transport import Group
+from dsbackend.config.root import Config
+from dsbackend.engine import settings
+from dsbackend.engine.accumulation import Accumulation
+from dsbackend.engine.agreement import check_same_config, check_same_model
+from dsbackend.engine.auto_offload import AutoOffload
+from dsbackend.engine.footprint import Training, count_states, footprint_of
+from dsbackend.engine.out_of_memory import MemoryAdvice
+from dsbackend.engine.summary import log_config_warnings, log_summary
+from dsbackend.errors import ConfigError
+from dsbackend.observe.observer import Observer
+from dsbackend.offload.memory import memory_for
+from dsbackend.offload.places import Tier
+from dsbackend.offload.space import check_disk_space
+from dsbackend.optim.factory import build_optimizer, build_scheduler
+from dsbackend.optim.sharded import ShardedOptimizer, group_of_each_parameter
+from dsbackend.parallel.preparation import Parallelism
+from dsbackend.zero.build import build_runtime, check_parameters, retire_earlier_engines
+from dsbackend.zero.policy import Policy
+from dsbackend.zero.runtime import Runtime
+from dsbackend.zero.units import find_blocks
+
+
+@dataclass(frozen=True)
+class Parts:
+    mesh: Mesh
+    mpu: Any
+    policy: Policy
+    micro_batch_size: int
+    accumulation: Accumulation
+    runtime: Runtime
+    basic_optimizer: Optimizer | None  # The program's own, or the config's.
+    sharded_optimizer: ShardedOptimizer | None
+    lr_scheduler: Any
+    observer: Observer
+    memory_advice: MemoryAdvice
+    auto_offload: AutoOffload | None
+
+
+def build_parts(
+    model: nn.Module,
+    config: Config,
+    optimizer: Any,
+    model_parameters: Iterable[Any] | None,
+    lr_scheduler: Any,
+    mpu: Any,
+) -> Parts:
+    """Every rank calls it. All that can be refused is checked before the model is changed."""
+    settings.apply_process_settings(config)
+    world = Group.world(select_device())
+    if world.rank == 0:
+        log_config_warnings(config)
+    check_same_config(config, world)
+    parallelism = Parallelism(model, config, mpu, world.device)
+    mesh = parallelism.mesh
+    _, micro_batch_size, accumulation_steps = config.batch_sizes(parallelism.batch_ranks)
+    policy = settings.zero_policy(config, mesh.data.size, parallelism.gradient_divisor)
+    loss_scaler = settings.loss_scaler(config, mesh)
+    retire_earlier_engines(model, only_if_sharded=optimizer is None and not config.optimizer and policy.stage < 3)
+    optimizer = _choose_optimizer(model, config, optimizer, model_parameters)
+    lr_scheduler = _choose_scheduler(config, lr_scheduler, optimizer)
+    groups = group_of_each_parameter(optimizer) if optimizer else {}
+    check_same_model(model, groups, mesh)
+    check_parameters(model, groups)
+    observer = Observer(config, model, mesh.device, mesh.world.rank)
+
+    mesh.connect()
+    parallelism.apply(optimizer)
+    fused = _fuse(model, config)
+    dtype_of = settings.prepare_model(model, config, mesh.device)
+    accumulation = Accumulation(accumulation_steps, config.managed_gradient_accumulation, loss_scaler)
+    training = Training(config, policy, mesh.dims, count_states(optimizer), accumulation_steps)
+    training, auto_offload = _choose_offload(model, groups, training, mesh)
+    memory_advice = MemoryAdvice(model, groups, training, mesh.device)
+    with memory_advice:
+        runtime = build_runtime(model, groups, dtype_of, training.policy, mesh, memory_for(mesh.device), accumulation)
+        options = (loss_scaler, config.gradient_clipping, settings.optimizer_dtypes(config))
+        sharded_optimizer = ShardedOptimizer(optimizer, model, runtime, *options) if optimizer else None
+    if mesh.world.rank == 0:
+        log_summary(config, model, runtime, sharded_optimizer, fused)
+    return Parts(
+        mesh=mesh,
+        mpu=parallelism.mpu,
+        policy=training.policy,
+        micro_batch_size=micro_batch_size,
+        accumulation=accumulation,
+        runtime=runtime,
+        basic_optimizer=optimizer,
+        sharded_optimizer=sharded_optimizer,
+        lr_scheduler=lr_scheduler,
+        observer=observer,
+        memory_advice=memory_advice,
+        auto_offload=auto_offload,
+    )
+
+
+def _choose_offload(
+    model: nn.Module, groups: Mapping[Parameter, int], training: Training, mesh: Mesh
+) -> tuple[Training, AutoOffload | None]:
+    """Decide where the state lies in the first step, and check that the disk has room for its share."""
+    options = training.config.dsbackend
+    uses_disk = Tier.DISK in (training.policy.weight_place.tier, training.policy.state_place.tier)
+    auto_offload = None
+    if options.offloads_automatically:
+        memory = memory_for(mesh.device)
+        auto_offload = AutoOffload(options.offload_budget, memory)
+        weights = sum(bucket.weights for bucket in footprint_of(find_blocks(model), groups, training).buckets)
+        is_tight = mesh.data.vote(weights > auto_offload.budget / 2, 1, "automatic offload")
+        training = training._replace(policy=auto_offload.first_policy(training.policy, weights_fit=not is_tight))
+        memory.reset_peak()
+    if uses_disk:
+        needs: Counter[Path] = Counter()
+        for place, nbytes in footprint_of(find_blocks(model), groups, training).by_place().items():
+            if place.folder:
+                needs[place.folder] += nbytes
+        check_disk_space(needs, mesh.world)
+    return training, auto_offload
+
+
+def _choose_optimizer(model: nn.Module, config: Config, given: Any, parameters: Iterable[Any] | None) -> Any:
+    if isinstance(given, ShardedOptimizer):
+        given = given.optimizer  # From an earlier engine.
+    if given is None and config.optimizer is None:
+        return None
+    if not hasattr(given, "param_groups"):
+        parameters = list(model.parameters() if parameters is None else parameters)
+        if given is None and config.optimizer:
+            names = {param: name for name, param in model.named_parameters()}
+            given = build_optimizer(config.optimizer.type, config.optimizer.params, parameters, names)
+        elif callable(given):
+            given = given(parameters)
+    if not isinstance(given, Optimizer):
+        raise ConfigError(
+            f"The optimizer must be a torch.optim.Optimizer, or make one. It is a {type(given).__name__}."
+        )
+    return given
+
+
+def _choose_scheduler(config: Config, given: Any, optimizer: Optimizer | None) -> Any:
+    if optimizer is None:
+        return None
+    if given is not None:
+        return given(optimizer) if isinstance(given, type) or not hasattr(given, "step") else given
+    return build_scheduler(config.scheduler.type, config.scheduler.params, optimizer) if config.scheduler else None
+
+
+def _fuse(model: nn.Module, config: Config) -> dict[str, int]:
+    if not config.dsbackend.fused_kernels:
+        return {}
+    from dsbackend.fused import apply_fused_kernels
+
+    return apply_fused_kernels(model, config.dsbackend.fused_kernels)
