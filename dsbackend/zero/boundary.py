@@ -47,6 +47,40 @@ def _will_run_any(nodes: Sequence[Callable[[], Any]]) -> bool:
     return any((node := reference()) is not None and torch._C._will_engine_execute_node(node) for reference in nodes)
 
 
+def nodes_behind_other_outputs(outputs: Any, first_node: int) -> set[Any]:
+    """The nodes of those outputs from which another is computed, as a loss is from the logits.
+
+    A boundary would put another tensor in such an output's place, and a gradient hook on that would miss what comes
+    from the other output. `first_node` is the sequence number at which the module's call began.
+    """
+    tensors: list[Tensor] = []
+
+    def note(tensor: Tensor) -> Tensor:
+        tensors.append(tensor)
+        return tensor
+
+    map_outputs(outputs, note)
+    nodes: set[Any] = {tensor.grad_fn for tensor in tensors} - {None}
+    nodes = {node for node in nodes if node._sequence_nr() >= first_node}
+    if len(nodes) < 2:
+        return set()
+    oldest, pending, reached = min(node._sequence_nr() for node in nodes), list(nodes), set()
+    while pending:
+        for node, _ in pending.pop().next_functions:
+            if node is not None and node not in reached and node._sequence_nr() >= oldest:
+                reached.add(node)
+                pending.append(node)
+    return nodes & reached
+
+
+def watch_output(output: Tensor, first_node: int, on_backward: Callable[[], None]) -> None:
+    """Call back when backward reaches `output`, which stays the tensor that it is."""
+    # A view that is changed in place loses its own node.
+    for tensor in (output, output._base):
+        if tensor is not None and tensor.grad_fn is not None and tensor.grad_fn._sequence_nr() >= first_node:
+            tensor.grad_fn.register_prehook(lambda _grads: on_backward())
+
+
 def map_inputs(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
     """Replace the tensors in nested tuples. Mutable containers are the caller's, and a module may write to them."""
     if isinstance(value, Tensor):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from dsbackend.zero.boundary import Boundary, Call, map_inputs, map_outputs
+from dsbackend.zero.boundary import Boundary, Call, map_inputs, map_outputs, nodes_behind_other_outputs, watch_output
 from dsbackend.zero.bucket import sharded_slot_of
 from dsbackend.zero.module_patches import Site, install_patches
 from dsbackend.zero.residency import BACKWARD, FORWARD, Unit
@@ -24,6 +24,7 @@ class _Frame(NamedTuple):
     entries: Sequence[Any] = ()  # The graph's nodes at its inputs.
     is_outermost: bool = False
     inputs: Mapping[int, Any] = {}  # What `_mark` has seen of them.
+    first_node: int = 0  # The sequence number of the first node that the call can make.
 
 
 _NOTHING_TO_DO = _Frame()
@@ -72,7 +73,9 @@ class ModelFollower:
         if not torch.is_grad_enabled():
             return None
         mark = partial(self._mark, partial(self._on_inputs_reached, unit), inputs, entries)
-        return map_inputs(args, mark), {name: map_inputs(value, mark) for name, value in kwargs.items()}
+        marked = map_inputs(args, mark), {name: map_inputs(value, mark) for name, value in kwargs.items()}
+        self._frames[-1] = self._frames[-1]._replace(first_node=torch.autograd._get_sequence_nr())
+        return marked
 
     @torch.compiler.disable
     def leave(self, output: Any) -> Any:
@@ -109,7 +112,7 @@ class ModelFollower:
         if runtime.in_backward or self._is_bypassed:
             return
         runtime.begin_forward(site.name)
-        self._frames[-1] = _Frame(is_outermost=True)
+        self._frames[-1] = _Frame(is_outermost=True, first_node=torch.autograd._get_sequence_nr())
 
     def _mark_outputs(self, frame: _Frame, output: Any) -> Any:
         for marked, original, boundary in frame.inputs.values():
@@ -121,31 +124,22 @@ class ModelFollower:
         exits: list[Any] = []
         seen: dict[int, Any] = {}
         on_backward = partial(self._on_outputs_reached, unit)
+        inner = nodes_behind_other_outputs(output, frame.first_node) if torch.is_grad_enabled() else set()
 
         def mark(tensor: Tensor) -> Tensor:
             # A view of the weights would dangle once they are released.
             if tensor.layout is torch.strided and tensor.untyped_storage()._cdata in self._storages:
                 tensor = tensor.clone()
-            return self._mark(on_backward, seen, exits, tensor) if unit else self._watch(tensor)
+            if tensor.grad_fn in inner and tensor.device == self.runtime.memory.device:
+                watch_output(tensor, frame.first_node, on_backward)
+                return tensor
+            return self._mark(on_backward, seen, exits, tensor)
 
         output = map_outputs(output, mark)
         if unit and torch.is_grad_enabled() and self.runtime.in_forward:
             is_inert = seen and not (exits or frame.entries or unit.gradients or unit.untrained)
             if not is_inert:
                 self.runtime.calls.append(Call(unit, frame.entries, exits))
-        return output
-
-    def _watch(self, output: Tensor) -> Tensor:
-        """Notice backward at an output that belongs to no unit.
-
-        A boundary would make it another tensor. One output may come from another, as the loss does from the logits,
-        and a gradient hook on the logits must see that gradient.
-        """
-        if torch.is_grad_enabled() and output.device == self.runtime.memory.device:
-            # A view that is changed in place loses its own node.
-            for tensor in (output, output._base):
-                if tensor is not None and tensor.grad_fn is not None:
-                    tensor.grad_fn.register_prehook(lambda _grads: self._on_outputs_reached(None))
         return output
 
     def _mark(self, on_backward: Any, seen: dict[int, Any], nodes: list[Any], tensor: Tensor) -> Tensor:
