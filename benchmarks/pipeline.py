@@ -153,10 +153,10 @@ def _trace_step() -> list[tuple[Action, float, float]]:
             torch.cuda.current_stream().synchronize()
         return time.perf_counter()
 
-    def traced_perform(executor: Executor, action: Action) -> None:
+    def traced_perform(executor: Executor, action: Action, is_last: bool) -> None:
         nonlocal start
         start = now()
-        perform(executor, action)
+        perform(executor, action, is_last)
         spans.append((action, start, now()))
 
     def traced_take(links: Links, message: Any) -> Tensor:

@@ -51,7 +51,6 @@ class ModelFollower:
         while self._patches:
             self._patches.pop().remove()
 
-    @torch.compiler.disable
     def enter(self, site: Site, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
         runtime, is_outermost = self.runtime, not self._frames
         self._frames.append(_NOTHING_TO_DO)  # `leave` runs even if this fails.
@@ -77,7 +76,6 @@ class ModelFollower:
         self._frames[-1] = self._frames[-1]._replace(first_node=torch.autograd._get_sequence_nr())
         return marked
 
-    @torch.compiler.disable
     def leave(self, output: Any) -> Any:
         frame = self._frames.pop() if self._frames else _NOTHING_TO_DO
         if frame is _NOTHING_TO_DO:

@@ -64,11 +64,16 @@ def install_patches(model: nn.Module, units: Mapping[nn.Module | None, Unit], fo
 
 
 class _Hook:
-    """A module hook whose copies do nothing."""
+    """A module hook whose copies do nothing.
+
+    `block.compile()` compiles each function that `Module.__call__` calls, hooks included. So the hook itself is marked
+    to be left out: the compiler would fail with `fullgraph` on reaching a marked function within it.
+    """
 
     def __init__(self, function: Callable[..., Any] | None = None) -> None:
         self._function = function
 
+    @torch.compiler.disable
     def __call__(self, _module: nn.Module, *args: Any) -> Any:
         return self._function(_module, *args) if self._function else None
 
@@ -96,7 +101,7 @@ def _wrap_call(module: Any, site: Site, follower: Follower) -> list[Any]:
     assert unit is not None
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        if unit.is_exposed and follower.runtime.in_pass:
+        if torch.compiler.is_compiling() or (unit.is_exposed and follower.runtime.in_pass):
             return inner(*args, **kwargs)
         try:
             args, kwargs = follower.enter(site, args, kwargs) or (args, kwargs)

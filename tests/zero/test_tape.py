@@ -51,13 +51,14 @@ class Rank:
     def run(self, passes):
         for needs in passes:
             self.votes.append(0)
-            replay, first = Replay(self.tape, "a pass", self, self, [1] * NUM_UNITS, self.prefetch), len(self.started)
+            replay = Replay(self.tape, "a pass", self, self, [1] * NUM_UNITS, self.prefetch, list)
+            first = len(self.started)
             for entry in needs:
                 self.dirty |= {entry.unit} if entry.is_reduction else set()
                 replay.play_to(entry)
                 assert entry in self.started[first:]
                 assert not self.dirty
-            replay.finish(list)
+            replay.finish()
             assert self.reserved == 0
         return self
 
