@@ -25,8 +25,8 @@ from benchmarks.harness import measure, report
 from benchmarks.harness.contenders import ADAMW, CLIPPING, Job
 from benchmarks.harness.models import MODELS
 from benchmarks.harness.ranks import DEADLINE, current_device, default_device, pinned_ranks
-from dsbackend.pipeline.schedules import NAMES, Action, build_schedule
-from dsbackend.pipeline.timeline import simulate
+from dsbackend.parallel.pipeline.schedules import NAMES, Action, build_schedule
+from dsbackend.parallel.pipeline.timeline import simulate
 
 STAGES = 2
 Step = Callable[[list[Tensor]], Tensor | None]  # Takes a batch's tokens, and returns its loss on the last stage.
@@ -142,8 +142,8 @@ def _last_loss() -> float | None:
 
 def _trace_step() -> list[tuple[Action, float, float]]:
     """When each action of one step worked: from when its input had arrived to its end. Ranks share one clock."""
-    from dsbackend.pipeline.executor import Executor
-    from dsbackend.pipeline.links import Links
+    from dsbackend.parallel.pipeline.executor import Executor
+    from dsbackend.parallel.pipeline.links import Links
 
     spans, perform, take = [], Executor.perform, Links.take
     start = 0.0

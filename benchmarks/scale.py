@@ -27,8 +27,8 @@ from benchmarks.harness.contenders import Job
 from dsbackend.checkpoint import manifest
 from dsbackend.checkpoint.contents import TRAINED, Array, Checkpoint, File, Piece, Tensor
 from dsbackend.checkpoint.shards import slots_of
-from dsbackend.layout import boxes_of_range
-from dsbackend.offload.memory import Memory
+from dsbackend.device.memory import Memory
+from dsbackend.sharding.layout import boxes_of_range
 
 META = torch.device("meta")
 LLAMA_70B = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8}
@@ -51,11 +51,11 @@ def simulated(world: int, counts: Counter[str]) -> Iterator[None]:
 
     stand_ins = {
         "dsbackend.engine.engine.select_device": lambda: META,
-        "dsbackend.offload.memory.MEMORY_BY_DEVICE_TYPE": {"meta": Memory},
+        "dsbackend.device.memory.MEMORY_BY_DEVICE_TYPE": {"meta": Memory},
         "dsbackend.zero.build._check_parameters": nothing,  # It refuses meta tensors.
-        "dsbackend.comm.transport.Group._pass_on": echo,
-        "dsbackend.comm.transport.listeners": [lambda *_: counts.update(["collectives"])],
-        "dsbackend.offload.memory.Memory.copy": copy_norm,
+        "dsbackend.distributed.group.Group._pass_on": echo,
+        "dsbackend.distributed.group.listeners": [lambda *_: counts.update(["collectives"])],
+        "dsbackend.device.memory.Memory.copy": copy_norm,
         "dsbackend.optim.clipping.sum_of_squares": lambda parts: list(parts).pop().new_zeros((), dtype=torch.float32),
         "dsbackend_kernels.adam_step": nothing,
     }

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsbackend.comm.device import device_type
+from dsbackend.device.current import device_type
 
 
 class Accelerator:

@@ -1,10 +1,10 @@
 """`dsbackend.pipe`: the public names of pipeline parallelism."""
 
-from dsbackend.pipeline.feed import DataExhausted
-from dsbackend.pipeline.huggingface import from_causal_lm
-from dsbackend.pipeline.module import DualPipeVModule, PipelineModule
-from dsbackend.pipeline.specs import LayerSpec, TiedLayerSpec
-from dsbackend.pipeline.topology import (
+from dsbackend.parallel.pipeline.feed import DataExhausted
+from dsbackend.parallel.pipeline.huggingface import from_causal_lm
+from dsbackend.parallel.pipeline.module import DualPipeVModule, PipelineModule
+from dsbackend.parallel.pipeline.specs import LayerSpec, TiedLayerSpec
+from dsbackend.parallel.pipeline.topology import (
     PipeDataParallelTopology,
     PipelineParallelGrid,
     PipeModelDataParallelTopology,

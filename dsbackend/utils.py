@@ -26,7 +26,7 @@ from dsbackend.optim.access import (
     safe_set_local_optimizer_state,
     safe_update_full_grad_vectorized,
 )
-from dsbackend.zero.leaves import (
+from dsbackend.zero.stage3.leaves import (
     get_z3_leaf_modules,
     set_z3_leaf_module,
     set_z3_leaf_modules,

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dsbackend.layout import ALIGNMENT, Box, FlatLayout, TensorShard, boxes_of_range
+from dsbackend.sharding.layout import ALIGNMENT, Box, FlatLayout, TensorShard, boxes_of_range
 
 shapes = st.lists(st.integers(1, 5), max_size=4).map(tuple)
 

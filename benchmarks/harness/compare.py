@@ -174,7 +174,7 @@ def _count_host_syncs() -> int:
 
 def _count_traffic() -> tuple[int, int]:
     """In a step of its own, because a listener makes the transport time each transfer."""
-    from dsbackend.comm.transport import listeners
+    from dsbackend.distributed.group import listeners
 
     sizes: list[int] = []
     listeners.append(lambda op, nbytes, group_size, seconds: sizes.append(nbytes))

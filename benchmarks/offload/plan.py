@@ -19,7 +19,7 @@ from benchmarks.harness.contenders import Job
 from benchmarks.harness.measure import MIB
 from benchmarks.harness.models import MODELS
 from benchmarks.harness.ranks import DEADLINE, current_device, default_device, pinned_ranks
-from dsbackend.offload.pages import release_free_heap
+from dsbackend.device.pages import release_free_heap
 
 
 def memory_in_use() -> int:

@@ -5,7 +5,7 @@ from math import prod
 
 import numpy as np
 
-from dsbackend.layout import Box, Shape
+from dsbackend.sharding.layout import Box, Shape
 
 # A piece is checked as a whole, so this bounds both a reader's scratch memory and what it reads in vain.
 MAX_PIECE_BYTES = 16 << 20

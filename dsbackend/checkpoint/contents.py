@@ -16,7 +16,7 @@ import numpy as np
 
 from dsbackend.checkpoint import boxes, dtypes
 from dsbackend.errors import CheckpointError
-from dsbackend.layout import Box, Shape
+from dsbackend.sharding.layout import Box, Shape
 
 # A tensor has one array per role. Any role besides these two is a name from the optimizer's state.
 WEIGHT, MASTER = "weight", "master"

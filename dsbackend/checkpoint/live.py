@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dsbackend.layout import Box, Shape, TensorShard
+from dsbackend.sharding.layout import Box, Shape, TensorShard
 
 
 class TensorInfo(NamedTuple):

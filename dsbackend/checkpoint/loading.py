@@ -8,11 +8,11 @@ import torch
 
 from dsbackend.checkpoint import boxes, dtypes, folder, manifest, sources
 from dsbackend.checkpoint.contents import Array, Checkpoint, File
-from dsbackend.checkpoint.peers import Peers
 from dsbackend.checkpoint.reader import Reader, check_member, locate
 from dsbackend.checkpoint.tensors import Staging, as_numpy
+from dsbackend.distributed.control import Peers
 from dsbackend.errors import CheckpointError
-from dsbackend.layout import Box
+from dsbackend.sharding.layout import Box
 
 
 def find_tag(peers: Peers, read_tag: Callable[[], str | None]) -> str | None:

@@ -13,7 +13,7 @@ from xxhash import xxh3_64_hexdigest as checksum
 from dsbackend.checkpoint import boxes, values
 from dsbackend.checkpoint.contents import WEIGHT, Array, Checkpoint, File, Group, Piece, Record, Tensor, label
 from dsbackend.errors import CheckpointError
-from dsbackend.layout import Box, Shape
+from dsbackend.sharding.layout import Box, Shape
 
 FORMAT = "dsbackend"
 VERSION = 1

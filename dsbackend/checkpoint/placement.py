@@ -12,7 +12,7 @@ from dataclasses import asdict, dataclass
 from dsbackend.checkpoint import boxes
 from dsbackend.checkpoint.contents import BUFFER, WEIGHT, Checkpoint, Tensor
 from dsbackend.errors import CheckpointError
-from dsbackend.layout import Box, FlatLayout, Shape, boxes_of_range
+from dsbackend.sharding.layout import Box, FlatLayout, Shape, boxes_of_range
 
 # One file per rank: beyond this the number is a typing mistake.
 MAX_WORLD_SIZE = 1 << 16

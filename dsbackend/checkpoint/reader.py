@@ -10,7 +10,7 @@ from xxhash import xxh3_64_hexdigest as checksum
 from dsbackend.checkpoint import boxes, dtypes
 from dsbackend.checkpoint.contents import Array, File, Piece, some
 from dsbackend.errors import CheckpointError
-from dsbackend.layout import Box
+from dsbackend.sharding.layout import Box
 
 _RESTORE = "Restore it from a copy, or use another checkpoint."
 

@@ -8,7 +8,7 @@ from dsbackend.checkpoint.contents import BUFFER, COUNTERS, FROZEN, TRAINED
 from dsbackend.checkpoint.reader import Reader, locate
 from dsbackend.checkpoint.sources import PathLike, open_checkpoint
 from dsbackend.errors import CheckpointError
-from dsbackend.layout import Box
+from dsbackend.sharding.layout import Box
 
 
 def inspect(source: PathLike, *, tag: str | None = None, trust: bool = False) -> dict[str, Any]:

@@ -18,13 +18,13 @@ from xxhash import xxh3_128_hexdigest as digest
 from dsbackend.checkpoint import dtypes, files, folder, manifest
 from dsbackend.checkpoint.contents import BUFFER, Checkpoint
 from dsbackend.checkpoint.live import TensorState, View
-from dsbackend.checkpoint.peers import Decide, Peers
 from dsbackend.checkpoint.records import Packed
 from dsbackend.checkpoint.shards import ShardWriter, Slot, slots_of
 from dsbackend.checkpoint.tensors import Snapshot, Staging, copy_to_host
+from dsbackend.distributed.control import Decide, Peers
 from dsbackend.errors import CheckpointError
-from dsbackend.layout import Box
 from dsbackend.log import logger
+from dsbackend.sharding.layout import Box
 
 T = TypeVar("T")
 Values = Iterable[tuple[Slot, np.ndarray]]

@@ -15,7 +15,7 @@ from xxhash import xxh3_64_hexdigest as checksum
 
 from dsbackend.checkpoint import boxes, dtypes, files
 from dsbackend.checkpoint.contents import Array, File, Piece, Record
-from dsbackend.layout import Box, Shape
+from dsbackend.sharding.layout import Box, Shape
 
 PAGE = 4096
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from dsbackend.checkpoint import background, folder, manifest, weights
 from dsbackend.checkpoint.contents import Checkpoint, some
 from dsbackend.errors import CheckpointError
-from dsbackend.layout import TensorShard
 from dsbackend.log import logger
+from dsbackend.sharding.layout import TensorShard
 
 PathLike = str | os.PathLike[str]
 ParameterGroups = Sequence[Sequence[str]]

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from dsbackend.checkpoint import boxes, dtypes
-from dsbackend.layout import Shape
+from dsbackend.sharding.layout import Shape
 
 
 def as_numpy(tensor: torch.Tensor) -> np.ndarray:

@@ -9,7 +9,7 @@ from safetensors import SafetensorError, safe_open
 from dsbackend.checkpoint import dtypes
 from dsbackend.checkpoint.contents import TRAINED, WEIGHT, Array, Checkpoint, File, Tensor, some
 from dsbackend.errors import CheckpointError
-from dsbackend.layout import Box
+from dsbackend.sharding.layout import Box
 
 SINGLE_NAME, INDEX_NAME, CONFIG_NAME = "model.safetensors", "model.safetensors.index.json", "config.json"
 # What `merge` notes in each file's metadata, so that `split` can undo it: {name: text} for ties and for kinds.

@@ -6,11 +6,11 @@ import click
 
 from dsbackend.config import Config, load_config
 from dsbackend.config.batch import MICRO, STEPS, TOTAL
-from dsbackend.config.degrees import batch_ranks, check_node_size, dims_from_config
 from dsbackend.config.messages import show
 from dsbackend.config.schema import json_schema
 from dsbackend.config.unfilled import keys_to_fill
 from dsbackend.errors import ConfigError, UnsupportedError
+from dsbackend.sharding.degrees import batch_ranks, check_node_size, dims_from_config
 
 _VALUE_WIDTH = 20
 

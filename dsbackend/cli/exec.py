@@ -8,7 +8,7 @@ import click
 
 from dsbackend.environment import place_variables
 from dsbackend.nccl import order_nccl_launches
-from dsbackend.swap import swap_variables
+from dsbackend.redirect import swap_variables
 
 # The statuses that a shell gives.
 _NOT_FOUND, _NOT_EXECUTABLE = 127, 126

@@ -64,7 +64,7 @@ def plan(model_name: str | None, schedule: str | None, micro_batches: int | None
     if options["out"] and options["out"].exists():
         raise click.UsageError(f"{options['out']} exists already. Give --out a new name.")
     if schedule:
-        from dsbackend.pipeline.timeline import draw
+        from dsbackend.parallel.pipeline.timeline import draw
 
         if not 2 <= options["pp"] <= 64:
             raise click.UsageError(f"--schedule needs --pp from 2 to 64, and it is {options['pp']}.")

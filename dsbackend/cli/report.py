@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from dsbackend.swap import compat_folder
+from dsbackend.redirect import compat_folder
 from dsbackend.version import DEEPSPEED_VERSION, __version__
 
 _COMPANIONS = ("transformers", "accelerate", "peft", "trl", "lightning", "tensorboard", "wandb")

@@ -9,15 +9,15 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from dsbackend.comm import get_local_rank
-from dsbackend.comm.mesh import Mesh
 from dsbackend.config import Config
 from dsbackend.config.batch import BatchSizes
-from dsbackend.engine.accumulation import Accumulation
+from dsbackend.distributed.mesh import Mesh
 from dsbackend.engine.config_view import DeepSpeedConfig
 from dsbackend.engine.data import build_loader
 from dsbackend.errors import ConfigError
 from dsbackend.observe import Observer
 from dsbackend.optim.sharded import ShardedOptimizer
+from dsbackend.zero.accumulation import Accumulation
 from dsbackend.zero.policy import Policy
 from dsbackend.zero.runtime import Runtime
 

@@ -8,10 +8,10 @@ from typing import Any
 from torch import nn
 from torch.nn import Parameter
 
-from dsbackend.comm.mesh import Mesh
-from dsbackend.comm.transport import Group
-from dsbackend.comm.wires import chosen_transport
 from dsbackend.config import Config
+from dsbackend.distributed.backends import chosen_transport
+from dsbackend.distributed.group import Group
+from dsbackend.distributed.mesh import Mesh
 from dsbackend.errors import ConfigError
 from dsbackend.zero.attributes import full_shape
 

@@ -5,11 +5,11 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+from dsbackend.device.memory import Memory
+from dsbackend.device.targets import DEVICE, Place, Tier
 from dsbackend.errors import ConfigError
 from dsbackend.log import logger
 from dsbackend.observe.units import size_to_string
-from dsbackend.offload.memory import Memory
-from dsbackend.offload.places import DEVICE, Place, Tier
 from dsbackend.optim.sharded import ShardedOptimizer
 from dsbackend.zero.bucket import Bucket
 from dsbackend.zero.policy import Policy

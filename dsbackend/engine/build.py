@@ -10,25 +10,25 @@ from torch import nn
 from torch.nn import Parameter
 from torch.optim import Optimizer
 
-from dsbackend.comm.device import select_device
-from dsbackend.comm.mesh import Mesh
-from dsbackend.comm.transport import Group
 from dsbackend.config.root import Config
+from dsbackend.device.current import select_device
+from dsbackend.device.memory import memory_for
+from dsbackend.device.targets import Tier
+from dsbackend.distributed.group import Group
+from dsbackend.distributed.mesh import Mesh
 from dsbackend.engine import settings
-from dsbackend.engine.accumulation import Accumulation
 from dsbackend.engine.agreement import check_same_config, check_same_model
 from dsbackend.engine.auto_offload import AutoOffload
-from dsbackend.engine.footprint import Training, count_states, footprint_of
 from dsbackend.engine.out_of_memory import MemoryAdvice
 from dsbackend.engine.summary import log_config_warnings, log_summary
 from dsbackend.errors import ConfigError
 from dsbackend.observe.observer import Observer
-from dsbackend.offload.memory import memory_for
-from dsbackend.offload.places import Tier
 from dsbackend.offload.space import check_disk_space
 from dsbackend.optim.factory import build_optimizer, build_scheduler
 from dsbackend.optim.sharded import ShardedOptimizer, group_of_each_parameter
 from dsbackend.parallel.preparation import Parallelism
+from dsbackend.plan.footprint import Training, count_states, footprint_of
+from dsbackend.zero.accumulation import Accumulation
 from dsbackend.zero.build import build_runtime, check_parameters, retire_earlier_engines
 from dsbackend.zero.policy import Policy
 from dsbackend.zero.runtime import Runtime

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from dsbackend.checkpointing.rng import get_cuda_rng_tracker
+from dsbackend.activation_checkpointing.rng import get_cuda_rng_tracker
 
 
 def random_state(device: torch.device) -> dict[str, Any]:

@@ -16,8 +16,8 @@ from dsbackend.checkpoint.sources import Hints
 from dsbackend.engine.checkpoint_capture import layout_of
 from dsbackend.engine.checkpoint_random import set_random_state
 from dsbackend.engine.state import EngineState
-from dsbackend.layout import Box
 from dsbackend.log import logger
+from dsbackend.sharding.layout import Box
 from dsbackend.version import DEEPSPEED_VERSION
 from dsbackend.zero.gathered import GatheredParameters
 

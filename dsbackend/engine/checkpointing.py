@@ -12,16 +12,16 @@ import torch
 
 from dsbackend.checkpoint import background, files, folder, loading
 from dsbackend.checkpoint.boxes import MAX_PIECE_BYTES
-from dsbackend.checkpoint.peers import Peers
 from dsbackend.checkpoint.records import Packed
 from dsbackend.checkpoint.saving import Save, Values
 from dsbackend.checkpoint.sources import PathLike
 from dsbackend.checkpoint.tensors import Snapshot
+from dsbackend.device.targets import Tier
+from dsbackend.distributed.control import Peers
 from dsbackend.engine.checkpoint_capture import Capture
 from dsbackend.engine.checkpoint_restore import Restore, Wanted
 from dsbackend.errors import CheckpointError
 from dsbackend.log import logger
-from dsbackend.offload.places import Tier
 
 
 class Checkpointer:

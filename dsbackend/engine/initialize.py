@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import nn
 
-from dsbackend.comm.startup import init_distributed
 from dsbackend.config import load_config
 from dsbackend.config.unfilled import check_filled
+from dsbackend.distributed.startup import init_distributed
 from dsbackend.engine.engine import DeepSpeedEngine
 from dsbackend.errors import ConfigError
 from dsbackend.zero.init import init_paused

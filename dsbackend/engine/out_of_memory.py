@@ -8,10 +8,10 @@ import torch
 from torch import nn
 from torch.nn import Parameter
 
-from dsbackend.engine.footprint import Footprint, Training, footprint_of
+from dsbackend.device.memory import memory_for
+from dsbackend.device.targets import Place, Tier
 from dsbackend.observe.units import size_to_string
-from dsbackend.offload.memory import memory_for
-from dsbackend.offload.places import Place, Tier
+from dsbackend.plan.footprint import Footprint, Training, footprint_of
 from dsbackend.zero.policy import Policy
 from dsbackend.zero.units import find_blocks
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from dsbackend.comm.mesh import Mesh
+from dsbackend.distributed.mesh import Mesh
 from dsbackend.parallel.consolidation import whole_state_dict
 from dsbackend.zero.gathered import GatheredParameters
 

@@ -8,16 +8,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn import Parameter
 
-from dsbackend.comm.mesh import Mesh
 from dsbackend.config import Config
-from dsbackend.config.degrees import check_node_size
+from dsbackend.device.targets import DEVICE, place_of
+from dsbackend.distributed.mesh import Mesh
 from dsbackend.log import logger
-from dsbackend.offload.places import DEVICE, place_of
-from dsbackend.optim.loss_scale import LossScaler
 from dsbackend.optim.sharded import OptimizerDtypes
-from dsbackend.zero.leaves import mark_leaves_by_name, set_z3_leaf_modules
+from dsbackend.sharding.degrees import check_node_size
+from dsbackend.zero.loss_scale import LossScaler
 from dsbackend.zero.policy import Policy
 from dsbackend.zero.precision import dtype_named, fp32_adapters, fp32_norm_weights, kept_in_fp32, weight_buffers
+from dsbackend.zero.stage3.leaves import mark_leaves_by_name, set_z3_leaf_modules
 
 
 def zero_policy(config: Config, num_data_ranks: int, gradient_divisor: int | None = None) -> Policy:

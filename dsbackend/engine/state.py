@@ -15,13 +15,13 @@ from torch.utils._pytree import tree_map_only
 
 from dsbackend.checkpoint.contents import BUFFER, FROZEN, MASTER, TORCH_SCALARS, TRAINED, WEIGHT
 from dsbackend.checkpoint.live import SavedState, TensorInfo, TensorState, View
-from dsbackend.layout import Box, Shape, Span, boxes_of_range
-from dsbackend.offload.places import Tier
+from dsbackend.device.targets import Tier
 from dsbackend.optim.rules import rule_for
 from dsbackend.optim.shard import Shard
 from dsbackend.optim.sharded import ShardedOptimizer
 from dsbackend.optim.update import State, Update
 from dsbackend.sharding.dims import DATA
+from dsbackend.sharding.layout import Box, Shape, Span, boxes_of_range
 from dsbackend.sharding.spec import spec_of
 from dsbackend.zero.attributes import full_shape
 from dsbackend.zero.bucket import Bucket, sharded_slot_of

@@ -9,8 +9,8 @@ from math import prod
 from torch import nn
 
 from dsbackend.config import Config
+from dsbackend.device.targets import Tier
 from dsbackend.log import logger
-from dsbackend.offload.places import Tier
 from dsbackend.optim.sharded import ShardedOptimizer
 from dsbackend.version import __version__
 from dsbackend.zero.attributes import full_shape

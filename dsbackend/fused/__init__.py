@@ -12,7 +12,7 @@ from torch import nn
 
 from dsbackend.errors import ConfigError
 from dsbackend.fused import feed_forward, language_model, losses, norms, rotary
-from dsbackend.fused.replacement import has_foreign_forward, install
+from dsbackend.patching.replacement import has_foreign_forward, install
 
 KERNELS = (
     "rms_norm",

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import dsbackend_kernels as kernels
-from dsbackend.fused.replacement import Replacement, can_bypass, full_name, layer
 from dsbackend.fused.source import forward_expression, match
+from dsbackend.patching.replacement import Replacement, can_bypass, full_name, layer
 
 # An activation's kind is "silu", or GELU's `approximate`.
 _GELUS = ("none", "tanh")

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 import dsbackend_kernels as kernels
 from dsbackend.fused.logits import deferred_logits
 from dsbackend.fused.losses import TRANSFORMERS_LOSS, causal_loss, has_causal_loss, next_tokens
-from dsbackend.fused.replacement import Replacement, can_bypass, full_name
 from dsbackend.fused.source import definition_of
+from dsbackend.patching.replacement import Replacement, can_bypass, full_name
 
 # ZeRO gathers the head's weight when it is read, and the profiler only watches.
 _HARMLESS_HOOKS = ("dsbackend.zero.", "dsbackend.observe.")

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import dsbackend_kernels as kernels
-from dsbackend.fused.rebinding import global_used_by_forward, with_global
-from dsbackend.fused.replacement import Replacement, full_name, layer
+from dsbackend.patching.rebinding import global_used_by_forward, with_global
+from dsbackend.patching.replacement import Replacement, full_name, layer
 from dsbackend_kernels.operators import autocast_dtype
 
 TRANSFORMERS_LOSS = "transformers.loss.loss_utils.ForCausalLMLoss"

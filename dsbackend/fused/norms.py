@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 import dsbackend_kernels as kernels
-from dsbackend.fused.replacement import Replacement, layer
 from dsbackend.fused.source import forward_expression, match
+from dsbackend.patching.replacement import Replacement, layer
 from dsbackend_kernels.operators import autocast_dtype
 
 _NORMAL = "(x.float() * torch.rsqrt(x.float().pow(2).mean(-1, keepdim=True) + self.EPS))"

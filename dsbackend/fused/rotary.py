@@ -6,9 +6,9 @@ from typing import Any
 from torch import Tensor, nn
 
 import dsbackend_kernels as kernels
-from dsbackend.fused.rebinding import global_used_by_forward, with_global
-from dsbackend.fused.replacement import Replacement
 from dsbackend.fused.source import expression_of, match
+from dsbackend.patching.rebinding import global_used_by_forward, with_global
+from dsbackend.patching.replacement import Replacement
 from dsbackend_kernels.rope import reference, shapes_fit
 
 _NAME = "apply_rotary_pos_emb"

@@ -20,7 +20,7 @@ from dsbackend.launch.process import RankProcess
 from dsbackend.launch.signals import SPREAD_SECONDS, STOP_SECONDS, Signals
 from dsbackend.log import logger
 from dsbackend.nccl import order_nccl_launches
-from dsbackend.swap import swap_variables
+from dsbackend.redirect import swap_variables
 
 
 def run_node(job: Job, node_rank: int, signals: Signals, *, reports: bool = True) -> int:

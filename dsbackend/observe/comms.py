@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from dsbackend.comm import transport
 from dsbackend.config.profiling import CommsLogger
+from dsbackend.distributed import group as transport
 from dsbackend.log import logger
 from dsbackend.observe.output import global_rank, show
 from dsbackend.observe.units import size_to_string, table

@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from dsbackend.comm.transport import Group
 from dsbackend.config import Config
+from dsbackend.distributed.group import Group
 from dsbackend.errors import ConfigError
 from dsbackend.log import logger
 from dsbackend.observe import comms

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from dsbackend.device.memory import Copy, Memory
+from dsbackend.device.targets import DEVICE, Place, Tier
 from dsbackend.offload.disk import BLOCK, Extent
-from dsbackend.offload.memory import Copy, Memory
-from dsbackend.offload.places import DEVICE, Place, Tier
 
 
 class Buffer:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from dsbackend.comm.transport import Group
+from dsbackend.distributed.group import Group
 from dsbackend.errors import OffloadError
 from dsbackend.offload.disk import SwapFile
 

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from dsbackend.errors import UsageError
-from dsbackend.layout import Span
 from dsbackend.optim.shard import Shard
 from dsbackend.optim.sharded import ShardedOptimizer
+from dsbackend.sharding.layout import Span
 from dsbackend.zero.bucket import sharded_slot_of, slot_of
 from dsbackend.zero.gathered import GatheredParameters
 

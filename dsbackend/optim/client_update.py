@@ -8,12 +8,12 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.optim import Optimizer
 
-from dsbackend.comm.transport import Group
+from dsbackend.device.targets import Tier
+from dsbackend.distributed.group import Group
 from dsbackend.errors import UnsupportedError
-from dsbackend.layout import Span
-from dsbackend.offload.places import Tier
 from dsbackend.optim.shard import Shard
 from dsbackend.optim.update import State, Update
+from dsbackend.sharding.layout import Span
 
 
 class SliceUpdate(Update):

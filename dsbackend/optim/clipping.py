@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from dsbackend.comm.mesh import Mesh
+from dsbackend.distributed.mesh import Mesh
 from dsbackend.zero.gradient import Gradient
 from dsbackend_kernels import sum_of_squares
 

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dsbackend.layout import Span
+from dsbackend.device.targets import Place, Tier
 from dsbackend.offload.buffer import Buffer
-from dsbackend.offload.places import Place, Tier
+from dsbackend.sharding.layout import Span
 from dsbackend.zero.gradient import Gradient
 
 

@@ -17,11 +17,11 @@ from dsbackend.errors import UnsupportedError, UsageError
 from dsbackend.log import logger
 from dsbackend.optim.client_update import SliceUpdate, WholeUpdate
 from dsbackend.optim.clipping import global_norm, gradient_factor, sum_shared_gradients
-from dsbackend.optim.loss_scale import LossScaler
 from dsbackend.optim.rules import is_elementwise, rule_for
 from dsbackend.optim.shard import Shard
 from dsbackend.optim.update import KernelUpdate, Update
 from dsbackend.zero.bucket import Bucket
+from dsbackend.zero.loss_scale import LossScaler
 from dsbackend.zero.runtime import Runtime
 
 _MAX_GATHERS_IN_FLIGHT = 2

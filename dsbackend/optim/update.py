@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from dsbackend.layout import Span
-from dsbackend.offload.node import share_of_cores
-from dsbackend.offload.places import Tier
+from dsbackend.device.node import share_of_cores
+from dsbackend.device.targets import Tier
 from dsbackend.optim.rules import Rule
 from dsbackend.optim.shard import Shard
+from dsbackend.sharding.layout import Span
 
 State = dict[str, Any]
 

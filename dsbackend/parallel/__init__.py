@@ -1,7 +1,8 @@
 """Tensor, expert and sequence parallelism. These names are for hand-written models; see docs/parallelism.md."""
 
 from dsbackend.parallel.groups import use_mpu
-from dsbackend.parallel.layers import (
+from dsbackend.parallel.mpu import initialize_model_parallel
+from dsbackend.parallel.tensor.layers import (
     ColumnParallelLinear,
     RowParallelLinear,
     VocabParallelEmbedding,
@@ -9,10 +10,9 @@ from dsbackend.parallel.layers import (
     mark_sequence_sharded,
     split_sequence,
 )
-from dsbackend.parallel.losses import vocab_parallel_cross_entropy
-from dsbackend.parallel.mpu import initialize_model_parallel
-from dsbackend.parallel.randomness import independent_randomness
-from dsbackend.parallel.slices import gathered_slices
+from dsbackend.parallel.tensor.losses import vocab_parallel_cross_entropy
+from dsbackend.parallel.tensor.randomness import independent_randomness
+from dsbackend.parallel.tensor.shards import gathered_slices
 
 __all__ = [
     "ColumnParallelLinear",

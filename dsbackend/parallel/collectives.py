@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsbackend.comm.transport import Group, Transfer
+from dsbackend.distributed.group import Group, Transfer
 from dsbackend.errors import UsageError
 
 _LABEL = "a parallel layer's activations"

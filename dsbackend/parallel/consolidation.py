@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dsbackend.comm.mesh import Mesh
-from dsbackend.layout import TensorShard
-from dsbackend.parallel.slices import put
+from dsbackend.distributed.mesh import Mesh
+from dsbackend.parallel.tensor.shards import put
+from dsbackend.sharding.layout import TensorShard
 from dsbackend.sharding.spec import spec_of
 from dsbackend.zero.bucket import sharded_slot_of
 from dsbackend.zero.gathered import GatheredParameters

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from dsbackend.comm.device import select_device
-from dsbackend.comm.mesh import Mesh, current_mesh, set_current_mesh
-from dsbackend.comm.mpu_adapter import mesh_of
-from dsbackend.comm.startup import init_distributed
-from dsbackend.comm.transport import Group
+from dsbackend.device.current import select_device
+from dsbackend.distributed.group import Group
+from dsbackend.distributed.mesh import Mesh, current_mesh, set_current_mesh
+from dsbackend.distributed.mpu_adapter import mesh_of
+from dsbackend.distributed.startup import init_distributed
 
 # By a name such as "ep_size_2": the ranks that share a layer's experts, and those with the same experts.
 expert_groups: dict[str, tuple[Group, Group]] = {}

@@ -3,9 +3,9 @@
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-from dsbackend.comm.device import select_device
-from dsbackend.comm.mesh import Mesh, set_current_mesh
-from dsbackend.comm.startup import init_distributed
+from dsbackend.device.current import select_device
+from dsbackend.distributed.mesh import Mesh, set_current_mesh
+from dsbackend.distributed.startup import init_distributed
 from dsbackend.parallel.groups import job_mesh
 from dsbackend.sharding.dims import ParallelDims, check_degree
 

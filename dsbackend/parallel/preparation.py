@@ -9,20 +9,20 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
-from dsbackend.comm.mesh import Mesh, set_current_mesh
-from dsbackend.comm.mpu_adapter import mesh_of
-from dsbackend.comm.transport import Group
 from dsbackend.config import Config
-from dsbackend.config.degrees import batch_ranks, dims_from_config
+from dsbackend.distributed.group import Group
+from dsbackend.distributed.mesh import Mesh, set_current_mesh
+from dsbackend.distributed.mpu_adapter import mesh_of
 from dsbackend.errors import ConfigError, UnsupportedError, UsageError
-from dsbackend.parallel.auto.request import Request, request_of
-from dsbackend.parallel.auto.splitting import Splitter
-from dsbackend.parallel.foreign import describe_foreign_slices
-from dsbackend.parallel.layers import ParallelLayer
 from dsbackend.parallel.moe.placement import place_experts
 from dsbackend.parallel.mpu import ModelParallelUnit
-from dsbackend.parallel.randomness import share_random_stream
-from dsbackend.parallel.slices import restore_marks
+from dsbackend.parallel.tensor.auto.request import Request, request_of
+from dsbackend.parallel.tensor.auto.splitting import Splitter
+from dsbackend.parallel.tensor.foreign import describe_foreign_slices
+from dsbackend.parallel.tensor.layers import ParallelLayer
+from dsbackend.parallel.tensor.randomness import share_random_stream
+from dsbackend.parallel.tensor.shards import restore_marks
+from dsbackend.sharding.degrees import batch_ranks, dims_from_config
 from dsbackend.sharding.spec import spec_of
 from dsbackend.zero.bucket import sharded_slot_of
 

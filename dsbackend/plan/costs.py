@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from dsbackend.engine.footprint import BucketBytes, Footprint, Training, footprint_of
+from dsbackend.device.targets import Tier
 from dsbackend.offload.disk import MAX_WRITES_BEHIND
-from dsbackend.offload.places import Tier
+from dsbackend.plan.footprint import BucketBytes, Footprint, Training, footprint_of
 from dsbackend.zero.units import Block
 
 # Bytes per second that are typical for one GPU of a recent node. They only put the choices in order.

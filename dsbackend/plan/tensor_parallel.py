@@ -5,7 +5,7 @@ from typing import NamedTuple
 from torch import nn
 
 from dsbackend.config.tensor_parallel import TensorParallel
-from dsbackend.parallel.auto.splitting import plan_model
+from dsbackend.parallel.tensor.auto.splitting import plan_model
 from dsbackend.plan.models import Model
 
 

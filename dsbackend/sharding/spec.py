@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from dsbackend.layout import Shape
 from dsbackend.sharding.dims import DATA, Axis, ParallelDims, SubAxis, family_of, names_in
+from dsbackend.sharding.layout import Shape
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsbackend.layout import Shape
+from dsbackend.sharding.layout import Shape
 
 _ids = count()
 _ATTRIBUTES = (

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from dsbackend.comm.transport import Transfer
+from dsbackend.device.memory import Memory
+from dsbackend.device.targets import DEVICE, Place
+from dsbackend.distributed.group import Transfer
 from dsbackend.errors import UsageError
-from dsbackend.layout import FlatLayout
 from dsbackend.offload.buffer import Buffer
-from dsbackend.offload.memory import Memory
-from dsbackend.offload.places import DEVICE, Place
+from dsbackend.sharding.layout import FlatLayout
 from dsbackend.zero import attributes
 from dsbackend.zero.attributes import ZeroParamStatus, full_shape
 from dsbackend.zero.policy import Sharding

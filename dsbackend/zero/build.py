@@ -8,27 +8,27 @@ import torch
 from torch import nn
 from torch.nn import Parameter
 
-from dsbackend.comm.mesh import Mesh
-from dsbackend.comm.transport import Group
-from dsbackend.engine.accumulation import Accumulation
+from dsbackend.device.memory import Memory
+from dsbackend.device.targets import DEVICE, Tier
+from dsbackend.distributed.group import Group
+from dsbackend.distributed.mesh import Mesh
 from dsbackend.errors import UnsupportedError, UsageError
-from dsbackend.offload.memory import Memory
-from dsbackend.offload.places import DEVICE, Tier
 from dsbackend.sharding.dims import DATA, SubAxis
 from dsbackend.sharding.spec import spec_of
+from dsbackend.zero.accumulation import Accumulation
 from dsbackend.zero.bucket import Bucket, slot_of
 from dsbackend.zero.gradient import Gradient
 from dsbackend.zero.grouping import BucketPlan, Role, plan_buckets
-from dsbackend.zero.hooks import ModelFollower
-from dsbackend.zero.leaves import z3_leaf_module
 from dsbackend.zero.policy import Policy, Sharding
 from dsbackend.zero.regroup import leave_whole, regroup
-from dsbackend.zero.residency import Unit
+from dsbackend.zero.replicated_runtime import WholeRuntime
 from dsbackend.zero.runtime import Runtime
-from dsbackend.zero.sharded_runtime import ShardedRuntime
+from dsbackend.zero.stage3.hooks import ModelFollower
+from dsbackend.zero.stage3.leaves import z3_leaf_module
+from dsbackend.zero.stage3.residency import Unit
+from dsbackend.zero.stage3.runtime import ShardedRuntime
 from dsbackend.zero.units import find_blocks
 from dsbackend.zero.weight_formats import is_plain, is_wrapper_subclass
-from dsbackend.zero.whole_runtime import WholeRuntime
 
 _SMALL_BUCKETS_BYTES = 32 << 20  # Many of those are in flight at once.
 

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from dsbackend.comm.transport import Group
+from dsbackend.device.targets import Place, Tier
+from dsbackend.distributed.group import Group
 from dsbackend.offload.buffer import Buffer
-from dsbackend.offload.places import Place, Tier
 from dsbackend.sharding.spec import spec_of
 from dsbackend.zero.bucket import Bucket
 from dsbackend.zero.policy import Policy

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch.nn import Parameter
 
-from dsbackend.offload.places import Tier
+from dsbackend.device.targets import Tier
 from dsbackend.sharding.spec import spec_of
 from dsbackend.zero.attributes import full_shape
 from dsbackend.zero.policy import Policy

@@ -11,15 +11,15 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from dsbackend.comm.device import select_device
-from dsbackend.comm.mesh import current_mesh
-from dsbackend.comm.mpu_adapter import groups_of
-from dsbackend.comm.startup import init_distributed
-from dsbackend.comm.transport import Group
 from dsbackend.config import load_config
+from dsbackend.device.current import select_device
+from dsbackend.device.memory import memory_for
+from dsbackend.device.targets import place_of
+from dsbackend.distributed.group import Group
+from dsbackend.distributed.mesh import current_mesh
+from dsbackend.distributed.mpu_adapter import groups_of
+from dsbackend.distributed.startup import init_distributed
 from dsbackend.errors import ConfigError, UnsupportedError
-from dsbackend.offload.memory import memory_for
-from dsbackend.offload.places import place_of
 from dsbackend.sharding.dims import DATA
 from dsbackend.sharding.spec import spec_of
 from dsbackend.zero.bucket import sharded_slot_of

@@ -5,9 +5,9 @@ from math import prod
 
 import torch
 
-from dsbackend.comm.transport import Group
 from dsbackend.config.zero import ZeroOptimization
-from dsbackend.offload.places import DEVICE, Place
+from dsbackend.device.targets import DEVICE, Place
+from dsbackend.distributed.group import Group
 
 
 @dataclass(frozen=True)

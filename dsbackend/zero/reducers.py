@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from dsbackend.comm.transport import Group, Transfer
 from dsbackend.config.zero import ZeroOptimization
+from dsbackend.distributed.group import Group, Transfer
 from dsbackend.zero.bucket import Bucket
 
 

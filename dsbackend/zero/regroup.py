@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from dsbackend.comm.transport import Group
-from dsbackend.offload.memory import Memory
-from dsbackend.offload.places import Place
+from dsbackend.device.memory import Memory
+from dsbackend.device.targets import Place
+from dsbackend.distributed.group import Group
 from dsbackend.zero.attributes import mark_whole
 from dsbackend.zero.bucket import Bucket, sharded_slot_of
 from dsbackend.zero.policy import Sharding

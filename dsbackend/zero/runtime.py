@@ -11,11 +11,11 @@ from torch import Tensor
 from torch.autograd import Variable
 from torch.distributed import ProcessGroup
 
-from dsbackend.comm.mesh import Mesh
-from dsbackend.comm.wires import trim_mailboxes
-from dsbackend.engine.accumulation import Accumulation
+from dsbackend.device.memory import Memory
+from dsbackend.distributed.backends import trim_mailboxes
+from dsbackend.distributed.mesh import Mesh
 from dsbackend.errors import UsageError
-from dsbackend.offload.memory import Memory
+from dsbackend.zero.accumulation import Accumulation
 from dsbackend.zero.bucket import Bucket
 from dsbackend.zero.gradient import Gradient
 from dsbackend.zero.passes import ActiveChunk, BackwardPass, Pass, Phase

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from dsbackend.config.zero import ZeroOptimization
-from dsbackend.layout import ALIGNMENT
+from dsbackend.sharding.layout import ALIGNMENT
 
 _FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 

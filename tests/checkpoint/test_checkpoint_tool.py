@@ -21,7 +21,7 @@ from dsbackend import checkpoint
 from dsbackend.checkpoint import boxes, merging, zero_to_fp32
 from dsbackend.cli.checkpoint import checkpoint as tool
 from dsbackend.errors import CheckpointError
-from dsbackend.layout import Box
+from dsbackend.sharding.layout import Box
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.int64, torch.uint8]
 NAMES = ["embed_tokens.weight", "h.0.q_proj.weight", "h.0.o_proj.weight", "h.1.experts.0.w", "h.1.experts.1.w", "é/[x]"]

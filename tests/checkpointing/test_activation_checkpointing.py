@@ -11,8 +11,8 @@ from torch import nn
 
 import dsbackend
 from dsbackend import checkpointing
-from dsbackend.checkpointing.options import options
-from dsbackend.comm import transport
+from dsbackend.activation_checkpointing.options import options
+from dsbackend.distributed import group as transport
 from dsbackend.errors import UsageError
 from tests.support.gpu_standin import checker
 from tests.support.ranks import DEVICE, GPU, run_on_gpu, run_on_ranks, run_on_swapped_ranks

@@ -8,7 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 from dsbackend.cli import main
-from dsbackend.swap import compat_folder, swap_variables
+from dsbackend.redirect import compat_folder, swap_variables
 from dsbackend.version import DEEPSPEED_VERSION, __version__
 from tests.support.commands import DSBACKEND, run_command
 

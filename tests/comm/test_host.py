@@ -10,9 +10,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from dsbackend.comm import host, node_share
+from dsbackend.device.node import ranks_on_this_node, share_of_cores
+from dsbackend.distributed import host, node_share
 from dsbackend.errors import CommunicationError
-from dsbackend.offload.node import ranks_on_this_node, share_of_cores
 from tests.support.ranks import Ranks
 
 INTERFACES = {"lo": "127.0.0.1", "docker0": "172.17.0.1", "eth10": "10.0.0.1", "eth1": "10.1.0.1", "ib0": "10.2.0.1"}

@@ -11,8 +11,8 @@ import torch.distributed as dist
 from torch import nn
 
 import dsbackend
-from dsbackend.comm import wires
-from dsbackend.comm.transport import Group, Transfer
+from dsbackend.distributed import backends as wires
+from dsbackend.distributed.group import Group, Transfer
 from dsbackend.errors import CommunicationError, ConfigError
 from dsbackend.zero.policy import Policy
 from tests.support.jobs import Job, assert_same_run, cross_entropy, train, with_dsbackend, with_plain_torch

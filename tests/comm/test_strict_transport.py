@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from dsbackend.comm.transport import Group
+from dsbackend.distributed.group import Group
 from tests.pipeline import pipeline_jobs
 from tests.support.ranks import DEVICE, RankError, Ranks, run_on_ranks
 from tests.support.strict import strict_transport

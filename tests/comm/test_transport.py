@@ -8,9 +8,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from dsbackend.comm import wires
-from dsbackend.comm.mailbox import _WINDOW_BYTES, Mailbox
-from dsbackend.comm.transport import Group
+from dsbackend.distributed import backends as wires
+from dsbackend.distributed.group import Group
+from dsbackend.distributed.shm import _WINDOW_BYTES, Mailbox
 from tests.support.ranks import DEVICE, run_on_ranks
 
 WIRES = {

@@ -14,7 +14,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from dsbackend import zero
-from dsbackend.comm import host, transport
+from dsbackend.distributed import group as transport
+from dsbackend.distributed import host
 from dsbackend.errors import CommunicationError, UsageError
 from tests.support.jobs import (
     WIDTH,

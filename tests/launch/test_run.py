@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from dsbackend.swap import compat_folder
+from dsbackend.redirect import compat_folder
 from tests.launch.launching import PROGRAMS, RUN, left_by
 from tests.support.commands import DSBACKEND, finish, is_running, run_command, started, wait_until
 from tests.support.ranks import free_port

@@ -11,8 +11,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from dsbackend.comm import transport
 from dsbackend.config import load_config
+from dsbackend.distributed import group as transport
 from dsbackend.errors import ConfigError, UsageError
 from dsbackend.log import logger
 from dsbackend.observe import Observer, StepReport, comms

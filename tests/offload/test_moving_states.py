@@ -8,9 +8,9 @@ import pytest
 import torch
 from offload_jobs import BF16, JOB, adafactor, assert_equal_runs, finish, offloaded, rmsprop, run
 
+from dsbackend.device.targets import Tier
 from dsbackend.engine.summary import model_state_bytes
 from dsbackend.errors import ConfigError, UnsupportedError
-from dsbackend.offload.places import Tier
 from dsbackend.utils import safe_get_full_optimizer_state
 from dsbackend_kernels import use_backend
 from tests.support.gpu_standin import checker

@@ -22,10 +22,10 @@ from offload_jobs import (
 )
 
 import dsbackend
+from dsbackend.device.node import share_of_cores
+from dsbackend.device.targets import Tier
 from dsbackend.engine.summary import model_state_bytes
 from dsbackend.errors import UnsupportedError
-from dsbackend.offload.node import share_of_cores
-from dsbackend.offload.places import Tier
 from dsbackend_kernels import use_backend
 from tests.support.gpu_standin import checker
 from tests.support.jobs import TinyModel, assert_same_run, batch, sgd, train, with_plain_torch
@@ -56,7 +56,7 @@ def compare(job, stage, state, *where, on=run_on_gpu, work=run, **options):
 
 
 def run_with_registered_pages(job):
-    with mock.patch("dsbackend.offload.memory._MIN_REGISTERED_BYTES", 1):
+    with mock.patch("dsbackend.device.memory._MIN_REGISTERED_BYTES", 1):
         return run(job, 3)
 
 
@@ -96,9 +96,9 @@ def test_a_clients_optimizer_runs_on_the_host(optimizer, stage, weights, extra):
 
 
 WAITS = {
-    "a collective": "dsbackend.comm.transport.Transfer.wait",
-    "a copy, on the device": "dsbackend.offload.memory._StreamCopy.wait_on_device",
-    "a copy, on the host": "dsbackend.offload.memory._StreamCopy.wait_on_host",
+    "a collective": "dsbackend.distributed.group.Transfer.wait",
+    "a copy, on the device": "dsbackend.device.memory._StreamCopy.wait_on_device",
+    "a copy, on the host": "dsbackend.device.memory._StreamCopy.wait_on_host",
     "the compute stream": "torch.cuda.Stream.wait_stream",
 }
 

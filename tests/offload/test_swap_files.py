@@ -13,13 +13,13 @@ import torch.distributed as dist
 from offload_jobs import JOB, offloaded
 
 import dsbackend
+from dsbackend.device.memory import Memory
+from dsbackend.device.pages import StagingPool
+from dsbackend.device.targets import Place, Tier
 from dsbackend.engine.summary import model_state_bytes
 from dsbackend.errors import OffloadError
 from dsbackend.offload.buffer import Buffer
 from dsbackend.offload.disk import SwapFile
-from dsbackend.offload.memory import Memory
-from dsbackend.offload.pages import StagingPool
-from dsbackend.offload.places import Place, Tier
 from tests.support.jobs import TinyModel, train
 from tests.support.ranks import run_on_ranks
 

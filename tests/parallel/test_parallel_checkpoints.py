@@ -93,9 +93,9 @@ class SeededHead(parallel.ColumnParallelLinear):
 
 
 def train_pipeline(stage):
-    from dsbackend.pipeline.module import PipelineModule
-    from dsbackend.pipeline.specs import LayerSpec
-    from dsbackend.pipeline.topology import PipeModelDataParallelTopology
+    from dsbackend.parallel.pipeline.module import PipelineModule
+    from dsbackend.parallel.pipeline.specs import LayerSpec
+    from dsbackend.parallel.pipeline.topology import PipeModelDataParallelTopology
 
     with strict_transport():
         blocks = [LayerSpec(SeededBlock, seed, Job(tensor=2)) for seed in (1, 2)]

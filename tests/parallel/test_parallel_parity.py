@@ -9,7 +9,7 @@ from torch import nn
 
 import dsbackend
 from dsbackend import parallel
-from dsbackend.comm import transport
+from dsbackend.distributed import group as transport
 from dsbackend.parallel.consolidation import whole_state_dict
 from tests.parallel import parallel_jobs as jobs
 from tests.parallel.parallel_jobs import Job, assert_same, expected, train

@@ -10,8 +10,8 @@ from torch import nn
 
 import dsbackend
 from dsbackend import checkpoint
+from dsbackend.parallel.pipeline.huggingface import MODEL_TYPES, causal_lm_layers, causal_lm_loss
 from dsbackend.pipe import from_causal_lm
-from dsbackend.pipeline.huggingface import MODEL_TYPES, causal_lm_layers, causal_lm_loss
 from tests.pipeline.pipeline_jobs import Job, assert_same, loss_fn, make_layers, on_plain_torch, weights_of
 from tests.support.ranks import Ranks, run_on_ranks, run_on_swapped_ranks
 from tests.support.real_deepspeed import use_real_deepspeed

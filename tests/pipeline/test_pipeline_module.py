@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import dsbackend
+from dsbackend.parallel.pipeline.partition import partition_balanced
 from dsbackend.pipe import LayerSpec, PipelineModule
-from dsbackend.pipeline.partition import partition_balanced
 from tests.pipeline.pipeline_jobs import Job, loss_fn, make_layers
 from tests.support.ranks import Ranks, run_on_ranks, run_on_swapped_ranks
 from tests.support.real_deepspeed import use_real_deepspeed

@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dsbackend.errors import ConfigError
-from dsbackend.pipeline.checker import check
-from dsbackend.pipeline.program import Cargo, Receive, Send, build_programs
-from dsbackend.pipeline.schedules import NAMES, Action, Kind, build_schedule
-from dsbackend.pipeline.timeline import draw, peak_activations, simulate
+from dsbackend.parallel.pipeline.checker import check
+from dsbackend.parallel.pipeline.program import Cargo, Receive, Send, build_programs
+from dsbackend.parallel.pipeline.schedules import NAMES, Action, Kind, build_schedule
+from dsbackend.parallel.pipeline.timeline import draw, peak_activations, simulate
 
 
 def prove(name, num_stages, num_micro_batches, chunks_per_stage=2):
@@ -116,5 +116,5 @@ def test_bad_sizes_and_names_are_refused(arguments):
 
 
 def test_drawing_needs_no_torch():
-    code = "import sys, dsbackend.pipeline.timeline; sys.exit('torch' in sys.modules)"
+    code = "import sys, dsbackend.parallel.pipeline.timeline; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -10,9 +10,9 @@ from torch.nn.functional import mse_loss
 
 import dsbackend
 from dsbackend import parallel
+from dsbackend.parallel.pipeline.schedules import NAMES, build_schedule
+from dsbackend.parallel.pipeline.timeline import peak_activations
 from dsbackend.pipe import LayerSpec, PipelineModule, PipeModelDataParallelTopology
-from dsbackend.pipeline.schedules import NAMES, build_schedule
-from dsbackend.pipeline.timeline import peak_activations
 from tests.pipeline.pipeline_jobs import Job, assert_same, make_layers, on_pipeline, on_plain_torch
 from tests.support.ranks import run_on_ranks
 

@@ -61,7 +61,7 @@ def live_storages():
 @use_backend("reference")  # Triton's interpreter would take seconds over a model of this size.
 def measure(job, choice, folder):
     """Every live tensor counts, wherever the engine keeps it. At stage 1 the peak is before the last backward."""
-    from dsbackend.comm import transport
+    from dsbackend.distributed import group as transport
 
     config, degrees = job.config(choice.stage), Degrees(2)
     row = Planner(blocks_of_one_rank(wide_model(), degrees), config, degrees, str(folder)).row(choice)
@@ -230,7 +230,7 @@ def test_bad_input_is_named(arguments, message):
 
 
 def test_a_schedule_is_drawn():
-    from dsbackend.pipeline.timeline import draw
+    from dsbackend.parallel.pipeline.timeline import draw
 
     assert run_plan("--schedule", "1F1B", "--pp", 2, "--micro-batches", 3).output == draw("1f1b", 2, 3) + "\n"
 

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dsbackend.errors import ConfigError
-from dsbackend.layout import Box, TensorShard
 from dsbackend.sharding.dims import AXES, DATA, ParallelDims, SubAxis, Subset
+from dsbackend.sharding.layout import Box, TensorShard
 
 NAMES = [*AXES, "tp_col"]
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch import nn
 
-from dsbackend.comm.mesh import Mesh, set_current_mesh
-from dsbackend.parallel.slices import mark, own_part
+from dsbackend.distributed.mesh import Mesh, set_current_mesh
+from dsbackend.parallel.tensor.shards import mark, own_part
 from dsbackend.sharding.dims import ParallelDims
 from dsbackend.sharding.spec import Shard, ShardingSpec
 from tests.support.jobs import Job

@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from dsbackend.offload.memory import CudaMemory
+from dsbackend.device.memory import CudaMemory
 
 _MAX_CYCLES = 4_000_000  # About 2 ms, which is far longer than the host takes to launch what follows.
 # Methods of a process group. torch 2.13 renamed the last three.

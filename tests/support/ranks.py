@@ -200,9 +200,9 @@ def run_on_ranks(work, *args, world=2, **kwargs):
 
 
 def use_swap():
-    import dsbackend.swap
+    import dsbackend.redirect
 
-    dsbackend.swap.install()
+    dsbackend.redirect.install()
 
 
 def run_on_swapped_ranks(work, *args, world=2, **kwargs):

@@ -13,7 +13,7 @@ import os
 import sys
 from pathlib import Path
 
-from dsbackend.swap import compat_folder
+from dsbackend.redirect import compat_folder
 from tests.support.ranks import run_on_pool
 
 

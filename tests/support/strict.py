@@ -15,9 +15,9 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from dsbackend.comm import wires
-from dsbackend.comm.transport import Group
-from dsbackend.offload.memory import Memory
+from dsbackend.device.memory import Memory
+from dsbackend.distributed import backends as wires
+from dsbackend.distributed.group import Group
 from tests.support import nccl_rules
 from tests.support.ranks import DEVICE
 

@@ -8,8 +8,8 @@ from operator import or_
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dsbackend.comm.transport import Group
-from dsbackend.zero.tape import Entry, Replay, Tape
+from dsbackend.distributed.group import Group
+from dsbackend.zero.stage3.order import Entry, Replay, Tape
 
 NUM_UNITS = 4
 

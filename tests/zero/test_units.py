@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from dsbackend.zero.leaves import set_z3_leaf_modules, z3_leaf_module
+from dsbackend.zero.stage3.leaves import set_z3_leaf_modules, z3_leaf_module
 from dsbackend.zero.units import find_blocks
 from tests.support.jobs import Block, TinyModel
 

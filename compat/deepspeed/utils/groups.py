@@ -2,7 +2,7 @@
 
 from torch.distributed import ProcessGroup
 
-from dsbackend.comm.transport import Group
+from dsbackend.distributed.group import Group
 from dsbackend.errors import UsageError
 from dsbackend.parallel.groups import expert_groups
 from dsbackend.parallel.mpu import ModelParallelUnit

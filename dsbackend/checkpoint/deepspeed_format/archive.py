@@ -18,7 +18,7 @@ from dsbackend.checkpoint import dtypes, files, pickles
 from dsbackend.checkpoint.contents import Array, File, ZipMember
 from dsbackend.checkpoint.reader import check_member, crc32
 from dsbackend.errors import CheckpointError
-from dsbackend.layout import Box, Shape, boxes_of_range
+from dsbackend.sharding.layout import Box, Shape, boxes_of_range
 
 _STORAGE = re.compile(r"[^/]*/data/(\d+)")
 # Sizes of the zip format's fixed headers, and where their checksums and the lengths of their further fields lie.

@@ -8,7 +8,7 @@ from dsbackend.checkpoint.deepspeed_format.archive import Archive
 from dsbackend.checkpoint.deepspeed_format.model import Weights
 from dsbackend.checkpoint.deepspeed_format.tag_folder import TagFolder
 from dsbackend.errors import CheckpointError
-from dsbackend.layout import Shape
+from dsbackend.sharding.layout import Shape
 
 _EXPERT = re.compile(r"(?P<layer>.*deepspeed_moe\.)experts\.deepspeed_experts\.(?P<number>\d+)\.")
 

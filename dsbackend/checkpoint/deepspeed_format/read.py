@@ -15,7 +15,7 @@ from dsbackend.checkpoint.deepspeed_format.model import Weights
 from dsbackend.checkpoint.deepspeed_format.tag_folder import TagFolder
 from dsbackend.checkpoint.sources import Hints
 from dsbackend.errors import CheckpointError
-from dsbackend.layout import Box
+from dsbackend.sharding.layout import Box
 
 # Whatever else is in a model file is the client's state.
 _OWN_KEYS = {

@@ -11,7 +11,7 @@ import numpy as np
 from dsbackend.checkpoint import boxes
 from dsbackend.checkpoint.contents import BUFFER, Array, Checkpoint
 from dsbackend.errors import CheckpointError
-from dsbackend.layout import Box, Shape
+from dsbackend.sharding.layout import Box, Shape
 
 Move = tuple[Box, Shape]  # A box of a rank's slice, and its offsets in the full tensor.
 Rule = tuple[Shape, list[list[Move]]]  # The full shape, and each rank's moves.

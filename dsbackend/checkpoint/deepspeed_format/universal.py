@@ -9,7 +9,7 @@ from dsbackend.checkpoint.contents import FROZEN, MASTER, WEIGHT, Array, Group, 
 from dsbackend.checkpoint.deepspeed_format import zero
 from dsbackend.checkpoint.deepspeed_format.tag_folder import TagFolder
 from dsbackend.errors import CheckpointError
-from dsbackend.layout import Shape
+from dsbackend.sharding.layout import Shape
 
 OPTIMIZER_FILE = "zero/optimizer_state.pt"
 _FILES = {MASTER: "fp32.pt", "exp_avg": "exp_avg.pt", "exp_avg_sq": "exp_avg_sq.pt"}

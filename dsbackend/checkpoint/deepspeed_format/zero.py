@@ -13,7 +13,7 @@ from dsbackend.checkpoint import values
 from dsbackend.checkpoint.contents import BUFFER, FROZEN, MASTER, TORCH_SCALARS, TRAINED, WEIGHT, Array, Group, Tensor
 from dsbackend.checkpoint.deepspeed_format.archive import Archive, Run, Stored, array_of_runs
 from dsbackend.errors import CheckpointError
-from dsbackend.layout import Shape
+from dsbackend.sharding.layout import Shape
 
 STATE = "optimizer_state_dict"
 Shapes = dict[str, Shape]

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from dsbackend.comm.transport import Group, Transfer
+from dsbackend.distributed.group import Group, Transfer
 from dsbackend.parallel.moe.gate import Routing
 
 _LABEL = "the tokens of an MoE layer"

@@ -7,12 +7,12 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from dsbackend.comm.transport import Group
+from dsbackend.distributed.group import Group
 from dsbackend.errors import ConfigError, UsageError
 from dsbackend.parallel import collectives
 from dsbackend.parallel.moe.dispatch import through_experts
 from dsbackend.parallel.moe.gate import TopKGate
-from dsbackend.parallel.randomness import independent_randomness
+from dsbackend.parallel.tensor.randomness import independent_randomness
 from dsbackend.sharding.dims import check_degree
 
 _MEGATRON_MARKS = ("model_parallel", "tensor_model_parallel", "partition_dim", "partition_stride")

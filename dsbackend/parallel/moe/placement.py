@@ -4,7 +4,7 @@ import re
 
 from torch import Tensor, nn
 
-from dsbackend.comm.mesh import Mesh
+from dsbackend.distributed.mesh import Mesh
 from dsbackend.errors import UnsupportedError
 from dsbackend.parallel.groups import expert_groups
 from dsbackend.parallel.moe.layer import MoE

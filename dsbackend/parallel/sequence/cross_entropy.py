@@ -3,10 +3,10 @@
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from dsbackend.comm.transport import Group
+from dsbackend.distributed.group import Group
 from dsbackend.errors import ConfigError, UnsupportedError
 from dsbackend.parallel import collectives
-from dsbackend.parallel.losses import check_reduction, class_counts, token_losses
+from dsbackend.parallel.tensor.losses import check_reduction, class_counts, token_losses
 
 
 def vocab_parallel_cross_entropy(

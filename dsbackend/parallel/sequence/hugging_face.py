@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsbackend.comm.transport import Group
+from dsbackend.distributed.group import Group
 from dsbackend.errors import ConfigError, UnsupportedError, UsageError
 from dsbackend.parallel.collectives import joined
 from dsbackend.parallel.mpu import ModelParallelUnit, initialize_model_parallel

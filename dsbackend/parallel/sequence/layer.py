@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from dsbackend.comm.device import select_device
-from dsbackend.comm.transport import Group
+from dsbackend.device.current import select_device
+from dsbackend.distributed.group import Group
 from dsbackend.errors import ConfigError, UnsupportedError, UsageError
 from dsbackend.parallel.collectives import trade_dims
 from dsbackend.sharding.dims import divisors

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from dsbackend.comm.device import select_device
-from dsbackend.comm.transport import Group
+from dsbackend.device.current import select_device
+from dsbackend.distributed.group import Group
 from dsbackend.errors import ConfigError, UsageError
 
 _LABEL = "the sequence-parallel data loader"

@@ -1,6 +1,6 @@
 """`deepspeed.runtime.pipe.dualpipev`."""
 
+from dsbackend.engine.pipeline import PipelineEngine as DualPipeVEngine
 from dsbackend.pipe import DualPipeVModule
-from dsbackend.pipeline.engine import PipelineEngine as DualPipeVEngine
 
 __all__ = ["DualPipeVEngine", "DualPipeVModule"]

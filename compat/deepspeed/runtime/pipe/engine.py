@@ -1,6 +1,6 @@
 """`deepspeed.runtime.pipe.engine`."""
 
+from dsbackend.engine.pipeline import PipelineEngine
 from dsbackend.errors import UsageError as PipelineError
-from dsbackend.pipeline.engine import PipelineEngine
 
 __all__ = ["PipelineEngine", "PipelineError"]

@@ -1,0 +1,1 @@
+"""Activation checkpointing on `torch.utils.checkpoint`. The public names are in `dsbackend.checkpointing`."""

@@ -1,0 +1,60 @@
+"""Running a function now without saving its activations, and again in backward."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor
+
+from dsbackend.activation_checkpointing.rng import get_cuda_rng_tracker
+from dsbackend.activation_checkpointing.stash import stashing
+
+
+@torch.compiler.disable
+def checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """The reentrant kind. A result of one element is unwrapped, and a list becomes a tuple."""
+    # A reentrant checkpoint without such an input would silently leave the function's weights untrained.
+    needs_grad = any(isinstance(value, Tensor) and value.requires_grad for value in (*args, *kwargs.values()))
+    return _run(function, args, kwargs, is_reentrant=needs_grad)
+
+
+@torch.compiler.disable
+def non_reentrant_checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Like `checkpoint`, but it also works with `torch.autograd.grad` and with tensors nested in containers."""
+    return _run(function, args, kwargs, is_reentrant=False)
+
+
+def _run(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], is_reentrant: bool) -> Any:
+    call, values = _Call(function, list(kwargs)), (*args, *kwargs.values())
+    if torch.is_grad_enabled():
+        with stashing(values):
+            outputs = torch.utils.checkpoint.checkpoint(call, *values, use_reentrant=is_reentrant)
+    else:
+        outputs = call(*values)
+    return outputs[0] if type(outputs) is tuple and len(outputs) == 1 else outputs
+
+
+class _Call:
+    """The function with positional arguments only. Later runs get the tracker's streams as the first found them."""
+
+    def __init__(self, function: Callable[..., Any], keywords: list[str]) -> None:
+        self._function, self._keywords = function, keywords
+        self._first_states: dict[str, Tensor] | None = None
+
+    def __call__(self, *values: Any) -> Any:
+        tracker = get_cuda_rng_tracker()
+        current = tracker.get_states()
+        if self._first_states is None:
+            self._first_states = current
+            return self._invoke(values)
+        tracker.set_states(self._first_states)
+        try:
+            return self._invoke(values)
+        finally:
+            tracker.set_states(current)
+
+    def _invoke(self, values: Sequence[Any]) -> Any:
+        split = len(values) - len(self._keywords)
+        outputs = self._function(*values[:split], **dict(zip(self._keywords, values[split:], strict=True)))
+        return tuple(outputs) if isinstance(outputs, list) else outputs  # Autograd does not look into a list.

@@ -1,0 +1,95 @@
+"""Named random streams, so that dropout can differ between tensor-parallel ranks in some places and agree in others."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from dsbackend.activation_checkpointing.options import options
+from dsbackend.device.current import device_type
+from dsbackend.errors import UsageError
+
+MODEL_PARALLEL_STREAM = "model-parallel-rng"
+_MODEL_PARALLEL_OFFSET = 2718  # Megatron's and DeepSpeed's, so that a seed gives the same numbers here.
+
+
+class CudaRNGStatesTracker:
+    """States of the default generator of this rank's device, which may be the CPU."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self.states_: dict[str, Tensor] = {}
+        self.seeds_: set[int] = set()
+
+    def get_states(self) -> dict[str, Tensor]:
+        return dict(self.states_)
+
+    def set_states(self, states: Mapping[str, Tensor]) -> None:
+        self.states_ = dict(states)
+
+    def add(self, name: str, seed: int) -> None:
+        if name in self.states_ or seed in self.seeds_:
+            taken = f"name {name!r}" if name in self.states_ else f"seed {seed}"
+            raise UsageError(f"The RNG tracker already has a stream with the {taken}. Pick another, or call reset().")
+        self.seeds_.add(seed)
+        self.states_[name] = torch.Generator(_generator().device).manual_seed(seed).get_state()
+
+    @contextmanager
+    def fork(self, name: str = MODEL_PARALLEL_STREAM) -> Iterator[None]:
+        """Draw random numbers from the named stream, and leave the default one as it was."""
+        if name not in self.states_:
+            raise UsageError(
+                f"The RNG tracker has no stream {name!r}; it has {list(self.states_)}. Call "
+                "checkpointing.model_parallel_cuda_manual_seed, or the tracker's add, first."
+            )
+        generator = _generator()
+        outer = generator.get_state()
+        generator.set_state(self.states_[name])
+        try:
+            yield
+        finally:
+            self.states_[name] = generator.get_state()
+            generator.set_state(outer)
+
+
+_tracker = CudaRNGStatesTracker()
+
+
+def get_cuda_rng_tracker() -> CudaRNGStatesTracker:
+    return _tracker
+
+
+def model_parallel_cuda_manual_seed(seed: int, *, tensor_rank: int | None = None) -> None:
+    """Seed the default stream alike on all ranks, and the one that `fork()` gives by tensor-parallel rank.
+
+    Unless it is given, that rank comes from the `mpu_` of `configure`.
+    """
+    _tracker.reset()
+    _generator().manual_seed(seed)
+    _tracker.add(MODEL_PARALLEL_STREAM, _model_parallel_seed(seed, tensor_rank))
+
+
+def model_parallel_reconfigure_tp_seed(seed: int) -> None:
+    with _tracker.fork():
+        _generator().manual_seed(_model_parallel_seed(seed, None))
+
+
+def _model_parallel_seed(seed: int, tensor_rank: int | None) -> int:
+    if tensor_rank is None:
+        tensor_rank = options.tensor_group.rank if options.tensor_group else 0
+    return seed + _MODEL_PARALLEL_OFFSET + tensor_rank
+
+
+def default_generator(device: torch.device) -> torch.Generator:
+    """The one that dropout on `device` draws from."""
+    if device.type == "cpu":
+        return torch.default_generator
+    torch.cuda.init()  # It makes the generators.
+    return torch.cuda.default_generators[torch.cuda.current_device() if device.index is None else device.index]
+
+
+def _generator() -> torch.Generator:
+    return default_generator(torch.device(device_type()))

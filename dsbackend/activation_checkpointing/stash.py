@@ -1,0 +1,88 @@
+"""Where a checkpoint's inputs wait for backward: split over the tensor-parallel ranks, on the host, or both."""
+
+import weakref
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter, functional
+
+from dsbackend.activation_checkpointing.options import options
+from dsbackend.device.memory import Memory, memory_for
+from dsbackend.device.targets import Place, Tier
+from dsbackend.distributed.group import Group
+from dsbackend.errors import UsageError
+from dsbackend.offload.buffer import Buffer
+
+_LABEL = "a checkpointed activation"
+
+
+def stashing(inputs: Sequence[Any]) -> AbstractContextManager[Any]:
+    """Within it, autograd saves the activations among `inputs` as the options ask."""
+    group = options.tensor_group if options.partition else None
+    chosen = {id(value) for value in inputs if _is_activation(value)} if group or options.on_host else set()
+    if not chosen:
+        return nullcontext()
+
+    def pack(tensor: Tensor) -> Any:
+        return _Stashed(tensor.detach(), group, options.on_host) if id(tensor) in chosen else tensor.detach()
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, _unpack)
+
+
+def _is_activation(value: Any) -> bool:
+    """Masks and position tables need no gradient. All layers share them, so moving them would free nothing."""
+    if not isinstance(value, Tensor) or isinstance(value, Parameter) or getattr(value, "no_checkpointing", False):
+        return False
+    return value.requires_grad and value.layout is torch.strided
+
+
+class _Stashed:
+    """It comes back with its strides, because the recomputation must take the same path as the forward."""
+
+    _latest: "weakref.ref[_Stashed] | None" = None
+
+    def __init__(self, tensor: Tensor, group: Group | None, on_host: bool) -> None:
+        # Hooks turn off autograd's check for changes in place. This shares the tensor's version, but not its memory.
+        self._witness, self._version = tensor.detach(), tensor._version
+        self._witness.data = tensor.new_empty(0)
+        self._order = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride()[dim])
+        in_memory_order = tensor.permute(self._order)
+        self._shape, self._group, flat = in_memory_order.shape, group, in_memory_order.reshape(-1)
+        if group:
+            size = -(-flat.numel() // group.size)
+            part = flat[group.rank * size : (group.rank + 1) * size]
+            flat = functional.pad(part, (0, size - part.numel()))  # A copy, which lets the whole be freed.
+        self._buffer = Buffer.around(flat, _memory_of(tensor.device))
+        if on_host and not (memory := self._buffer.memory).host_is_device:
+            pinned = memory.on_host(flat.numel(), flat.dtype, pinned=True)
+            self._buffer = Buffer(memory, flat.numel(), flat.dtype, Place(Tier.HOST), pinned)
+            self._buffer.store(flat)
+        self._previous, _Stashed._latest = _Stashed._latest, weakref.ref(self)
+
+    def restore(self) -> Tensor:
+        if not self._group and self._witness._version != self._version:  # A partition is a copy, and so is safe.
+            raise UsageError(
+                "An input of a checkpoint was changed in place, so it cannot be used to recompute. "
+                "Write `x = x + checkpoint(f, x)`, and not `x += checkpoint(f, x)`."
+            )
+        flat = self._buffer.to_device()
+        if self._previous and (needed_next := self._previous()):
+            needed_next._buffer.prefetch_to_device()
+        if self._group:
+            part, flat = flat, flat.new_empty(flat.numel() * self._group.size)
+            self._group.all_gather(flat, part, _LABEL).wait()
+        in_memory_order = flat[: self._shape.numel()].view(self._shape)
+        return in_memory_order.permute([self._order.index(dim) for dim in range(len(self._order))])
+
+
+def _unpack(saved: Any) -> Tensor:
+    return saved.restore() if isinstance(saved, _Stashed) else saved
+
+
+@cache
+def _memory_of(device: torch.device) -> Memory:
+    return memory_for(device)

@@ -1,0 +1,1 @@
+"""The device that this rank computes on, and the memory of that device and of its host."""

@@ -1,0 +1,233 @@
+"""One engine's memory: allocation on the device and the host, and the copies between them."""
+
+import mmap
+import os
+from collections import deque
+from contextlib import suppress
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from dsbackend.device.node import kernel_figure, ranks_on_this_node
+from dsbackend.device.pages import StagingPool, bytes_of, use_huge_pages
+from dsbackend.device.pool import Pool
+from dsbackend.device.targets import DEVICE, Place, Tier
+from dsbackend.errors import OffloadError
+
+_MIN_REGISTERED_BYTES = 1 << 20
+_REGISTER_PORTABLE = 1  # cudaHostRegisterPortable
+_DOWNLOADS_IN_FLIGHT = 2
+
+
+class Copy(Protocol):
+    """A copy in flight. Either tensor may be dropped at any time.
+
+    The device's tensor may be used, changed or resized after either wait; the host's only after `wait_on_host`.
+    """
+
+    def wait_on_device(self) -> None:
+        """Work that is queued on the device from here on comes after the copy. The host does not block."""
+
+    def wait_on_host(self) -> None:
+        """Block until the copy is done."""
+
+
+class Memory:
+    """On a CPU the host is the device, so nothing is copied. `CudaMemory` is the general case."""
+
+    host_is_device = True
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.pool = Pool()  # It stays empty until an engine gives it a limit, and on a GPU for good.
+        self._staging = StagingPool()
+
+    def take(self, numel: int, dtype: torch.dtype) -> Tensor:
+        """A flat device tensor with any contents, to be handed to `give` after use."""
+        if (tensor := self.pool.pop(numel, dtype)) is None:
+            tensor = self.on_device(numel, dtype)
+        vars(tensor)["_is_pooled"] = True
+        return tensor
+
+    def give(self, tensor: Tensor) -> None:
+        """Hand back a device tensor that no transfer is using, and of which nobody else holds a view."""
+        if vars(tensor).pop("_is_pooled", False):  # Only what `take` gave: others may have more owners.
+            self.pool.put(tensor)
+
+    def trim(self) -> None:
+        """Let go of what is kept only for reuse."""
+        self.pool.clear()
+        self._staging.trim()
+
+    def on_device(self, numel: int, dtype: torch.dtype) -> Tensor:
+        return _allocate(numel, dtype, self.device)
+
+    def on_host(self, numel: int, dtype: torch.dtype, pinned: bool, is_lasting: bool = False) -> Tensor:
+        """A lasting tensor is one that lives for many steps: it may be slow to make, and must waste no space."""
+        return _allocate(numel, dtype, torch.device("cpu"))
+
+    def staging(self, nbytes: int, pinned: bool) -> Tensor:
+        """At least `nbytes` bytes on the host, for a short while, on the way to or from disk."""
+        return self._staging.take(nbytes)
+
+    def resolve(self, place: Place) -> Place:
+        is_device = place.tier is Tier.DEVICE or (place.tier is Tier.HOST and self.host_is_device)
+        return DEVICE if is_device else place
+
+    def copy(self, out: Tensor, tensor: Tensor) -> Copy:
+        """Start a copy between host and device, after the work that is queued on the device."""
+        out.copy_(tensor)
+        return _Done()
+
+    def wait_for_copies(self) -> None:
+        """Block until all that have been started are done."""
+
+    def refill(self, tensor: Tensor) -> None:
+        """Give a flat tensor whose storage was freed new storage in place, so that its views stay valid."""
+        if not self.pool.fill(tensor):
+            tensor.untyped_storage().resize_(tensor.nbytes)
+            use_huge_pages(tensor)
+
+    def free(self, tensor: Tensor) -> None:
+        if not self.pool.drain(tensor):
+            tensor.untyped_storage().resize_(0)
+
+    def capacity(self) -> int:
+        """The bytes that this rank could fill on the device."""
+        return kernel_figure("/proc/meminfo", "MemAvailable") // ranks_on_this_node() + self.used()
+
+    def used(self) -> int:
+        return kernel_figure("/proc/self/status", "VmRSS")
+
+    def peak(self) -> int:
+        """The most that `used` has been since `reset_peak`."""
+        return kernel_figure("/proc/self/status", "VmHWM")
+
+    def reset_peak(self) -> None:
+        with suppress(OSError):  # Some sandboxes lack it. The peak then errs on the safe side.
+            Path("/proc/self/clear_refs").write_text("5")
+
+
+class CudaMemory(Memory):
+    """Device memory is allocated and freed on the compute stream; copies run beside it, one stream per direction."""
+
+    host_is_device = False
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self._upload, self._download = torch.cuda.Stream(device), torch.cuda.Stream(device)
+        self._downloading: deque[Copy] = deque()
+
+    def trim(self) -> None:
+        super().trim()
+        self._release_sources(keep=0)
+
+    def on_host(self, numel: int, dtype: torch.dtype, pinned: bool, is_lasting: bool = False) -> Tensor:
+        # torch's pinned allocator rounds up to a power of two and never frees, which can double the host's memory.
+        if pinned and is_lasting and numel * dtype.itemsize >= _MIN_REGISTERED_BYTES:
+            return _registered(numel * dtype.itemsize, self.device).view(dtype)
+        return _allocate(numel, dtype, torch.device("cpu"), pinned)
+
+    def staging(self, nbytes: int, pinned: bool) -> Tensor:
+        # That allocator does know when the copies from a dropped block have ended. Unpinned ones end at once.
+        return self.on_host(nbytes, torch.uint8, pinned) if pinned else super().staging(nbytes, pinned)
+
+    def copy(self, out: Tensor, tensor: Tensor) -> Copy:
+        compute, stream = torch.cuda.current_stream(self.device), self._upload if out.is_cuda else self._download
+        stream.wait_stream(compute)  # For an upload too: earlier work may still be using the target's memory.
+        with torch.cuda.stream(stream):
+            out.copy_(tensor, non_blocking=True)
+        copy = _StreamCopy(stream.record_event(), compute, out if out.is_cuda else tensor)
+        if not out.is_cuda:
+            self._downloading.append(copy)
+            self._release_sources(keep=_DOWNLOADS_IN_FLIGHT)
+        return copy
+
+    def wait_for_copies(self) -> None:
+        self._upload.synchronize()
+        self._download.synchronize()
+        self._release_sources(keep=0)
+
+    def capacity(self) -> int:
+        return torch.cuda.mem_get_info(self.device)[0] + torch.cuda.memory_reserved(self.device)
+
+    def used(self) -> int:
+        return torch.cuda.memory_allocated(self.device)
+
+    def peak(self) -> int:
+        return torch.cuda.max_memory_allocated(self.device)
+
+    def reset_peak(self) -> None:
+        torch.cuda.reset_peak_memory_stats(self.device)
+
+    def _release_sources(self, keep: int) -> None:
+        while len(self._downloading) > keep:
+            self._downloading.popleft().wait_on_device()
+
+
+MEMORY_BY_DEVICE_TYPE: dict[str, type[Memory]] = {"cpu": Memory, "cuda": CudaMemory}
+
+
+def memory_for(device: torch.device) -> Memory:
+    return MEMORY_BY_DEVICE_TYPE[device.type](device)
+
+
+def _allocate(numel: int, dtype: torch.dtype, device: torch.device, pinned: bool = False) -> Tensor:
+    with torch.inference_mode(False):  # Buffers outlive the call, and inference tensors cannot be written to later.
+        return use_huge_pages(torch.empty(numel, dtype=dtype, device=device, pin_memory=pinned))
+
+
+def _registered(nbytes: int, device: torch.device) -> Tensor:
+    """Pinned bytes of just this size. The mapping is shared, so that forking a data loader does not copy it."""
+    runtime, pid = torch.cuda.cudart(), os.getpid()
+
+    def unregister(_region: mmap.mmap) -> None:
+        if is_registered and os.getpid() == pid:
+            torch.cuda.synchronize(device)  # A copy may still be using it.
+            runtime.cudaHostUnregister(address)
+
+    tensor = bytes_of(mmap.mmap(-1, nbytes, flags=mmap.MAP_SHARED), unregister)
+    address = tensor.data_ptr()
+    status = int(runtime.cudaHostRegister(address, nbytes, _REGISTER_PORTABLE))
+    is_registered = status == 0
+    if not is_registered:
+        raise OffloadError(
+            f"Cannot pin {nbytes:,} more bytes of host memory (CUDA error {status}). "
+            'Set "pin_memory" to false, or offload to "nvme".'
+        )
+    return tensor
+
+
+class _Done:
+    def wait_on_device(self) -> None:
+        pass
+
+    def wait_on_host(self) -> None:
+        pass
+
+
+class _StreamCopy:
+    """It holds the device's tensor until a wait, because the allocator would hand a dropped one out again at once."""
+
+    def __init__(self, event: torch.cuda.Event, compute: torch.cuda.Stream, on_device: Tensor) -> None:
+        self._event, self._compute = event, compute
+        self._held: Tensor | None = on_device
+
+    def wait_on_device(self) -> None:
+        current = torch.cuda.current_stream(self._compute.device)
+        if current != self._compute:
+            current.wait_event(self._event)
+        self._release()
+
+    def wait_on_host(self) -> None:
+        self._event.synchronize()
+        self._held = None
+
+    def _release(self) -> None:
+        if self._held is not None:
+            self._compute.wait_event(self._event)
+            self._held = None
+
+    __del__ = _release  # An unused prefetch is never waited for.

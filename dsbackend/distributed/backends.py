@@ -1,0 +1,294 @@
+"""The primitives under the transport: torch's collectives, and on gloo a faster form of them from sends and receives.
+
+Each call starts an operation and returns the function that waits for it. That function keeps the tensors alive.
+"""
+
+import os
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from dsbackend.distributed.shm import Mailbox
+from dsbackend.errors import ConfigError
+from dsbackend_kernels import accumulate
+from dsbackend_kernels.reductions import MAX_SOURCES
+
+Wait = Callable[[], Any]
+Message = tuple[Tensor, int]  # A tensor, and the rank in the group that it goes to or comes from.
+
+# torch 2.13 renamed these two, and warns about the old names.
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
+# Programs that send messages of their own use small tags.
+_FIRST_TAG = 1 << 20
+_ALL_TO_ALL_TAG = _FIRST_TAG - 1
+_MESSAGE_TAG, _POSTED_TAG = 4 * _FIRST_TAG, 5 * _FIRST_TAG
+_SMALL_BYTES = 1 << 17  # Up to here, one round of whole tensors is quicker than two rounds of parts.
+
+_mailboxes: WeakKeyDictionary[dist.ProcessGroup, Mailbox | None] = WeakKeyDictionary()
+_gloo_peers: WeakKeyDictionary[dist.ProcessGroup, set[int]] = WeakKeyDictionary()  # Those that have had a message.
+
+
+class Collectives:
+    """One collective per operation. NCCL runs it on its own stream, and waiting holds up only the compute stream."""
+
+    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
+        self.group, self.rank, self.size = group, group.rank(), group.size()
+        self.is_nccl = device.type == "cuda" and "cuda:nccl" in dist.get_backend_config(group)
+
+    def all_gather(self, full: Tensor, shard: Tensor, tag: int) -> Wait:
+        return _all_gather(full, shard, group=self.group, async_op=True).wait
+
+    def reduce_scatter(self, shard: Tensor, full: Tensor, scale: float, tag: int) -> Wait:
+        return self._scaled_sum(partial(_reduce_scatter, shard, full), shard, full, scale)
+
+    def all_reduce(self, tensor: Tensor, scale: float, tag: int) -> Wait:
+        return self._scaled_sum(partial(dist.all_reduce, tensor), tensor, tensor, scale)
+
+    def broadcast(self, tensor: Tensor, source: int) -> Wait:
+        # As bytes, because the backends lack some dtypes.
+        as_bytes = tensor.view(-1).view(torch.uint8)
+        return dist.broadcast(as_bytes, group=self.group, group_src=source, async_op=True).wait
+
+    def all_to_all(self, out: Tensor, tensor: Tensor, out_sizes: list[int] | None, sizes: list[int] | None) -> Wait:
+        return dist.all_to_all_single(out, tensor, out_sizes, sizes, group=self.group, async_op=True).wait
+
+    def send_and_receive(self, sends: Sequence[Message], receives: Sequence[Message], tag: int) -> Wait:
+        if self.is_nccl:
+            # One batch, because a lone NCCL send blocks until its receive is posted.
+            operations = [dist.P2POp(dist.isend, tensor, group=self.group, group_peer=peer) for tensor, peer in sends]
+            operations += [dist.P2POp(dist.irecv, out, group=self.group, group_peer=peer) for out, peer in receives]
+            return _wait_for_all(dist.batch_isend_irecv(operations))
+        # Gloo's messages hold host memory only.
+        staged = [(out if out.is_cpu else torch.empty_like(out, device="cpu"), peer) for out, peer in receives]
+        wait = _post_on_gloo(self.group, [(tensor.cpu(), peer) for tensor, peer in sends], staged, _MESSAGE_TAG + tag)
+
+        def finish() -> None:
+            wait()
+            for (out, _), (received, _) in zip(receives, staged, strict=True):
+                if received is not out:
+                    out.copy_(received)
+
+        return finish
+
+    def _scaled_sum(self, collective: Callable[..., Any], out: Tensor, terms: Tensor, scale: float) -> Wait:
+        """NCCL's average rounds 1 / ranks to the tensor's dtype, and rules out reductions in NVLink switches.
+
+        So the terms are summed, and the result is scaled. Only fp16 is scaled first, because its sum could overflow.
+        """
+        op = dist.ReduceOp.SUM
+        if scale != 1 and terms.dtype == torch.float16:
+            is_exact_average = scale == 1 / self.size and self.size.bit_count() == 1
+            if self.is_nccl and is_exact_average:
+                op = dist.ReduceOp.AVG
+            else:
+                terms.mul_(scale)
+            scale = 1
+        work = collective(op=op, group=self.group, async_op=True)
+
+        def finish() -> None:
+            work.wait()
+            if scale != 1:
+                out.mul_(scale)
+
+        return finish
+
+
+class SingleRank(Collectives):
+    """A group of one rank launches no collective, and copies only when the output is not the input."""
+
+    def __init__(self) -> None:
+        self.rank, self.size = 0, 1
+
+    def all_gather(self, full: Tensor, shard: Tensor, tag: int) -> Wait:
+        return self._assign(full, shard)
+
+    def reduce_scatter(self, shard: Tensor, full: Tensor, scale: float, tag: int) -> Wait:
+        return self._assign(shard, full, scale)
+
+    def all_reduce(self, tensor: Tensor, scale: float, tag: int) -> Wait:
+        return self._assign(tensor, tensor, scale)
+
+    def broadcast(self, tensor: Tensor, source: int) -> Wait:
+        return self._assign(tensor, tensor)
+
+    def all_to_all(self, out: Tensor, tensor: Tensor, out_sizes: list[int] | None, sizes: list[int] | None) -> Wait:
+        return self._assign(out, tensor)
+
+    @torch.no_grad()
+    def _assign(self, out: Tensor, tensor: Tensor, scale: float = 1.0) -> Wait:
+        if out.data_ptr() != tensor.data_ptr():
+            out.copy_(tensor.view_as(out))
+        if scale != 1:
+            out.mul_(scale)
+        return lambda: None
+
+
+class PointToPoint(Collectives):
+    """For a few CPU ranks: shards go straight to their place and are summed in fp32. Gloo's collectives copy more.
+
+    They go through shared memory where the ranks have that in common, and as gloo's messages elsewhere.
+    """
+
+    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
+        super().__init__(group, device)
+        self.peers = [(self.rank + step) % self.size for step in range(1, self.size)]
+
+    def all_gather(self, full: Tensor, shard: Tensor, tag: int) -> Wait:
+        slots = full.view(self.size, -1).unbind()
+        wait = self._exchange(shard, slots, tag)
+
+        def finish() -> None:
+            if slots[self.rank].data_ptr() != shard.data_ptr():
+                slots[self.rank].copy_(shard.view(-1))  # Now, so that it is in the cache for whoever waits.
+            wait()
+
+        return finish
+
+    def reduce_scatter(self, shard: Tensor, full: Tensor, scale: float, tag: int) -> Wait:
+        return self._reduce(shard.view(-1), full.view(self.size, -1).unbind(), scale, tag)
+
+    def all_reduce(self, tensor: Tensor, scale: float, tag: int) -> Wait:
+        if not tensor.is_floating_point():
+            return super().all_reduce(tensor, scale, tag)
+        full = tensor.view(-1)
+        if full.nbytes <= _SMALL_BYTES or full.numel() % self.size:
+            return self._reduce(full, [full] * self.size, scale, tag)
+        shard = full.view(self.size, -1)[self.rank]
+        reduced = self.reduce_scatter(shard, full, scale, tag)
+
+        def finish() -> None:
+            reduced()
+            self.all_gather(full, shard, _FIRST_TAG + tag)()
+
+        return finish
+
+    def all_to_all(self, out: Tensor, tensor: Tensor, out_sizes: list[int] | None, sizes: list[int] | None) -> Wait:
+        sent = tensor.split(sizes) if sizes else tensor.tensor_split(self.size)
+        received = out.split(out_sizes) if out_sizes else out.tensor_split(self.size)
+        wait = self._exchange(sent, received, _ALL_TO_ALL_TAG)
+        received[self.rank].detach().copy_(sent[self.rank].detach().view_as(received[self.rank]))
+        return wait
+
+    def send_and_receive(self, sends: Sequence[Message], receives: Sequence[Message], tag: int) -> Wait:
+        wait = post(self.group, sends, receives, _MESSAGE_TAG + tag)
+        # A large send ends once its receive is posted, as on gloo. A rank that only sends could else fill the memory.
+        are_posted = post(self.group, _signals_for(receives), _signals_for(sends), _POSTED_TAG + tag)
+        return lambda: (wait(), are_posted())
+
+    def _reduce(self, out: Tensor, for_each_rank: Sequence[Tensor], scale: float, tag: int) -> Wait:
+        terms = list(for_each_rank)
+        for peer in self.peers:
+            is_free = peer == self.peers[0] and out.data_ptr() != terms[self.rank].data_ptr()
+            terms[peer] = out if is_free else torch.empty_like(out)
+        if (mailbox := self._mailbox()) is None:
+            wait = self._exchange(for_each_rank, terms, tag)
+
+            def sum_copies() -> None:
+                wait()
+                accumulate(out, terms, scale=scale)
+
+            return sum_copies
+        for peer in self.peers:
+            mailbox.send(for_each_rank[peer], [peer], _FIRST_TAG + tag)
+        arrivals = {peer: mailbox.expect_in_place(terms[peer], peer, _FIRST_TAG + tag) for peer in self.peers}
+
+        def sum_in_place() -> None:
+            loans = {peer: arrive() for peer, arrive in arrivals.items()}
+            accumulate(out, [loans[at].values if at in loans else own for at, own in enumerate(terms)], scale=scale)
+            for loan in loans.values():
+                loan.give_back()
+
+        return sum_in_place
+
+    def _exchange(self, sent: Tensor | Sequence[Tensor], received: Sequence[Tensor], tag: int) -> Wait:
+        """Send one tensor to all peers, or to each its own, and receive from each. Sequences are indexed by rank."""
+        if (mailbox := self._mailbox()) and isinstance(sent, Tensor):
+            mailbox.send(sent, self.peers, _FIRST_TAG + tag)
+            sends = []
+        else:
+            sends = [(sent if isinstance(sent, Tensor) else sent[peer], peer) for peer in self.peers]
+        return post(self.group, sends, [(received[peer], peer) for peer in self.peers], _FIRST_TAG + tag)
+
+    def _mailbox(self) -> Mailbox | None:
+        if self.group not in _mailboxes:
+            _mailboxes[self.group] = Mailbox.open(self.group, timeout_of(self.group))
+        return _mailboxes.get(self.group)
+
+
+def post(group: dist.ProcessGroup, sends: Sequence[Message], receives: Sequence[Message], tag: int) -> Wait:
+    """Start messages of host tensors on a gloo group, through its mailbox if it has one.
+
+    A group gets that in its first collective, so no message may be half posted across that one.
+    """
+    if (mailbox := _mailboxes.get(group)) is None:
+        return _post_on_gloo(group, sends, receives, tag)
+    for tensor, peer in sends:
+        mailbox.send(tensor, [peer], tag)
+    waits = [mailbox.expect(out, peer, tag) for out, peer in receives]
+    return lambda: [wait() for wait in waits]
+
+
+def _post_on_gloo(group: dist.ProcessGroup, sends: Sequence[Message], receives: Sequence[Message], tag: int) -> Wait:
+    works = [group.recv([out], peer, tag) for out, peer in receives]
+    works += [group.send([tensor], peer, tag) for tensor, peer in sends]
+    _gloo_peers.setdefault(group, set()).update(peer for _, peer in (*sends, *receives))
+    return _wait_for_all(works)
+
+
+def connected_peers(group: dist.ProcessGroup) -> set[int]:
+    """The ranks of a gloo group to which this one is sure to have a connection."""
+    if os.environ.get("TORCH_GLOO_LAZY_INIT", "0") != "0":
+        return set(_gloo_peers.get(group, ()))
+    return set(range(group.size())) - {group.rank()}
+
+
+def _signals_for(messages: Sequence[Message]) -> list[Message]:
+    return [(torch.zeros(1, device="cpu"), peer) for tensor, peer in messages if tensor.nbytes > _SMALL_BYTES]
+
+
+def trim_mailboxes() -> None:
+    for mailbox in filter(None, _mailboxes.values()):
+        mailbox.trim()
+
+
+def close_mailboxes() -> None:
+    """Make the ranks that wait for this one through shared memory fail at once."""
+    for mailbox in filter(None, _mailboxes.values()):
+        mailbox.close()
+
+
+def timeout_of(group: dist.ProcessGroup) -> timedelta:
+    options = getattr(group._get_backend(group._device_types[0]), "options", None)
+    return options._timeout if options else dist.default_pg_timeout
+
+
+def chosen_transport() -> str:
+    """With "torch", CPU ranks use the collectives that GPUs get, and no shared memory."""
+    chosen = os.environ.get("DSBACKEND_TRANSPORT") or "auto"
+    if chosen not in ("auto", "torch"):
+        raise ConfigError(f'DSBACKEND_TRANSPORT is "{chosen}". It should be "auto" or "torch".')
+    return chosen
+
+
+def pick_wire(group: dist.ProcessGroup, device: torch.device) -> Collectives:
+    is_small_gloo = (
+        chosen_transport() == "auto"
+        and device.type == "cpu"
+        and group.size() <= MAX_SOURCES
+        and "cpu:gloo" in dist.get_backend_config(group)
+    )
+    if group.size() == 1:
+        return SingleRank()
+    return PointToPoint(group, device) if is_small_gloo else Collectives(group, device)
+
+
+def _wait_for_all(works: Sequence[Any]) -> Wait:
+    return lambda: [work.wait() for work in works]

@@ -1,0 +1,134 @@
+"""The transfers between a stage and its neighbours.
+
+A receive must know its size. Each activation's description therefore travels on the host, where waiting for it does
+not wait for a device. While sizes stay the same from batch to batch, the receiver does not wait for it before it posts
+the receive, so the transfer overlaps its work. If the size then differs after all, the sender fills that receive with
+a blank, and the activation follows at its late place in the program.
+"""
+
+from collections import defaultdict, deque
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dsbackend.distributed.group import Group, Transfer
+from dsbackend.parallel.pipeline.packing import Description, packed_size
+from dsbackend.parallel.pipeline.program import Cargo, Message, Receive, Send
+
+_MAX_SENDS_IN_FLIGHT = 4
+
+
+class Forecast:
+    """The size that each link's activations are expected to have. Both ends see the same sizes, so they agree."""
+
+    def __init__(self, is_enabled: bool) -> None:
+        self._is_enabled = is_enabled
+        self._expected: dict[int, int] = {}
+        self._last: dict[int, set[int]] = {}
+        self._seen: dict[int, set[int]] = defaultdict(set)
+
+    def expected(self, link: int) -> int:
+        """0 if there is no telling."""
+        return self._expected.get(link, 0)
+
+    def record(self, link: int, size: int) -> None:
+        self._seen[link].add(size)
+
+    def end_batch(self) -> None:
+        self._expected = {
+            link: max(sizes)
+            for link, sizes in self._seen.items()
+            if self._is_enabled and len(sizes) == 1 and self._last.get(link, sizes) == sizes
+        }
+        self._last, self._seen = self._seen, defaultdict(set)
+
+
+class Links:
+    """One batch's messages. What a chunk leaves for a chunk on the same stage is handed over with no transfer."""
+
+    def __init__(self, group: Group, forecast: Forecast) -> None:
+        self._group, self._forecast = group, forecast
+        self._buffers: dict[Message, Tensor] = {}
+        self._descriptions: dict[Message, Description] = {}
+        self._notes: dict[Message, Callable[[], bytes]] = {}
+        self._receives: dict[Message, Transfer] = {}
+        self._sends: deque[Transfer] = deque()
+        self._sent_notes: list[Callable[[], Any]] = []
+
+    def leave(self, message: Message, buffer: Tensor, description: Description | None = None) -> None:
+        self._buffers[message] = buffer
+        if description:
+            self._descriptions[message] = description
+
+    def take(self, message: Message) -> Tensor:
+        if transfer := self._receives.pop(message, None):
+            transfer.wait()
+        return self._buffers.pop(message)
+
+    def take_description(self, message: Message) -> Description:
+        return self._descriptions.pop(message)
+
+    def send(self, step: Send) -> None:
+        message, peer = step
+        if message.cargo is Cargo.GRADIENT:
+            self._start_send(message, self._buffers.pop(message), peer)
+            return
+        if message.cargo is Cargo.LATE_ACTIVATION:
+            message = message._replace(cargo=Cargo.ACTIVATION)
+            if message in self._buffers:
+                self._start_send(message, self._buffers.pop(message), peer)
+            return
+        text = self._descriptions.pop(message).to_bytes()
+        self._sent_notes.append(self._group.send_note(text, peer, f"the sending of {_label(message)}", message.link))
+        size, expected = self._buffers[message].numel(), self._forecast.expected(message.link)
+        self._forecast.record(message.link, size)
+        self._start_send(message, self._buffers.pop(message) if size == expected else self._blank(expected), peer)
+
+    def receive_gradient(self, step: Receive, size: int) -> None:
+        self._start_receive(step.message, size, step.peer)
+
+    def receive_activation(self, step: Receive) -> None:
+        message, peer = step.message._replace(cargo=Cargo.ACTIVATION), step.peer
+        expected = self._forecast.expected(message.link)
+        if step.message.cargo is Cargo.ACTIVATION:
+            self._notes[message] = self._group.expect_note(peer, f"the wait for {_label(message)}", message.link)
+            self._start_receive(message, expected, peer)
+            return
+        description = self._descriptions[message] = Description.from_bytes(self._notes.pop(message)())
+        size = packed_size(description.specs)
+        self._forecast.record(message.link, size)
+        if size != expected:
+            self.take(message)
+            self._start_receive(message, size, peer)
+
+    def finish(self) -> None:
+        for transfer in self._sends:
+            transfer.wait()
+        for wait in self._sent_notes:
+            wait()
+        self._forecast.end_batch()
+
+    def _start_send(self, message: Message, buffer: Tensor, peer: int) -> None:
+        if buffer.numel():
+            self._sends.append(self._group.send_and_receive([(buffer, peer)], [], _label(message), _tag(message)))
+        if len(self._sends) > _MAX_SENDS_IN_FLIGHT:
+            self._sends.popleft().wait()
+
+    def _start_receive(self, message: Message, size: int, peer: int) -> None:
+        buffer = self._buffers[message] = self._blank(size)
+        if size:
+            self._receives[message] = self._group.send_and_receive([], [(buffer, peer)], _label(message), _tag(message))
+
+    def _blank(self, size: int) -> Tensor:
+        return torch.empty(size, dtype=torch.uint8, device=self._group.device)
+
+
+def _label(message: Message) -> str:
+    cargo = "gradient" if message.cargo is Cargo.GRADIENT else "output"
+    return f"the {cargo} of pipeline chunk {message.link} for micro-batch {message.micro_batch}"
+
+
+def _tag(message: Message) -> int:
+    return 2 * message.link + (message.cargo is Cargo.GRADIENT)

@@ -1,0 +1,71 @@
+"""A schedule with its transfers put in: the steps that each stage takes.
+
+On NCCL a send blocks until its receive is posted, and a rank's operations run in order. So all actions and transfers
+of all stages are put in one order, by when they end on the schedule's timeline, and each stage takes its own steps in
+that order. A receive thereby comes before the action that is running when its message is made, and overlaps it.
+"""
+
+from enum import Enum, auto
+from typing import NamedTuple
+
+from dsbackend.parallel.pipeline.schedules import Action, Kind, Schedule
+from dsbackend.parallel.pipeline.timeline import simulate
+
+
+class Cargo(Enum):
+    """An activation has two places in the order, because its size may be a surprise to the receiver."""
+
+    ACTIVATION = auto()  # As soon as it is made, if it has the size that both stages expect.
+    LATE_ACTIVATION = auto()  # Otherwise just before it is needed, when the receiver has read its description.
+    GRADIENT = auto()
+
+
+class Message(NamedTuple):
+    cargo: Cargo
+    link: int  # Link n joins chunk n to chunk n + 1.
+    micro_batch: int
+
+
+class Send(NamedTuple):
+    message: Message
+    peer: int
+
+
+class Receive(NamedTuple):
+    message: Message
+    peer: int
+
+
+Step = Action | Send | Receive
+
+
+class _Place(NamedTuple):
+    """Where a step comes in the one order. Both ends of a transfer have the same place."""
+
+    time: float
+    precedes_start: bool  # What an action needs comes after all that ends at the time of its start.
+    stage: int
+    follows_end: bool  # What an action has made is sent right after it.
+
+
+def build_programs(schedule: Schedule) -> list[list[Step]]:
+    """Each stage's steps. Chunks that follow one another on one stage need no transfer."""
+    owners = schedule.owners
+    placed: list[list[tuple[_Place, Step]]] = [[] for _ in schedule.actions]
+
+    def transfer(place: _Place, message: Message, source: int, target: int) -> None:
+        if owners[source] != owners[target]:
+            placed[owners[source]].append((place, Send(message, owners[target])))
+            placed[owners[target]].append((place, Receive(message, owners[source])))
+
+    for stage, action, start, end in simulate(schedule).spans:
+        kind, chunk, micro_batch = action
+        before, after = _Place(start, True, stage, False), _Place(end, False, stage, True)
+        placed[stage].append((_Place(end, False, stage, False), action))
+        if kind is Kind.FORWARD and chunk + 1 < len(owners):
+            transfer(after, Message(Cargo.ACTIVATION, chunk, micro_batch), chunk, chunk + 1)
+        if kind is Kind.FORWARD and chunk > 0:
+            transfer(before, Message(Cargo.LATE_ACTIVATION, chunk - 1, micro_batch), chunk - 1, chunk)
+        if kind in (Kind.BACKWARD, Kind.INPUT_HALF) and chunk > 0:
+            transfer(after, Message(Cargo.GRADIENT, chunk - 1, micro_batch), chunk, chunk - 1)
+    return [[step for _, step in sorted(own, key=lambda pair: pair[0])] for own in placed]

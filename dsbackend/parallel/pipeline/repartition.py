@@ -1,0 +1,143 @@
+"""Moving built layers between stages, for a config that asks for the interleaved schedule.
+
+The program has built its module, and perhaps its optimizer, before the config is read. So the layers take their values
+along to their new stage, and the optimizer's groups follow them.
+"""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from dsbackend.distributed.group import Group
+from dsbackend.errors import ConfigError
+from dsbackend.parallel.pipeline.packing import Spec, pack, packed_size, unpack
+from dsbackend.parallel.pipeline.ties import named_tensors
+from dsbackend.zero.bucket import slot_of
+
+if TYPE_CHECKING:
+    from dsbackend.parallel.pipeline.module import PipelineModule
+
+_LABEL = "the cutting of the model for the interleaved schedule"
+_ADVICE = "Pass chunks_per_stage=2 to PipelineModule, which then cuts the model that way from the start."
+
+
+_Layers = dict[int, dict[str, Tensor]]  # A stage's tensors, by the index of their layer and their name in it.
+
+
+class _Facts(NamedTuple):
+    """What a tensor's next stage must know of it."""
+
+    shape: list[int]
+    dtype: str
+    requires_grad: bool
+    group: int | None  # The number of its parameter group.
+
+
+class _Origin(NamedTuple):
+    """Where a layer was, and its tensors there by name."""
+
+    stage: int
+    tensors: dict[str, _Facts]
+
+
+def as_groups(parameters: Iterable[Any]) -> list[dict[str, Any]]:
+    """Parameters or group dicts, as an optimizer takes them, in one form."""
+    items = list(parameters)
+    if not items or not isinstance(items[0], dict):
+        return [{"params": items}]
+    return [{**group, "params": [p] if isinstance(p := group["params"], Tensor) else list(p)} for group in items]
+
+
+@torch.no_grad()
+def recut(module: "PipelineModule", owners: tuple[int, ...], groups: list[dict[str, Any]], has_state: bool) -> None:
+    """Give the module's chunks to `owners`, and put this stage's new parameters into `groups`. Every rank calls it."""
+    module.check_chunk_count(len(owners))
+    pipeline, before = module.mpu().pipeline, _own_tensors(module)
+    is_used = has_state or any(slot_of(param) for param in module.parameters())
+    _agree(module, "the model or its optimizer has been used before" if is_used else None)
+    options = [
+        repr({key: value for key, value in group.items() if key not in ("params", "param_names")}) for group in groups
+    ]
+    are_alike = all(theirs == options for theirs in pipeline.share(options, _LABEL))
+    _agree(module, None if are_alike else "the stages have different parameter groups")
+
+    origins = _share_origins(before, groups, pipeline)
+    module.place(owners)
+    after = _own_tensors(module)
+    changed = [index for index, tensors in after.items() if _shapes(tensors) != _shapes(origins[index].tensors)]
+    _agree(module, f"layer {changed[0]} has been changed since it was built" if changed else None)
+
+    _move_values(module, before, after, origins)
+    _regroup(groups, before, after, origins)
+    for tensor in _all_of(before) - _all_of(after):
+        tensor.data = tensor.data.cpu()  # The list of layers may keep them alive.
+    module.ties.synchronize()
+
+
+def _own_tensors(module: "PipelineModule") -> _Layers:
+    return {i: dict(named_tensors(module.module_at(i))) for chunk in module.chunks.values() for i in chunk.indices}
+
+
+def _all_of(layers: _Layers) -> set[Tensor]:
+    return {tensor for tensors in layers.values() for tensor in tensors.values()}
+
+
+def _shapes(tensors: dict[str, Tensor] | dict[str, _Facts]) -> dict[str, list[int]]:
+    return {name: list(tensor.shape) for name, tensor in tensors.items()}
+
+
+def _share_origins(own: _Layers, groups: list[dict[str, Any]], pipeline: Group) -> dict[int, _Origin]:
+    """Of every layer of the whole model, by its index."""
+    number_of = {param: number for number, group in enumerate(groups) for param in group["params"]}
+
+    def describe(tensor: Tensor) -> _Facts:
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        return _Facts(list(tensor.shape), dtype, tensor.requires_grad, number_of.get(tensor))
+
+    ours = {index: {name: describe(tensor) for name, tensor in tensors.items()} for index, tensors in own.items()}
+    return {
+        int(index): _Origin(stage, {name: _Facts(*facts) for name, facts in tensors.items()})
+        for stage, layers in enumerate(pipeline.share(ours, _LABEL))
+        for index, tensors in layers.items()
+    }
+
+
+def _move_values(module: "PipelineModule", before: _Layers, after: _Layers, origins: dict[int, _Origin]) -> None:
+    """One layer at a time, in one order on all stages."""
+    pipeline = module.mpu().pipeline
+    for index, (source, layer) in sorted(origins.items()):
+        target = module.stage_owner(index)
+        specs = [Spec(getattr(torch, facts.dtype), facts.shape, requires_grad=False) for facts in layer.values()]
+        if source == target or not packed_size(specs):
+            continue
+        if pipeline.rank == source:
+            buffer = pack(list(before[index].values()), specs, pipeline.device)
+            pipeline.send_and_receive([(buffer, target)], [], f"layer {index}").wait()
+        elif pipeline.rank == target:
+            buffer = torch.empty(packed_size(specs), dtype=torch.uint8, device=pipeline.device)
+            pipeline.send_and_receive([], [(buffer, source)], f"layer {index}").wait()
+            for name, values in zip(layer, unpack(buffer, specs), strict=True):
+                after[index][name].data = values.clone()
+
+
+def _regroup(groups: list[dict[str, Any]], before: _Layers, after: _Layers, origins: dict[int, _Origin]) -> None:
+    """Each parameter is trained, or frozen, as on its last stage. One that belongs to no layer stays in its group."""
+    earlier = _all_of(before)
+    members = [[param for param in group["params"] if param not in earlier] for group in groups]
+    for index, tensors in after.items():
+        for name, tensor in tensors.items():
+            facts = origins[index].tensors[name]
+            if isinstance(tensor, nn.Parameter):
+                tensor.requires_grad_(facts.requires_grad)
+            if facts.group is not None:
+                members[facts.group].append(tensor)
+    for group, params in zip(groups, members, strict=True):
+        group["params"] = list(dict.fromkeys(params))  # Layers may share a parameter.
+        group.pop("param_names", None)
+
+
+def _agree(module: "PipelineModule", obstacle: str | None) -> None:
+    if found := next(filter(None, module._world.share(obstacle, _LABEL)), None):
+        raise ConfigError(f'The "interleaved" schedule must move layers between stages, but {found}. {_ADVICE}')

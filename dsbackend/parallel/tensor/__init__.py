@@ -1,0 +1,1 @@
+"""Tensor parallelism: layers for hand-written models, and the automatic splitting of others."""

@@ -1,0 +1,90 @@
+"""Gradient accumulation: where in its window a job is, however the program marks the windows."""
+
+from dsbackend.errors import UsageError
+from dsbackend.zero.loss_scale import LossScaler
+
+
+class Accumulation:
+    """A window ends when `micro_steps` says so, when the program has set the boundary, or at an optimizer's `step`."""
+
+    def __init__(self, steps: int, is_managed: bool, loss_scaler: LossScaler) -> None:
+        self.steps, self.is_managed, self._loss_scaler = steps, is_managed, loss_scaler
+        self.micro_steps = 0  # Calls of the engine's `step`.
+        self._origin = 0  # A value of `micro_steps` at which a window began.
+        self.forced_boundary: bool | None = None
+        self.in_no_sync = False
+        self.restart()
+
+    @property
+    def position(self) -> int:
+        """How many micro-batches of the current window `step` has counted."""
+        return (self.micro_steps - self._origin) % self.steps
+
+    def seek(self, micro_steps: int, position: int) -> None:
+        """Go on from this count of micro-batches, of which the last `position` belong to the current window."""
+        self.micro_steps = micro_steps
+        self._origin = micro_steps - position
+
+    def set_steps(self, steps: int) -> None:
+        """Give the windows from here on another length."""
+        if steps == self.steps:
+            return
+        if self.is_open:
+            raise UsageError(
+                f"The batch size cannot change in the middle of gradient accumulation: the losses so far were divided "
+                f"by {self.steps}, and not by {steps}. Call set_train_batch_size after a step that updates the weights."
+            )
+        self.steps = steps
+        self.seek(self.micro_steps, position=0)
+
+    @property
+    def is_boundary(self) -> bool:
+        if self.forced_boundary is not None:
+            return self.forced_boundary
+        return self.is_managed and self.position + 1 == self.steps
+
+    @property
+    def is_last_backward(self) -> bool:
+        return self.is_boundary and not self.in_no_sync
+
+    @property
+    def is_open(self) -> bool:
+        return self._has_counted_step or (self.forced_boundary is False and self.num_backwards > 0)
+
+    def count_backward(self, scaled_by: "Accumulation | None") -> None:
+        self.num_backwards += 1
+        if scaled_by is None:
+            self._num_direct += 1
+        elif scaled_by._loss_scaler.cur_scale != self._loss_scaler.cur_scale:
+            self._has_foreign_scale = True
+
+    def count_scaled_loss(self) -> None:
+        self._has_scaled_loss = True
+
+    def count_step(self, has_updated: bool) -> None:
+        self.micro_steps += 1
+        self._has_counted_step = not has_updated
+
+    def pending_divisor(self) -> int:
+        if self._has_foreign_scale:
+            raise UsageError(
+                "These gradients come partly from another engine's backward, with another fp16 loss scale. Discard "
+                "them with `engine.zero_grad()`, or give both engines one fixed loss_scale."
+            )
+        if not self._num_direct:
+            return 1
+        if self._loss_scaler.is_enabled and not self._has_scaled_loss:
+            raise UsageError(
+                "In fp16 the loss must be scaled, but `loss.backward()` was called on a plain loss. Call "
+                "`engine.backward(loss)`, or `engine.scale(loss).backward()`."
+            )
+        if self._num_direct < self.num_backwards and self.steps > 1:
+            raise UsageError(
+                "One accumulation window has had both `engine.backward(loss)` and a plain `loss.backward()`, whose "
+                "gradients are scaled differently. Use one of the two."
+            )
+        return self.steps
+
+    def restart(self) -> None:
+        self.num_backwards = self._num_direct = 0
+        self._has_counted_step = self._has_scaled_loss = self._has_foreign_scale = False

@@ -1,0 +1,147 @@
+"""Stages 0 to 2. Every rank has whole weights, so the ranks need to agree only on the order of reductions."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dsbackend.device.memory import Memory
+from dsbackend.distributed.mesh import Mesh
+from dsbackend.zero.accumulation import Accumulation
+from dsbackend.zero.bucket import Bucket
+from dsbackend.zero.gradient import Gradient
+from dsbackend.zero.passes import BackwardPass
+from dsbackend.zero.runtime import Runtime, weak_hook
+from dsbackend.zero.stage3.backward_hooks import map_outputs
+
+# When this many complete buckets wait behind one that is not, it has unused parameters: it goes as it is.
+_MAX_WAITING = 3
+
+
+@dataclass
+class _Progress:
+    """How far one backward has come. Buckets are named by their index."""
+
+    backward: BackwardPass
+    is_reducing: bool
+    due: list[int]  # The buckets to reduce, in the order in which they must go.
+    missing: list[int]  # For each bucket, how many of its gradients have yet to come.
+    completed: list[int] = field(default_factory=list)
+    waiting: set[int] = field(default_factory=set)  # Complete, but behind one that is not.
+    sent: set[int] = field(default_factory=set)
+    taken_back: list[Gradient] = field(default_factory=list)  # At stage 0, those that were in `param.grad`, reduced.
+
+
+class WholeRuntime(Runtime):
+    """A bucket is reduced once its gradients are complete and those before it in the order have gone.
+
+    The order starts as the reverse of the model's, and then follows rank 0's first backward. No rank waits for
+    another's choice during backward. A gradient that comes after its bucket has gone is reduced in a second round,
+    on which the ranks vote at the end.
+    """
+
+    def __init__(
+        self,
+        buckets: Sequence[Bucket],
+        gradients: Sequence[Gradient],
+        mesh: Mesh,
+        memory: Memory,
+        window: Accumulation,
+        stage: int,
+    ) -> None:
+        super().__init__(buckets, gradients, mesh, memory, window)
+        self._stage = stage
+        self._sizes = [len(gradient.bucket.params) for gradient in gradients]
+        self._order = list(reversed(range(len(gradients))))
+        self._has_learned_order = False
+        self._progress = _Progress(BackwardPass(), False, [], [])
+        for index, gradient in enumerate(gradients):
+            hook = weak_hook(self._on_gradient, index)
+            self._handles += [param.register_post_accumulate_grad_hook(hook) for param in gradient.bucket.params]
+
+    def settle(self) -> None:
+        super().settle()
+        if self.has_unreduced:
+            self._reduce(self._order)
+        for gradient in self.gradients:
+            gradient.take_back()
+
+    def watch_outputs(self, outputs: Any) -> None:
+        # A plain `loss.backward()` must be noticed in the outermost graph, and not within a reentrant checkpoint.
+        if self.gradients and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            map_outputs(outputs, self._watch)
+
+    def _watch(self, output: Tensor) -> Tensor:
+        if output.grad_fn is not None:
+            output.grad_fn.register_prehook(weak_hook(self._on_output_reached))
+        return output
+
+    def _on_output_reached(self, _grads: Any) -> None:
+        self.notice_backward()
+
+    def _wants_reduction(self, backward: BackwardPass) -> bool:
+        return self._stage == 2 or backward.is_last
+
+    def _begin_backward(self, backward: BackwardPass) -> None:
+        is_reducing = self._wants_reduction(backward) and not backward.is_partial
+        due = [index for index in self._order if backward.must_reduce(self.gradients[index])]
+        self._progress = _Progress(backward, is_reducing, due, missing=self._sizes.copy())
+        for gradient in self.gradients:
+            if is_reducing and not self.has_unreduced and gradient.is_lent:
+                gradient.take_back()  # Or the sum so far would be rounded again on its way through the ranks.
+                self._progress.taken_back.append(gradient)
+            elif self.has_unreduced or gradient.is_lent:
+                gradient.prepare_to_accumulate(is_reducing)
+
+    def _on_gradient(self, index: int, param: Tensor) -> None:
+        self.notice_backward()
+        progress = self._progress
+        progress.backward.has_gradients = True
+        progress.missing[index] -= 1
+        if progress.missing[index] or not progress.is_reducing:
+            return
+        progress.completed.append(index)
+        if index not in progress.sent and progress.backward.must_reduce(self.gradients[index]):
+            progress.waiting.add(index)
+        if progress.backward.is_secondary or len(param._post_accumulate_grad_hooks or ()) > 1:
+            return  # Another engine's reductions come first, or the program's own hook has yet to see this gradient.
+        while progress.waiting:
+            first = progress.due[len(progress.sent)]
+            if first not in progress.waiting and len(progress.waiting) < _MAX_WAITING:
+                break
+            progress.waiting.discard(first)
+            progress.sent.add(first)
+            self._reductions.start(self.gradients[first])
+
+    def _end_backward(self, backward: BackwardPass) -> None:
+        progress = self._progress
+        if backward.is_direct and not backward.has_gradients:
+            for gradient in progress.taken_back:
+                gradient.lend()
+            return
+        if not progress.is_reducing:
+            self.has_unreduced = True
+            return
+        for index in progress.due[len(progress.sent) :]:
+            self._reductions.start(self.gradients[index])
+        ours = sum(1 << index for index, gradient in enumerate(self.gradients) if gradient.has_unreduced)
+        late = self.mesh.data.agree(self.qualified("backward"), ours, len(self.gradients))
+        self._reduce([index for index in self._order if late >> index & 1])
+        if not self._has_learned_order:
+            self._learn_order()
+        if self._stage == 0:
+            for gradient in self.gradients:
+                gradient.lend()
+
+    def _reduce(self, indices: Sequence[int]) -> None:
+        for index in indices:
+            self._reductions.start(self.gradients[index])
+        self._reductions.finish()
+        self.has_unreduced = False
+
+    def _learn_order(self) -> None:
+        ours = self._progress.completed if self.mesh.data.rank == 0 else None
+        completed = self.mesh.data.share(ours, "backward")[0]
+        self._order, self._has_learned_order = list(dict.fromkeys([*completed, *self._order])), True

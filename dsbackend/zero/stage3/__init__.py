@@ -1,0 +1,1 @@
+"""Stage 3: gathering each unit's parameters just while the model uses them."""

@@ -1,0 +1,113 @@
+"""Marks in the autograd graph, at a module's inputs and outputs, that call back when backward passes them."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from dsbackend.zero.stage3.residency import Unit
+
+
+class Boundary(torch.autograd.Function):
+    """The identity. It returns an alias and not a view, which would forbid changing the result in place."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, on_backward: Callable[[], None]) -> Tensor:
+        ctx.on_backward = on_backward
+        ctx.set_materialize_grads(False)
+        return tensor.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
+        ctx.on_backward()
+        return grad, None
+
+
+class Call(NamedTuple):
+    """A unit's place in a graph, by weak references to the boundaries at its inputs and outputs."""
+
+    unit: Unit
+    entries: Sequence[Callable[[], Any]]
+    exits: Sequence[Callable[[], Any]]
+
+    @property
+    def is_entered_sideways(self) -> bool:
+        """Whether the running backward may reach the unit by another way than its outputs.
+
+        It does when the loss uses only a value that a hook took from within, or one in an object that we cannot see
+        into.
+        """
+        return not _will_run_any(self.exits) and (not self.entries or _will_run_any(self.entries))
+
+
+def _will_run_any(nodes: Sequence[Callable[[], Any]]) -> bool:
+    return any((node := reference()) is not None and torch._C._will_engine_execute_node(node) for reference in nodes)
+
+
+def nodes_behind_other_outputs(outputs: Any, first_node: int) -> set[Any]:
+    """The nodes of those outputs from which another is computed, as a loss is from the logits.
+
+    A boundary would put another tensor in such an output's place, and a gradient hook on that would miss what comes
+    from the other output. `first_node` is the sequence number at which the module's call began.
+    """
+    tensors: list[Tensor] = []
+
+    def note(tensor: Tensor) -> Tensor:
+        tensors.append(tensor)
+        return tensor
+
+    map_outputs(outputs, note)
+    nodes: set[Any] = {tensor.grad_fn for tensor in tensors} - {None}
+    nodes = {node for node in nodes if node._sequence_nr() >= first_node}
+    if len(nodes) < 2:
+        return set()
+    oldest, pending, reached = min(node._sequence_nr() for node in nodes), list(nodes), set()
+    while pending:
+        for node, _ in pending.pop().next_functions:
+            if node is not None and node not in reached and node._sequence_nr() >= oldest:
+                reached.add(node)
+                pending.append(node)
+    return nodes & reached
+
+
+def watch_output(output: Tensor, first_node: int, on_backward: Callable[[], None]) -> None:
+    """Call back when backward reaches `output`, which stays the tensor that it is."""
+    # A view that is changed in place loses its own node.
+    for tensor in (output, output._base):
+        if tensor is not None and tensor.grad_fn is not None and tensor.grad_fn._sequence_nr() >= first_node:
+            tensor.grad_fn.register_prehook(lambda _grads: on_backward())
+
+
+def map_inputs(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
+    """Replace the tensors in nested tuples. Mutable containers are the caller's, and a module may write to them."""
+    if isinstance(value, Tensor):
+        return function(value)
+    return _map_tuple(value, map_inputs, function) if isinstance(value, tuple) else value
+
+
+def map_outputs(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
+    """Replace the tensors in nested tuples, lists, dicts and dataclasses. Mutable containers keep their identity."""
+    if isinstance(value, Tensor):
+        return function(value)
+    if isinstance(value, tuple):
+        return _map_tuple(value, map_outputs, function)
+    if isinstance(value, list | dict):
+        items: Any = value
+    elif isinstance(value, SimpleNamespace) or (dataclasses.is_dataclass(value) and not isinstance(value, type)):
+        items = getattr(value, "__dict__", {})
+    else:
+        return value
+    for key, item in list(enumerate(items) if isinstance(items, list) else items.items()):
+        if (mapped := map_outputs(item, function)) is not item:
+            items[key] = mapped
+    return value
+
+
+def _map_tuple(value: Any, recurse: Callable[..., Any], function: Callable[[Tensor], Tensor]) -> Any:
+    mapped = [recurse(item, function) for item in value]
+    if all(new is old for new, old in zip(mapped, value, strict=True)):
+        return value
+    return value._make(mapped) if hasattr(value, "_make") else type(value)(mapped)

@@ -1,0 +1,202 @@
+"""Stage 3: what is attached to each module. A copy or a pickle of the module carries none of it along."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from dsbackend.log import logger
+from dsbackend.zero.bucket import sharded_slot_of
+from dsbackend.zero.stage3.residency import Unit
+
+
+class Site(NamedTuple):
+    """A module whose calls are followed."""
+
+    name: str
+    unit: Unit | None  # The unit that it is, or lies in.
+    shared: tuple[Unit, ...]  # The root unit, if the module contains any of its parameters.
+
+
+class Follower(Protocol):
+    runtime: Any
+
+    def enter(self, site: Site, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any] | None: ...
+
+    def leave(self, output: Any) -> Any: ...
+
+    def on_read(self, param: Tensor) -> None: ...
+
+
+class _Undo(NamedTuple):
+    remove: Callable[[], Any]
+
+
+def install_patches(model: nn.Module, units: Mapping[nn.Module | None, Unit], follower: Follower) -> list[Any]:
+    """Patch every module that contains a sharded parameter. Returns handles, each with a `remove` method."""
+    handles: list[Any] = []
+    contents: dict[nn.Module, set[Unit]] = {}
+    root = units[None]
+
+    def visit(module: nn.Module, name: str, outer: Unit | None) -> set[Unit]:
+        if module in contents:
+            return contents[module]
+        unit = outer or units.get(module)
+        slots = [slot for param in module.parameters(recurse=False) if (slot := sharded_slot_of(param))]
+        found = contents[module] = {follower.runtime.unit_of[slot.bucket] for slot in slots}
+        for child_name, child in module.named_children():
+            found |= visit(child, f"{name}.{child_name}", unit)
+        if slots:
+            handles.extend(_watch_parameters(module, follower))
+        handles.extend(_watch_lists(module, follower, own=unit or root))
+        if found:
+            site = Site(name, unit, (root,) if root in found else ())
+            handles.extend(_wrap_call(module, site, follower) if outer else _hook(module, site, follower))
+        return found
+
+    visit(model, type(model).__name__, None)
+    model.ds_external_parameters = _no_parameters  # type: ignore[assignment]
+    handles.append(model.register_state_dict_post_hook(_Hook(partial(_warn_once, []))))
+    return handles
+
+
+class _Hook:
+    """A module hook whose copies do nothing.
+
+    `block.compile()` compiles each function that `Module.__call__` calls, hooks included. So the hook itself is marked
+    to be left out: the compiler would fail with `fullgraph` on reaching a marked function within it.
+    """
+
+    def __init__(self, function: Callable[..., Any] | None = None) -> None:
+        self._function = function
+
+    @torch.compiler.disable
+    def __call__(self, _module: nn.Module, *args: Any) -> Any:
+        return self._function(_module, *args) if self._function else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Hook, ()
+
+
+def _hook(module: nn.Module, site: Site, follower: Follower) -> list[Any]:
+    # First and last, so that the program's own hooks see gathered weights.
+    before = _Hook(lambda _, args, kwargs: follower.enter(site, args, kwargs))
+    after = _Hook(lambda _, args, output: follower.leave(output))
+    return [
+        module.register_forward_pre_hook(before, prepend=True, with_kwargs=True),
+        module.register_forward_hook(after, always_call=True),
+    ]
+
+
+def _wrap_call(module: Any, site: Site, follower: Follower) -> list[Any]:
+    """Follow a module within a unit, for the rare call that does not come through the unit's own module.
+
+    Hooks would slow every call of every layer. `Module.__call__` looks here first, and copies leave it out.
+    """
+    unit, previous = site.unit, module._compiled_call_impl
+    inner = previous or module._call_impl
+    assert unit is not None
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or (unit.is_exposed and follower.runtime.in_pass):
+            return inner(*args, **kwargs)
+        try:
+            args, kwargs = follower.enter(site, args, kwargs) or (args, kwargs)
+            output = inner(*args, **kwargs)
+        except BaseException:
+            follower.leave(None)
+            raise
+        marked = follower.leave(output)
+        return output if marked is None else marked
+
+    module._compiled_call_impl = call
+    return [_Undo(partial(setattr, module, "_compiled_call_impl", previous))]
+
+
+class _WatchedParameters(OrderedDict[str, Any]):
+    """A module's `_parameters`. Reading `module.weight` during a pass gathers it, whoever reads it."""
+
+    on_read: Callable[[Tensor], None]
+
+    def __getitem__(self, name: str) -> Any:
+        param = OrderedDict.__getitem__(self, name)
+        if param is not None and not param.numel():
+            self.on_read(param)
+        return param
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (list(self.items()),)
+
+
+def _watch_parameters(module: nn.Module, follower: Follower) -> list[Any]:
+    watched = _WatchedParameters(module._parameters)
+    watched.on_read = follower.on_read
+    module._parameters = watched
+    return [
+        _Undo(lambda: setattr(module, "_parameters", dict(module._parameters.items()))),
+        module.register_state_dict_post_hook(_Hook(_copy_gathered_entries)),
+    ]
+
+
+class _WatchedList(list[Any]):
+    """An attribute that holds other units' parameters, as a model does to use one without registering it twice."""
+
+    on_read: Callable[[Tensor], None]
+
+    def __getitem__(self, index: Any) -> Any:
+        found = super().__getitem__(index)
+        for item in found if isinstance(index, slice) else [found]:
+            if isinstance(item, nn.Parameter) and not item.numel():
+                self.on_read(item)
+        return found
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[index] for index in range(len(self)))
+
+    def __reduce_ex__(self, _protocol: Any) -> tuple[Any, ...]:
+        return list, (self.copy(),)
+
+
+def _watch_lists(module: nn.Module, follower: Follower, own: Unit) -> Iterator[_Undo]:
+    for name, items in list(vars(module).items()):
+        params = [item for item in items if isinstance(item, nn.Parameter)] if type(items) is list else []
+        slots = filter(None, map(sharded_slot_of, params))
+        if any(follower.runtime.unit_of.get(slot.bucket, own) is not own for slot in slots):
+            watched = vars(module)[name] = _WatchedList(items)
+            watched.on_read = follower.on_read
+            yield _Undo(partial(_unwatch_list, module, name))
+
+
+def _unwatch_list(module: nn.Module, name: str) -> None:
+    if isinstance(items := vars(module).get(name), _WatchedList):
+        vars(module)[name] = items.copy()
+
+
+def _copy_gathered_entries(module: nn.Module, state: dict[str, Any], prefix: str, _metadata: Any) -> None:
+    """An alias of a unit's buffer would crash the process when read after the release."""
+    for name, param in module._parameters.items():
+        slot = None if param is None else sharded_slot_of(param)
+        is_view = slot and slot.bucket.is_exposed and slot.position not in slot.bucket.pins
+        if is_view and not isinstance(state.get(prefix + name), nn.Parameter | None):
+            state[prefix + name] = state[prefix + name].clone()
+
+
+def _warn_once(has_warned: list[bool], model: nn.Module, state: dict[str, Any], *_: Any) -> None:
+    if has_warned or not any(sharded_slot_of(param) and not param.numel() for param in model.parameters()):
+        return
+    if any(isinstance(value, nn.Parameter) for value in state.values()):
+        return  # With `keep_vars` the caller has the parameters themselves, and can gather them.
+    has_warned.append(True)
+    if torch.distributed.is_initialized() and torch.distributed.get_rank() == 0:
+        logger.warning(
+            "state_dict() of a ZeRO stage 3 model holds empty tensors, because its parameters are partitioned. For "
+            "whole weights call engine.save_16bit_model(), or call it under deepspeed.zero.GatheredParameters."
+        )
+
+
+def _no_parameters() -> Iterator[tuple[str, nn.Parameter]]:
+    """Outside parameters need no registering here, so a module lists none."""
+    return iter(())

@@ -1,0 +1,257 @@
+"""Stage 3: passes. Units are gathered and reduced through the tape of the pass that is running."""
+
+import json
+import re
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dsbackend.device.memory import Memory
+from dsbackend.distributed.mesh import Mesh
+from dsbackend.errors import UsageError
+from dsbackend.zero.accumulation import Accumulation
+from dsbackend.zero.bucket import Bucket
+from dsbackend.zero.passes import BackwardPass, Pass, Phase
+from dsbackend.zero.policy import Policy
+from dsbackend.zero.runtime import Runtime, weak_hook
+from dsbackend.zero.stage3.backward_hooks import Call
+from dsbackend.zero.stage3.order import SAME_CALLS_ADVICE, Entry, Replay, Tape
+from dsbackend.zero.stage3.residency import BACKWARD, FORWARD, HELD, Residency, Unit
+
+_PARTITIONED_ADVICE = (
+    "At ZeRO stage 3 a parameter is partitioned, and so empty, unless it is read as `module.weight` during the model's "
+    "forward. For any other way, such as `parameters()`, call deepspeed.zero.register_external_parameter(reader, "
+    "weight). Outside forward, read it under deepspeed.zero.GatheredParameters."
+)
+# What a CPU gathers further ahead than this has left the cache by the time that it is used.
+_MAX_CPU_PREFETCH_NUMEL = 8_000_000
+
+
+class ShardedRuntime(Runtime):
+    """`hooks.py` tells it what the model is doing."""
+
+    def __init__(self, units: Sequence[Unit], mesh: Mesh, memory: Memory, window: Accumulation, policy: Policy) -> None:
+        buckets = [bucket for unit in units for bucket in unit.buckets]
+        super().__init__(buckets, [gradient for unit in units for gradient in unit.gradients], mesh, memory, window)
+        self.units = list(units)
+        self.unit_of = {bucket: unit for unit in units for bucket in unit.buckets}
+        self.calls: deque[Call] = deque(maxlen=16 * len(units))  # Those of the forwards since the last backward.
+        self._residency = Residency(units, policy.cache_numel)
+        self._numels, self._prefetch_numel = [unit.numel for unit in units], policy.prefetch_numel
+        if memory.host_is_device:
+            self._prefetch_numel = min(self._prefetch_numel, _MAX_CPU_PREFETCH_NUMEL)
+        self._tapes: dict[tuple[str, str], Tape] = defaultdict(Tape)
+        self._replay: Replay | None = None
+        self._last_pass = ""  # What the cache holds depends on it, and so does what the next pass must gather.
+        self._borrowed: dict[Unit, None] = {}  # Held in a forward since the last update, so held in each backward.
+        self._reshaped: list[Bucket] = []
+        for bucket in buckets:
+            for position, param in enumerate(bucket.params):
+                if param.requires_grad:
+                    self._handles.append(param.register_hook(weak_hook(self._before_gradient, bucket.tag, position)))
+        self._bucket_by_tag = {bucket.tag: bucket for bucket in buckets}
+
+    @property
+    def in_forward(self) -> bool:
+        return self.phase is Phase.FORWARD
+
+    @property
+    def is_all_pinned(self) -> bool:
+        """Whether GatheredParameters holds the whole model."""
+        return all(len(bucket.pins) == len(bucket.params) for bucket in self.buckets if bucket.is_sharded)
+
+    def begin_forward(self, module_name: str) -> None:
+        self.check_open()
+        if isinstance(self._pass, BackwardPass):
+            self.calls.clear()
+        forward = Pass(self._forward_only, builds_graph=torch.is_grad_enabled())
+        kind = "the forward" if forward.builds_graph else "the gradient-free forward"
+        self._begin_pass(forward, f"{kind} of {module_name}", forward.builds_graph or self._residency.fits_in_cache)
+        self.phase = self.phase.move_to(Phase.FORWARD)
+        self._pass = forward
+
+    def end_forward(self, has_failed: bool) -> None:
+        self.phase = self.phase.move_to(Phase.IDLE)
+        if has_failed:
+            return  # The error comes first. If the program goes on, the next pass finishes this one.
+        self._finish_pass()
+        for unit in self.units:
+            if unit.uses and unit not in self._borrowed:
+                self._residency.release(unit, HELD)
+
+    def acquire(self, unit: Unit, use: int) -> None:
+        self._residency.claim(unit, use)
+        if unit.is_exposed:
+            return
+        if unit.reservations or not unit.is_resident:
+            assert self._replay is not None
+            self._replay.play_to(Entry(False, unit.index))
+        self._residency.expose(unit)
+
+    def release_after_forward(self, unit: Unit) -> None:
+        self._residency.release(unit, FORWARD)
+
+    def hold(self, unit: Unit) -> None:
+        """Gather a unit until the end of backward, or of a pass that will have none."""
+        self.acquire(unit, HELD)
+        if self.in_forward and (self._pass.builds_graph or torch.is_grad_enabled()):
+            self._borrowed[unit] = None
+
+    def enter_backward_of(self, unit: Unit) -> None:
+        if self.in_forward or torch.is_grad_enabled():
+            # `autograd.grad` within a forward, or with create_graph: new nodes use the weights and pass no hook.
+            self.acquire(unit, HELD)
+            self._borrowed[unit] = None
+            self._pass.builds_graph = True
+        else:
+            self.acquire(unit, BACKWARD)
+
+    def leave_backward_of(self, unit: Unit) -> None:
+        self._residency.release(unit, BACKWARD)
+        if self._replay and not self._pass.is_partial and any(gradient.has_unreduced for gradient in unit.gradients):
+            self._replay.play_to(Entry(True, unit.index))
+        for param in unit.untrained:
+            param.grad = None
+
+    def notice_backward(self) -> None:
+        super().notice_backward()
+        if self.in_backward and isinstance(self._pass, BackwardPass) and not self._pass.has_seen_graph:
+            self._pass.has_seen_graph = True
+            for call in self.calls:
+                if call.is_entered_sideways:
+                    self.acquire(call.unit, HELD)
+
+    def run_backward(self, loss: Tensor, **options: Any) -> None:
+        try:
+            super().run_backward(loss, **options)
+        except RuntimeError as error:
+            if found := re.search(r"got \[0\] but expected .*(\[[\d, ]*\])", str(error)):
+                shape = tuple(json.loads(found[1]))
+                owners = " or ".join([bucket.label for bucket in self.buckets if shape in bucket.layout.shapes][:4])
+                what = f"an empty parameter of {owners}, whose shape is {list(shape)}"
+                raise UsageError(f"The loss depends on {what}. {_PARTITIONED_ADVICE}") from error
+            raise
+
+    def settle(self) -> None:
+        self._finish_pass()
+        super().settle()
+
+    def drop_gathered(self) -> None:
+        self._residency.shrink_cache()
+
+    def weights_will_change(self) -> None:
+        if any(bucket.pins for bucket in self.buckets):
+            raise UsageError(
+                "The weights cannot be updated or loaded inside deepspeed.zero.GatheredParameters, whose copies would "
+                "go stale. Leave the context first."
+            )
+        self._finish_pass()
+        self._release_everything()
+        self._last_pass = ""
+
+    def close(self, because: str) -> None:
+        if not self.is_closed:
+            self._release_everything()
+            for bucket in self.buckets:
+                bucket.release()
+        super().close(because)
+
+    # The tape's player.
+
+    def reserve(self, unit: int) -> bool:
+        return self._residency.reserve(self.units[unit])
+
+    def unreserve(self, unit: int) -> None:
+        self._residency.unreserve(self.units[unit])
+
+    def prepare(self, unit: int) -> None:
+        for bucket in self.units[unit].buckets:
+            bucket.weights.prefetch_to_device()
+
+    def reduce(self, unit: int) -> bool:
+        gradients = self.units[unit].gradients
+        had_any = any(gradient.has_unreduced for gradient in gradients)
+        for gradient in gradients:
+            self._reductions.start(gradient)
+        return had_any
+
+    def _begin_pass(self, new: Pass, name: str, is_caching: bool) -> None:
+        self._finish_pass()
+        after = "" if isinstance(new, BackwardPass) else self._last_pass
+        name += f" in {new.only.name}" if new.only else ""
+        tape = self._tapes[name, after]
+        if self.has_siblings:
+            # The check at the end of the pass would come after the ranks had exchanged shards of different models.
+            self.mesh.data.meet(self.qualified(name), SAME_CALLS_ADVICE)
+        self._replay = Replay(
+            tape, name, self, self.mesh.data, self._numels, self._prefetch_numel, partial(self._unreduced, new)
+        )
+        self._residency.is_caching, self._last_pass = is_caching, name if is_caching else ""
+
+    def _finish_pass(self) -> None:
+        replay, self._replay = self._replay, None
+        if replay:
+            replay.finish()
+            self._reductions.finish()
+
+    def _unreduced(self, finished: Pass) -> Iterator[Entry]:
+        if finished.has_gradients and not finished.is_partial:
+            for unit in self.units:
+                if any(gradient.has_unreduced for gradient in unit.gradients):
+                    yield Entry(True, unit.index)
+
+    def _is_entered_sideways(self) -> bool:
+        return not self.is_closed and any(call.entries and call.is_entered_sideways for call in self.calls)
+
+    def _begin_backward(self, backward: BackwardPass) -> None:
+        self._begin_pass(backward, "a partial backward" if backward.is_partial else "backward", not backward.is_last)
+        for unit in self._borrowed:
+            self.acquire(unit, HELD)
+
+    def _end_backward(self, backward: BackwardPass) -> None:
+        self._residency.release_all(BACKWARD if backward.builds_graph else BACKWARD | HELD)
+        self._finish_pass()
+        for bucket in self._reshaped:
+            if not bucket.is_exposed:
+                bucket.hide()
+        self._reshaped.clear()
+        for unit in self.units:
+            for param in unit.untrained:
+                param.grad = None
+
+    def _before_gradient(self, tag: int, position: int, grad: Tensor | None) -> None:
+        if not self.in_backward:
+            self.notice_backward()
+        self._pass.has_gradients = True
+        bucket = self._bucket_by_tag[tag]
+        if bucket.is_exposed or grad is None or position in bucket.pins:
+            return
+        param, shape = bucket.params[position], bucket.layout.shapes[position]
+        if grad.shape != shape:
+            raise UsageError(f"The loss depends on an empty parameter of {bucket.label}. {_PARTITIONED_ADVICE}")
+        # Autograd gives a gradient the shape that its parameter has at that moment.
+        param.data = param.new_full((), torch.nan).expand(shape)
+        self._reshaped.append(bucket)
+
+    @contextmanager
+    def _with_shapes(self, bucket: Bucket) -> Iterator[None]:
+        if bucket.is_exposed or not bucket.is_sharded:
+            yield
+            return
+        for position, (param, shape) in enumerate(zip(bucket.params, bucket.layout.shapes, strict=True)):
+            if position not in bucket.pins:
+                param.data = param.new_full((), torch.nan).expand(shape)
+        try:
+            yield
+        finally:
+            bucket.hide()
+
+    def _release_everything(self) -> None:
+        self._residency.release_all(FORWARD | BACKWARD | HELD)
+        self._residency.shrink_cache()
+        self._borrowed.clear()
