@@ -23,7 +23,7 @@ def compat_folder() -> Path:
     return installed if installed.is_dir() else package.parent / "compat"
 
 
-def swap_variables(environment: Mapping[str, str]) -> dict[str, str]:
+def redirect_variables(environment: Mapping[str, str]) -> dict[str, str]:
     """The variables to change in `environment` so that a process started with it has the swap on."""
     folder = compat_folder()
     return {
@@ -48,7 +48,7 @@ def install() -> None:
     folder = str(compat_folder())
     sys.path[:] = [folder, *(entry for entry in sys.path if entry != folder)]
     importlib.invalidate_caches()
-    os.environ.update(swap_variables(os.environ))
+    os.environ.update(redirect_variables(os.environ))
     order_nccl_launches()
 
 

@@ -12,7 +12,7 @@ from torch.nn import Parameter, functional
 
 from dsbackend.activation_checkpointing.options import options
 from dsbackend.device.memory import Memory, memory_for
-from dsbackend.device.targets import Place, Tier
+from dsbackend.device.targets import OffloadTarget, Tier
 from dsbackend.distributed.group import Group
 from dsbackend.errors import UsageError
 from dsbackend.offload.buffer import Buffer
@@ -59,7 +59,7 @@ class _Stashed:
         self._buffer = Buffer.around(flat, _memory_of(tensor.device))
         if on_host and not (memory := self._buffer.memory).host_is_device:
             pinned = memory.on_host(flat.numel(), flat.dtype, pinned=True)
-            self._buffer = Buffer(memory, flat.numel(), flat.dtype, Place(Tier.HOST), pinned)
+            self._buffer = Buffer(memory, flat.numel(), flat.dtype, OffloadTarget(Tier.HOST), pinned)
             self._buffer.store(flat)
         self._previous, _Stashed._latest = _Stashed._latest, weakref.ref(self)
 

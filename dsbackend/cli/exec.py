@@ -8,7 +8,7 @@ import click
 
 from dsbackend.environment import place_variables
 from dsbackend.nccl import order_nccl_launches
-from dsbackend.redirect import swap_variables
+from dsbackend.redirect import redirect_variables
 
 # The statuses that a shell gives.
 _NOT_FOUND, _NOT_EXECUTABLE = 127, 126
@@ -36,7 +36,7 @@ def exec_(command: tuple[str, ...]) -> None:
         os.environ.setdefault("PET_SIGNALS_TO_HANDLE", "SIGTERM,SIGINT,SIGQUIT")
     try:
         # With this process replaced, signals and the exit status need no forwarding.
-        os.execvpe(program, command, {**os.environ, **place_variables(), **swap_variables(os.environ)})
+        os.execvpe(program, command, {**os.environ, **place_variables(), **redirect_variables(os.environ)})
     except OSError as error:
         hint = f" To run a script: dsbackend exec python {program}" if program.endswith(".py") else ""
         click.echo(f"Error: Cannot run {program!r}: {error.strerror}.{hint}", err=True)

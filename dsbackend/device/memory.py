@@ -13,7 +13,7 @@ from torch import Tensor
 from dsbackend.device.node import kernel_figure, ranks_on_this_node
 from dsbackend.device.pages import StagingPool, bytes_of, use_huge_pages
 from dsbackend.device.pool import Pool
-from dsbackend.device.targets import DEVICE, Place, Tier
+from dsbackend.device.targets import DEVICE, OffloadTarget, Tier
 from dsbackend.errors import OffloadError
 
 _MIN_REGISTERED_BYTES = 1 << 20
@@ -72,9 +72,9 @@ class Memory:
         """At least `nbytes` bytes on the host, for a short while, on the way to or from disk."""
         return self._staging.take(nbytes)
 
-    def resolve(self, place: Place) -> Place:
-        is_device = place.tier is Tier.DEVICE or (place.tier is Tier.HOST and self.host_is_device)
-        return DEVICE if is_device else place
+    def resolve(self, target: OffloadTarget) -> OffloadTarget:
+        is_device = target.tier is Tier.DEVICE or (target.tier is Tier.HOST and self.host_is_device)
+        return DEVICE if is_device else target
 
     def copy(self, out: Tensor, tensor: Tensor) -> Copy:
         """Start a copy between host and device, after the work that is queued on the device."""

@@ -14,20 +14,20 @@ class Tier(Enum):
     DISK = "nvme"
 
 
-class Place(NamedTuple):
+class OffloadTarget(NamedTuple):
     tier: Tier = Tier.DEVICE
     pinned: bool = True
     folder: Path | None = None  # For the disk.
 
 
-DEVICE = Place()
+DEVICE = OffloadTarget()
 
 
-def place_of(section: OffloadOptimizer | OffloadParam, key: str, config: Config) -> Place:
+def target_of(section: OffloadOptimizer | OffloadParam, key: str, config: Config) -> OffloadTarget:
     tier = Tier(section.device)
     if tier is not Tier.DISK:
-        return Place(tier, section.pin_memory)
+        return OffloadTarget(tier, section.pin_memory)
     if not section.nvme_path:
         advice = 'It should be a folder on a fast local disk, since the device is "nvme".'
         raise config.error(f"zero_optimization.{key}.nvme_path", section.nvme_path, advice)
-    return Place(tier, section.pin_memory, Path(section.nvme_path).expanduser().absolute())
+    return OffloadTarget(tier, section.pin_memory, Path(section.nvme_path).expanduser().absolute())

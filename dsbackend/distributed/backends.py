@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from dsbackend.distributed.shm import Mailbox
+from dsbackend.distributed.shm import ShmChannel
 from dsbackend.errors import ConfigError
 from dsbackend_kernels import accumulate
 from dsbackend_kernels.reductions import MAX_SOURCES
@@ -32,7 +32,7 @@ _ALL_TO_ALL_TAG = _FIRST_TAG - 1
 _MESSAGE_TAG, _POSTED_TAG = 4 * _FIRST_TAG, 5 * _FIRST_TAG
 _SMALL_BYTES = 1 << 17  # Up to here, one round of whole tensors is quicker than two rounds of parts.
 
-_mailboxes: WeakKeyDictionary[dist.ProcessGroup, Mailbox | None] = WeakKeyDictionary()
+_shm_channels: WeakKeyDictionary[dist.ProcessGroup, ShmChannel | None] = WeakKeyDictionary()
 _gloo_peers: WeakKeyDictionary[dist.ProcessGroup, set[int]] = WeakKeyDictionary()  # Those that have had a message.
 
 
@@ -217,10 +217,10 @@ class PointToPoint(Collectives):
             sends = [(sent if isinstance(sent, Tensor) else sent[peer], peer) for peer in self.peers]
         return post(self.group, sends, [(received[peer], peer) for peer in self.peers], _FIRST_TAG + tag)
 
-    def _mailbox(self) -> Mailbox | None:
-        if self.group not in _mailboxes:
-            _mailboxes[self.group] = Mailbox.open(self.group, timeout_of(self.group))
-        return _mailboxes.get(self.group)
+    def _mailbox(self) -> ShmChannel | None:
+        if self.group not in _shm_channels:
+            _shm_channels[self.group] = ShmChannel.open(self.group, timeout_of(self.group))
+        return _shm_channels.get(self.group)
 
 
 def post(group: dist.ProcessGroup, sends: Sequence[Message], receives: Sequence[Message], tag: int) -> Wait:
@@ -228,7 +228,7 @@ def post(group: dist.ProcessGroup, sends: Sequence[Message], receives: Sequence[
 
     A group gets that in its first collective, so no message may be half posted across that one.
     """
-    if (mailbox := _mailboxes.get(group)) is None:
+    if (mailbox := _shm_channels.get(group)) is None:
         return _post_on_gloo(group, sends, receives, tag)
     for tensor, peer in sends:
         mailbox.send(tensor, [peer], tag)
@@ -254,14 +254,14 @@ def _signals_for(messages: Sequence[Message]) -> list[Message]:
     return [(torch.zeros(1, device="cpu"), peer) for tensor, peer in messages if tensor.nbytes > _SMALL_BYTES]
 
 
-def trim_mailboxes() -> None:
-    for mailbox in filter(None, _mailboxes.values()):
+def trim_shm_channels() -> None:
+    for mailbox in filter(None, _shm_channels.values()):
         mailbox.trim()
 
 
-def close_mailboxes() -> None:
+def close_shm_channels() -> None:
     """Make the ranks that wait for this one through shared memory fail at once."""
-    for mailbox in filter(None, _mailboxes.values()):
+    for mailbox in filter(None, _shm_channels.values()):
         mailbox.close()
 
 
@@ -278,7 +278,7 @@ def chosen_transport() -> str:
     return chosen
 
 
-def pick_wire(group: dist.ProcessGroup, device: torch.device) -> Collectives:
+def pick_backend(group: dist.ProcessGroup, device: torch.device) -> Collectives:
     is_small_gloo = (
         chosen_transport() == "auto"
         and device.type == "cpu"

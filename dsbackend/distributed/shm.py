@@ -39,7 +39,7 @@ class Loan(NamedTuple):
     give_back: Callable[[], None]
 
 
-class Mailbox:
+class ShmChannel:
     """One rank's end. A peer's messages with one tag match the calls of `expect` in order."""
 
     def __init__(self, group: dist.ProcessGroup, timeout: timedelta) -> None:
@@ -56,7 +56,7 @@ class Mailbox:
         self._unread: dict[int, int] = {}  # By offset, how many receipts are due.
 
     @classmethod
-    def open(cls, group: dist.ProcessGroup, timeout: timedelta) -> "Mailbox | None":
+    def open(cls, group: dist.ProcessGroup, timeout: timedelta) -> "ShmChannel | None":
         """Every rank of the group calls it. None, on all of them, unless they can all reach one another's files."""
         mailbox, card = cls(group, timeout), [0] * (3 + group.size())
         with ExitStack() as until_connected:

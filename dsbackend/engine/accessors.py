@@ -37,7 +37,7 @@ class Accessors:
     sharded_optimizer: ShardedOptimizer | None
     collate_fn: Any
     _policy: Policy
-    _window: Accumulation
+    _accumulation: Accumulation
     _observer: Observer
     _micro_batch_size: int
     _autocast_dtype: torch.dtype | None
@@ -89,26 +89,26 @@ class Accessors:
 
     @property
     def micro_steps(self) -> int:
-        return self._window.micro_steps
+        return self._accumulation.micro_steps
 
     @micro_steps.setter
     def micro_steps(self, count: int) -> None:
-        self._window.seek(count, position=count % self._window.steps)
+        self._accumulation.seek(count, position=count % self._accumulation.steps)
 
     def train_batch_size(self) -> int:
-        return self._micro_batch_size * self._window.steps * self.mesh["dp"].size
+        return self._micro_batch_size * self._accumulation.steps * self.mesh["dp"].size
 
     def train_micro_batch_size_per_gpu(self) -> int:
         return self._micro_batch_size
 
     def gradient_accumulation_steps(self) -> int:
-        return self._window.steps
+        return self._accumulation.steps
 
     def managed_gradient_accumulation(self) -> bool:
-        return self._window.is_managed
+        return self._accumulation.is_managed
 
     def get_batch_info(self) -> tuple[int, int, int]:
-        return self.train_batch_size(), self._micro_batch_size, self._window.steps
+        return self.train_batch_size(), self._micro_batch_size, self._accumulation.steps
 
     def set_train_batch_size(self, train_batch_size: int) -> None:
         """Change the number of accumulation steps, between two updates. The next micro-batch starts a window."""
@@ -118,7 +118,7 @@ class Accessors:
                 f"The batch size {train_batch_size} is not a multiple of {per_step}, the micro-batch size times the "
                 "data-parallel ranks."
             )
-        self._window.set_steps(train_batch_size // per_step)
+        self._accumulation.set_steps(train_batch_size // per_step)
 
     def set_train_micro_batch_size(self, micro_batch_size: int) -> None:
         """The accumulation steps stay, so the total batch size changes."""

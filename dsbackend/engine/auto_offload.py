@@ -6,7 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 from dsbackend.device.memory import Memory
-from dsbackend.device.targets import DEVICE, Place, Tier
+from dsbackend.device.targets import DEVICE, OffloadTarget, Tier
 from dsbackend.errors import ConfigError
 from dsbackend.log import logger
 from dsbackend.observe.units import size_to_string
@@ -23,8 +23,8 @@ class _Piece(NamedTuple):
 
     nbytes: int
     is_on_device: bool
-    move: Callable[[Place], None]
-    away: Place
+    move: Callable[[OffloadTarget], None]
+    away: OffloadTarget
 
 
 class AutoOffload:
@@ -46,10 +46,10 @@ class AutoOffload:
                 f"offload_optimizer.ratio is {policy.offloaded_share}, but automatic offload chooses the share itself. "
                 "Remove the ratio, or dsbackend.offload and dsbackend.offload_budget."
             )
-        self._state_away = Place(Tier.HOST) if policy.state_place.tier is Tier.DEVICE else policy.state_place
-        self._weights_away = self._state_away if policy.weight_place.tier is Tier.DEVICE else policy.weight_place
-        weight_place = DEVICE if weights_fit or policy.stage < 3 else self._weights_away
-        return replace(policy, weight_place=weight_place, state_place=self._state_away, offloaded_share=1.0)
+        self._state_away = OffloadTarget(Tier.HOST) if policy.state_target.tier is Tier.DEVICE else policy.state_target
+        self._weights_away = self._state_away if policy.weight_target.tier is Tier.DEVICE else policy.weight_target
+        weight_target = DEVICE if weights_fit or policy.stage < 3 else self._weights_away
+        return replace(policy, weight_target=weight_target, state_target=self._state_away, offloaded_share=1.0)
 
     def review(self, optimizer: ShardedOptimizer) -> None:
         """After an update. In a steady state it costs one vote on the host."""
@@ -57,11 +57,11 @@ class AutoOffload:
         if optimizer.overflow and not self._is_placed:
             return  # The update was skipped, so a client's optimizer has not made its state yet.
         peak = memory.peak()
-        if self._is_placed and not group.vote(peak > self.budget, 1, "automatic offload"):
+        if self._is_placed and not group.all_reduce_flags(peak > self.budget, 1, "automatic offload"):
             return
         pieces = self._pieces(optimizer)
         ours = [int(self.budget * (1 - _HEADROOM)) - peak, [piece.nbytes for piece in pieces]]
-        rooms, sizes = zip(*group.share(ours, "automatic offload"), strict=True)
+        rooms, sizes = zip(*group.all_gather_json(ours, "automatic offload"), strict=True)
         pieces = [piece._replace(nbytes=max(size)) for piece, *size in zip(pieces, *sizes, strict=True)]
 
         room, has_moved = min(rooms), False
@@ -85,10 +85,10 @@ class AutoOffload:
         """Most worth keeping first. Weights travel in every pass, and the last gradients have least to hide behind."""
         runtime = optimizer.runtime
 
-        def move_weights(bucket: Bucket, place: Place) -> None:
-            bucket.move_weights(place)
+        def move_weights(bucket: Bucket, target: OffloadTarget) -> None:
+            bucket.move_weights(target)
             if shard := optimizer.shard_of(bucket):
-                shard.move(shard.gradient.place)
+                shard.move(shard.gradient.target)
 
         pieces = [
             _Piece(bucket.weights.nbytes, bucket.weights.on_device, partial(move_weights, bucket), self._weights_away)
@@ -96,7 +96,7 @@ class AutoOffload:
             if bucket.is_sharded
         ]
         pieces += [
-            _Piece(optimizer.update.nbytes(shard), shard.place.tier is Tier.DEVICE, shard.move, self._state_away)
+            _Piece(optimizer.update.nbytes(shard), shard.target.tier is Tier.DEVICE, shard.move, self._state_away)
             for shard in optimizer.shards
         ]
         return [piece for piece in pieces if runtime.memory.resolve(piece.away) != DEVICE]

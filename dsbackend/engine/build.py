@@ -113,18 +113,18 @@ def _choose_offload(
 ) -> tuple[Training, AutoOffload | None]:
     """Decide where the state lies in the first step, and check that the disk has room for its share."""
     options = training.config.dsbackend
-    uses_disk = Tier.DISK in (training.policy.weight_place.tier, training.policy.state_place.tier)
+    uses_disk = Tier.DISK in (training.policy.weight_target.tier, training.policy.state_target.tier)
     auto_offload = None
     if options.offloads_automatically:
         memory = memory_for(mesh.device)
         auto_offload = AutoOffload(options.offload_budget, memory)
         weights = sum(bucket.weights for bucket in footprint_of(find_blocks(model), groups, training).buckets)
-        is_tight = mesh.data.vote(weights > auto_offload.budget / 2, 1, "automatic offload")
+        is_tight = mesh.data.all_reduce_flags(weights > auto_offload.budget / 2, 1, "automatic offload")
         training = training._replace(policy=auto_offload.first_policy(training.policy, weights_fit=not is_tight))
         memory.reset_peak()
     if uses_disk:
         needs: Counter[Path] = Counter()
-        for place, nbytes in footprint_of(find_blocks(model), groups, training).by_place().items():
+        for place, nbytes in footprint_of(find_blocks(model), groups, training).by_target().items():
             if place.folder:
                 needs[place.folder] += nbytes
         check_disk_space(needs, mesh.world)

@@ -49,7 +49,7 @@ class Capture:
         engine = self._engine
         if not isinstance(client_state, Mapping | None):
             raise CheckpointError(f"client_state must be a dict, but it is a {type(client_state).__name__}.")
-        if engine.runtime.window.is_open:
+        if engine.runtime.accumulation.is_open:
             self.warn("This checkpoint is saved within a gradient accumulation window, and lacks the gradients so far.")
         self.state = EngineState(engine.module, engine.runtime, engine.sharded_optimizer)
         excluded = self.state.frozen_names() if self._exclude_frozen else set()

@@ -137,7 +137,7 @@ class Checkpointer:
 
 def _is_on_disk(engine: Any) -> bool:
     shards = engine.sharded_optimizer.shards if engine.sharded_optimizer else []
-    places = [bucket.weights.place for bucket in engine.runtime.buckets] + [shard.place for shard in shards]
+    places = [bucket.weights.target for bucket in engine.runtime.buckets] + [shard.target for shard in shards]
     return any(place.tier is Tier.DISK for place in places)
 
 

@@ -50,7 +50,7 @@ class DeepSpeedEngine(Accessors, Saving, nn.Module):
         )
         self._policy = parts.policy
         self._micro_batch_size = parts.micro_batch_size
-        self._window = parts.accumulation
+        self._accumulation = parts.accumulation
         self._observer = parts.observer
         self._memory_advice = parts.memory_advice
         self._auto_offload = parts.auto_offload
@@ -93,8 +93,8 @@ class DeepSpeedEngine(Accessors, Saving, nn.Module):
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             got = f"shape {list(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
             raise UsageError(f"backward needs a loss that is a tensor of one element, and got {got}.")
-        if scale_wrt_gas and self._window.steps > 1:
-            loss = loss / self._window.steps
+        if scale_wrt_gas and self._accumulation.steps > 1:
+            loss = loss / self._accumulation.steps
         with self._observer.phase("backward"), self._memory_advice:
             self.runtime.run_backward(self._scaled(loss), retain_graph=retain_graph)
         self._observer.record_loss(loss)
@@ -102,13 +102,13 @@ class DeepSpeedEngine(Accessors, Saving, nn.Module):
 
     def scale(self, loss: Tensor) -> Tensor:
         """The loss times the fp16 loss scale, for a program that calls `backward()` on it by itself."""
-        self._window.count_scaled_loss()
+        self._accumulation.count_scaled_loss()
         return self._scaled(loss)
 
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
         """Count a micro-batch. At the end of an accumulation window, also update the weights and the learning rate."""
         self._require_optimizer()
-        window = self._window
+        window = self._accumulation
         if window.in_no_sync:
             raise UsageError("step() cannot be called inside no_sync(). Leave the context before the last backward.")
         updates = window.is_boundary or not window.is_managed
@@ -119,28 +119,28 @@ class DeepSpeedEngine(Accessors, Saving, nn.Module):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discard the gradients so far, except in the middle of gradient accumulation."""
-        if not self._window.is_open:
+        if not self._accumulation.is_open:
             self.runtime.discard_gradients()
             self.module.zero_grad()
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
         """Put off the reduction of gradients. Stages 2 and 3 still reduce, so that their memory does not grow."""
-        outer, self._window.in_no_sync = self._window.in_no_sync, True
+        outer, self._accumulation.in_no_sync = self._accumulation.in_no_sync, True
         try:
             yield
         finally:
-            self._window.in_no_sync = outer
+            self._accumulation.in_no_sync = outer
 
     def is_gradient_accumulation_boundary(self) -> bool:
         """Whether the next `step` updates the weights."""
-        return self._window.is_boundary
+        return self._accumulation.is_boundary
 
     def set_gradient_accumulation_boundary(self, is_boundary: bool) -> None:
         """Decide that in place of the count of steps, until this is called again."""
-        if not self._window.is_managed:
+        if not self._accumulation.is_managed:
             raise UsageError("With managed_gradient_accumulation false, every step() is a boundary.")
-        self._window.forced_boundary = is_boundary
+        self._accumulation.forced_boundary = is_boundary
 
     def was_step_applied(self) -> bool:
         return self._was_step_applied

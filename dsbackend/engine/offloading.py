@@ -22,7 +22,7 @@ class Offloader:
 
     def __init__(self, module: nn.Module, runtime: Runtime, optimizer: ShardedOptimizer | None) -> None:
         self._runtime, self._optimizer = runtime, optimizer
-        self._weights = _ParkedWeights(module, runtime)
+        self._weights = _OffloadedWeights(module, runtime)
 
     def offload(self, include: Container[str] | None, device: str, pin_memory: bool, non_blocking: bool) -> None:
         kinds = _state_kinds(include)
@@ -37,28 +37,28 @@ class Offloader:
             raise UsageError("offload_states cannot be called from within a forward or a backward.")
 
         if "lp_grads" in kinds:
-            runtime.settle()
+            runtime.wait_for_reductions()
             for gradient in runtime.gradients:
-                gradient.park(pin_memory)
+                gradient.offload(pin_memory)
         if "lp_params" in kinds:
             runtime.drop_gathered()
-            self._weights.park(pin_memory)
+            self._weights.offload(pin_memory)
         if optimizer:
-            optimizer.update.park(pin_memory, masters="hp_params" in kinds, state="optim_states" in kinds)
+            optimizer.update.offload(pin_memory, masters="hp_params" in kinds, state="optim_states" in kinds)
         runtime.memory.trim()  # This covers "contiguous_grad_buffer": gradient buffers are only ever pooled.
         if not non_blocking:
             runtime.memory.wait_for_copies()
 
     def reload(self, non_blocking: bool) -> None:
         self._runtime.check_open()
-        self._weights.unpark()
+        self._weights.reload()
         if self._optimizer:
-            self._optimizer.update.unpark()
+            self._optimizer.update.reload()
         if not non_blocking:
             self._runtime.memory.wait_for_copies()
 
 
-class _ParkedWeights:
+class _OffloadedWeights:
     """The model's weights on the host. Stage 3 gathers them from there; below it, any forward brings them back."""
 
     def __init__(self, module: nn.Module, runtime: Runtime) -> None:
@@ -66,12 +66,12 @@ class _ParkedWeights:
         self._loose: list[Parameter] = []
         self._hooks: list[Any] = []
 
-    def park(self, pinned: bool) -> None:
+    def offload(self, pinned: bool) -> None:
         if self._runtime.memory.host_is_device:
             return
         self._remove_hooks()
         for bucket in self._runtime.buckets:
-            bucket.park(pinned)
+            bucket.offload(pinned)
         for param in self._module.parameters():
             if is_plain(param) and not slot_of(param) and not param.is_cpu:
                 param.data = param.data.cpu()
@@ -80,17 +80,17 @@ class _ParkedWeights:
             # On every module, because `generate` may never call the outermost.
             self._hooks = [module.register_forward_pre_hook(self._on_forward) for module in self._module.modules()]
 
-    def unpark(self) -> None:
+    def reload(self) -> None:
         self._remove_hooks()
         for bucket in self._runtime.buckets:
-            bucket.unpark()
+            bucket.reload()
         while self._loose:
             param = self._loose.pop()
             param.data = param.data.to(self._runtime.memory.device)
 
     def _on_forward(self, *_: Any) -> None:
         with torch.inference_mode(False):
-            self.unpark()
+            self.reload()
 
     def _remove_hooks(self) -> None:
         while self._hooks:

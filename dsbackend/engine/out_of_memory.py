@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import Parameter
 
 from dsbackend.device.memory import memory_for
-from dsbackend.device.targets import Place, Tier
+from dsbackend.device.targets import OffloadTarget, Tier
 from dsbackend.observe.units import size_to_string
 from dsbackend.plan.footprint import Footprint, Training, footprint_of
 from dsbackend.zero.policy import Policy
@@ -39,8 +39,8 @@ class MemoryAdvice:
     def _advice(self) -> str:
         memory, now = memory_for(self._device), self._footprint(self._training.policy)
         held, capacity = now.on(Tier.DEVICE), memory.capacity()
-        weights = now.loose + sum(bucket.weights for bucket in now.buckets if bucket.weight_place.tier is Tier.DEVICE)
-        optimizer = sum(bucket.optimizer for bucket in now.buckets if bucket.state_place.tier is Tier.DEVICE)
+        weights = now.loose + sum(bucket.weights for bucket in now.buckets if bucket.weight_target.tier is Tier.DEVICE)
+        optimizer = sum(bucket.optimizer for bucket in now.buckets if bucket.state_target.tier is Tier.DEVICE)
         lines = [
             f"model state takes {size_to_string(held)} of the device's {size_to_string(capacity)}: weights "
             f"{size_to_string(weights)}, gradients {size_to_string(held - weights - optimizer)} and optimizer state "
@@ -62,10 +62,10 @@ class MemoryAdvice:
         for stage in range(policy.stage + 1, 4):
             policy = replace(policy, stage=stage)
             yield f"ZeRO stage {stage}", policy
-        away = Place(Tier.DISK if self._device.type == "cpu" else Tier.HOST)
-        policy = replace(policy, state_place=away, offloaded_share=1.0)
+        away = OffloadTarget(Tier.DISK if self._device.type == "cpu" else Tier.HOST)
+        policy = replace(policy, state_target=away, offloaded_share=1.0)
         yield f'Stage 3 with offload_optimizer to "{away.tier.value}"', policy
-        yield f'That with offload_param to "{away.tier.value}" too', replace(policy, weight_place=away)
+        yield f'That with offload_param to "{away.tier.value}" too', replace(policy, weight_target=away)
 
     def _footprint(self, policy: Policy) -> Footprint:
         return footprint_of(find_blocks(self._model), self._groups, self._training._replace(policy=policy))

@@ -17,13 +17,13 @@ from dsbackend.errors import ConfigError, UsageError
 from dsbackend.log import logger
 from dsbackend.observe.monitors import any_enabled
 from dsbackend.parallel.pipeline import batch, results
-from dsbackend.parallel.pipeline.backward_weight import WeightHalves
+from dsbackend.parallel.pipeline.backward_weight import BackwardWeights
 from dsbackend.parallel.pipeline.checker import check
 from dsbackend.parallel.pipeline.executor import Executor, Stage
 from dsbackend.parallel.pipeline.feed import Feed
-from dsbackend.parallel.pipeline.links import Forecast, Links
+from dsbackend.parallel.pipeline.links import Links, ShapeCache
 from dsbackend.parallel.pipeline.program import Step, build_programs
-from dsbackend.parallel.pipeline.repartition import as_groups, recut
+from dsbackend.parallel.pipeline.repartition import as_groups, repartition
 from dsbackend.parallel.pipeline.schedules import DEFAULT_INTERLEAVING, build_schedule, round_robin
 from dsbackend.parallel.pipeline.ties import named_tensors
 from dsbackend.zero.passes import ActiveChunk
@@ -60,7 +60,7 @@ class PipelineEngine(DeepSpeedEngine):
             is_built = hasattr(optimizer, "param_groups")
             parameters = optimizer.param_groups if is_built else as_groups(parameters)
             owners = round_robin(model.num_stages, DEFAULT_INTERLEAVING)
-            recut(model, owners, parameters, has_state=is_built and bool(optimizer.state))
+            repartition(model, owners, parameters, has_state=is_built and bool(optimizer.state))
         model.ties.mark()
         # A stage may have nothing to train, and torch's optimizers refuse an empty list but not an empty group.
         super().__init__(model, config, optimizer, parameters or [{"params": []}], lr_scheduler, grid)
@@ -79,13 +79,13 @@ class PipelineEngine(DeepSpeedEngine):
         self.agg_train_loss: Tensor | None = None
         self.dp_group_loss: Tensor | None = None  # The last batch's loss in this rank's replica alone.
         self.agg_additional_losses: dict[str, Tensor] | None = None
-        self._window.forced_boundary = False
+        self._accumulation.forced_boundary = False
         self.reset_activation_shape()
 
         self._halves = None
         if schedule == "dualpipev" or (schedule == "zero_bubble" and self.stage_id > 0):
             trained = {param for gradient in self.runtime.gradients for param in gradient.bucket.params}
-            self._halves = WeightHalves(model, trained)
+            self._halves = BackwardWeights(model, trained)
             self.runtime.call_on_close(self._halves.remove)
         if self.global_rank == 0:
             logger.info(
@@ -159,7 +159,7 @@ class PipelineEngine(DeepSpeedEngine):
 
     @property
     def micro_batches(self) -> int:
-        return self._window.steps
+        return self._accumulation.steps
 
     @property
     def micro_batch_size(self) -> int:
@@ -197,7 +197,7 @@ class PipelineEngine(DeepSpeedEngine):
 
     def reset_activation_shape(self) -> None:
         """Say that shapes are about to change, which spares one batch some blank transfers. Every rank calls it."""
-        self._forecasts = {call: Forecast(not self.module.dynamic_shape) for call in ("train_batch", "eval_batch")}
+        self._shape_caches = {call: ShapeCache(not self.module.dynamic_shape) for call in ("train_batch", "eval_batch")}
 
     def forward(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise UsageError("A pipeline's engine has no forward, backward or step. Call train_batch or eval_batch.")
@@ -229,7 +229,7 @@ class PipelineEngine(DeepSpeedEngine):
         own_feed = feed if self._reads_data else None
         batch.agree_to_start(world, call, count, own_feed, fault)
 
-        executor = Executor(self._stage(), Links(self.grid.pipeline, self._forecasts[call]), feed, **options)
+        executor = Executor(self._stage(), Links(self.grid.pipeline, self._shape_caches[call]), feed, **options)
         with batch.ending_all_ranks(self.runtime, lambda: executor.action, self.stage_id), self._memory_advice:
             executor.run(programs[self.stage_id])
             has_run_out = batch.has_any_run_out(world, call, own_feed)
@@ -244,7 +244,7 @@ class PipelineEngine(DeepSpeedEngine):
         return Stage(
             module=self.module,
             runtime=self.runtime,
-            window=self._window,
+            accumulation=self._accumulation,
             active_chunks={number: self._active_chunk(number) for number in self.module.chunks if has_several_chunks},
             halves=self._halves,
             forward=super().forward,

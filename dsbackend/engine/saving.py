@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from dsbackend.distributed.mesh import Mesh
-from dsbackend.parallel.consolidation import whole_state_dict
+from dsbackend.parallel.consolidation import full_state_dict
 from dsbackend.zero.gathered import GatheredParameters
 
 
@@ -88,7 +88,7 @@ class Saving:
 
     def _consolidated_16bit_state_dict(self, exclude_frozen_parameters: bool = False) -> dict[str, Any] | None:
         """The whole state dict on rank 0's host, gathered a bucket at a time; None on the other ranks."""
-        return whole_state_dict(self.module, self.mesh, exclude_frozen_parameters)
+        return full_state_dict(self.module, self.mesh, exclude_frozen_parameters)
 
     _zero3_consolidated_16bit_state_dict = _consolidated_16bit_state_dict
 

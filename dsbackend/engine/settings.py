@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import Parameter
 
 from dsbackend.config import Config
-from dsbackend.device.targets import DEVICE, place_of
+from dsbackend.device.targets import DEVICE, target_of
 from dsbackend.distributed.mesh import Mesh
 from dsbackend.log import logger
 from dsbackend.optim.sharded import OptimizerDtypes
@@ -28,8 +28,8 @@ def zero_policy(config: Config, num_data_ranks: int, gradient_divisor: int | Non
         gradient_scale=1.0 if config.gradient_allreduce_op == "sum" else 1 / (gradient_divisor or num_data_ranks),
         communication_dtype=dtype_named(config.communication_data_type),
         accumulation_dtype=dtype_named(config.data_types.grad_accum_dtype) or optimizer_dtypes(config).master,
-        weight_place=place_of(zero.offload_param, "offload_param", config) if zero.stage == 3 else DEVICE,
-        state_place=place_of(zero.offload_optimizer, "offload_optimizer", config),
+        weight_target=target_of(zero.offload_param, "offload_param", config) if zero.stage == 3 else DEVICE,
+        state_target=target_of(zero.offload_optimizer, "offload_optimizer", config),
         offloaded_share=zero.offload_optimizer.ratio,
         node_size=check_node_size(config, num_data_ranks),
         reduce_numel=zero.reduce_bucket_size,

@@ -178,7 +178,7 @@ class EngineState:
 
     def _outline_state(self, shard: Shard, stack: ExitStack) -> list[State]:
         update = self._update
-        if shard.place.tier is not Tier.DISK or not (rule := rule_for(update.optimizer)):
+        if shard.target.tier is not Tier.DISK or not (rule := rule_for(update.optimizer)):
             return stack.enter_context(update.opened_state(shard))
         states = []
         for position, (param, group) in enumerate(zip(shard.bucket.params, shard.groups, strict=True)):

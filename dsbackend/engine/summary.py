@@ -62,7 +62,7 @@ def model_state_bytes(model: nn.Module, runtime: Runtime, optimizer: ShardedOpti
     held: Counter[Tier] = Counter()
     held[Tier.DEVICE] = sum(param.nbytes for param in model.parameters() if not slot_of(param))
     for bucket in runtime.buckets:
-        held[bucket.weights.place.tier] += bucket.weights.numel * bucket.dtype.itemsize
+        held[bucket.weights.target.tier] += bucket.weights.numel * bucket.dtype.itemsize
     for shard in optimizer.shards if optimizer else ():
-        held[shard.place.tier] += shard.nbytes
+        held[shard.target.tier] += shard.nbytes
     return held

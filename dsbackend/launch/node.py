@@ -20,7 +20,7 @@ from dsbackend.launch.process import RankProcess
 from dsbackend.launch.signals import SPREAD_SECONDS, STOP_SECONDS, Signals
 from dsbackend.log import logger
 from dsbackend.nccl import order_nccl_launches
-from dsbackend.redirect import swap_variables
+from dsbackend.redirect import redirect_variables
 
 
 def run_node(job: Job, node_rank: int, signals: Signals, *, reports: bool = True) -> int:
@@ -148,7 +148,7 @@ def _node_variables(job: Job, node_rank: int) -> dict[str, str]:
     if "OMP_NUM_THREADS" not in os.environ and (len(node.slots) > 1 or job.cores):
         # Otherwise every rank starts a thread for each core of the machine.
         variables["OMP_NUM_THREADS"] = str(max(1, len(job.cores or usable_cores()) // len(node.slots)))
-    return {**variables, **swap_variables(os.environ)}
+    return {**variables, **redirect_variables(os.environ)}
 
 
 def _share_cores(job: Job, num_ranks: int) -> list[list[int]] | None:

@@ -191,7 +191,7 @@ def _open_monitor(config: Config, device: torch.device, rank: int) -> MonitorMas
         failure = str(error) or type(error).__name__
         raise
     finally:
-        failures = Group.world(device).share(failure, "opening the monitors")
+        failures = Group.world(device).all_gather_json(failure, "opening the monitors")
     for failed_rank, message in enumerate(failures):
         if message:
             monitor.close()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dsbackend.device.memory import Copy, Memory
-from dsbackend.device.targets import DEVICE, Place, Tier
+from dsbackend.device.targets import DEVICE, OffloadTarget, Tier
 from dsbackend.offload.disk import BLOCK, Extent
 
 
@@ -20,37 +20,39 @@ class Buffer:
     Each way has a prefetch, which starts the slow part early.
     """
 
-    def __init__(self, memory: Memory, numel: int, dtype: torch.dtype, place: Place, tensor: Tensor | None = None):
+    def __init__(
+        self, memory: Memory, numel: int, dtype: torch.dtype, target: OffloadTarget, tensor: Tensor | None = None
+    ):
         """The contents are undefined, unless `tensor`, which the buffer then uses in place, is given."""
-        self.memory, self.numel, self.dtype, self.place = memory, numel, dtype, memory.resolve(place)
+        self.memory, self.numel, self.dtype, self.target = memory, numel, dtype, memory.resolve(target)
         self.tensor = tensor  # The contents. For the disk, only while they are being read or are open.
-        self.is_parked = False  # Whether it belongs on the device, and is on the host for a while.
+        self.is_offloaded = False  # Whether it belongs on the device, and is on the host for a while.
         self._copy: Copy | None = None  # The last copy between `tensor` and the device.
         self._upload: Tensor | None = None  # Its target, if it is a prefetch.
         self._extent: Extent | None = None
         self._block: Tensor | None = None  # The whole disk blocks in which `tensor` lies.
         self._read: Future[None] | None = None
-        if self.place.folder is not None:
-            self._extent = Extent(self.place.folder, numel * dtype.itemsize)
+        if self.target.folder is not None:
+            self._extent = Extent(self.target.folder, numel * dtype.itemsize)
         elif tensor is None and self.on_device:
             self.tensor = memory.on_device(numel, dtype)
         elif tensor is None:
-            self.tensor = memory.on_host(numel, dtype, place.pinned, is_lasting=True)
+            self.tensor = memory.on_host(numel, dtype, target.pinned, is_lasting=True)
 
     @classmethod
     def around(cls, tensor: Tensor, memory: Memory) -> "Buffer":
         return cls(memory, tensor.numel(), tensor.dtype, DEVICE, tensor)
 
     @classmethod
-    def zeros(cls, memory: Memory, numel: int, dtype: torch.dtype, place: Place) -> "Buffer":
-        buffer = cls(memory, numel, dtype, place)
+    def zeros(cls, memory: Memory, numel: int, dtype: torch.dtype, target: OffloadTarget) -> "Buffer":
+        buffer = cls(memory, numel, dtype, target)
         if buffer.tensor is not None:  # A new extent reads as zeros.
             buffer.tensor.zero_()
         return buffer
 
     @property
     def on_device(self) -> bool:
-        return self.place.tier is Tier.DEVICE
+        return self.target.tier is Tier.DEVICE
 
     @property
     def nbytes(self) -> int:
@@ -113,9 +115,9 @@ class Buffer:
         self.store(tensor)
         self._drop_upload()
 
-    def moved(self, place: Place) -> "Buffer":
+    def moved(self, target: OffloadTarget) -> "Buffer":
         """A new buffer with these contents."""
-        other = Buffer(self.memory, self.numel, self.dtype, place)
+        other = Buffer(self.memory, self.numel, self.dtype, target)
         if self.on_device or other.on_device:
             other.copy_from(self.to_device())
         else:
@@ -123,17 +125,17 @@ class Buffer:
                 target.copy_(contents)
         return other
 
-    def park(self, pinned: bool) -> None:
+    def offload(self, pinned: bool) -> None:
         """Move a device buffer to the host until `unpark`. Views of `tensor` must be made anew after both."""
         if self.on_device and not self.memory.host_is_device:
             contents, self.tensor = self.to_device(), self.memory.on_host(self.numel, self.dtype, pinned)
-            self.place, self.is_parked = Place(Tier.HOST, pinned), True
+            self.target, self.is_offloaded = OffloadTarget(Tier.HOST, pinned), True
             self.copy_from(contents)
 
-    def unpark(self) -> None:
-        if self.is_parked:
+    def reload(self) -> None:
+        if self.is_offloaded:
             self.tensor = self.to_device()
-            self.place, self.is_parked, self._copy = DEVICE, False, None
+            self.target, self.is_offloaded, self._copy = DEVICE, False, None
 
     def _start_upload(self) -> Tensor:
         self._drop_upload()
@@ -163,7 +165,7 @@ class Buffer:
             self.tensor = self._block = None
 
     def _new_block(self, extent: Extent) -> Tensor:
-        raw = self.memory.staging(extent.nbytes + BLOCK, self.place.pinned)
+        raw = self.memory.staging(extent.nbytes + BLOCK, self.target.pinned)
         start = -raw.data_ptr() % BLOCK
         self._block = raw[start : start + extent.nbytes]
         self.tensor = self._block.view(self.dtype)[: self.numel]

@@ -14,7 +14,7 @@ from dsbackend.offload.disk import SwapFile
 def check_disk_space(needs: Mapping[Path, int], world: Group) -> None:
     """`needs` has this rank's bytes by folder. Every rank calls it, and all raise the same error."""
     ours = [_inspect(folder, nbytes) for folder, nbytes in needs.items()]
-    reports = [report for of_rank in world.share(ours, "the check of nvme_path") for report in of_rank]
+    reports = [report for of_rank in world.all_gather_json(ours, "the check of nvme_path") for report in of_rank]
     for report in sorted(reports, key=lambda report: not report["problem"]):
         on_host = [other for other in reports if other["host"] == report["host"]]
         sharers = [other for other in on_host if other["folder"] == report["folder"] or other["disk"] == report["disk"]]

@@ -33,7 +33,7 @@ class _Trained(NamedTuple):
 
     @property
     def gradient_is_local(self) -> bool:
-        return self.optimizer.runtime.has_unreduced or self.shard.gradient.is_lent
+        return self.optimizer.runtime.has_unreduced or self.shard.gradient.is_exposed_as_grad
 
     def assemble(self, local: Tensor, span: Span) -> Tensor:
         bucket = self.shard.bucket
@@ -42,7 +42,9 @@ class _Trained(NamedTuple):
         full.view(-1)[span.start : span.stop] = local
         if bucket.sharding.splits_state:
             for group in filter(None, (bucket.sharding.weights, bucket.sharding.replicas)):
-                group.meet(call := self.optimizer.runtime.qualified(f"a safe_get_full call on {bucket.label}"))
+                group.checked_barrier(
+                    call := self.optimizer.runtime.qualified(f"a safe_get_full call on {bucket.label}")
+                )
                 group.all_reduce(full, call).wait()
         return full
 
@@ -138,7 +140,8 @@ def safe_get_local_grad(param: Tensor) -> Tensor:
     trained = _require(param)
     local = trained.shard.gradient.read()[trained.span.in_shard]
     return (
-        local.to(torch.promote_types(local.dtype, torch.float32)) / trained.optimizer.runtime.window.pending_divisor()
+        local.to(torch.promote_types(local.dtype, torch.float32))
+        / trained.optimizer.runtime.accumulation.pending_divisor()
     )
 
 
@@ -154,7 +157,7 @@ def safe_get_full_grad(param: Tensor) -> Tensor | None:
 def safe_set_local_grad(param: Tensor, value: Tensor) -> None:
     trained = _require(param)
     shard = trained.shard.gradient.read(widened=True)
-    shard[trained.span.in_shard] = value.reshape(-1) * trained.optimizer.runtime.window.pending_divisor()
+    shard[trained.span.in_shard] = value.reshape(-1) * trained.optimizer.runtime.accumulation.pending_divisor()
     trained.shard.gradient.write(shard)
 
 
@@ -192,6 +195,6 @@ def _checked_on_all(trained: _Trained, param: Tensor, key: str) -> Tensor:
         local = safe_get_local_optimizer_state(param, key)
     except UsageError as own_error:
         error = own_error
-    if trained.optimizer.runtime.mesh.data.vote(local is None, 1, "a safe_get_full call") or local is None:
+    if trained.optimizer.runtime.mesh.data.all_reduce_flags(local is None, 1, "a safe_get_full call") or local is None:
         raise error
     return local

@@ -26,24 +26,24 @@ class SliceUpdate(Update):
 
     def __init__(self, optimizer: Optimizer, shards: Sequence[Shard]) -> None:
         super().__init__(optimizer, shards)
-        if any(shard.place.tier is Tier.DISK for shard in shards):
+        if any(shard.target.tier is Tier.DISK for shard in shards):
             raise UnsupportedError(
                 f"{type(optimizer).__name__} keeps its own state, which cannot be offloaded to nvme. Offload it to "
                 '"cpu", or use Adam, AdamW, Lion, Adagrad or SGD.'
             )
-        self._stand_ins = {
-            param: _stand_in_for(param, shard)
+        self._proxies = {
+            param: _proxy_for(param, shard)
             for shard in shards
             for position, param in enumerate(shard.bucket.params)
             if self.span(shard, position).numel
         }
         self._values: dict[Shard, Tensor] = {}  # The flat tensor of which a shard's stand-ins are views.
-        self._is_state_parked = False
+        self._is_state_offloaded = False
         earlier = dict(optimizer.state)
         optimizer.state.clear()
         self._model_params = [group["params"] for group in optimizer.param_groups]
         for group in optimizer.param_groups:
-            group["params"] = [self._stand_ins[param] for param in group["params"] if param in self._stand_ins]
+            group["params"] = [self._proxies[param] for param in group["params"] if param in self._proxies]
         self.load(earlier)
         self.after_move()
 
@@ -51,7 +51,7 @@ class SliceUpdate(Update):
         for shard in self.shards:
             with shard.gradient.opened() as grad, shard.opened_master() as master:
                 scaled = grad.to(master.dtype, copy=True).mul_(factor.to(grad.device))
-                self._point_stand_ins(shard, self._collect(shard, master), self._collect(shard, scaled))
+                self._point_proxies(shard, self._collect(shard, master), self._collect(shard, scaled))
             shard.gradient.clear()
         self.optimizer.step()
         self.optimizer.zero_grad()
@@ -62,16 +62,16 @@ class SliceUpdate(Update):
 
     @contextmanager
     def opened_state(self, shard: Shard, write: bool = False) -> Iterator[list[State]]:
-        stand_ins = [self._stand_ins.get(param) for param in shard.bucket.params]
-        yield [{} if stand_in is None else self.optimizer.state[stand_in] for stand_in in stand_ins]
+        proxies = [self._proxies.get(param) for param in shard.bucket.params]
+        yield [{} if proxy is None else self.optimizer.state[proxy] for proxy in proxies]
 
-    def park(self, pinned: bool, masters: bool, state: bool) -> None:
-        self._is_state_parked |= state
-        super().park(pinned, masters, state)
+    def offload(self, pinned: bool, masters: bool, state: bool) -> None:
+        self._is_state_offloaded |= state
+        super().offload(pinned, masters, state)
 
-    def unpark(self) -> None:
-        self._is_state_parked = False
-        super().unpark()
+    def reload(self) -> None:
+        self._is_state_offloaded = False
+        super().reload()
 
     def nbytes(self, shard: Shard) -> int:
         with self.opened_state(shard) as states:
@@ -79,9 +79,9 @@ class SliceUpdate(Update):
 
     def after_move(self) -> None:
         for shard in self.shards:
-            device = torch.device("cpu") if self._is_state_parked else shard.compute_device
+            device = torch.device("cpu") if self._is_state_offloaded else shard.compute_device
             with shard.opened_master() as master, self.opened_state(shard) as states:
-                self._point_stand_ins(shard, self._collect(shard, master), None)
+                self._point_proxies(shard, self._collect(shard, master), None)
                 for state in states:
                     # Step counts stay on the host, where torch's optimizers read them.
                     tensors = {name: value for name, value in state.items() if isinstance(value, Tensor)}
@@ -99,21 +99,21 @@ class SliceUpdate(Update):
     def _hand_back(self, shard: Shard) -> None:
         """Bring the stand-ins' new values into the master. Some optimizers replace `data` and do not write to it."""
         for position, param in enumerate(shard.bucket.params):
-            if (stand_in := self._stand_ins.get(param)) is not None:
+            if (proxy := self._proxies.get(param)) is not None:
                 own = self._values[shard][self.span(shard, position).in_shard]
-                if stand_in.data_ptr() != own.data_ptr():
-                    own.copy_(stand_in.detach().reshape(-1))
+                if proxy.data_ptr() != own.data_ptr():
+                    own.copy_(proxy.detach().reshape(-1))
 
-    def _point_stand_ins(self, shard: Shard, values: Tensor, grads: Tensor | None) -> None:
+    def _point_proxies(self, shard: Shard, values: Tensor, grads: Tensor | None) -> None:
         self._values[shard] = values
         for position, param in enumerate(shard.bucket.params):
-            if (stand_in := self._stand_ins.get(param)) is not None:
+            if (proxy := self._proxies.get(param)) is not None:
                 part, shape = self.span(shard, position).in_shard, self.state_shape(shard, position)
-                stand_in.data = values[part].view(shape)
-                stand_in.grad = None if grads is None or not param.requires_grad else grads[part].view(shape)
+                proxy.data = values[part].view(shape)
+                proxy.grad = None if grads is None or not param.requires_grad else grads[part].view(shape)
 
 
-class WholeUpdate(SliceUpdate):
+class FullTensorUpdate(SliceUpdate):
     """For optimizers that need whole tensors, such as Muon and Lamb: each bucket has one rank that steps it.
 
     The masters stay sharded. In a step they and the gradients go to that rank, and the new values come back.
@@ -170,9 +170,9 @@ def _holders(shard: Shard) -> Group:
     return group
 
 
-def _stand_in_for(param: Parameter, shard: Shard) -> Parameter:
-    stand_in = Parameter(torch.empty(0, dtype=shard.master_dtype, device=shard.compute_device))
+def _proxy_for(param: Parameter, shard: Shard) -> Parameter:
+    proxy = Parameter(torch.empty(0, dtype=shard.master_dtype, device=shard.compute_device))
     # Some optimizers read marks that the program has put on parameters.
     marks = {name: value for name, value in vars(param).items() if not name.startswith(("_", "ds_"))}
-    vars(stand_in).update(marks)
-    return stand_in
+    vars(proxy).update(marks)
+    return proxy

@@ -51,7 +51,7 @@ def build_optimizer(
 def check_optimizer(type: str, params: Params, auto: Collection[str] = ()) -> None:
     """Raise what `build_optimizer` would. The keys in `auto`, and values of "auto", are left to the client."""
     given, auto = _without_auto(params, auto)
-    _build_optimizer(type, given, [{"params": [_stand_in(2, 2), _stand_in(2)]}], {}, auto)
+    _build_optimizer(type, given, [{"params": [_proxy(2, 2), _proxy(2)]}], {}, auto)
 
 
 def build_scheduler(type: str, params: Params, optimizer: Optimizer) -> Any:
@@ -71,7 +71,7 @@ def check_scheduler(type: str, params: Params, auto: Collection[str] = ()) -> No
         return  # No one placeholder suits the arguments of all of torch's classes.
     placeholders = {key: 1 for key in auto if defaults[key] is REQUIRED}
     num_groups = max([1, *(len(value) for value in given.values() if isinstance(value, list))])
-    build_scheduler(type, {**given, **placeholders}, FusedAdam([{"params": [_stand_in(1)]} for _ in range(num_groups)]))
+    build_scheduler(type, {**given, **placeholders}, FusedAdam([{"params": [_proxy(1)]} for _ in range(num_groups)]))
 
 
 def _build_optimizer(
@@ -162,5 +162,5 @@ def _as_tuple(value: Any) -> Any:
     return value
 
 
-def _stand_in(*shape: int) -> torch.nn.Parameter:
+def _proxy(*shape: int) -> torch.nn.Parameter:
     return torch.nn.Parameter(torch.zeros(shape, dtype=torch.float32, device="cpu"))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dsbackend.device.targets import Place, Tier
+from dsbackend.device.targets import OffloadTarget, Tier
 from dsbackend.offload.buffer import Buffer
 from dsbackend.sharding.layout import Span
 from dsbackend.zero.gradient import Gradient
@@ -34,17 +34,17 @@ class Shard:
         self._place_master()
 
     @property
-    def place(self) -> Place:
+    def target(self) -> OffloadTarget:
         """Not pinned: only gradients and weights travel in a step."""
-        return self.gradient.place._replace(pinned=False)
+        return self.gradient.target._replace(pinned=False)
 
     @property
     def compute_device(self) -> torch.device:
-        return self.bucket.memory.device if self.place.tier is Tier.DEVICE else torch.device("cpu")
+        return self.bucket.memory.device if self.target.tier is Tier.DEVICE else torch.device("cpu")
 
     @property
     def is_on_device(self) -> bool:
-        return self.place.tier is Tier.DEVICE and self.bucket.weights.on_device
+        return self.target.tier is Tier.DEVICE and self.bucket.weights.on_device
 
     @property
     def has_master(self) -> bool:
@@ -65,24 +65,24 @@ class Shard:
 
     def add_state(self, name: str, dtype: torch.dtype) -> Buffer:
         """A new state buffer, full of zeros."""
-        self.state[name] = Buffer.zeros(self.bucket.memory, self.numel, dtype, self.place)
+        self.state[name] = Buffer.zeros(self.bucket.memory, self.numel, dtype, self.target)
         return self.state[name]
 
-    def move(self, place: Place) -> None:
+    def move(self, target: OffloadTarget) -> None:
         """Call it also after the bucket's weights have moved."""
-        self.gradient.move(place)
+        self.gradient.move(target)
         self._place_master()
         for name, buffer in self.state.items():
             self.state[name] = self._in_place(buffer)
 
-    def park_master(self, pinned: bool) -> None:
+    def offload_master(self, pinned: bool) -> None:
         if self._master:
-            self._master.park(pinned)
+            self._master.offload(pinned)
 
-    def unpark(self) -> None:
-        self.bucket.unpark()
+    def reload(self) -> None:
+        self.bucket.reload()
         for buffer in self.buffers:
-            buffer.unpark()
+            buffer.reload()
 
     def prefetch(self) -> None:
         self.gradient.prefetch()
@@ -112,7 +112,7 @@ class Shard:
         `scratch` may serve as that tensor.
         """
         weights, memory, part = self.bucket.weights, self.bucket.memory, self.bucket.state_in_weights
-        runs_on_device = self.place.tier is Tier.DEVICE
+        runs_on_device = self.target.tier is Tier.DEVICE
         if self._master is None:
             yield None
         elif memory.host_is_device or runs_on_device == weights.on_device:
@@ -124,7 +124,7 @@ class Shard:
             weights.store(whole)
         else:
             if scratch is None or scratch.dtype != weights.dtype:
-                scratch = memory.on_host(self.numel, weights.dtype, self.gradient.place.pinned)
+                scratch = memory.on_host(self.numel, weights.dtype, self.gradient.target.pinned)
             yield scratch
             memory.copy(weights.to_device()[part], scratch).wait_on_device()
 
@@ -137,16 +137,16 @@ class Shard:
         return self.bucket.weights.to_device()[self.bucket.state_in_weights]
 
     def _place_master(self) -> None:
-        if not self.has_master and self.place.tier is self.bucket.weights.place.tier:
+        if not self.has_master and self.target.tier is self.bucket.weights.target.tier:
             self._master = None
         elif self._master:
             self._master = self._in_place(self._master)
         else:
-            self._master = Buffer(self.bucket.memory, self.numel, self.master_dtype, self.place)
+            self._master = Buffer(self.bucket.memory, self.numel, self.master_dtype, self.target)
             self._master.copy_from(self._weights_on_device())
 
     def _in_place(self, buffer: Buffer) -> Buffer:
-        return buffer if buffer.place.tier is self.place.tier else buffer.moved(self.place)
+        return buffer if buffer.target.tier is self.target.tier else buffer.moved(self.target)
 
     def segments_to_update(self) -> list[Segment]:
         """The segments, less the parameters that the program has frozen since `initialize`."""

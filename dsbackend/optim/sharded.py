@@ -15,7 +15,7 @@ from torch.optim import LBFGS, Optimizer, SparseAdam
 
 from dsbackend.errors import UnsupportedError, UsageError
 from dsbackend.log import logger
-from dsbackend.optim.client_update import SliceUpdate, WholeUpdate
+from dsbackend.optim.client_update import FullTensorUpdate, SliceUpdate
 from dsbackend.optim.clipping import global_norm, gradient_factor, sum_shared_gradients
 from dsbackend.optim.rules import is_elementwise, rule_for
 from dsbackend.optim.shard import Shard
@@ -148,10 +148,10 @@ class ShardedOptimizer(DeepSpeedOptimizer, Optimizer):
         with torch.enable_grad():
             loss = closure() if closure else None
         runtime = self.runtime
-        runtime.settle()
-        runtime.mesh.world.meet(runtime.qualified("the optimizer's step"))
+        runtime.wait_for_reductions()
+        runtime.mesh.world.checked_barrier(runtime.qualified("the optimizer's step"))
         self._check_unchanged()
-        unscale = 1 / (self.loss_scaler.cur_scale * runtime.window.pending_divisor())
+        unscale = 1 / (self.loss_scaler.cur_scale * runtime.accumulation.pending_divisor())
         runtime.weights_will_change()
         sum_shared_gradients(runtime.gradients, runtime.mesh)
         norm = global_norm(runtime.gradients, runtime.mesh).mul_(unscale)
@@ -180,7 +180,7 @@ class ShardedOptimizer(DeepSpeedOptimizer, Optimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discard the gradients so far, except in the middle of gradient accumulation."""
-        if not self.runtime.window.is_open:
+        if not self.runtime.accumulation.is_open:
             self.runtime.discard_gradients()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -306,4 +306,4 @@ def _choose_update(optimizer: Optimizer, shards: list[Shard], dtypes: OptimizerD
             f"{name} gets whole tensors, but each rank only some of them. An optimizer that keeps statistics over all "
             "parameters together needs ZeRO stage 0."
         )
-    return WholeUpdate(optimizer, shards)
+    return FullTensorUpdate(optimizer, shards)

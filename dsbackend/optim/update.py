@@ -27,7 +27,7 @@ class Update(ABC):
 
     def __init__(self, optimizer: Optimizer, shards: Sequence[Shard]) -> None:
         self.optimizer, self.shards = optimizer, shards
-        self.is_parked = False
+        self.is_offloaded = False
 
     @property
     def can_cancel_on_device(self) -> bool:
@@ -36,31 +36,31 @@ class Update(ABC):
 
     def apply(self, factor: Tensor) -> Iterator[Shard]:
         """Update with the gradients times `factor`, yielding each shard once its weights are written."""
-        if self.is_parked:
-            self.unpark()
-        if on_disk := [shard for shard in self.shards if shard.place.tier is Tier.DISK]:
+        if self.is_offloaded:
+            self.reload()
+        if on_disk := [shard for shard in self.shards if shard.target.tier is Tier.DISK]:
             on_disk[0].bucket.memory.trim()  # Backward's idle buffers make room for the state that streams through.
-        runs_on_host = any(not s.bucket.memory.host_is_device and s.place.tier is not Tier.DEVICE for s in self.shards)
+        runs_on_host = any(not s.bucket.memory.host_is_device and s.target.tier is not Tier.DEVICE for s in self.shards)
         with share_of_cores() if runs_on_host else nullcontext():
             yield from self._apply(factor)
 
     @abstractmethod
     def _apply(self, factor: Tensor) -> Iterator[Shard]: ...
 
-    def park(self, pinned: bool, masters: bool, state: bool) -> None:
+    def offload(self, pinned: bool, masters: bool, state: bool) -> None:
         """Move these to the host until `unpark` or the next update. Call it also after parking weights."""
-        self.is_parked = True
+        self.is_offloaded = True
         for shard in self.shards:
             if masters:
-                shard.park_master(pinned)
+                shard.offload_master(pinned)
             for buffer in shard.state.values() if state else ():
-                buffer.park(pinned)
+                buffer.offload(pinned)
         self.after_move()
 
-    def unpark(self) -> None:
-        self.is_parked = False
+    def reload(self) -> None:
+        self.is_offloaded = False
         for shard in self.shards:
-            shard.unpark()
+            shard.reload()
         self.after_move()
 
     def nbytes(self, shard: Shard) -> int:
@@ -176,7 +176,7 @@ class KernelUpdate(Update):
         self.optimizer.state.clear()
         steps = iter(self._shown_steps)
         for shard in self.shards:
-            in_memory = shard.state.items() if shard.place.tier is not Tier.DISK else ()
+            in_memory = shard.state.items() if shard.target.tier is not Tier.DISK else ()
             flats = {name: buffer.tensor for name, buffer in in_memory if buffer.tensor is not None}
             for position, param in enumerate(shard.bucket.params):
                 self.optimizer.state[param] = {"step": next(steps), **self._views(shard, position, flats)}

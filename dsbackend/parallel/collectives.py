@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsbackend.distributed.group import Group, Transfer
+from dsbackend.distributed.group import Group, Work
 from dsbackend.errors import UsageError
 
 _LABEL = "a parallel layer's activations"
@@ -48,9 +48,9 @@ def gather_for_own_use(tensor: Tensor, dim: int, group: Group) -> Tensor:
 
 
 @torch.compiler.disable
-def trade_dims(tensors: Sequence[Tensor], split_dim: int, join_dim: int, group: Group) -> tuple[Tensor, ...]:
+def all_to_all_dims(tensors: Sequence[Tensor], split_dim: int, join_dim: int, group: Group) -> tuple[Tensor, ...]:
     """Go from holding a part of `join_dim` to holding a part of `split_dim`. One all-to-all moves all the tensors."""
-    return _Trade.apply(split_dim, join_dim, group, *tensors)
+    return _AllToAll.apply(split_dim, join_dim, group, *tensors)
 
 
 def joined(tensor: Tensor, dim: int, group: Group, sizes: Sequence[int] | None = None) -> Tensor:
@@ -80,7 +80,7 @@ def start_part_of_sum(tensor: Tensor, dim: int, group: Group) -> Callable[[], Te
     return partial(_after, group.reduce_scatter(part.view(-1), terms.view(-1), _LABEL), part)
 
 
-def _after(transfer: Transfer, result: Tensor) -> Tensor:
+def _after(transfer: Work, result: Tensor) -> Tensor:
     transfer.wait()
     return result
 
@@ -128,7 +128,7 @@ class _Mirrored(torch.autograd.Function):
         return None, None, _Mirrored.apply(*ctx.mirror, grad)
 
 
-class _Trade(torch.autograd.Function):
+class _AllToAll(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, split_dim: int, join_dim: int, group: Group, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.mirror = (join_dim, split_dim, group)
@@ -150,4 +150,4 @@ class _Trade(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
-        return None, None, None, *_Trade.apply(*ctx.mirror, *grads)
+        return None, None, None, *_AllToAll.apply(*ctx.mirror, *grads)

@@ -18,7 +18,7 @@ _LABEL = "the whole state dict"
 
 
 @torch.no_grad()
-def whole_state_dict(module: nn.Module, mesh: Mesh, exclude_frozen_parameters: bool = False) -> dict[str, Any] | None:
+def full_state_dict(module: nn.Module, mesh: Mesh, exclude_frozen_parameters: bool = False) -> dict[str, Any] | None:
     """On rank 0's host; None on the other ranks. Every rank calls it. The devices hold one bucket more at a time."""
     state = module.state_dict(keep_vars=True)
     for name, value in list(state.items()):
@@ -31,7 +31,7 @@ def whole_state_dict(module: nn.Module, mesh: Mesh, exclude_frozen_parameters: b
             names[value].append(name if is_alias else spec_of(value).global_name or name)
 
     copies = dict(_host_copies(list(names), mesh))
-    listings = mesh.world.share(
+    listings = mesh.world.all_gather_json(
         [_describe(tensor, copy, names[tensor], mesh) for tensor, copy in copies.items()], _LABEL
     )
     if mesh.world.rank:

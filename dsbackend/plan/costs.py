@@ -34,7 +34,7 @@ def costs_of(blocks: Sequence[Block], training: Training) -> Costs:
     for bucket in footprint.buckets:
         network += _sent(bucket, training.policy.stage, gathers, reductions)
         moved += _moved(bucket, gathers, reductions)
-        update_speed = _UPDATE_ON_DEVICE if bucket.state_place.tier is Tier.DEVICE else _UPDATE_ON_HOST
+        update_speed = _UPDATE_ON_DEVICE if bucket.state_target.tier is Tier.DEVICE else _UPDATE_ON_HOST
         update_seconds += (2 * bucket.optimizer + bucket.gradient) / update_speed
     return Costs(
         state=footprint.on(Tier.DEVICE),
@@ -70,7 +70,7 @@ def _sent(bucket: BucketBytes, stage: int, gathers: float, reductions: int) -> i
 
 def _moved(bucket: BucketBytes, gathers: float, reductions: int) -> Counter[Tier]:
     """The bytes that cross the bus, under HOST, and those read from and written to the disk."""
-    weight_tier, state_tier, moved = bucket.weight_place.tier, bucket.state_place.tier, Counter[Tier]()
+    weight_tier, state_tier, moved = bucket.weight_target.tier, bucket.state_target.tier, Counter[Tier]()
     if weight_tier is not Tier.DEVICE:
         moved[Tier.HOST] += int(bucket.weights * gathers)
     if weight_tier is Tier.DISK:
@@ -100,8 +100,8 @@ def _device_buffers(footprint: Footprint, training: Training) -> int:
 def _disk_buffers(footprint: Footprint) -> int:
     """The shard that is being updated, the next that is being read, and the writes that are behind."""
     on_disk = [
-        (bucket.gradient + bucket.optimizer) * (bucket.state_place.tier is Tier.DISK)
-        + bucket.weights * (bucket.weight_place.tier is Tier.DISK)
+        (bucket.gradient + bucket.optimizer) * (bucket.state_target.tier is Tier.DISK)
+        + bucket.weights * (bucket.weight_target.tier is Tier.DISK)
         for bucket in footprint.buckets
     ]
     num_shards = 2 + MAX_WRITES_BEHIND // 4  # A shard is four writes: master, two states and weights.

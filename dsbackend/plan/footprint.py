@@ -10,7 +10,7 @@ from torch.nn import Parameter
 from torch.optim import Optimizer
 
 from dsbackend.config import Config
-from dsbackend.device.targets import DEVICE, Place, Tier
+from dsbackend.device.targets import DEVICE, OffloadTarget, Tier
 from dsbackend.engine.settings import optimizer_dtypes
 from dsbackend.optim.rules import rule_for
 from dsbackend.sharding.dims import DATA, ParallelDims
@@ -27,13 +27,13 @@ class BucketBytes(NamedTuple):
     num_ranks: int  # That share it, or hold copies of it.
     full: int  # All its weights.
     weights: int  # This rank's.
-    weight_place: Place
+    weight_target: OffloadTarget
     reduced: int = 0  # All its gradients, as they are sent.
     unreduced: int = 0  # Gradients that wait on the device for the last micro-batch.
     updated: int = 0  # The weights that this rank's update writes.
     gradient: int = 0  # This rank's reduced shard.
     optimizer: int = 0  # The master and the state.
-    state_place: Place = DEVICE  # Of those two.
+    state_target: OffloadTarget = DEVICE  # Of those two.
 
 
 class Footprint(NamedTuple):
@@ -44,16 +44,16 @@ class Footprint(NamedTuple):
     def buckets(self) -> list[BucketBytes]:
         return [bucket for unit in self.units for bucket in unit]
 
-    def by_place(self) -> Counter[Place]:
+    def by_target(self) -> Counter[OffloadTarget]:
         held = Counter({DEVICE: self.loose})
         for bucket in self.buckets:
             held[DEVICE] += bucket.unreduced
-            held[bucket.weight_place] += bucket.weights
-            held[bucket.state_place] += bucket.gradient + bucket.optimizer
+            held[bucket.weight_target] += bucket.weights
+            held[bucket.state_target] += bucket.gradient + bucket.optimizer
         return held
 
     def on(self, tier: Tier) -> int:
-        return sum(nbytes for place, nbytes in self.by_place().items() if place.tier is tier)
+        return sum(nbytes for place, nbytes in self.by_target().items() if place.tier is tier)
 
 
 class Training(NamedTuple):
@@ -83,7 +83,7 @@ def footprint_of(blocks: Sequence[Block], groups: Mapping[Parameter, int], train
     plans = plan_buckets(blocks, groups, dtype_of, policy, training.dims.size(DATA))
     offloaded = offloaded_plans([plan for unit in plans for plan in unit], policy.offloaded_share)
     units = [
-        [_bucket_bytes(plan, training, policy.state_place if id(plan) in offloaded else DEVICE) for plan in unit]
+        [_bucket_bytes(plan, training, policy.state_target if id(plan) in offloaded else DEVICE) for plan in unit]
         for unit in plans
     ]
     bucketed = {param for unit in plans for plan in unit for param in plan.params}
@@ -91,7 +91,7 @@ def footprint_of(blocks: Sequence[Block], groups: Mapping[Parameter, int], train
     return Footprint(units, sum(prod(full_shape(param)) * dtype_of(param).itemsize for param in loose))
 
 
-def _bucket_bytes(plan: BucketPlan, training: Training, state_place: Place) -> BucketBytes:
+def _bucket_bytes(plan: BucketPlan, training: Training, state_target: OffloadTarget) -> BucketBytes:
     policy, num_ranks = training.policy, training.dims.size(spec_of(plan.params[0]).zero_axis)
     layout = FlatLayout(
         [full_shape(param) for param in plan.params], num_ranks if policy.stage else 1, plan.format.alignment
@@ -99,7 +99,7 @@ def _bucket_bytes(plan: BucketPlan, training: Training, state_place: Place) -> B
     full = layout.numel * plan.dtype.itemsize
     if plan.is_sharded:
         holders = policy.node_size if policy.node_size > 1 and num_ranks == training.dims.size(DATA) else num_ranks
-        sizes = BucketBytes(num_ranks, full, full // holders, policy.weight_place)
+        sizes = BucketBytes(num_ranks, full, full // holders, policy.weight_target)
     else:
         sizes = BucketBytes(num_ranks, full, full, DEVICE)
     if plan.role is Role.FROZEN:
@@ -113,13 +113,13 @@ def _bucket_bytes(plan: BucketPlan, training: Training, state_place: Place) -> B
         # The last backward frees these as it fills the shard, so a shard on the device adds nothing to the peak.
         is_cast = training.accumulation_steps > 2 or sent != plan.dtype
         waiting = layout.numel * (summed if is_cast else plan.dtype).itemsize
-        sizes = sizes._replace(unreduced=max(waiting - sizes.gradient, 0) if state_place == DEVICE else waiting)
+        sizes = sizes._replace(unreduced=max(waiting - sizes.gradient, 0) if state_target == DEVICE else waiting)
     if plan.role is not Role.TRAINED:
         return sizes
 
     dtypes, wide = optimizer_dtypes(training.config), torch.promote_types(plan.dtype, torch.float32)
     master = plan.dtype if plan.dtype == dtypes.master else wide
-    has_master = master != plan.dtype or state_place.tier is not sizes.weight_place.tier
+    has_master = master != plan.dtype or state_target.tier is not sizes.weight_target.tier
     per_weight = (master.itemsize if has_master else 0) + training.num_states * (dtypes.state or wide).itemsize
     updated = layout.shard_numel * plan.dtype.itemsize
-    return sizes._replace(updated=updated, optimizer=layout.shard_numel * per_weight, state_place=state_place)
+    return sizes._replace(updated=updated, optimizer=layout.shard_numel * per_weight, state_target=state_target)

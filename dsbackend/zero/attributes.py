@@ -56,7 +56,7 @@ def mark_sharded(param: Any, shape: Shape, bucket: Any) -> None:
     param.__deepcopy__ = partial(_copy_sharded, param)
 
 
-def mark_whole(param: Tensor) -> None:
+def unmark_sharded(param: Tensor) -> None:
     for name in _ATTRIBUTES:
         vars(param).pop(name, None)
 
@@ -96,6 +96,6 @@ def _partition(param: Tensor, param_list: Iterable[Tensor] | None = None, has_be
 
 def _copy_sharded(param: Any, memo: dict[int, Any]) -> Tensor:
     bucket, position = param._ds_slot
-    if position in bucket.pins:
+    if position in bucket.gather_counts:
         return type(param).__deepcopy__(param, memo)
     return copy.deepcopy(bucket, memo).params[position]

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from dsbackend.device.memory import Memory
-from dsbackend.device.targets import DEVICE, Place
-from dsbackend.distributed.group import Transfer
+from dsbackend.device.targets import DEVICE, OffloadTarget
+from dsbackend.distributed.group import Work
 from dsbackend.errors import UsageError
 from dsbackend.offload.buffer import Buffer
 from dsbackend.sharding.layout import FlatLayout
@@ -21,10 +21,10 @@ from dsbackend.zero.policy import Sharding
 from dsbackend.zero.weight_formats import PLAIN, WeightFormat
 
 
-class Residence(Enum):
+class BufferState(Enum):
     """Invariant: the flat buffer has storage exactly when the state is not SHARDED."""
 
-    SHARDED = auto()  # Only this rank's part of the weights exists.
+    FREED = auto()  # Only this rank's part of the weights exists.
     GATHERING = auto()  # The transport owns the flat buffer: do not read or free it.
     GATHERED = auto()  # The flat buffer holds the weights. Below stage 3 it always does.
 
@@ -33,7 +33,7 @@ class Residence(Enum):
 class _PendingGather:
     """An all-gather in flight. It owns both buffers until `work` has been waited for."""
 
-    work: Transfer
+    work: Work
     gathered: Tensor  # What the ranks have sent. For plain weights it is `unsharded` itself.
     unsharded: Tensor
     format: WeightFormat
@@ -101,9 +101,11 @@ class Bucket:
         self.state_in_weights = slice(self.state_range.start - start, self.state_range.stop - start)
         self.weights = Buffer.around(self.flat[self.weight_range], memory)
 
-        self.residence = Residence.GATHERED
-        self.is_exposed = False  # Whether the parameters are the views, and not empty.
-        self.pins: dict[int, int] = {}  # By position, how many GatheredParameters contexts hold their own copy.
+        self.buffer_state = BufferState.GATHERED
+        self.is_unsharded = False  # Whether the parameters are the views, and not empty.
+        self.gather_counts: dict[
+            int, int
+        ] = {}  # By position, how many GatheredParameters contexts hold their own copy.
         self.was_edited = False  # Whether the weights have changed behind the optimizer's back.
         # Weak references, set by whoever runs and trains the bucket.
         self.runtime: Callable[[], Any] = _nobody
@@ -113,46 +115,46 @@ class Bucket:
         self._empty = self.flat.new_empty(0)
         self._fingerprint: list[tuple[int, int]] = []
 
-    def adopt(self, place: Place = DEVICE) -> None:
+    def adopt(self, target: OffloadTarget = DEVICE) -> None:
         """Become the home of the parameters. A sharded bucket keeps only this rank's part, at `place`."""
         for position, param in enumerate(self.params):
             param.grad = None
             param._ds_slot = Slot(self, position)  # type: ignore[attr-defined]
         if not self.is_sharded:
-            self.expose()
+            self.to_unsharded()
             self._fingerprint = self._take_fingerprint()
             return
         for param, shape in zip(self.params, self.layout.shapes, strict=True):
             attributes.mark_sharded(param, shape, self)
-        self.move_weights(place)
-        self.hide()
-        self.release()
+        self.move_weights(target)
+        self.to_sharded()
+        self.free_unsharded()
 
     def views_of(self, flat: Tensor) -> list[Tensor]:
         return [flat[self.layout.in_flat(position)].view(shape) for position, shape in enumerate(self.layout.shapes)]
 
-    def move_weights(self, place: Place) -> None:
-        self.weights = self.weights.moved(place)
+    def move_weights(self, target: OffloadTarget) -> None:
+        self.weights = self.weights.moved(target)
         self._show_weights()
 
-    def park(self, pinned: bool) -> None:
+    def offload(self, pinned: bool) -> None:
         """Move this rank's weights to the host for a while. Below stage 3 the parameters go with them."""
         self.notice_edits()
-        self.weights.park(pinned)
-        if self.weights.is_parked:
+        self.weights.offload(pinned)
+        if self.weights.is_offloaded:
             self._show_weights()
 
-    def unpark(self) -> None:
-        if self.weights.is_parked:
+    def reload(self) -> None:
+        if self.weights.is_offloaded:
             self.notice_edits()
-            self.weights.unpark()
+            self.weights.reload()
             self._show_weights()
 
     def _show_weights(self) -> None:
         if not self.is_sharded:
             assert self.weights.tensor is not None
             self.flat, self.views = self.weights.tensor, self.views_of(self.weights.tensor)
-            self.expose()
+            self.to_unsharded()
             self._fingerprint = self._take_fingerprint()
             return
         self._use_flat_as_shard()
@@ -168,22 +170,22 @@ class Bucket:
             self.sharding.weights.size == 1 and self.weights.on_device,
         )
         if self._is_own_shard and self.weights.tensor is not self.flat:
-            self._finish_gather()
-            if self.residence is Residence.SHARDED:
+            self._wait_for_unshard()
+            if self.buffer_state is BufferState.FREED:
                 self.memory.refill(self.flat)
             self.flat.copy_(self.weights.to_device())
-            self.weights.tensor, self.residence = self.flat, Residence.GATHERED
-        elif was_own_shard and not self.is_exposed:
-            self.release()
+            self.weights.tensor, self.buffer_state = self.flat, BufferState.GATHERED
+        elif was_own_shard and not self.is_unsharded:
+            self.free_unsharded()
 
-    def start_gather(self) -> None:
+    def start_unshard(self) -> None:
         """Take part in a gather. Other ranks may need one when this rank has the weights already."""
         if not self.is_sharded or self._is_own_shard:
             return
-        if self.residence is Residence.SHARDED:
+        if self.buffer_state is BufferState.FREED:
             self.memory.refill(self.flat)
             self._gather = self._gather_into(self.flat, self.format)
-            self.residence = Residence.GATHERING
+            self.buffer_state = BufferState.GATHERING
         else:
             self._gather_into(self.memory.on_device(self.layout.numel, self.dtype), self.format).wait()
 
@@ -191,42 +193,42 @@ class Bucket:
         """Gather the exact weights into an ordinary flat tensor, which is the caller's to keep."""
         return self._gather_into(self.memory.on_device(self.layout.numel, self.dtype), PLAIN).wait()
 
-    def expose(self) -> None:
+    def to_unsharded(self) -> None:
         """Make the parameters views of the gathered weights."""
-        self._finish_gather()
-        self.is_exposed = True
+        self._wait_for_unshard()
+        self.is_unsharded = True
         for position, (param, view) in enumerate(zip(self.params, self.views, strict=True)):
-            if position not in self.pins:
+            if position not in self.gather_counts:
                 param.data = view
                 if self.is_sharded:
                     param.ds_status = ZeroParamStatus.AVAILABLE  # type: ignore[attr-defined]
 
-    def hide(self) -> None:
+    def to_sharded(self) -> None:
         """Make the parameters empty. The weights may stay gathered behind them."""
         if not self.is_sharded:
             return
-        self.is_exposed = False
+        self.is_unsharded = False
         for position, param in enumerate(self.params):
-            if position not in self.pins:
+            if position not in self.gather_counts:
                 param.data = self._empty
                 param.ds_status = ZeroParamStatus.NOT_AVAILABLE  # type: ignore[attr-defined]
 
-    def release(self) -> None:
-        if self.is_sharded and self.residence is not Residence.SHARDED and not self._is_own_shard:
-            self._finish_gather()  # Even an unused prefetch: the transport would write to freed memory.
+    def free_unsharded(self) -> None:
+        if self.is_sharded and self.buffer_state is not BufferState.FREED and not self._is_own_shard:
+            self._wait_for_unshard()  # Even an unused prefetch: the transport would write to freed memory.
             if not self.flat.untyped_storage().resizable():
                 raise UsageError(
                     f"The gathered weights of {self.label} cannot be released, because NumPy shares their memory. At "
                     "ZeRO stage 3, call .clone() on a weight before .numpy()."
                 )
             self.memory.free(self.flat)
-            self.residence = Residence.SHARDED
+            self.buffer_state = BufferState.FREED
 
     def write(self, position: int, values: Tensor) -> None:
         """Set one parameter from its whole `values`, which every rank passes alike."""
         self.was_edited = True
-        if self.residence is not Residence.SHARDED:
-            self._finish_gather()
+        if self.buffer_state is not BufferState.FREED:
+            self._wait_for_unshard()
             self.views[position].copy_(values)
         span = self.layout.overlap(position, self.weight_range)
         if self.is_sharded and span.numel:
@@ -270,10 +272,10 @@ class Bucket:
         work = group.all_gather(gathered, sent, f"the weights of {self.label}", self.tag)
         return _PendingGather(work, gathered, unsharded, weight_format)
 
-    def _finish_gather(self) -> None:
+    def _wait_for_unshard(self) -> None:
         if self._gather:
             self._gather.wait()
-            self._gather, self.residence = None, Residence.GATHERED
+            self._gather, self.buffer_state = None, BufferState.GATHERED
 
     def _take_fingerprint(self) -> list[tuple[int, int]]:
         return [(param._version, param.data_ptr()) for param in self.params]
@@ -285,7 +287,7 @@ class Bucket:
             twin.ds_shape = torch.Size(shape)  # type: ignore[attr-defined]
         copied = Bucket(twins, self.dtype, self.sharding, self.memory, self.label, self.tag, self.format)
         copied.weights = self.weights
-        copied.adopt(self.weights.place)
+        copied.adopt(self.weights.target)
         return copied
 
 

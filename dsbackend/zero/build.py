@@ -20,10 +20,10 @@ from dsbackend.zero.bucket import Bucket, slot_of
 from dsbackend.zero.gradient import Gradient
 from dsbackend.zero.grouping import BucketPlan, Role, plan_buckets
 from dsbackend.zero.policy import Policy, Sharding
-from dsbackend.zero.regroup import leave_whole, regroup
-from dsbackend.zero.replicated_runtime import WholeRuntime
+from dsbackend.zero.regroup import regroup, replicate
+from dsbackend.zero.replicated_runtime import ReplicatedRuntime
 from dsbackend.zero.runtime import Runtime
-from dsbackend.zero.stage3.hooks import ModelFollower
+from dsbackend.zero.stage3.hooks import ModelHooks
 from dsbackend.zero.stage3.leaves import z3_leaf_module
 from dsbackend.zero.stage3.residency import Unit
 from dsbackend.zero.stage3.runtime import ShardedRuntime
@@ -48,7 +48,7 @@ def build_runtime(
     policy: Policy,
     mesh: Mesh,
     memory: Memory,
-    window: Accumulation,
+    accumulation: Accumulation,
 ) -> Runtime:
     """Every rank calls it. `groups` gives each trained parameter's optimizer group.
 
@@ -67,7 +67,7 @@ def build_runtime(
         for plan in unit_plans:
             sharding = _sharding(plan, policy, mesh, node_groups)
             bucket = regroup(
-                plan.params, plan.dtype, sharding, memory, policy.weight_place, plan.label, next(tags), plan.format
+                plan.params, plan.dtype, sharding, memory, policy.weight_target, plan.label, next(tags), plan.format
             )
             buckets.append(bucket)
             if plan.role is Role.FROZEN:
@@ -75,7 +75,7 @@ def build_runtime(
             elif plan.role is Role.REDUCED:  # The program's own optimizer expects gradients in the parameters' dtype.
                 gradients.append(Gradient(bucket, replace(policy, accumulation_dtype=plan.dtype), DEVICE))
             else:
-                gradients.append(Gradient(bucket, policy, policy.state_place if id(plan) in offloaded else DEVICE))
+                gradients.append(Gradient(bucket, policy, policy.state_target if id(plan) in offloaded else DEVICE))
         units.append(Unit(index, buckets, gradients, untrained))
 
     all_buckets: list[Bucket] = [bucket for unit in units for bucket in unit.buckets]
@@ -83,21 +83,21 @@ def build_runtime(
     for name, param in model.named_parameters():
         if param not in bucketed:
             dtype = dtype_of(param) if is_plain(param) else param.dtype
-            leave_whole(param, dtype, mesh[spec_of(param).zero_axis], name)
+            replicate(param, dtype, mesh[spec_of(param).zero_axis], name)
 
     all_gradients = [gradient for unit in units for gradient in unit.gradients]
     if memory.host_is_device:  # On a GPU, torch's caching allocator is the pool.
         memory.pool.limit = _working_bytes(all_buckets, all_gradients, policy)
     if policy.stage < 3:
-        return WholeRuntime(all_buckets, all_gradients, mesh, memory, window, policy.stage)
-    runtime = ShardedRuntime(units, mesh, memory, window, policy)
-    runtime.attach_hooks(ModelFollower(model, blocks, runtime))
+        return ReplicatedRuntime(all_buckets, all_gradients, mesh, memory, accumulation, policy.stage)
+    runtime = ShardedRuntime(units, mesh, memory, accumulation, policy)
+    runtime.attach_hooks(ModelHooks(model, blocks, runtime))
     return runtime
 
 
 def _working_bytes(buckets: Sequence[Bucket], gradients: Sequence[Gradient], policy: Policy) -> int:
     """About what a step takes and gives back: gradient shards, cached weights, and buckets on their way."""
-    shards = sum(gradient.most_shard_bytes for gradient in gradients if gradient.place.tier is Tier.DEVICE)
+    shards = sum(gradient.most_shard_bytes for gradient in gradients if gradient.target.tier is Tier.DEVICE)
     sharded = [bucket.flat for bucket in buckets if bucket.is_sharded]
     cached = min(
         sum(flat.nbytes for flat in sharded), policy.cache_numel * max((f.itemsize for f in sharded), default=0)

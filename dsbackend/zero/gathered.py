@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from dsbackend.errors import UsageError
 from dsbackend.zero.attributes import ZeroParamStatus
 from dsbackend.zero.bucket import Bucket, Slot, sharded_slot_of
-from dsbackend.zero.regroup import reshard
+from dsbackend.zero.regroup import cast_sharded
 
 
 class GatheredParameters:
@@ -39,14 +39,14 @@ class GatheredParameters:
     def __enter__(self) -> None:
         for param in self._params:
             bucket = param._ds_slot.bucket
-            if param.dtype != bucket.dtype and not bucket.pins and bucket.runtime() is None:
-                reshard(param, param.dtype)  # The program has cast the model since `Init`.
+            if param.dtype != bucket.dtype and not bucket.gather_counts and bucket.runtime() is None:
+                cast_sharded(param, param.dtype)  # The program has cast the model since `Init`.
         for bucket, positions in self._by_bucket().items():
             self._check_modifier(bucket)
-            if fresh := [position for position in positions if position not in bucket.pins]:
+            if fresh := [position for position in positions if position not in bucket.gather_counts]:
                 _give_own_copies(bucket, fresh)
             for position in positions:
-                bucket.pins[position] = bucket.pins.get(position, 0) + 1
+                bucket.gather_counts[position] = bucket.gather_counts.get(position, 0) + 1
 
     @torch.no_grad()
     def __exit__(self, error_type: type[BaseException] | None, *_: Any) -> None:
@@ -56,7 +56,7 @@ class GatheredParameters:
                     _keep_edit(param._ds_slot, self._modifier_rank)
         finally:
             for bucket, positions in self._by_bucket().items():
-                _unpin(bucket, positions)
+                _count_out(bucket, positions)
 
     def _by_bucket(self) -> dict[Bucket, list[int]]:
         positions = defaultdict(list)
@@ -119,7 +119,7 @@ def _give_own_copies(bucket: Bucket, positions: list[int]) -> None:
     else:
         assert bucket.sharding.weights is not None
         call, runtime = f"GatheredParameters for {bucket.label}", bucket.runtime()
-        bucket.sharding.weights.meet(runtime.qualified(call) if runtime and not runtime.is_closed else call)
+        bucket.sharding.weights.checked_barrier(runtime.qualified(call) if runtime and not runtime.is_closed else call)
         flat = bucket.gather_copy()
     for position in positions:
         param, view = bucket.params[position], flat[bucket.layout.in_flat(position)]
@@ -144,12 +144,12 @@ def _keep_edit(slot: Slot, modifier_rank: int) -> None:
     bucket.write(position, values)
 
 
-def _unpin(bucket: Bucket, positions: list[int]) -> None:
+def _count_out(bucket: Bucket, positions: list[int]) -> None:
     for position in positions:
-        bucket.pins[position] -= 1
-        if not bucket.pins[position]:
-            del bucket.pins[position]
-    if bucket.is_exposed:
-        bucket.expose()
+        bucket.gather_counts[position] -= 1
+        if not bucket.gather_counts[position]:
+            del bucket.gather_counts[position]
+    if bucket.is_unsharded:
+        bucket.to_unsharded()
     else:
-        bucket.hide()
+        bucket.to_sharded()

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from dsbackend.device.targets import Place, Tier
+from dsbackend.device.targets import OffloadTarget, Tier
 from dsbackend.distributed.group import Group
 from dsbackend.offload.buffer import Buffer
 from dsbackend.sharding.spec import spec_of
@@ -22,8 +22,8 @@ class Gradient:
     So a reduction may come at any time and any number of times. A parameter with no gradient sends zeros.
     """
 
-    def __init__(self, bucket: Bucket, policy: Policy, place: Place) -> None:
-        self.bucket, self.place = bucket, bucket.memory.resolve(place)
+    def __init__(self, bucket: Bucket, policy: Policy, target: OffloadTarget) -> None:
+        self.bucket, self.target = bucket, bucket.memory.resolve(target)
         self.spec = spec_of(bucket.params[0])
         self._memory, self._scale = bucket.memory, policy.gradient_scale
         self._reducer = reducer_for(bucket, policy.config)
@@ -34,7 +34,7 @@ class Gradient:
         self._shard: Buffer | None = None
         self._is_filled = False
         self._squares: Tensor | None = None  # Of an offloaded shard, taken while it was on the device.
-        self._lent: tuple[Tensor, list[Tensor | None]] | None = None
+        self._exposed: tuple[Tensor, list[Tensor | None]] | None = None
 
         layout, self._zero = bucket.layout, torch.zeros((), dtype=bucket.dtype, device=self._memory.device)
         ends = [*layout.offsets[1:], layout.numel]
@@ -51,8 +51,8 @@ class Gradient:
         return self.bucket.layout.shard_numel * self._sum_dtype.itemsize
 
     @property
-    def is_lent(self) -> bool:
-        return self._lent is not None
+    def is_exposed_as_grad(self) -> bool:
+        return self._exposed is not None
 
     def prepare_to_accumulate(self, is_reducing: bool) -> None:
         """Cast the unreduced gradients to the dtype for sums, because a backward is about to add to them.
@@ -62,7 +62,7 @@ class Gradient:
         """
         if self._sum_dtype == self.bucket.dtype or (is_reducing and self._reduce_dtype == self.bucket.dtype):
             return
-        self._lent = None
+        self._exposed = None
         for param in self.bucket.params:
             if (grad := param.grad) is not None and grad.dtype != self._sum_dtype:
                 _set_grad(param, grad.to_dense().to(self._sum_dtype))
@@ -100,31 +100,31 @@ class Gradient:
     def write(self, shard: Tensor) -> None:
         """Replace the reduced shard by a tensor from `read`, which is the gradient's from here on."""
         self._is_filled = True
-        if self.place.tier is Tier.DEVICE:
+        if self.target.tier is Tier.DEVICE:
             self._shard = Buffer.around(shard, self._memory)
             return
         if self._shard is None or self._shard.dtype != shard.dtype:
             self._shard = None  # First, so that the two are not held at once.
-            self._shard = Buffer(self._memory, shard.numel(), shard.dtype, self.place)
+            self._shard = Buffer(self._memory, shard.numel(), shard.dtype, self.target)
         self._squares = sum_of_squares([shard])
         self._shard.store(shard)
         self._memory.give(shard)
 
-    def move(self, place: Place) -> None:
-        if self._memory.resolve(place) == self.place:
+    def move(self, target: OffloadTarget) -> None:
+        if self._memory.resolve(target) == self.target:
             return
         shard = self.read() if self._is_filled else None
-        self.place, self._shard = self._memory.resolve(place), None
+        self.target, self._shard = self._memory.resolve(target), None
         if shard is not None:
             self.write(shard)
 
-    def park(self, pinned: bool) -> None:
+    def offload(self, pinned: bool) -> None:
         if self._is_filled and self._shard:
-            self._shard.park(pinned)
+            self._shard.offload(pinned)
 
     def for_norm(self) -> Tensor:
         """A device tensor with the shard's L2 norm, which spares reading an offloaded shard back."""
-        if self.place.tier is Tier.DEVICE or self._squares is None:
+        if self.target.tier is Tier.DEVICE or self._squares is None:
             return self.read()
         return self._squares.sqrt()
 
@@ -138,30 +138,30 @@ class Gradient:
         if not self._is_filled:
             self.write(self.read())
         assert self._shard is not None
-        self._shard.unpark()
+        self._shard.reload()
         with self._shard.opened() as shard:
             yield shard
 
-    def lend(self) -> None:
+    def expose_as_grad(self) -> None:
         """At stage 0, show the reduced gradient as `param.grad`, where programs read, clip and clear it.
 
         It is then as good as unreduced: the mean of equal values is that value.
         """
         replicas = self.bucket.sharding.replicas
         is_mean = replicas is not None and self._scale == 1 / replicas.size
-        if is_mean and self.shard_dtype in (self.bucket.dtype, self._sum_dtype) and self.place.tier is Tier.DEVICE:
+        if is_mean and self.shard_dtype in (self.bucket.dtype, self._sum_dtype) and self.target.tier is Tier.DEVICE:
             flat = self.read()
             self._shard, self._is_filled = None, False
             for param, view in zip(self.bucket.params, self.bucket.views_of(flat), strict=True):
                 _set_grad(param, view)
-            self._lent = flat, [param.grad for param in self.bucket.params]
+            self._exposed = flat, [param.grad for param in self.bucket.params]
 
-    def take_back(self) -> None:
-        if self._lent is None:
+    def reclaim_grad(self) -> None:
+        if self._exposed is None:
             return
-        flat, views = self._lent
+        flat, views = self._exposed
         if not self.has_unreduced:  # The program has cleared them all.
-            self._lent = None
+            self._exposed = None
             return
         if any(param.grad is not view for param, view in zip(self.bucket.params, views, strict=True)):
             flat = self._pack(flat.dtype)
@@ -170,7 +170,7 @@ class Gradient:
 
     def clear(self) -> None:
         self._drop_unreduced()
-        if self.place.tier is Tier.DEVICE and self._shard and self._shard.tensor is not None:
+        if self.target.tier is Tier.DEVICE and self._shard and self._shard.tensor is not None:
             self._memory.give(self._shard.tensor)
             self._shard = None
         self._is_filled, self._squares = False, None
@@ -180,7 +180,7 @@ class Gradient:
         """Move everything unreduced into one flat tensor."""
         layout = self.bucket.layout
         # A bucket of one large parameter, such as an embedding, sends autograd's own tensor.
-        is_whole = layout.numels == [layout.numel] and not self._lent and _is_ours(self.bucket.params[0].grad, dtype)
+        is_whole = layout.numels == [layout.numel] and not self._exposed and _is_ours(self.bucket.params[0].grad, dtype)
         terms: list[Tensor] = []
         for param, numel, padding in zip(self.bucket.params, layout.numels, self._padding, strict=True):
             grad = param.grad
@@ -197,7 +197,7 @@ class Gradient:
     def _drop_unreduced(self) -> None:
         for param in self.bucket.params:
             param.grad = None
-        self._lent = None
+        self._exposed = None
 
     def _reduce(self, unsharded: Tensor, group: Group, scale: float) -> PendingReduction:
         sharded = unsharded

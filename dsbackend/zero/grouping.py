@@ -53,7 +53,7 @@ def plan_buckets(
     in_model = {param for block in blocks for param in block.params}
     outside = [param for param in groups if param not in in_model]  # Such as a loss's own temperature.
     root = Block(blocks[0].name, None, [*blocks[0].params, *outside])
-    uses_disk = Tier.DISK in (policy.weight_place.tier, policy.state_place.tier)
+    uses_disk = Tier.DISK in (policy.weight_target.tier, policy.state_target.tier)
     max_numel = _MAX_DISK_SHARD_NUMEL * num_ranks if uses_disk else None
 
     def role_of(param: Parameter) -> Role:

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from dsbackend.config import load_config
 from dsbackend.device.current import select_device
 from dsbackend.device.memory import memory_for
-from dsbackend.device.targets import place_of
+from dsbackend.device.targets import target_of
 from dsbackend.distributed.group import Group
 from dsbackend.distributed.mesh import current_mesh
 from dsbackend.distributed.mpu_adapter import groups_of
@@ -26,7 +26,7 @@ from dsbackend.zero.bucket import sharded_slot_of
 from dsbackend.zero.gathered import GatheredParameters
 from dsbackend.zero.policy import Sharding
 from dsbackend.zero.precision import declared_fp32_names, fp32_norm_weights, kept_in_fp32
-from dsbackend.zero.regroup import regroup, reshard
+from dsbackend.zero.regroup import cast_sharded, regroup
 from dsbackend.zero.tensor_defaults import OnDevice
 from dsbackend.zero.weight_formats import format_of
 
@@ -72,7 +72,7 @@ class Init(ContextDecorator):
             if remote_device not in ("cpu", "nvme"):
                 raise ConfigError(f'remote_device is {remote_device!r}. It should be "cpu", "nvme" or None.')
             offload = offload.model_copy(update={"device": remote_device, "pin_memory": pin_memory})
-        self._place = place_of(offload, "offload_param", settings)
+        self._place = target_of(offload, "offload_param", settings)
 
         init_distributed()
         device = select_device()
@@ -113,12 +113,12 @@ class Init(ContextDecorator):
                 # An Init that was given no mpu must not spread a tensor-parallel shard over the holders of others.
                 mesh = current_mesh() if spec_of(param).shards else None
                 group = mesh.data if mesh else self._group
-                group.meet(f"zero.Init's sharding of {label}, a {dtype} tensor of shape {list(param.shape)}")
+                group.checked_barrier(f"zero.Init's sharding of {label}, a {dtype} tensor of shape {list(param.shape)}")
                 regroup([param], dtype, Sharding(weights=group), self._memory, self._place, label, 0, weight_format)
         for tensor in (*module.parameters(), *module.buffers()) if kept else ():
             if tensor in kept and tensor.dtype != torch.float32:
                 if isinstance(tensor, nn.Parameter) and sharded_slot_of(tensor):
-                    reshard(tensor, torch.float32)
+                    cast_sharded(tensor, torch.float32)
                 else:
                     tensor.data = tensor.data.float()
 

@@ -6,7 +6,7 @@ from math import prod
 import torch
 
 from dsbackend.config.zero import ZeroOptimization
-from dsbackend.device.targets import DEVICE, Place
+from dsbackend.device.targets import DEVICE, OffloadTarget
 from dsbackend.distributed.group import Group
 
 
@@ -50,8 +50,8 @@ class Policy:
     gradient_scale: float  # What the sum of the ranks' gradients is multiplied by.
     communication_dtype: torch.dtype | None = None  # None: see `reduce_dtype`.
     accumulation_dtype: torch.dtype | None = None  # None: see `sum_dtype`.
-    weight_place: Place = DEVICE
-    state_place: Place = DEVICE
+    weight_target: OffloadTarget = DEVICE
+    state_target: OffloadTarget = DEVICE
     offloaded_share: float = 1.0  # Of the optimizer state; the rest stays on the device.
     node_size: int = 1  # Above 1, weights are sharded within runs of this many ranks.
     reduce_numel: int = 500_000_000  # Small units are reduced together, up to this size.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from dsbackend.config.zero import ZeroOptimization
-from dsbackend.distributed.group import Group, Transfer
+from dsbackend.distributed.group import Group, Work
 from dsbackend.zero.bucket import Bucket
 
 
@@ -14,7 +14,7 @@ from dsbackend.zero.bucket import Bucket
 class PendingReduction:
     """A reduction in flight. It owns both buffers until `wait` has returned."""
 
-    work: Transfer
+    work: Work
     unsharded_grad: Tensor
     sharded_grad: Tensor  # For an all-reduce, the same tensor.
     post_reduce: Callable[[], None] | None = None  # What fills `sharded_grad`, if the collective does not.

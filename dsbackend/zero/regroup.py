@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from dsbackend.device.memory import Memory
-from dsbackend.device.targets import Place
+from dsbackend.device.targets import OffloadTarget
 from dsbackend.distributed.group import Group
-from dsbackend.zero.attributes import mark_whole
+from dsbackend.zero.attributes import unmark_sharded
 from dsbackend.zero.bucket import Bucket, sharded_slot_of
 from dsbackend.zero.policy import Sharding
 from dsbackend.zero.weight_formats import PLAIN, WeightFormat, is_wrapper_subclass
@@ -22,32 +22,32 @@ def regroup(
     dtype: torch.dtype,
     sharding: Sharding,
     memory: Memory,
-    place: Place,
+    target: OffloadTarget,
     label: str,
     tag: int = 0,
     weight_format: WeightFormat = PLAIN,
 ) -> Bucket:
     """Make a bucket with the first rank's values. Every rank of the sharding's groups calls it."""
     bucket = Bucket(params, dtype, sharding, memory, label, tag, weight_format)
-    for view, values in zip(bucket.views, _whole_values(params), strict=True):
+    for view, values in zip(bucket.views, _full_values(params), strict=True):
         view.copy_(values)
     if not all(map(sharded_slot_of, params)):
         for group in filter(None, (sharding.weights, sharding.replicas)):
             group.broadcast(bucket.flat, f"the first weights of {label}").wait()
     if not bucket.is_sharded:
         for param in params:
-            mark_whole(param)
-    bucket.adopt(place)
+            unmark_sharded(param)
+    bucket.adopt(target)
     return bucket
 
 
 @torch.inference_mode(False)
 @torch.no_grad()
-def leave_whole(param: Parameter, dtype: torch.dtype, replicas: Group, label: str) -> None:
+def replicate(param: Parameter, dtype: torch.dtype, replicas: Group, label: str) -> None:
     """Put a parameter that is in no bucket on the device, with the first rank's values."""
     if sharded_slot_of(param):
-        param.data = next(_whole_values([param])).to(dtype, copy=True)
-        mark_whole(param)
+        param.data = next(_full_values([param])).to(dtype, copy=True)
+        unmark_sharded(param)
         del param._ds_slot  # type: ignore[attr-defined]
         return
     moved = param.to(replicas.device)  # The parameter's own method: quantized ones have more to move.
@@ -67,15 +67,15 @@ def leave_whole(param: Parameter, dtype: torch.dtype, replicas: Group, label: st
 def replace_values(param: Parameter, change: Callable[[Tensor], Tensor], holders: Group) -> None:
     """Give a parameter values of another shape, made from its whole ones. A sharded one stays so, over `holders`."""
     slot = sharded_slot_of(param)
-    param.data, param.grad = change(next(_whole_values([param]))), None
+    param.data, param.grad = change(next(_full_values([param]))), None
     if slot:
-        mark_whole(param)
+        unmark_sharded(param)
         del param._ds_slot  # type: ignore[attr-defined]
         old = slot.bucket
-        regroup([param], old.dtype, Sharding(weights=holders), old.memory, old.weights.place, old.label, 0, old.format)
+        regroup([param], old.dtype, Sharding(weights=holders), old.memory, old.weights.target, old.label, 0, old.format)
 
 
-def _whole_values(params: Sequence[Parameter]) -> Iterator[Tensor]:
+def _full_values(params: Sequence[Parameter]) -> Iterator[Tensor]:
     old, views = None, []
     for param in params:
         slot = sharded_slot_of(param)
@@ -87,9 +87,9 @@ def _whole_values(params: Sequence[Parameter]) -> Iterator[Tensor]:
         yield views[slot.position]
 
 
-def reshard(param: Parameter, dtype: torch.dtype) -> None:
+def cast_sharded(param: Parameter, dtype: torch.dtype) -> None:
     """Change the dtype of a parameter that `Init` has sharded."""
     slot = sharded_slot_of(param)
     assert slot is not None
     old = slot.bucket
-    regroup([param], dtype, old.sharding, old.memory, old.weights.place, old.label, 0, old.format)
+    regroup([param], dtype, old.sharding, old.memory, old.weights.target, old.label, 0, old.format)

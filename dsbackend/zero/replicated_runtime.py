@@ -31,10 +31,10 @@ class _Progress:
     completed: list[int] = field(default_factory=list)
     waiting: set[int] = field(default_factory=set)  # Complete, but behind one that is not.
     sent: set[int] = field(default_factory=set)
-    taken_back: list[Gradient] = field(default_factory=list)  # At stage 0, those that were in `param.grad`, reduced.
+    reclaimed: list[Gradient] = field(default_factory=list)  # At stage 0, those that were in `param.grad`, reduced.
 
 
-class WholeRuntime(Runtime):
+class ReplicatedRuntime(Runtime):
     """A bucket is reduced once its gradients are complete and those before it in the order have gone.
 
     The order starts as the reverse of the model's, and then follows rank 0's first backward. No rank waits for
@@ -48,10 +48,10 @@ class WholeRuntime(Runtime):
         gradients: Sequence[Gradient],
         mesh: Mesh,
         memory: Memory,
-        window: Accumulation,
+        accumulation: Accumulation,
         stage: int,
     ) -> None:
-        super().__init__(buckets, gradients, mesh, memory, window)
+        super().__init__(buckets, gradients, mesh, memory, accumulation)
         self._stage = stage
         self._sizes = [len(gradient.bucket.params) for gradient in gradients]
         self._order = list(reversed(range(len(gradients))))
@@ -61,12 +61,12 @@ class WholeRuntime(Runtime):
             hook = weak_hook(self._on_gradient, index)
             self._handles += [param.register_post_accumulate_grad_hook(hook) for param in gradient.bucket.params]
 
-    def settle(self) -> None:
-        super().settle()
+    def wait_for_reductions(self) -> None:
+        super().wait_for_reductions()
         if self.has_unreduced:
             self._reduce(self._order)
         for gradient in self.gradients:
-            gradient.take_back()
+            gradient.reclaim_grad()
 
     def watch_outputs(self, outputs: Any) -> None:
         # A plain `loss.backward()` must be noticed in the outermost graph, and not within a reentrant checkpoint.
@@ -89,10 +89,10 @@ class WholeRuntime(Runtime):
         due = [index for index in self._order if backward.must_reduce(self.gradients[index])]
         self._progress = _Progress(backward, is_reducing, due, missing=self._sizes.copy())
         for gradient in self.gradients:
-            if is_reducing and not self.has_unreduced and gradient.is_lent:
-                gradient.take_back()  # Or the sum so far would be rounded again on its way through the ranks.
-                self._progress.taken_back.append(gradient)
-            elif self.has_unreduced or gradient.is_lent:
+            if is_reducing and not self.has_unreduced and gradient.is_exposed_as_grad:
+                gradient.reclaim_grad()  # Or the sum so far would be rounded again on its way through the ranks.
+                self._progress.reclaimed.append(gradient)
+            elif self.has_unreduced or gradient.is_exposed_as_grad:
                 gradient.prepare_to_accumulate(is_reducing)
 
     def _on_gradient(self, index: int, param: Tensor) -> None:
@@ -118,8 +118,8 @@ class WholeRuntime(Runtime):
     def _end_backward(self, backward: BackwardPass) -> None:
         progress = self._progress
         if backward.is_direct and not backward.has_gradients:
-            for gradient in progress.taken_back:
-                gradient.lend()
+            for gradient in progress.reclaimed:
+                gradient.expose_as_grad()
             return
         if not progress.is_reducing:
             self.has_unreduced = True
@@ -133,7 +133,7 @@ class WholeRuntime(Runtime):
             self._learn_order()
         if self._stage == 0:
             for gradient in self.gradients:
-                gradient.lend()
+                gradient.expose_as_grad()
 
     def _reduce(self, indices: Sequence[int]) -> None:
         for index in indices:
@@ -143,5 +143,5 @@ class WholeRuntime(Runtime):
 
     def _learn_order(self) -> None:
         ours = self._progress.completed if self.mesh.data.rank == 0 else None
-        completed = self.mesh.data.share(ours, "backward")[0]
+        completed = self.mesh.data.all_gather_json(ours, "backward")[0]
         self._order, self._has_learned_order = list(dict.fromkeys([*completed, *self._order])), True

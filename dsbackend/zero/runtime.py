@@ -12,7 +12,7 @@ from torch.autograd import Variable
 from torch.distributed import ProcessGroup
 
 from dsbackend.device.memory import Memory
-from dsbackend.distributed.backends import trim_mailboxes
+from dsbackend.distributed.backends import trim_shm_channels
 from dsbackend.distributed.mesh import Mesh
 from dsbackend.errors import UsageError
 from dsbackend.zero.accumulation import Accumulation
@@ -45,10 +45,15 @@ class Runtime(ABC):
     _num_made: ClassVar[weakref.WeakKeyDictionary[ProcessGroup, int]] = weakref.WeakKeyDictionary()  # In each job.
 
     def __init__(
-        self, buckets: Sequence[Bucket], gradients: Sequence[Gradient], mesh: Mesh, memory: Memory, window: Accumulation
+        self,
+        buckets: Sequence[Bucket],
+        gradients: Sequence[Gradient],
+        mesh: Mesh,
+        memory: Memory,
+        accumulation: Accumulation,
     ) -> None:
         self.buckets, self.gradients, self.mesh, self.memory = list(buckets), list(gradients), mesh, memory
-        self.window = window
+        self.accumulation = accumulation
         self.phase = Phase.IDLE
         self.has_unreduced = False  # Whether a backward has left its gradients in `param.grad`, on all ranks.
         self._pass = Pass()  # The one that is running, or else the last.
@@ -125,7 +130,7 @@ class Runtime(ABC):
 
     def run_backward(self, loss: Tensor, **options: Any) -> None:
         # What the graph holds can be asked only from within it.
-        with self.backward(self.window.is_last_backward), loss.register_hook(self._on_loss_reached):
+        with self.backward(self.accumulation.is_last_backward), loss.register_hook(self._on_loss_reached):
             loss.backward(**options)
 
     def watch_outputs(self, outputs: Any) -> None:  # noqa: B027
@@ -155,9 +160,9 @@ class Runtime(ABC):
         is_secondary = any(other.in_backward for other in self._open.values())
         if not is_secondary:
             Variable._execution_engine.queue_callback(_Ending(self))
-        self._begin(BackwardPass(is_last=self.window.is_last_backward, is_direct=True, is_secondary=is_secondary))
+        self._begin(BackwardPass(is_last=self.accumulation.is_last_backward, is_direct=True, is_secondary=is_secondary))
 
-    def settle(self) -> None:
+    def wait_for_reductions(self) -> None:
         """Finish what is under way, so that the gradient shards are whole. Every rank calls it."""
         self.check_open()
         self._reductions.finish()
@@ -173,12 +178,12 @@ class Runtime(ABC):
         for gradient in self.gradients:
             gradient.clear()
         self.has_unreduced = False
-        self.window.restart()
+        self.accumulation.restart()
 
     def trim(self) -> None:
         """Let go of the memory that is kept only for reuse."""
         self.memory.trim()
-        trim_mailboxes()
+        trim_shm_channels()
 
     def check_open(self) -> None:
         if self.is_closed:
@@ -212,10 +217,10 @@ class Runtime(ABC):
 
     def _on_loss_reached(self, _grad: Tensor) -> None:
         for runtime in list(self._open.values()):
-            if runtime is self or runtime._is_entered_sideways():
+            if runtime is self or runtime._is_entered_past_outputs():
                 runtime.notice_backward()
 
-    def _is_entered_sideways(self) -> bool:
+    def _is_entered_past_outputs(self) -> bool:
         """Whether the running backward will use these weights without passing a hook first."""
         return False
 
@@ -230,7 +235,9 @@ class Runtime(ABC):
             for runtime, backward in participants:
                 runtime._end_backward(backward)
                 if backward.has_gradients or not backward.is_direct:
-                    runtime.window.count_backward(scaled_by=None if participants[0][1].is_direct else self.window)
+                    runtime.accumulation.count_backward(
+                        scaled_by=None if participants[0][1].is_direct else self.accumulation
+                    )
         finally:
             self._leave_backward()
 

@@ -20,7 +20,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 import dsbackend
-from dsbackend.parallel.consolidation import whole_state_dict
+from dsbackend.parallel.consolidation import full_state_dict
 from tests.support.ranks import Ranks
 
 DATA = Path(__file__).parent.parent / "data" / "format1"
@@ -140,7 +140,7 @@ def train(engine, job, steps):
 
 def weights_of(engine):
     """The whole model on rank 0, and nothing on the others."""
-    state = whole_state_dict(engine.module, engine.mesh) or {}
+    state = full_state_dict(engine.module, engine.mesh) or {}
     return {name: tensor.clone() for name, tensor in state.items()}
 
 

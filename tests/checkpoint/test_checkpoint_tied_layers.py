@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.support.ranks import Ranks, run_on_swapped_ranks
+from tests.support.ranks import Ranks, run_on_redirected_ranks
 from tests.support.real_deepspeed import use_real_deepspeed
 
 WIDTH = 6
@@ -106,5 +106,5 @@ def losses_after_checkpoint(folder, layers, zero, saves):
 def test_training_goes_on_as_in_deepspeed(layers, zero, tmp_path):
     with Ranks(2, setup=use_real_deepspeed) as ranks:
         expected = ranks.run(losses_after_checkpoint, tmp_path, layers, zero, saves=True)[0]
-    for losses in run_on_swapped_ranks(losses_after_checkpoint, tmp_path, layers, zero, saves=False):
+    for losses in run_on_redirected_ranks(losses_after_checkpoint, tmp_path, layers, zero, saves=False):
         assert losses == pytest.approx(expected, abs=1e-5)

@@ -15,7 +15,7 @@ from dsbackend.activation_checkpointing.options import options
 from dsbackend.distributed import group as transport
 from dsbackend.errors import UsageError
 from tests.support.gpu_standin import checker
-from tests.support.ranks import DEVICE, GPU, run_on_gpu, run_on_ranks, run_on_swapped_ranks
+from tests.support.ranks import DEVICE, GPU, run_on_gpu, run_on_ranks, run_on_redirected_ranks
 from tests.support.real_deepspeed import run_on_real_deepspeed
 
 KINDS = ["checkpoint", "non_reentrant_checkpoint"]
@@ -140,7 +140,7 @@ def draw_from_both_streams():
 
 
 def test_a_seed_gives_the_numbers_that_it_gives_in_deepspeed():
-    first, second = run_on_swapped_ranks(draw_from_both_streams)
+    first, second = run_on_redirected_ranks(draw_from_both_streams)
     assert first[0] != second[0] and first[1] == second[1]
     assert [first, second] == run_on_real_deepspeed(draw_from_both_streams)
 

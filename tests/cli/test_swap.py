@@ -8,7 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 from dsbackend.cli import main
-from dsbackend.redirect import compat_folder, swap_variables
+from dsbackend.redirect import compat_folder, redirect_variables
 from dsbackend.version import DEEPSPEED_VERSION, __version__
 from tests.support.commands import DSBACKEND, run_command
 
@@ -50,9 +50,9 @@ def test_install_after_the_real_one_is_an_error(tmp_path, other_deepspeed):
 
 
 def test_swapping_twice_adds_nothing_and_never_adds_the_working_directory():
-    once = swap_variables({"PATH": "/bin", "PYTHONPATH": ""})
+    once = redirect_variables({"PATH": "/bin", "PYTHONPATH": ""})
     assert once["PYTHONPATH"] == str(compat_folder())
-    assert swap_variables(once) == once
+    assert redirect_variables(once) == once
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import os
 
 import torch
 
-from tests.support.ranks import DEVICE, GPU, run_on_pool, use_swap
+from tests.support.ranks import DEVICE, GPU, run_on_pool, use_redirect
 
 VOCAB = 67  # Odd, so that shards need padding.
 PAD, EOS = 0, 1
@@ -17,17 +17,17 @@ PAD, EOS = 0, 1
 ADAM = {"lr": 1e-2, "betas": (0.8, 0.95), "eps": 1e-3, "weight_decay": 0.0}
 
 
-def use_swap_offline():
+def use_redirect_offline():
     os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_PROGRESS_BARS="1", TOKENIZERS_PARALLELISM="false")
-    use_swap()
+    use_redirect()
 
 
 def run_client(work, *args, **kwargs):
-    return run_on_pool(2, use_swap_offline, _afresh, (work, *args), kwargs)
+    return run_on_pool(2, use_redirect_offline, _afresh, (work, *args), kwargs)
 
 
 def run_client_on_gpu(work, *args, **kwargs):
-    return run_on_pool(2, use_swap_offline, _afresh, (work, *args), kwargs, GPU)
+    return run_on_pool(2, use_redirect_offline, _afresh, (work, *args), kwargs, GPU)
 
 
 def _afresh(work, *args, **kwargs):

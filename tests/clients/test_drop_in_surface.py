@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 from tests.support.commands import DSBACKEND, run_command
-from tests.support.ranks import run_on_swapped_ranks
+from tests.support.ranks import run_on_redirected_ranks
 from tests.support.real_deepspeed import run_on_real_deepspeed
 
 # As DeepSpeed-Chat, OpenRLHF, LLaVA, FastChat, LLaMA-Factory and the clients' GPU-only branches spell them.
@@ -66,7 +66,7 @@ def reach_as_attributes():
 
 
 def test_names_are_reached_after_a_bare_import():
-    assert len(run_on_swapped_ranks(reach_as_attributes)[0]) == len(NAMES)
+    assert len(run_on_redirected_ranks(reach_as_attributes)[0]) == len(NAMES)
 
 
 def error_of(statement):
@@ -91,7 +91,7 @@ def error_of(statement):
     ],
 )
 def test_what_we_lack_says_so(statement, name):
-    message = run_on_swapped_ranks(error_of, statement)[0]
+    message = run_on_redirected_ranks(error_of, statement)[0]
     assert "dsbackend" in message
     assert "does not have" in message
     assert name in message
@@ -105,7 +105,7 @@ def probe():
 
 
 def test_probes_get_an_answer():
-    assert run_on_swapped_ranks(probe)[0] == ([False, True], [False, True])
+    assert run_on_redirected_ranks(probe)[0] == ([False, True], [False, True])
 
 
 def read_everything():
@@ -135,7 +135,7 @@ def read_everything():
 
 
 def test_accessors_and_helpers_answer_as_deepspeed_does():
-    assert run_on_swapped_ranks(read_everything) == run_on_real_deepspeed(read_everything)
+    assert run_on_redirected_ranks(read_everything) == run_on_real_deepspeed(read_everything)
 
 
 class Initialized(nn.Module):
@@ -167,7 +167,7 @@ def build_under_init():
 
 
 def test_a_constructor_initializes_its_children_under_zero_init():
-    assert run_on_swapped_ranks(build_under_init) == [([[3], [3], [7], [7]], 0, 0, True)] * 2
+    assert run_on_redirected_ranks(build_under_init) == [([[3], [3], [7], [7]], 0, 0, True)] * 2
 
 
 def edit_by_hand(has_been_updated):
@@ -186,7 +186,7 @@ def edit_by_hand(has_been_updated):
 
 @pytest.mark.parametrize(("has_been_updated", "value"), [(True, 2), (False, 1)])
 def test_a_parameter_is_gathered_and_partitioned_by_hand(has_been_updated, value):
-    assert run_on_swapped_ranks(edit_by_hand, has_been_updated) == [(0, [value])] * 2
+    assert run_on_redirected_ranks(edit_by_hand, has_been_updated) == [(0, [value])] * 2
 
 
 def train_with_pauses(pauses):
@@ -210,6 +210,6 @@ def train_with_pauses(pauses):
 
 
 def test_states_are_offloaded_through_the_optimizer():
-    losses = run_on_swapped_ranks(train_with_pauses, True)
-    assert losses == run_on_swapped_ranks(train_with_pauses, False)
+    losses = run_on_redirected_ranks(train_with_pauses, True)
+    assert losses == run_on_redirected_ranks(train_with_pauses, False)
     assert losses[0][-1] < losses[0][0]

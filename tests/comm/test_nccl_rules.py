@@ -11,8 +11,8 @@ import torch.distributed as dist
 from torch import nn
 
 import dsbackend
-from dsbackend.distributed import backends as wires
-from dsbackend.distributed.group import Group, Transfer
+from dsbackend.distributed import backends
+from dsbackend.distributed.group import Group, Work
 from dsbackend.errors import CommunicationError, ConfigError
 from dsbackend.zero.policy import Policy
 from tests.support.jobs import Job, assert_same_run, cross_entropy, train, with_dsbackend, with_plain_torch
@@ -22,13 +22,13 @@ from tests.support.ranks import DEVICE, Ranks, run_on_gpu, run_on_ranks, run_on_
 @contextmanager
 def recorded_operations():
     seen = []
-    original = Transfer.__init__
+    original = Work.__init__
 
     def record(transfer, operation, label, tensor, size, start):
         seen.append((operation, size))
         original(transfer, operation, label, tensor, size, start)
 
-    with mock.patch.object(Transfer, "__init__", record):
+    with mock.patch.object(Work, "__init__", record):
         yield seen
 
 
@@ -51,10 +51,10 @@ def hang_up_before_meeting_everybody():
     if group.rank == 0:
         return 0
     began, other = time.monotonic(), 3 - group.rank
-    sent = group.send_note(b"hello", other, "a test")
-    group.expect_note(other, "a test")()
+    sent = group.send_metadata(b"hello", other, "a test")
+    group.expect_metadata(other, "a test")()
     sent()
-    group.hang_up()
+    group.abort()
     return time.monotonic() - began
 
 
@@ -67,18 +67,18 @@ def test_hanging_up_does_not_wait_for_ranks_that_never_connected():
 def test_a_ranks_own_cuda_error_is_not_blamed_on_the_others(kind):
     error = kind("CUDA error: device-side assert triggered")
     with pytest.raises(kind) as caught:
-        Transfer("all_gather", "a test", torch.zeros(1), 2, mock.Mock(side_effect=error))
+        Work("all_gather", "a test", torch.zeros(1), 2, mock.Mock(side_effect=error))
     assert caught.value is error
 
 
-def ring_error(dtype, wire_dtype, num_ranks, common):
+def ring_error(dtype, reduce_dtype, num_ranks, common):
     """The relative error of a ring's mean, when the ranks' gradients have `common` times their noise in common."""
     generator = torch.Generator().manual_seed(0)
     terms = (common * torch.randn(500, generator=generator) + torch.randn(num_ranks, 500, generator=generator)).to(
         dtype
     )
-    total = torch.zeros(500, dtype=wire_dtype)
-    for term in terms.to(wire_dtype):
+    total = torch.zeros(500, dtype=reduce_dtype)
+    for term in terms.to(reduce_dtype):
         total += term / num_ranks
     exact = terms.double().mean(0)
     return ((total.to(dtype).double() - exact).norm() / exact.norm()).item()
@@ -87,9 +87,9 @@ def ring_error(dtype, wire_dtype, num_ranks, common):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("num_ranks", [2, 16, 17, 128, 1024, 8192])
 def test_the_default_reduction_is_within_one_percent_on_any_number_of_ranks(dtype, num_ranks):
-    wire_dtype = Policy(stage=2, gradient_scale=1 / num_ranks).reduce_dtype(dtype, num_ranks)
-    assert max(ring_error(dtype, wire_dtype, num_ranks, common) for common in (0, 1, 100)) < 0.01
-    assert num_ranks > 16 or wire_dtype == dtype
+    reduce_dtype = Policy(stage=2, gradient_scale=1 / num_ranks).reduce_dtype(dtype, num_ranks)
+    assert max(ring_error(dtype, reduce_dtype, num_ranks, common) for common in (0, 1, 100)) < 0.01
+    assert num_ranks > 16 or reduce_dtype == dtype
     assert ring_error(torch.bfloat16, torch.bfloat16, 256, 1) > 0.01  # The simulation can fail.
 
 
@@ -98,7 +98,7 @@ def train_as_on_many_ranks(stage):
     with mock.patch("dsbackend.zero.policy.Sharding.num_ranks", 1024):
         engine = job.start(stage)
     with mock.patch.object(
-        wires.Collectives, "_scaled_sum", autospec=True, side_effect=wires.Collectives._scaled_sum
+        backends.Collectives, "_scaled_sum", autospec=True, side_effect=backends.Collectives._scaled_sum
     ) as spy:
         engine.backward(cross_entropy(engine, 0, dist.get_rank()))
     assert {call.args[3].dtype for call in spy.call_args_list} == {torch.float32}
@@ -173,7 +173,7 @@ def train_on_torchs_collectives():
         Job().start(3)
     os.environ["DSBACKEND_TRANSPORT"] = "torch"
     run = with_dsbackend(Job(), 3)
-    assert not wires._mailboxes
+    assert not backends._shm_channels
     return run
 
 

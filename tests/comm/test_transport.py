@@ -8,15 +8,15 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from dsbackend.distributed import backends as wires
+from dsbackend.distributed import backends
 from dsbackend.distributed.group import Group
-from dsbackend.distributed.shm import _WINDOW_BYTES, Mailbox
+from dsbackend.distributed.shm import _WINDOW_BYTES, ShmChannel
 from tests.support.ranks import DEVICE, run_on_ranks
 
-WIRES = {
+BACKENDS = {
     "default": nullcontext,
-    "gloo messages": lambda: mock.patch.dict(wires._mailboxes, {dist.group.WORLD: None}),
-    "collectives": lambda: mock.patch.object(wires, "pick_wire", wires.Collectives),
+    "gloo messages": lambda: mock.patch.dict(backends._shm_channels, {dist.group.WORLD: None}),
+    "collectives": lambda: mock.patch.object(backends, "pick_backend", backends.Collectives),
 }
 
 
@@ -25,7 +25,7 @@ def values_of(rank, numel, dtype):
 
 
 def run_every_operation(wire, numel, dtype):
-    with WIRES[wire]():
+    with BACKENDS[wire]():
         group = Group.world(torch.device(DEVICE))
         rank, ranks, total = group.rank, range(group.size), numel * group.size
         full, shard = torch.empty(total, dtype=dtype, device=DEVICE), torch.empty(numel, dtype=dtype, device=DEVICE)
@@ -53,7 +53,7 @@ def run_every_operation(wire, numel, dtype):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("wire", WIRES)
+@pytest.mark.parametrize("wire", BACKENDS)
 @pytest.mark.parametrize(
     ("world", "numel", "dtype"), [(1, 5, torch.float32), (2, 70_001, torch.bfloat16), (3, 50_000, torch.float16)]
 )
@@ -62,21 +62,23 @@ def test_operations_give_their_definitions(wire, world, numel, dtype):
 
 
 def mean_of_large_halves(wire):
-    with WIRES[wire]():
+    with BACKENDS[wire]():
         group, values = Group.world(torch.device(DEVICE)), torch.full((32,), 60_000, dtype=torch.float16, device=DEVICE)
         group.all_reduce(values, "a test", scale=1 / group.size).wait()
     return values.tolist()
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("wire", WIRES)
+@pytest.mark.parametrize("wire", BACKENDS)
 def test_a_mean_in_fp16_does_not_overflow_on_the_way(wire):
     assert run_on_ranks(mean_of_large_halves, wire)[0] == [60_000] * 32
 
 
 def vote_and_share():
     group = Group.world(torch.device("cpu"))
-    return group.vote(1 << 100 * group.rank, 300, "a test"), group.share({"é": [group.rank] * group.rank}, "a test")
+    return group.all_reduce_flags(1 << 100 * group.rank, 300, "a test"), group.all_gather_json(
+        {"é": [group.rank] * group.rank}, "a test"
+    )
 
 
 def test_votes_and_shared_values_reach_every_rank():
@@ -84,14 +86,14 @@ def test_votes_and_shared_values_reach_every_rank():
     assert run_on_ranks(vote_and_share, world=3) == [expected] * 3
 
 
-def open_mailboxes():
-    group, timeout = dist.group.WORLD, wires.timeout_of(dist.group.WORLD)
+def open_shm_channels():
+    group, timeout = dist.group.WORLD, backends.timeout_of(dist.group.WORLD)
     with mock.patch("os.readlink", return_value=f"machine {group.rank()}"):
-        assert Mailbox.open(group, timeout) is None
-    with mock.patch.object(Mailbox, "_connect", side_effect=[PermissionError if group.rank() else None]):
-        assert Mailbox.open(group, timeout) is None
+        assert ShmChannel.open(group, timeout) is None
+    with mock.patch.object(ShmChannel, "_connect", side_effect=[PermissionError if group.rank() else None]):
+        assert ShmChannel.open(group, timeout) is None
 
-    mailbox, peer, out = Mailbox.open(group, timeout), 1 - group.rank(), torch.empty(5000)
+    mailbox, peer, out = ShmChannel.open(group, timeout), 1 - group.rank(), torch.empty(5000)
     for number in range(50):
         mailbox.send(torch.full((5000,), float(number)), [peer], 0)
         mailbox.expect(out, peer, 0)()
@@ -101,7 +103,7 @@ def open_mailboxes():
 
 
 def test_shared_memory_is_used_by_all_ranks_or_none_and_its_space_is_reused():
-    assert max(run_on_ranks(open_mailboxes)) <= 3 * 20_480
+    assert max(run_on_ranks(open_shm_channels)) <= 3 * 20_480
 
 
 def reduce_past_the_window():
@@ -124,7 +126,7 @@ def test_messages_are_read_in_place_or_copied_wherever_they_lie():
 def flood_then_trim():
     """More notices than a pipe holds, from both sides at once."""
     group = dist.group.WORLD
-    mailbox, peer, out = Mailbox.open(group, wires.timeout_of(group)), 1 - group.rank(), torch.empty(1)
+    mailbox, peer, out = ShmChannel.open(group, backends.timeout_of(group)), 1 - group.rank(), torch.empty(1)
     for number in range(4000):
         mailbox.send(torch.tensor([float(number)]), [peer], 0)
     for number in range(4000):

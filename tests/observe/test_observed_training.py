@@ -9,7 +9,7 @@ import weakref
 import pytest
 import torch
 
-from tests.support.ranks import run_on_swapped_ranks
+from tests.support.ranks import run_on_redirected_ranks
 from tests.support.real_deepspeed import run_on_real_deepspeed, with_torch_adam
 
 WIDTH, MICRO_BATCH, NUM_UPDATES = 6, 2, 4
@@ -63,7 +63,7 @@ def read_records(folder):
 def test_the_csv_files_equal_deepspeeds(tmp_path):
     # The losses also show that the loader's order and the schedule are DeepSpeed's.
     run_on_real_deepspeed(train, with_torch_adam(config_for(tmp_path / "theirs", stage=2)))
-    run_on_swapped_ranks(train, config_for(tmp_path / "ours", stage=2))
+    run_on_redirected_ranks(train, config_for(tmp_path / "ours", stage=2))
     ours, theirs = read_records(tmp_path / "ours"), read_records(tmp_path / "theirs")
     assert ours.keys() == theirs.keys() == {"Train_Samples_train_loss.csv", "Train_Samples_lr.csv", "Eval_top_1.csv"}
     for name, (header, steps, values) in theirs.items():
@@ -75,8 +75,8 @@ def test_watching_everything_at_stage_3_changes_no_loss(tmp_path):
 
     config = config_for(tmp_path / "watched", stage=3, wall_clock_breakdown=True, memory_breakdown=True)
     config |= {"tensorboard": config["csv_monitor"], "flops_profiler": {"enabled": True}, "steps_per_print": 2}
-    (printed, was_freed), other_rank = run_on_swapped_ranks(train, {**config, "comms_logger": {"enabled": True}})
-    run_on_swapped_ranks(train, config_for(tmp_path / "plain", stage=3))
+    (printed, was_freed), other_rank = run_on_redirected_ranks(train, {**config, "comms_logger": {"enabled": True}})
+    run_on_redirected_ranks(train, config_for(tmp_path / "plain", stage=3))
 
     _, steps, losses = read_records(tmp_path / "plain")["Train_Samples_train_loss.csv"]
     assert read_records(tmp_path / "watched")["Train_Samples_train_loss.csv"][1:] == (steps, losses)

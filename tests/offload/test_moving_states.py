@@ -15,7 +15,7 @@ from dsbackend.utils import safe_get_full_optimizer_state
 from dsbackend_kernels import use_backend
 from tests.support.gpu_standin import checker
 from tests.support.jobs import adamw, slots_of_this_rank, train
-from tests.support.ranks import Ranks, run_on_gpu, run_on_ranks, use_swap
+from tests.support.ranks import Ranks, run_on_gpu, run_on_ranks, use_redirect
 
 BUDGET = 200_000  # A step of the job takes about half of it.
 
@@ -23,7 +23,7 @@ BUDGET = 200_000  # A step of the job takes about half of it.
 @pytest.fixture(scope="module")
 def own_ranks():
     """On these, no other test has left anything on the device."""
-    with Ranks(2, setup=use_swap, device="standin") as ranks:
+    with Ranks(2, setup=use_redirect, device="standin") as ranks:
         yield ranks
 
 
@@ -165,7 +165,7 @@ def tiers_after_a_step(budget, folder):
     job = offloaded(JOB, "nvme", None, folder)
     engine = automatic(job, budget).start(3)
     assert_equal_runs(train(engine, job), run(JOB, 3))
-    return {shard.place.tier for shard in engine.sharded_optimizer.shards}
+    return {shard.target.tier for shard in engine.sharded_optimizer.shards}
 
 
 @pytest.mark.gpu

@@ -96,7 +96,7 @@ def test_a_clients_optimizer_runs_on_the_host(optimizer, stage, weights, extra):
 
 
 WAITS = {
-    "a collective": "dsbackend.distributed.group.Transfer.wait",
+    "a collective": "dsbackend.distributed.group.Work.wait",
     "a copy, on the device": "dsbackend.device.memory._StreamCopy.wait_on_device",
     "a copy, on the host": "dsbackend.device.memory._StreamCopy.wait_on_host",
     "the compute stream": "torch.cuda.Stream.wait_stream",
@@ -135,7 +135,7 @@ def run_with_reference_kernels(job, stage):
 def offloaded_share(ratio):
     engine = offloaded(JOB, "cpu", ratio=ratio).start(3)
     shards = engine.sharded_optimizer.shards
-    return sum(shard.numel for shard in shards if shard.place.tier is Tier.HOST) / sum(shard.numel for shard in shards)
+    return sum(shard.numel for shard in shards if shard.target.tier is Tier.HOST) / sum(shard.numel for shard in shards)
 
 
 @pytest.mark.gpu

@@ -15,7 +15,7 @@ from offload_jobs import JOB, offloaded
 import dsbackend
 from dsbackend.device.memory import Memory
 from dsbackend.device.pages import StagingPool
-from dsbackend.device.targets import Place, Tier
+from dsbackend.device.targets import OffloadTarget, Tier
 from dsbackend.engine.summary import model_state_bytes
 from dsbackend.errors import OffloadError
 from dsbackend.offload.buffer import Buffer
@@ -25,7 +25,7 @@ from tests.support.ranks import run_on_ranks
 
 
 def on_disk(folder, numel, dtype=torch.float32):
-    return Buffer(Memory(torch.device("cpu")), numel, dtype, Place(Tier.DISK, folder=folder))
+    return Buffer(Memory(torch.device("cpu")), numel, dtype, OffloadTarget(Tier.DISK, folder=folder))
 
 
 @pytest.mark.parametrize("is_direct", [True, False])

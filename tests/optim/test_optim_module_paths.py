@@ -1,4 +1,4 @@
-from tests.support.ranks import run_on_swapped_ranks
+from tests.support.ranks import run_on_redirected_ranks
 from tests.support.real_deepspeed import run_on_real_deepspeed
 
 PUBLIC = {
@@ -39,4 +39,4 @@ def describe_public_names():
 
 
 def test_arguments_and_defaults_are_deepspeeds():
-    assert run_on_swapped_ranks(describe_public_names) == run_on_real_deepspeed(describe_public_names)
+    assert run_on_redirected_ranks(describe_public_names) == run_on_real_deepspeed(describe_public_names)

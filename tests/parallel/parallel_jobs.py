@@ -12,7 +12,7 @@ from torch import nn
 import dsbackend
 from dsbackend import parallel
 from dsbackend.errors import DsbackendError
-from dsbackend.parallel.consolidation import whole_state_dict
+from dsbackend.parallel.consolidation import full_state_dict
 from tests.support.ranks import DEVICE
 from tests.support.strict import strict_transport
 
@@ -224,7 +224,7 @@ def train_engine(engine, loss_of, steps=range(3)):
         dist.all_reduce(total, group=mesh.data.process_group)
         losses.append(total.item() / mesh["dp"].size)
         norms.append(float(engine.get_global_grad_norm()))
-    return Outcome(losses, norms, whole_state_dict(engine.module, mesh))
+    return Outcome(losses, norms, full_state_dict(engine.module, mesh))
 
 
 def make_engine(job):

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 from tests.parallel.parallel_jobs import Job, Mlp, Model, attend, batch
-from tests.support.ranks import Ranks, run_on_swapped_ranks, use_swap
+from tests.support.ranks import Ranks, run_on_redirected_ranks, use_redirect
 from tests.support.real_deepspeed import run_on_real_deepspeed, use_real_deepspeed
 
 
@@ -41,7 +41,7 @@ def test_routing_and_its_gradients():
     # On the CPU even the noise is the same, draw for draw.
     cases += [{"k": 1}, {"k": 2}, {"noisy_gate_policy": "RSample"}, {"k": 2, "noisy_gate_policy": "Jitter"}]
 
-    ours, theirs = run_on_swapped_ranks(route, cases)[0], run_on_real_deepspeed(route, cases)[0]
+    ours, theirs = run_on_redirected_ranks(route, cases)[0], run_on_real_deepspeed(route, cases)[0]
 
     for case, found, wanted in zip(cases, ours, theirs, strict=True):
         torch.testing.assert_close(found, wanted, rtol=1e-4, atol=1e-4, msg=lambda text, case=case: f"{case}: {text}")
@@ -57,7 +57,7 @@ def route_with_unused_tokens():
 
 def test_unused_tokens():
     torch.testing.assert_close(
-        run_on_swapped_ranks(route_with_unused_tokens), run_on_real_deepspeed(route_with_unused_tokens)
+        run_on_redirected_ranks(route_with_unused_tokens), run_on_real_deepspeed(route_with_unused_tokens)
     )
 
 
@@ -124,7 +124,7 @@ def train(kind, stage, sections, save_to=None, load_from=None):
 )
 def test_batch_sizes_and_the_scale_of_gradients(kind, stage, sections):
     results = []
-    for setup in (use_swap, use_real_deepspeed):
+    for setup in (use_redirect, use_real_deepspeed):
         with Ranks(2, setup=setup) as ranks:
             results.append(ranks.run(train, kind, stage, sections))
 
@@ -139,6 +139,6 @@ def test_deepspeeds_checkpoint_resumes_without_its_parallelism(kind, sections, t
     with Ranks(2, setup=use_real_deepspeed) as ranks:
         wanted = ranks.run(train, kind, 1, sections, save_to=str(tmp_path))
 
-    found = run_on_swapped_ranks(train, kind, 2, {}, load_from=str(tmp_path))
+    found = run_on_redirected_ranks(train, kind, 2, {}, load_from=str(tmp_path))
 
     torch.testing.assert_close(found[0][0], wanted[0][0][2:], rtol=1e-4, atol=1e-5)

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import dsbackend
 from dsbackend import parallel
 from dsbackend.errors import ConfigError
-from dsbackend.parallel.consolidation import whole_state_dict
+from dsbackend.parallel.consolidation import full_state_dict
 from dsbackend.parallel.moe import MoE, utils
 from dsbackend.parallel.sequence import UlyssesSPDataLoaderAdapter
 from dsbackend.parallel.sequence.cross_entropy import vocab_sequence_parallel_cross_entropy
@@ -72,12 +72,12 @@ def train_with_idle_experts(stage):
         layer = MoE(16, Mlp(None), num_experts=4, ep_size=2, drop_tokens=False)
         nn.init.zeros_(layer.deepspeed_moe.gate.wg.weight).data[0] = 1
         engine = engine_for(layer, stage)
-        before = whole_state_dict(layer, engine.mesh)
+        before = full_state_dict(layer, engine.mesh)
         for _ in range(2):
             output, balance_loss, counts = engine(torch.ones(0 if dist.get_rank() else 5, 16))
             engine.backward(output.sum() + balance_loss)
             engine.step()
-        after = whole_state_dict(layer, engine.mesh)
+        after = full_state_dict(layer, engine.mesh)
     changed = {name.split(".")[3] for name in before or () if not torch.equal(before[name], after[name])}
     return counts.tolist(), changed - {"weight"}
 
@@ -112,7 +112,7 @@ def train_own_slices(folder):
     engine.save_checkpoint(folder)
     other.load_checkpoint(folder)
     parallel.use_mpu(None)
-    whole = whole_state_dict(engine.module, engine.mesh)
+    whole = full_state_dict(engine.module, engine.mesh)
     return float(engine.get_global_grad_norm()), engine.module.state_dict(), other.module.state_dict(), whole
 
 
@@ -132,7 +132,7 @@ def edit_slices(stage):
         for param in engine.parameters():
             param.data.mul_(2)
     parallel.use_mpu(None)
-    return seen, whole_state_dict(engine.module, engine.mesh)
+    return seen, full_state_dict(engine.module, engine.mesh)
 
 
 @pytest.mark.parametrize("stage", [1, 3])
@@ -234,7 +234,7 @@ def step_by_rules():
         engine = engine_for(model, tensor_parallel={"partition_config": {"layer_specs": rules}})
         engine.backward(engine(torch.ones(3, 4)))
         engine.step()
-        results.append(whole_state_dict(model, engine.mesh))
+        results.append(full_state_dict(model, engine.mesh))
     parallel.use_mpu(None)
     return results, model.narrow.weight.shape
 

@@ -11,7 +11,7 @@ from torch import nn
 
 import dsbackend
 from dsbackend import checkpoint, parallel
-from dsbackend.parallel.consolidation import whole_state_dict
+from dsbackend.parallel.consolidation import full_state_dict
 from tests.parallel.parallel_jobs import (
     ACCUMULATION,
     VOCABULARY,
@@ -111,7 +111,7 @@ def train_pipeline(stage):
             batches = (batch(step, micro, engine.mesh["dp"].rank) for micro in range(ACCUMULATION))
             losses.append(float(engine.train_batch(batches)))
             norms.append(float(engine.get_global_grad_norm()))
-        weights = whole_state_dict(model, engine.mesh)
+        weights = full_state_dict(model, engine.mesh)
     parallel.use_mpu(None)
     return Outcome(losses, norms, weights)
 

@@ -10,7 +10,7 @@ from torch import nn
 import dsbackend
 from dsbackend import parallel
 from dsbackend.distributed import group as transport
-from dsbackend.parallel.consolidation import whole_state_dict
+from dsbackend.parallel.consolidation import full_state_dict
 from tests.parallel import parallel_jobs as jobs
 from tests.parallel.parallel_jobs import Job, assert_same, expected, train
 from tests.support.ranks import run_on_ranks
@@ -125,7 +125,7 @@ def train_pipeline_of_experts(job, schedule):
             losses.append(engine.train_batch(batches).item())
             norms.append(float(engine.get_global_grad_norm()))
         parallel.use_mpu(None)
-        return jobs.Outcome(losses, norms, whole_state_dict(module, engine.mesh))
+        return jobs.Outcome(losses, norms, full_state_dict(module, engine.mesh))
 
 
 @pytest.mark.parametrize(("schedule", "stage"), [("1f1b", 0), ("gpipe", 1), ("interleaved", 2), ("zero_bubble", 3)])

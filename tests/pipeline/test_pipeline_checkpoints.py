@@ -13,7 +13,7 @@ from dsbackend import checkpoint
 from dsbackend.parallel.pipeline.huggingface import MODEL_TYPES, causal_lm_layers, causal_lm_loss
 from dsbackend.pipe import from_causal_lm
 from tests.pipeline.pipeline_jobs import Job, assert_same, loss_fn, make_layers, on_plain_torch, weights_of
-from tests.support.ranks import Ranks, run_on_ranks, run_on_swapped_ranks
+from tests.support.ranks import Ranks, run_on_ranks, run_on_redirected_ranks
 from tests.support.real_deepspeed import use_real_deepspeed
 
 
@@ -112,7 +112,7 @@ def saved_by_deepspeed(folder, layers, zero, **options):
 )
 def test_deepspeeds_checkpoint_resumes(layers, zero, stages, tmp_path):
     expected = saved_by_deepspeed(tmp_path, layers, zero)
-    for losses in run_on_swapped_ranks(train_on_either, tmp_path, layers, stages, 2, saves=False, world=stages):
+    for losses in run_on_redirected_ranks(train_on_either, tmp_path, layers, stages, 2, saves=False, world=stages):
         assert losses == pytest.approx(expected, abs=1e-5)
 
 
@@ -121,14 +121,14 @@ def test_deepspeeds_checkpoint_resumes(layers, zero, stages, tmp_path):
 def test_deepspeeds_fp16_masters_find_their_tied_layers_at_stage_0(layers, tmp_path):
     fp16 = {"fp16": {"enabled": True, "loss_scale": 1}}
     expected = saved_by_deepspeed(tmp_path, layers, 0, sections=fp16)
-    for losses in run_on_swapped_ranks(train_on_either, tmp_path, layers, 2, 0, saves=False, sections=fp16):
+    for losses in run_on_redirected_ranks(train_on_either, tmp_path, layers, 2, 0, saves=False, sections=fp16):
         assert losses == pytest.approx(expected, abs=5e-3)  # A few roundings of fp16.
 
 
 @pytest.mark.slow
 def test_fp32_state_of_a_partly_tied_layer_is_refused_at_stage_0_and_its_weights_load(tmp_path):
     expected = saved_by_deepspeed(tmp_path, partly_tied, 0)
-    resume = partial(run_on_swapped_ranks, train_on_either, tmp_path, partly_tied, 2, 0, saves=False)
+    resume = partial(run_on_redirected_ranks, train_on_either, tmp_path, partly_tied, 2, 0, saves=False)
     with pytest.raises(Exception, match="parameters that no two stages share"):
         resume()
     assert resume(load_optimizer_states=False)[0][0] == pytest.approx(expected[0], abs=1e-5)

@@ -13,7 +13,7 @@ import dsbackend
 from dsbackend.parallel.pipeline.partition import partition_balanced
 from dsbackend.pipe import LayerSpec, PipelineModule
 from tests.pipeline.pipeline_jobs import Job, loss_fn, make_layers
-from tests.support.ranks import Ranks, run_on_ranks, run_on_swapped_ranks
+from tests.support.ranks import Ranks, run_on_ranks, run_on_redirected_ranks
 from tests.support.real_deepspeed import use_real_deepspeed
 
 
@@ -122,7 +122,7 @@ def real_ranks():
     [("parameters", False, False), ("uniform", True, False), ("type:linear|embed", False, True)],
 )
 def test_same_as_deepspeed(real_ranks, method, seed_layers, dual):
-    ours = run_on_swapped_ranks(use_the_api, method, seed_layers, dual)
+    ours = run_on_redirected_ranks(use_the_api, method, seed_layers, dual)
     theirs = real_ranks.run(use_the_api, method, seed_layers, dual)
     for (facts, values), (their_facts, their_values) in zip(ours, theirs, strict=True):
         assert facts == their_facts

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from dsbackend.errors import ConfigError
 from dsbackend.parallel.pipeline.checker import check
-from dsbackend.parallel.pipeline.program import Cargo, Receive, Send, build_programs
+from dsbackend.parallel.pipeline.program import MessageKind, Receive, Send, build_programs
 from dsbackend.parallel.pipeline.schedules import NAMES, Action, Kind, build_schedule
 from dsbackend.parallel.pipeline.timeline import draw, peak_activations, simulate
 
@@ -58,7 +58,7 @@ def test_only_gpipe_holds_more_activations_with_more_micro_batches(micro_batches
 def test_a_receive_is_posted_an_action_ahead_of_its_use():
     program = build_programs(build_schedule("1f1b", 2, 8))[1]
     for index in range(1, 8):
-        posted = program.index(Receive((Cargo.ACTIVATION, 0, index), 0))
+        posted = program.index(Receive((MessageKind.ACTIVATION, 0, index), 0))
         assert posted < program.index(Action(Kind.BACKWARD, 1, index - 1))
 
 
@@ -77,9 +77,9 @@ def test_the_checker_finds_sends_that_block_each_other():
     schedule = build_schedule("1f1b", 2, 4)
     programs = build_programs(schedule)
     # Right with buffered sends: stage 1 receives each activation only when it needs it.
-    early = Receive((Cargo.ACTIVATION, 0, 1), 0)
+    early = Receive((MessageKind.ACTIVATION, 0, 1), 0)
     programs[1].remove(early)
-    programs[1].insert(programs[1].index(Receive((Cargo.LATE_ACTIVATION, 0, 1), 0)), early)
+    programs[1].insert(programs[1].index(Receive((MessageKind.LATE_ACTIVATION, 0, 1), 0)), early)
     with pytest.raises(ConfigError, match="deadlocks when a send blocks"):
         check(schedule, programs)
 

@@ -21,7 +21,7 @@ from dsbackend.plan.tensor_parallel import tensor_cuts
 from dsbackend_kernels import use_backend
 from tests.support.gpu_standin import checker
 from tests.support.jobs import Job, cross_entropy, train
-from tests.support.ranks import run_on_standin, run_on_swapped_ranks
+from tests.support.ranks import run_on_redirected_ranks, run_on_standin
 
 LLAMA = {
     "model_type": "llama",
@@ -244,7 +244,7 @@ def estimates():
 
 
 def test_the_estimators_follow_the_zero_papers_arithmetic():
-    (host2, device2), (host3, device3, layer) = run_on_swapped_ranks(estimates)[0]
+    (host2, device2), (host3, device3, layer) = run_on_redirected_ranks(estimates)[0]
     assert host2 == 4 * 4 * 8e9  # Four ranks build the model in fp32.
     assert 0 < device2 - (2 + 16 / 8) * 8e9 < 1e9
     assert (host3, layer) == (16 * 8e9 / 2, 4e8)

@@ -199,28 +199,28 @@ def run_on_ranks(work, *args, world=2, **kwargs):
     return run_on_pool(world, None, work, args, kwargs)
 
 
-def use_swap():
+def use_redirect():
     import dsbackend.redirect
 
     dsbackend.redirect.install()
 
 
-def run_on_swapped_ranks(work, *args, world=2, **kwargs):
+def run_on_redirected_ranks(work, *args, world=2, **kwargs):
     """Like `run_on_ranks`, where `import deepspeed` gives dsbackend. Import it inside `work`, not at the top."""
-    return run_on_pool(world, use_swap, work, args, kwargs)
+    return run_on_pool(world, use_redirect, work, args, kwargs)
 
 
 def run_on_standin(work, *args, world=2, **kwargs):
-    """Like `run_on_swapped_ranks`, on the stand-in GPU. It fails if the checker finds a problem.
+    """Like `run_on_redirected_ranks`, on the stand-in GPU. It fails if the checker finds a problem.
 
     Within `work`, DEVICE is "cuda". Return tensors on the host, since the caller may have no GPU.
     """
-    return run_on_pool(world, use_swap, work, args, kwargs, "standin")
+    return run_on_pool(world, use_redirect, work, args, kwargs, "standin")
 
 
 def run_on_gpu(work, *args, world=2, **kwargs):
     """Like `run_on_standin`, but on a real GPU where the tests are run on one."""
-    return run_on_pool(world, use_swap, work, args, kwargs, GPU)
+    return run_on_pool(world, use_redirect, work, args, kwargs, GPU)
 
 
 def close_shared_ranks():

@@ -1,7 +1,7 @@
 """Ranks on which `import deepspeed` gives the real DeepSpeed: the oracle.
 
 Import it inside the function that runs on the ranks, never at the top of a test file, so that one function can serve
-both `run_on_real_deepspeed` and `run_on_swapped_ranks`.
+both `run_on_real_deepspeed` and `run_on_redirected_ranks`.
 
 DeepSpeed compiles its optimizers on first use, for over a minute each. Pass a torch optimizer, or a config that went
 through `with_torch_adam`. It also keeps its process groups in module globals, so a test of a pipeline, expert or

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from dsbackend.device.memory import Memory
-from dsbackend.distributed import backends as wires
+from dsbackend.distributed import backends
 from dsbackend.distributed.group import Group
 from tests.support import nccl_rules
 from tests.support.ranks import DEVICE
@@ -45,15 +45,17 @@ def _contents(tensor):
 
 def _was_used_by_an_earlier_test(group):
     """Tests share ranks, and the library keeps its subgroups. The world always counts as new."""
-    return group is not dist.group.WORLD and (group in wires._mailboxes or group._get_sequence_number_for_group() > 0)
+    return group is not dist.group.WORLD and (
+        group in backends._shm_channels or group._get_sequence_number_for_group() > 0
+    )
 
 
-class _StrictWire:
+class _StrictBackend:
     """The real operation runs on private copies, and its result arrives only in the wait."""
 
     def __init__(self, log, group, device):
         self._log, self._group, self._ranks = log, group, dist.get_process_group_ranks(group)
-        self._real = (wires.SingleRank if group.size() == 1 else wires.Collectives)(group, device)
+        self._real = (backends.SingleRank if group.size() == 1 else backends.Collectives)(group, device)
 
     def all_gather(self, full, shard, tag):
         nccl_rules.check_in_place("all_gather", full, shard, self._group.rank())
@@ -151,11 +153,11 @@ def strict_transport(enabled=True):
         return
     log = _Log()
     try:
-        with mock.patch.object(wires, "pick_wire", lambda *args: _StrictWire(log, *args)), _poisoned_memory():
+        with mock.patch.object(backends, "pick_backend", lambda *args: _StrictBackend(log, *args)), _poisoned_memory():
             yield
     finally:
         for queue in log.queues.values():
             queue.shutdown(wait=False)
     assert not log.in_flight, f"never waited for: {list(log.in_flight.values())}"
-    logs = Group.world(torch.device("cpu")).share(log.calls, "the strict transport's check")
+    logs = Group.world(torch.device("cpu")).all_gather_json(log.calls, "the strict transport's check")
     nccl_rules.check_calls([[nccl_rules.Call(*call) for call in calls] for calls in logs])

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dsbackend.distributed.group import Group
-from dsbackend.zero.stage3.order import Entry, Replay, Tape
+from dsbackend.zero.stage3.order import CollectiveOrder, Entry, OrderCursor
 
 NUM_UNITS = 4
 
@@ -19,9 +19,9 @@ class Rank:
 
     def __init__(self, rank, ballots, barrier, prefetch):
         self.rank, self.ballots, self.barrier, self.prefetch = rank, ballots, barrier, prefetch
-        self.tape, self.started, self.votes, self.reserved, self.dirty = Tape(), [], [], 0, set()
+        self.tape, self.started, self.votes, self.reserved, self.dirty = CollectiveOrder(), [], [], 0, set()
 
-    def vote(self, bits, num_bits, label):
+    def all_reduce_flags(self, bits, num_bits, label):
         assert bits.bit_length() <= num_bits
         self.ballots[self.rank] = bits
         self.barrier.wait()
@@ -51,11 +51,11 @@ class Rank:
     def run(self, passes):
         for needs in passes:
             self.votes.append(0)
-            replay = Replay(self.tape, "a pass", self, self, [1] * NUM_UNITS, self.prefetch, list)
+            replay = OrderCursor(self.tape, "a pass", self, self, [1] * NUM_UNITS, self.prefetch, list)
             first = len(self.started)
             for entry in needs:
                 self.dirty |= {entry.unit} if entry.is_reduction else set()
-                replay.play_to(entry)
+                replay.advance_to(entry)
                 assert entry in self.started[first:]
                 assert not self.dirty
             replay.finish()

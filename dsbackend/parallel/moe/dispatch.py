@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from dsbackend.distributed.group import Group, Transfer
+from dsbackend.distributed.group import Group, Work
 from dsbackend.parallel.moe.gate import Routing
 
 _LABEL = "the tokens of an MoE layer"
@@ -108,7 +108,7 @@ class _Trip:
 
     def __init__(self, sizes: list[int], sizes_in: list[int], group: Group) -> None:
         self._sizes, self._group = (sizes, sizes_in), group
-        self._in_flight: tuple[Transfer, Tensor] | None = None
+        self._in_flight: tuple[Work, Tensor] | None = None
 
     def start(self, rows: Tensor, is_return: bool) -> Tensor:
         sizes, sizes_in = reversed(self._sizes) if is_return else self._sizes

@@ -20,7 +20,7 @@ from dsbackend.errors import UsageError
 Term = tuple[Tensor, Tensor, tuple[int, int]]
 
 
-class WeightHalves:
+class BackwardWeights:
     """Takes over the `forward` of the model's plain `nn.Linear`s. Outside `collecting` they behave as before."""
 
     def __init__(self, model: nn.Module, trained: Collection[Tensor]) -> None:
@@ -57,7 +57,7 @@ class WeightHalves:
                 param.grad.data = param.grad.clone()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return WeightHalves, (nn.Module(), ())  # A copy of the model puts nothing off.
+        return BackwardWeights, (nn.Module(), ())  # A copy of the model puts nothing off.
 
 
 class _Linear(torch.autograd.Function):
@@ -80,7 +80,7 @@ class _Linear(torch.autograd.Function):
         return grad @ weight if needs_input else None, weight_grad, _rows(grad).sum(0) if needs_bias else None, None
 
 
-def _forward(linear: nn.Linear, halves: WeightHalves, input: Tensor) -> Tensor:
+def _forward(linear: nn.Linear, halves: BackwardWeights, input: Tensor) -> Tensor:
     param = linear.weight
     bias: Tensor | None = linear.bias
     if not torch.is_grad_enabled() or torch.compiler.is_compiling() or input.is_nested or input.is_sparse:

@@ -21,9 +21,9 @@ def agree_to_start(world: Group, call: str, num_micro_batches: int, feed: Feed |
             fault = error
     doing, label = f"{call} with {num_micro_batches} micro-batches", f"the start of {call}"
     is_stuck = fault is not None or bool(feed and feed.has_run_out)
-    if world.vote_in_step(doing, is_stuck, 1, label) == 0:
+    if world.all_reduce_flags_if_same(doing, is_stuck, 1, label) == 0:
         return
-    reports = world.share([doing, fault and f"{type(fault).__name__}: {fault}"], label)
+    reports = world.all_gather_json([doing, fault and f"{type(fault).__name__}: {fault}"], label)
     if fault:
         raise fault
     for rank, (their_doing, their_fault) in enumerate(reports):
@@ -36,11 +36,11 @@ def agree_to_start(world: Group, call: str, num_micro_batches: int, feed: Feed |
 
 def has_any_run_out(world: Group, call: str, feed: Feed | None) -> bool:
     """It runs on the host, so on NCCL too a rank hears here of another's failure before it waits for its device."""
-    return bool(world.vote(bool(feed and feed.has_run_out), 1, f"the end of {call}"))
+    return bool(world.all_reduce_flags(bool(feed and feed.has_run_out), 1, f"the end of {call}"))
 
 
 def raise_exhausted(world: Group, call: str, num_micro_batches: int, feed: Feed | None) -> NoReturn:
-    counts = world.share(feed.num_read if feed and feed.has_run_out else None, f"the end of {call}")
+    counts = world.all_gather_json(feed.num_read if feed and feed.has_run_out else None, f"the end of {call}")
     rank, count = next((rank, count) for rank, count in enumerate(counts) if count is not None)
     raise DataExhausted(
         f"The data iterator of rank {rank} was exhausted after {count} of the {num_micro_batches} micro-batches that "
@@ -60,7 +60,7 @@ def ending_all_ranks(runtime: Runtime, running: Callable[[], Action | None], sta
         cause = f"Rank {mesh.world.rank} (pipeline stage {stage}) failed{where}: {type(error).__name__}: {error}."
         failure.announce(str(error) if isinstance(error, CommunicationError) else cause)
         for group in mesh.groups():
-            group.hang_up()
+            group.abort()
         failure.linger()
         runtime.abort(f"a batch failed. {earlier_cause or cause}".rstrip("."))
         if earlier_cause and not isinstance(error, CommunicationError):
@@ -75,9 +75,9 @@ def failing_together(world: Group, doing: str, kind: type[Exception]) -> Iterato
     try:
         yield
     except Exception as error:
-        world.vote(1, 1, label)
-        world.share(f"{type(error).__name__}: {error}", label)
+        world.all_reduce_flags(1, 1, label)
+        world.all_gather_json(f"{type(error).__name__}: {error}", label)
         raise
-    if world.vote(0, 1, label):
-        rank, cause = next((rank, cause) for rank, cause in enumerate(world.share(None, label)) if cause)
+    if world.all_reduce_flags(0, 1, label):
+        rank, cause = next((rank, cause) for rank, cause in enumerate(world.all_gather_json(None, label)) if cause)
         raise kind(f"Rank {rank} could not {doing}: {cause}")

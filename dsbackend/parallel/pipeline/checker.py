@@ -4,7 +4,7 @@ from collections import Counter, deque
 from collections.abc import Sequence
 
 from dsbackend.errors import ConfigError
-from dsbackend.parallel.pipeline.program import Cargo, Message, Receive, Send, Step
+from dsbackend.parallel.pipeline.program import Message, MessageKind, Receive, Send, Step
 from dsbackend.parallel.pipeline.schedules import Action, Kind, Schedule
 
 
@@ -23,8 +23,8 @@ def _check_complete(schedule: Schedule, is_training: bool) -> None:
     wanted: Counter[tuple[int, Action]] = Counter()
     for chunk, stage in enumerate(schedule.owners):
         for micro_batch in range(schedule.num_micro_batches):
-            is_split = (stage, Action(Kind.INPUT_HALF, chunk, micro_batch)) in counts
-            backward = [Kind.INPUT_HALF, Kind.WEIGHT_HALF] if is_split else [Kind.BACKWARD]
+            is_split = (stage, Action(Kind.BACKWARD_INPUT, chunk, micro_batch)) in counts
+            backward = [Kind.BACKWARD_INPUT, Kind.BACKWARD_WEIGHT] if is_split else [Kind.BACKWARD]
             kinds = [Kind.FORWARD, *backward] if is_training else [Kind.FORWARD]
             wanted.update((stage, Action(kind, chunk, micro_batch)) for kind in kinds)
     for fault, difference in (("lacks", wanted - counts), ("has one too many of", counts - wanted)):
@@ -39,31 +39,31 @@ def _check_inputs_exist(schedule: Schedule, stage: int, program: Sequence[Step])
             if need not in done:
                 raise ConfigError(f"Stage {stage} of the pipeline schedule comes to {step} before {need}.")
         done.add(step if isinstance(step, Action) else step.message)
-        if isinstance(step, Action) and step.kind is Kind.INPUT_HALF:
+        if isinstance(step, Action) and step.kind is Kind.BACKWARD_INPUT:
             done.add(step._replace(kind=Kind.BACKWARD))  # To the chunk before, it is as good as a backward.
 
 
 def _needs(step: Step, stage: int, owners: Sequence[int]) -> list[Action | Message]:
     """What the stage must have computed, sent or received before this step."""
     if not isinstance(step, Action):
-        cargo, link, index = step.message
-        if cargo is Cargo.LATE_ACTIVATION:
-            return [Message(Cargo.ACTIVATION, link, index)]
-        if cargo is Cargo.ACTIVATION:
+        message_kind, link, index = step.message
+        if message_kind is MessageKind.LATE_ACTIVATION:
+            return [Message(MessageKind.ACTIVATION, link, index)]
+        if message_kind is MessageKind.ACTIVATION:
             return [Action(Kind.FORWARD, link, index)] if isinstance(step, Send) else []
         return [Action(Kind.BACKWARD, link + 1, index) if isinstance(step, Send) else Action(Kind.FORWARD, link, index)]
     kind, chunk, index = step
-    if kind is Kind.WEIGHT_HALF:
-        return [Action(Kind.INPUT_HALF, chunk, index)]
+    if kind is Kind.BACKWARD_WEIGHT:
+        return [Action(Kind.BACKWARD_INPUT, chunk, index)]
     if kind is Kind.FORWARD:
         if chunk == 0:
             return []
         is_local = owners[chunk - 1] == stage
-        return [Action(kind, chunk - 1, index) if is_local else Message(Cargo.LATE_ACTIVATION, chunk - 1, index)]
+        return [Action(kind, chunk - 1, index) if is_local else Message(MessageKind.LATE_ACTIVATION, chunk - 1, index)]
     if chunk == len(owners) - 1:
         return [Action(Kind.FORWARD, chunk, index)]
     is_local = owners[chunk + 1] == stage
-    return [Action(Kind.BACKWARD, chunk + 1, index) if is_local else Message(Cargo.GRADIENT, chunk, index)]
+    return [Action(Kind.BACKWARD, chunk + 1, index) if is_local else Message(MessageKind.GRADIENT, chunk, index)]
 
 
 def _check_no_deadlock(programs: Sequence[Sequence[Step]]) -> None:

@@ -10,16 +10,16 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from dsbackend.errors import UsageError
-from dsbackend.parallel.pipeline.backward_weight import WeightHalves
+from dsbackend.parallel.pipeline.backward_weight import BackwardWeights
 from dsbackend.parallel.pipeline.feed import Feed
 from dsbackend.parallel.pipeline.links import Links
 from dsbackend.parallel.pipeline.packing import Spec, pack, packed_size, put_together, take_apart, unpack
-from dsbackend.parallel.pipeline.program import Cargo, Message, Receive, Send, Step
+from dsbackend.parallel.pipeline.program import Message, MessageKind, Receive, Send, Step
 from dsbackend.parallel.pipeline.schedules import Action, Kind
 from dsbackend.zero.accumulation import Accumulation
 from dsbackend.zero.passes import ActiveChunk
 from dsbackend.zero.runtime import Runtime
-from dsbackend.zero.stage3.backward_hooks import Boundary
+from dsbackend.zero.stage3.backward_hooks import BackwardHook
 
 if TYPE_CHECKING:
     from dsbackend.parallel.pipeline.module import PipelineModule
@@ -31,9 +31,9 @@ class Stage:
 
     module: "PipelineModule"
     runtime: Runtime
-    window: Accumulation
+    accumulation: Accumulation
     active_chunks: dict[int, ActiveChunk]  # By chunk, if the stage has several.
-    halves: WeightHalves | None
+    halves: BackwardWeights | None
     forward: Callable[[Any], Any]
     scale_loss: Callable[[Tensor], Tensor]
     phase: Callable[[str], AbstractContextManager[None]]
@@ -84,17 +84,17 @@ class Executor:
         if action.kind is Kind.FORWARD:
             with stage.runtime.forward(only):
                 self._forward(action.chunk, action.micro_batch)
-        elif action.kind is Kind.WEIGHT_HALF:
+        elif action.kind is Kind.BACKWARD_WEIGHT:
             with stage.phase("backward"):
                 stage.runtime.backward_weight(
                     self._weight_halves.pop((action.chunk, action.micro_batch)), is_last, only
                 )
         else:
-            self._backward(action.chunk, action.micro_batch, is_last, is_split=action.kind is Kind.INPUT_HALF)
+            self._backward(action.chunk, action.micro_batch, is_last, is_split=action.kind is Kind.BACKWARD_INPUT)
 
     def _receive(self, step: Receive) -> None:
-        cargo, link, micro_batch = step.message
-        if cargo is Cargo.GRADIENT:
+        message_kind, link, micro_batch = step.message
+        if message_kind is MessageKind.GRADIENT:
             self._links.receive_gradient(step, packed_size(_specs(self._graphs[link, micro_batch].outputs)))
         else:
             self._links.receive_activation(step)
@@ -111,7 +111,7 @@ class Executor:
         else:
             description, outputs = take_apart(value)
             buffer = pack(outputs, description.specs, self._device)
-            self._links.leave(Message(Cargo.ACTIVATION, chunk, micro_batch), buffer, description)
+            self._links.leave(Message(MessageKind.ACTIVATION, chunk, micro_batch), buffer, description)
         if self._is_training:
             self._graphs[chunk, micro_batch] = _Graph(inputs, [tensor for tensor in outputs if tensor.requires_grad])
 
@@ -125,13 +125,13 @@ class Executor:
         return inputs
 
     def _receive_inputs(self, chunk: int, micro_batch: int) -> tuple[Any, list[Tensor]]:
-        message = Message(Cargo.ACTIVATION, chunk - 1, micro_batch)
+        message = Message(MessageKind.ACTIVATION, chunk - 1, micro_batch)
         structure, specs = self._links.take_description(message)
         tensors, leaves = unpack(self._links.take(message), specs), []
         for position, spec in enumerate(specs):
             if spec.requires_grad and self._is_training:
                 leaves.append(tensors[position].requires_grad_())
-                tensors[position] = Boundary.apply(leaves[-1], _nothing)  # A leaf could not be changed in place.
+                tensors[position] = BackwardHook.apply(leaves[-1], _nothing)  # A leaf could not be changed in place.
         return put_together(structure, tensors), leaves
 
     def _take_loss(self, output: Any, labels: Any) -> list[Tensor]:
@@ -150,13 +150,13 @@ class Executor:
             raise UsageError("The loss does not depend on any parameter that requires a gradient.")
         if additional := self._stage.module.get_additional_losses():
             self.additional_losses.append({name: value.detach() for name, value in additional.items()})
-        return [self._stage.scale_loss(loss / self._stage.window.steps)]
+        return [self._stage.scale_loss(loss / self._stage.accumulation.steps)]
 
     def _backward(self, chunk: int, micro_batch: int, is_last: bool, is_split: bool) -> None:
         stage, (inputs, outputs) = self._stage, self._graphs.pop((chunk, micro_batch))
         grads = None
         if chunk != self._last_chunk:
-            grads = unpack(self._links.take(Message(Cargo.GRADIENT, chunk, micro_batch)), _specs(outputs))
+            grads = unpack(self._links.take(Message(MessageKind.GRADIENT, chunk, micro_batch)), _specs(outputs))
         with stage.phase("backward"), stage.runtime.backward(is_last, stage.active_chunks.get(chunk), is_split):
             if is_split and stage.halves:
                 with stage.halves.collecting() as self._weight_halves[chunk, micro_batch]:
@@ -165,7 +165,7 @@ class Executor:
                 torch.autograd.backward(outputs, grads)
         if chunk:
             buffer = pack([tensor.grad for tensor in inputs], _specs(inputs), self._device)
-            self._links.leave(Message(Cargo.GRADIENT, chunk - 1, micro_batch), buffer)
+            self._links.leave(Message(MessageKind.GRADIENT, chunk - 1, micro_batch), buffer)
 
 
 def _specs(tensors: Sequence[Tensor]) -> list[Spec]:

@@ -13,14 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsbackend.distributed.group import Group, Transfer
+from dsbackend.distributed.group import Group, Work
 from dsbackend.parallel.pipeline.packing import Description, packed_size
-from dsbackend.parallel.pipeline.program import Cargo, Message, Receive, Send
+from dsbackend.parallel.pipeline.program import Message, MessageKind, Receive, Send
 
 _MAX_SENDS_IN_FLIGHT = 4
 
 
-class Forecast:
+class ShapeCache:
     """The size that each link's activations are expected to have. Both ends see the same sizes, so they agree."""
 
     def __init__(self, is_enabled: bool) -> None:
@@ -48,13 +48,13 @@ class Forecast:
 class Links:
     """One batch's messages. What a chunk leaves for a chunk on the same stage is handed over with no transfer."""
 
-    def __init__(self, group: Group, forecast: Forecast) -> None:
-        self._group, self._forecast = group, forecast
+    def __init__(self, group: Group, shape_cache: ShapeCache) -> None:
+        self._group, self._shape_cache = group, shape_cache
         self._buffers: dict[Message, Tensor] = {}
         self._descriptions: dict[Message, Description] = {}
         self._notes: dict[Message, Callable[[], bytes]] = {}
-        self._receives: dict[Message, Transfer] = {}
-        self._sends: deque[Transfer] = deque()
+        self._receives: dict[Message, Work] = {}
+        self._sends: deque[Work] = deque()
         self._sent_notes: list[Callable[[], Any]] = []
 
     def leave(self, message: Message, buffer: Tensor, description: Description | None = None) -> None:
@@ -72,33 +72,35 @@ class Links:
 
     def send(self, step: Send) -> None:
         message, peer = step
-        if message.cargo is Cargo.GRADIENT:
+        if message.message_kind is MessageKind.GRADIENT:
             self._start_send(message, self._buffers.pop(message), peer)
             return
-        if message.cargo is Cargo.LATE_ACTIVATION:
-            message = message._replace(cargo=Cargo.ACTIVATION)
+        if message.message_kind is MessageKind.LATE_ACTIVATION:
+            message = message._replace(message_kind=MessageKind.ACTIVATION)
             if message in self._buffers:
                 self._start_send(message, self._buffers.pop(message), peer)
             return
         text = self._descriptions.pop(message).to_bytes()
-        self._sent_notes.append(self._group.send_note(text, peer, f"the sending of {_label(message)}", message.link))
-        size, expected = self._buffers[message].numel(), self._forecast.expected(message.link)
-        self._forecast.record(message.link, size)
+        self._sent_notes.append(
+            self._group.send_metadata(text, peer, f"the sending of {_label(message)}", message.link)
+        )
+        size, expected = self._buffers[message].numel(), self._shape_cache.expected(message.link)
+        self._shape_cache.record(message.link, size)
         self._start_send(message, self._buffers.pop(message) if size == expected else self._blank(expected), peer)
 
     def receive_gradient(self, step: Receive, size: int) -> None:
         self._start_receive(step.message, size, step.peer)
 
     def receive_activation(self, step: Receive) -> None:
-        message, peer = step.message._replace(cargo=Cargo.ACTIVATION), step.peer
-        expected = self._forecast.expected(message.link)
-        if step.message.cargo is Cargo.ACTIVATION:
-            self._notes[message] = self._group.expect_note(peer, f"the wait for {_label(message)}", message.link)
+        message, peer = step.message._replace(message_kind=MessageKind.ACTIVATION), step.peer
+        expected = self._shape_cache.expected(message.link)
+        if step.message.message_kind is MessageKind.ACTIVATION:
+            self._notes[message] = self._group.expect_metadata(peer, f"the wait for {_label(message)}", message.link)
             self._start_receive(message, expected, peer)
             return
         description = self._descriptions[message] = Description.from_bytes(self._notes.pop(message)())
         size = packed_size(description.specs)
-        self._forecast.record(message.link, size)
+        self._shape_cache.record(message.link, size)
         if size != expected:
             self.take(message)
             self._start_receive(message, size, peer)
@@ -108,7 +110,7 @@ class Links:
             transfer.wait()
         for wait in self._sent_notes:
             wait()
-        self._forecast.end_batch()
+        self._shape_cache.end_batch()
 
     def _start_send(self, message: Message, buffer: Tensor, peer: int) -> None:
         if buffer.numel():
@@ -126,9 +128,9 @@ class Links:
 
 
 def _label(message: Message) -> str:
-    cargo = "gradient" if message.cargo is Cargo.GRADIENT else "output"
-    return f"the {cargo} of pipeline chunk {message.link} for micro-batch {message.micro_batch}"
+    message_kind = "gradient" if message.message_kind is MessageKind.GRADIENT else "output"
+    return f"the {message_kind} of pipeline chunk {message.link} for micro-batch {message.micro_batch}"
 
 
 def _tag(message: Message) -> int:
-    return 2 * message.link + (message.cargo is Cargo.GRADIENT)
+    return 2 * message.link + (message.message_kind is MessageKind.GRADIENT)

@@ -20,7 +20,7 @@ from dsbackend.parallel.groups import use_mpu
 from dsbackend.parallel.pipeline.batch import failing_together
 from dsbackend.parallel.pipeline.chunk import Chunk, checkpointed, seed_everything
 from dsbackend.parallel.pipeline.partition import partition_balanced, partition_uniform, weigh
-from dsbackend.parallel.pipeline.schedules import out_and_back, round_robin
+from dsbackend.parallel.pipeline.schedules import round_robin, v_placement
 from dsbackend.parallel.pipeline.specs import Layer, LayerSpec, TiedLayerSpec, built
 from dsbackend.parallel.pipeline.ties import Ties, named_tensors
 from dsbackend.parallel.pipeline.topology import PipeDataParallelTopology, PipelineParallelGrid, ProcessTopology
@@ -235,7 +235,7 @@ class DualPipeVModule(PipelineModule):
     def _first_owners(self, chunks_per_stage: int) -> tuple[int, ...]:
         if chunks_per_stage > 2:
             raise ConfigError(f"chunks_per_stage is {chunks_per_stage}, but a DualPipeVModule always has 2.")
-        return out_and_back(self.num_stages)
+        return v_placement(self.num_stages)
 
 
 def _refuse_sharded(layers: Sequence[Any]) -> None:

@@ -74,7 +74,7 @@ def weigh(
     else:
         raise ConfigError(f'partition_method is {method!r}. Use "parameters", "uniform", "type:REGEX" or "profile".')
     # Timings differ by rank, and so may the sizes of tensor-parallel slices.
-    return world.share(weights if world.rank == 0 else None, "the partitioning of the pipeline")[0]
+    return world.all_gather_json(weights if world.rank == 0 else None, "the partitioning of the pipeline")[0]
 
 
 def _count_trainable(layer: Any) -> int:

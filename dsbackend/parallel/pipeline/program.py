@@ -12,7 +12,7 @@ from dsbackend.parallel.pipeline.schedules import Action, Kind, Schedule
 from dsbackend.parallel.pipeline.timeline import simulate
 
 
-class Cargo(Enum):
+class MessageKind(Enum):
     """An activation has two places in the order, because its size may be a surprise to the receiver."""
 
     ACTIVATION = auto()  # As soon as it is made, if it has the size that both stages expect.
@@ -21,7 +21,7 @@ class Cargo(Enum):
 
 
 class Message(NamedTuple):
-    cargo: Cargo
+    message_kind: MessageKind
     link: int  # Link n joins chunk n to chunk n + 1.
     micro_batch: int
 
@@ -63,9 +63,9 @@ def build_programs(schedule: Schedule) -> list[list[Step]]:
         before, after = _Place(start, True, stage, False), _Place(end, False, stage, True)
         placed[stage].append((_Place(end, False, stage, False), action))
         if kind is Kind.FORWARD and chunk + 1 < len(owners):
-            transfer(after, Message(Cargo.ACTIVATION, chunk, micro_batch), chunk, chunk + 1)
+            transfer(after, Message(MessageKind.ACTIVATION, chunk, micro_batch), chunk, chunk + 1)
         if kind is Kind.FORWARD and chunk > 0:
-            transfer(before, Message(Cargo.LATE_ACTIVATION, chunk - 1, micro_batch), chunk - 1, chunk)
-        if kind in (Kind.BACKWARD, Kind.INPUT_HALF) and chunk > 0:
-            transfer(after, Message(Cargo.GRADIENT, chunk - 1, micro_batch), chunk, chunk - 1)
+            transfer(before, Message(MessageKind.LATE_ACTIVATION, chunk - 1, micro_batch), chunk - 1, chunk)
+        if kind in (Kind.BACKWARD, Kind.BACKWARD_INPUT) and chunk > 0:
+            transfer(after, Message(MessageKind.GRADIENT, chunk - 1, micro_batch), chunk, chunk - 1)
     return [[step for _, step in sorted(own, key=lambda pair: pair[0])] for own in placed]

@@ -51,7 +51,9 @@ def as_groups(parameters: Iterable[Any]) -> list[dict[str, Any]]:
 
 
 @torch.no_grad()
-def recut(module: "PipelineModule", owners: tuple[int, ...], groups: list[dict[str, Any]], has_state: bool) -> None:
+def repartition(
+    module: "PipelineModule", owners: tuple[int, ...], groups: list[dict[str, Any]], has_state: bool
+) -> None:
     """Give the module's chunks to `owners`, and put this stage's new parameters into `groups`. Every rank calls it."""
     module.check_chunk_count(len(owners))
     pipeline, before = module.mpu().pipeline, _own_tensors(module)
@@ -60,7 +62,7 @@ def recut(module: "PipelineModule", owners: tuple[int, ...], groups: list[dict[s
     options = [
         repr({key: value for key, value in group.items() if key not in ("params", "param_names")}) for group in groups
     ]
-    are_alike = all(theirs == options for theirs in pipeline.share(options, _LABEL))
+    are_alike = all(theirs == options for theirs in pipeline.all_gather_json(options, _LABEL))
     _agree(module, None if are_alike else "the stages have different parameter groups")
 
     origins = _share_origins(before, groups, pipeline)
@@ -99,7 +101,7 @@ def _share_origins(own: _Layers, groups: list[dict[str, Any]], pipeline: Group) 
     ours = {index: {name: describe(tensor) for name, tensor in tensors.items()} for index, tensors in own.items()}
     return {
         int(index): _Origin(stage, {name: _Facts(*facts) for name, facts in tensors.items()})
-        for stage, layers in enumerate(pipeline.share(ours, _LABEL))
+        for stage, layers in enumerate(pipeline.all_gather_json(ours, _LABEL))
         for index, tensors in layers.items()
     }
 
@@ -139,5 +141,5 @@ def _regroup(groups: list[dict[str, Any]], before: _Layers, after: _Layers, orig
 
 
 def _agree(module: "PipelineModule", obstacle: str | None) -> None:
-    if found := next(filter(None, module._world.share(obstacle, _LABEL)), None):
+    if found := next(filter(None, module._world.all_gather_json(obstacle, _LABEL)), None):
         raise ConfigError(f'The "interleaved" schedule must move layers between stages, but {found}. {_ADVICE}')

@@ -32,7 +32,9 @@ def from_stage(result: Any, source: int, pipeline: Group) -> Any:
     if pipeline.size == 1:
         return result
     description, tensors = take_apart(result)
-    text = pipeline.share(description.to_bytes().decode() if pipeline.rank == source else None, "the loss")[source]
+    text = pipeline.all_gather_json(description.to_bytes().decode() if pipeline.rank == source else None, "the loss")[
+        source
+    ]
     structure, specs = Description.from_bytes(text.encode())
     buffer = pack(tensors if pipeline.rank == source else [None] * len(specs), specs, pipeline.device)
     pipeline.broadcast(buffer, "the loss", source).wait()

@@ -11,8 +11,8 @@ from dsbackend.errors import ConfigError
 class Kind(Enum):
     FORWARD = "F"
     BACKWARD = "B"  # Both halves at once.
-    INPUT_HALF = "I"  # The gradient of the chunk's input, which the chunk before it is waiting for.
-    WEIGHT_HALF = "W"  # The gradients of the weights, which nobody needs before the update.
+    BACKWARD_INPUT = "I"  # The gradient of the chunk's input, which the chunk before it is waiting for.
+    BACKWARD_WEIGHT = "W"  # The gradients of the weights, which nobody needs before the update.
 
 
 class Action(NamedTuple):
@@ -53,7 +53,7 @@ def build_schedule(
         owners = round_robin(num_stages, chunks_per_stage)
         actions = [_interleaved(stage, num_stages, num_micro_batches, chunks_per_stage) for stage in range(num_stages)]
     else:
-        owners = out_and_back(num_stages) if name == "dualpipev" else round_robin(num_stages, 1)
+        owners = v_placement(num_stages) if name == "dualpipev" else round_robin(num_stages, 1)
         order = {"gpipe": _gpipe, "1f1b": _one_f_one_b, "zero_bubble": _zero_bubble, "dualpipev": _dual_pipe_v}[name]
         actions = [order(stage, num_stages, num_micro_batches) for stage in range(num_stages)]
     return Schedule(owners, num_micro_batches, [list(own) for own in actions])
@@ -63,7 +63,7 @@ def round_robin(num_stages: int, chunks_per_stage: int) -> tuple[int, ...]:
     return tuple(range(num_stages)) * chunks_per_stage
 
 
-def out_and_back(num_stages: int) -> tuple[int, ...]:
+def v_placement(num_stages: int) -> tuple[int, ...]:
     return (*range(num_stages), *reversed(range(num_stages)))
 
 
@@ -88,8 +88,8 @@ def _zero_bubble(stage: int, num_stages: int, num_micro_batches: int) -> Iterato
         if action.kind is Kind.FORWARD or stage == 0:  # Nobody waits for the first stage's input half.
             yield action
             continue
-        yield action._replace(kind=Kind.INPUT_HALF)
-        owed.append(action._replace(kind=Kind.WEIGHT_HALF))
+        yield action._replace(kind=Kind.BACKWARD_INPUT)
+        owed.append(action._replace(kind=Kind.BACKWARD_WEIGHT))
         if len(owed) > stage:
             yield owed.popleft()
     yield from owed
@@ -113,8 +113,8 @@ def _dual_pipe_v(stage: int, num_stages: int, num_micro_batches: int) -> Iterato
     later, so_far = num_stages - 1 - stage, stage + 1
     f_out, f_back = (Kind.FORWARD, out), (Kind.FORWARD, back)
     b_out, b_back = (Kind.BACKWARD, out), (Kind.BACKWARD, back)
-    i_out, i_back = (Kind.INPUT_HALF, out), (Kind.INPUT_HALF, back)
-    oldest_w = (Kind.WEIGHT_HALF, -1)
+    i_out, i_back = (Kind.BACKWARD_INPUT, out), (Kind.BACKWARD_INPUT, back)
+    oldest_w = (Kind.BACKWARD_WEIGHT, -1)
     moves = [
         *[f_out] * (2 * later),
         *[f_out, f_back] * so_far,
@@ -129,13 +129,13 @@ def _dual_pipe_v(stage: int, num_stages: int, num_micro_batches: int) -> Iterato
     counts = dict.fromkeys([(True, out), (True, back), (False, out), (False, back)], 0)
     owed: deque[Action] = deque()
     for kind, chunk in moves:
-        if kind is Kind.WEIGHT_HALF:
+        if kind is Kind.BACKWARD_WEIGHT:
             action = owed.popleft()
         else:
             action = Action(kind, chunk, counts[kind is Kind.FORWARD, chunk])
             counts[kind is Kind.FORWARD, chunk] += 1
-        if kind is Kind.INPUT_HALF:
-            owed.append(action._replace(kind=Kind.WEIGHT_HALF))
+        if kind is Kind.BACKWARD_INPUT:
+            owed.append(action._replace(kind=Kind.BACKWARD_WEIGHT))
         if action.micro_batch < num_micro_batches:
             yield action
 

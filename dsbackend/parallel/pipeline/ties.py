@@ -62,7 +62,7 @@ class Ties:
         """Give every copy the values of the first stage's."""
         for name, tensor, stages in self._ties:
             group = self._grid.mesh[stages]
-            shapes = group.share([list(tensor.shape), str(tensor.dtype)], f"the tying of {name}")
+            shapes = group.all_gather_json([list(tensor.shape), str(tensor.dtype)], f"the tying of {name}")
             if any(shape != shapes[0] for shape in shapes):
                 raise ConfigError(f"The tied weight {name} differs between its stages: {shapes}.")
             values = tensor.detach().to(group.device).contiguous()

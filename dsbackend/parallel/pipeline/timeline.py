@@ -60,7 +60,7 @@ def simulate(schedule: Schedule, cost: Callable[[Action], float] = nominal_cost)
 
 def peak_activations(schedule: Schedule) -> list[float]:
     """By stage, the most that it holds at once. The unit is one micro-batch in all of the stage's layers."""
-    change = {Kind.FORWARD: 1, Kind.BACKWARD: -1, Kind.INPUT_HALF: 0, Kind.WEIGHT_HALF: -1}
+    change = {Kind.FORWARD: 1, Kind.BACKWARD: -1, Kind.BACKWARD_INPUT: 0, Kind.BACKWARD_WEIGHT: -1}
     peaks = []
     for stage, actions in enumerate(schedule.actions):
         held = peak = 0
@@ -108,14 +108,14 @@ def draw(schedule: str, num_stages: int, num_micro_batches: int) -> str:
 
 def _result(action: Action) -> Action:
     """To those who wait for it, an input half is as good as a backward."""
-    return action._replace(kind=Kind.BACKWARD) if action.kind is Kind.INPUT_HALF else action
+    return action._replace(kind=Kind.BACKWARD) if action.kind is Kind.BACKWARD_INPUT else action
 
 
 def _needs(action: Action, schedule: Schedule) -> list[Action]:
     kind, chunk, micro_batch = action
     if kind is Kind.FORWARD:
         return [Action(kind, chunk - 1, micro_batch)] if chunk else []
-    if kind is Kind.WEIGHT_HALF:
+    if kind is Kind.BACKWARD_WEIGHT:
         return [Action(Kind.BACKWARD, chunk, micro_batch)]
     if chunk == len(schedule.owners) - 1:
         return [Action(Kind.FORWARD, chunk, micro_batch)]

@@ -10,7 +10,7 @@ from torch.distributed import ProcessGroup
 from dsbackend.device.current import select_device
 from dsbackend.distributed.group import Group
 from dsbackend.errors import ConfigError, UnsupportedError, UsageError
-from dsbackend.parallel.collectives import trade_dims
+from dsbackend.parallel.collectives import all_to_all_dims
 from dsbackend.sharding.dims import divisors
 
 HEADS = 2  # The dimension, in all that follows.
@@ -59,7 +59,7 @@ class DistributedAttention(nn.Module):
             raise UsageError(f"batch_dim_idx is {batch_dim_idx!r}. It should be 0 or 1.")
         dim = 1 - batch_dim_idx
         if self.validate_shards:
-            lengths = self.group.share([tensor.shape[dim] for tensor in (query, key, value)], "attention")
+            lengths = self.group.all_gather_json([tensor.shape[dim] for tensor in (query, key, value)], "attention")
             if any(other != lengths[0] for other in lengths):
                 raise UsageError(f"The ranks' query, key and value lengths differ: {lengths}. Pad the sequence.")
         query, key, value = to_heads(query, key, value, dim, self.group)
@@ -74,11 +74,11 @@ def to_heads(query: Tensor, key: Tensor, value: Tensor, dim: int, group: Group) 
     check_heads(group.size, query.shape[HEADS], key.shape[HEADS])
     if (copies := group.size // key.shape[HEADS]) > 1:
         key, value = key.repeat_interleave(copies, HEADS), value.repeat_interleave(copies, HEADS)
-    return trade_dims([query, key, value], HEADS, dim, group)
+    return all_to_all_dims([query, key, value], HEADS, dim, group)
 
 
 def to_sequence(context: Tensor, dim: int, group: Group) -> Tensor:
-    return trade_dims([context], dim, HEADS, group)[0]
+    return all_to_all_dims([context], dim, HEADS, group)[0]
 
 
 def check_heads(degree: int, heads: int | None, key_heads: int) -> None:

@@ -67,7 +67,7 @@ class UlyssesSPDataLoaderAdapter:
                 "tensors": {key: [list(value.shape), str(value.dtype)] for key, value in tensors.items()},
                 "others": {} if fault else {key: value for key, value in batch.items() if not torch.is_tensor(value)},
             }
-        descriptions = group.share(description, _LABEL)
+        descriptions = group.all_gather_json(description, _LABEL)
         if fault := next((other["fault"] for other in descriptions if other and other["fault"]), None):
             raise UsageError(f"Sequence parallelism cannot split a batch: {fault}")
 

@@ -42,7 +42,7 @@ def check_reduction(reduction: str) -> None:
 
 
 def class_counts(logits: Tensor, group: Group | None) -> list[int]:
-    return group.share(logits.shape[-1], "a vocabulary-parallel loss") if group else [logits.shape[-1]]
+    return group.all_gather_json(logits.shape[-1], "a vocabulary-parallel loss") if group else [logits.shape[-1]]
 
 
 @torch.compiler.disable

@@ -11,7 +11,7 @@ from torch import Tensor
 from dsbackend.zero.stage3.residency import Unit
 
 
-class Boundary(torch.autograd.Function):
+class BackwardHook(torch.autograd.Function):
     """The identity. It returns an alias and not a view, which would forbid changing the result in place."""
 
     @staticmethod
@@ -34,7 +34,7 @@ class Call(NamedTuple):
     exits: Sequence[Callable[[], Any]]
 
     @property
-    def is_entered_sideways(self) -> bool:
+    def is_entered_past_outputs(self) -> bool:
         """Whether the running backward may reach the unit by another way than its outputs.
 
         It does when the loss uses only a value that a hook took from within, or one in an object that we cannot see
@@ -50,7 +50,7 @@ def _will_run_any(nodes: Sequence[Callable[[], Any]]) -> bool:
 def nodes_behind_other_outputs(outputs: Any, first_node: int) -> set[Any]:
     """The nodes of those outputs from which another is computed, as a loss is from the logits.
 
-    A boundary would put another tensor in such an output's place, and a gradient hook on that would miss what comes
+    A boundary would put another tensor in such an output's target, and a gradient hook on that would miss what comes
     from the other output. `first_node` is the sequence number at which the module's call began.
     """
     tensors: list[Tensor] = []

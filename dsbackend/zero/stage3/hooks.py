@@ -11,14 +11,14 @@ from torch import Tensor, nn
 
 from dsbackend.zero.bucket import sharded_slot_of
 from dsbackend.zero.stage3.backward_hooks import (
-    Boundary,
+    BackwardHook,
     Call,
     map_inputs,
     map_outputs,
     nodes_behind_other_outputs,
     watch_output,
 )
-from dsbackend.zero.stage3.module_patches import Site, install_patches
+from dsbackend.zero.stage3.module_patches import HookedModule, install_patches
 from dsbackend.zero.stage3.residency import BACKWARD, FORWARD, Unit
 from dsbackend.zero.stage3.runtime import ShardedRuntime
 from dsbackend.zero.units import Block
@@ -37,7 +37,7 @@ class _Frame(NamedTuple):
 _NOTHING_TO_DO = _Frame()
 
 
-class ModelFollower:
+class ModelHooks:
     """The model's hooks keep it, and through it the runtime, alive: a sharded model runs without its engine."""
 
     def __init__(self, model: nn.Module, blocks: Sequence[Block], runtime: ShardedRuntime) -> None:
@@ -58,16 +58,16 @@ class ModelFollower:
         while self._patches:
             self._patches.pop().remove()
 
-    def enter(self, site: Site, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
+    def enter(self, hooked: HookedModule, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
         runtime, is_outermost = self.runtime, not self._frames
         self._frames.append(_NOTHING_TO_DO)  # `leave` runs even if this fails.
         if is_outermost:
-            self._begin_outermost(site)
+            self._begin_outermost(hooked)
         if self._is_bypassed:
             return None
-        for shared in site.shared:
+        for shared in hooked.shared:
             runtime.hold(shared)
-        unit = site.unit
+        unit = hooked.unit
         if unit is None or unit.uses & FORWARD:
             return None
 
@@ -108,15 +108,15 @@ class ModelFollower:
         if slot and self.runtime.in_pass and (unit := self.runtime.unit_of.get(slot.bucket)):
             self.runtime.hold(unit)
 
-    def _begin_outermost(self, site: Site) -> None:
+    def _begin_outermost(self, hooked: HookedModule) -> None:
         runtime = self.runtime
         if torch._C._current_graph_task_id() != -1:
             runtime.notice_backward()  # A checkpoint is being recomputed.
         # Generating under GatheredParameters needs no other rank, so ranks may take different numbers of steps.
-        self._is_bypassed = not (runtime.in_backward or torch.is_grad_enabled()) and runtime.is_all_pinned
+        self._is_bypassed = not (runtime.in_backward or torch.is_grad_enabled()) and runtime.is_all_gathered
         if runtime.in_backward or self._is_bypassed:
             return
-        runtime.begin_forward(site.name)
+        runtime.begin_forward(hooked.name)
         self._frames[-1] = _Frame(is_outermost=True, first_node=torch.autograd._get_sequence_nr())
 
     def _mark_outputs(self, frame: _Frame, output: Any) -> Any:
@@ -152,7 +152,7 @@ class ModelFollower:
         if id(tensor) not in seen:
             # Nodes on another device run on another thread, in no order with ours.
             is_marked = tensor.requires_grad and torch.is_grad_enabled() and tensor.device == self.runtime.memory.device
-            marked = Boundary.apply(tensor, on_backward) if is_marked else tensor
+            marked = BackwardHook.apply(tensor, on_backward) if is_marked else tensor
             seen[id(tensor)] = (marked, tensor, marked.grad_fn)
             if is_marked:
                 nodes.append(weakref.ref(marked.grad_fn))

@@ -13,7 +13,7 @@ from dsbackend.zero.bucket import sharded_slot_of
 from dsbackend.zero.stage3.residency import Unit
 
 
-class Site(NamedTuple):
+class HookedModule(NamedTuple):
     """A module whose calls are followed."""
 
     name: str
@@ -21,10 +21,10 @@ class Site(NamedTuple):
     shared: tuple[Unit, ...]  # The root unit, if the module contains any of its parameters.
 
 
-class Follower(Protocol):
+class CallHooks(Protocol):
     runtime: Any
 
-    def enter(self, site: Site, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any] | None: ...
+    def enter(self, hooked: HookedModule, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any] | None: ...
 
     def leave(self, output: Any) -> Any: ...
 
@@ -35,7 +35,7 @@ class _Undo(NamedTuple):
     remove: Callable[[], Any]
 
 
-def install_patches(model: nn.Module, units: Mapping[nn.Module | None, Unit], follower: Follower) -> list[Any]:
+def install_patches(model: nn.Module, units: Mapping[nn.Module | None, Unit], hooks: CallHooks) -> list[Any]:
     """Patch every module that contains a sharded parameter. Returns handles, each with a `remove` method."""
     handles: list[Any] = []
     contents: dict[nn.Module, set[Unit]] = {}
@@ -46,15 +46,15 @@ def install_patches(model: nn.Module, units: Mapping[nn.Module | None, Unit], fo
             return contents[module]
         unit = outer or units.get(module)
         slots = [slot for param in module.parameters(recurse=False) if (slot := sharded_slot_of(param))]
-        found = contents[module] = {follower.runtime.unit_of[slot.bucket] for slot in slots}
+        found = contents[module] = {hooks.runtime.unit_of[slot.bucket] for slot in slots}
         for child_name, child in module.named_children():
             found |= visit(child, f"{name}.{child_name}", unit)
         if slots:
-            handles.extend(_watch_parameters(module, follower))
-        handles.extend(_watch_lists(module, follower, own=unit or root))
+            handles.extend(_watch_parameters(module, hooks))
+        handles.extend(_watch_lists(module, hooks, own=unit or root))
         if found:
-            site = Site(name, unit, (root,) if root in found else ())
-            handles.extend(_wrap_call(module, site, follower) if outer else _hook(module, site, follower))
+            hooked = HookedModule(name, unit, (root,) if root in found else ())
+            handles.extend(_wrap_call(module, hooked, hooks) if outer else _hook(module, hooked, hooks))
         return found
 
     visit(model, type(model).__name__, None)
@@ -81,35 +81,35 @@ class _Hook:
         return _Hook, ()
 
 
-def _hook(module: nn.Module, site: Site, follower: Follower) -> list[Any]:
+def _hook(module: nn.Module, hooked: HookedModule, hooks: CallHooks) -> list[Any]:
     # First and last, so that the program's own hooks see gathered weights.
-    before = _Hook(lambda _, args, kwargs: follower.enter(site, args, kwargs))
-    after = _Hook(lambda _, args, output: follower.leave(output))
+    before = _Hook(lambda _, args, kwargs: hooks.enter(hooked, args, kwargs))
+    after = _Hook(lambda _, args, output: hooks.leave(output))
     return [
         module.register_forward_pre_hook(before, prepend=True, with_kwargs=True),
         module.register_forward_hook(after, always_call=True),
     ]
 
 
-def _wrap_call(module: Any, site: Site, follower: Follower) -> list[Any]:
+def _wrap_call(module: Any, hooked: HookedModule, hooks: CallHooks) -> list[Any]:
     """Follow a module within a unit, for the rare call that does not come through the unit's own module.
 
     Hooks would slow every call of every layer. `Module.__call__` looks here first, and copies leave it out.
     """
-    unit, previous = site.unit, module._compiled_call_impl
+    unit, previous = hooked.unit, module._compiled_call_impl
     inner = previous or module._call_impl
     assert unit is not None
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or (unit.is_exposed and follower.runtime.in_pass):
+        if torch.compiler.is_compiling() or (unit.is_unsharded and hooks.runtime.in_pass):
             return inner(*args, **kwargs)
         try:
-            args, kwargs = follower.enter(site, args, kwargs) or (args, kwargs)
+            args, kwargs = hooks.enter(hooked, args, kwargs) or (args, kwargs)
             output = inner(*args, **kwargs)
         except BaseException:
-            follower.leave(None)
+            hooks.leave(None)
             raise
-        marked = follower.leave(output)
+        marked = hooks.leave(output)
         return output if marked is None else marked
 
     module._compiled_call_impl = call
@@ -131,9 +131,9 @@ class _WatchedParameters(OrderedDict[str, Any]):
         return dict, (list(self.items()),)
 
 
-def _watch_parameters(module: nn.Module, follower: Follower) -> list[Any]:
+def _watch_parameters(module: nn.Module, hooks: CallHooks) -> list[Any]:
     watched = _WatchedParameters(module._parameters)
-    watched.on_read = follower.on_read
+    watched.on_read = hooks.on_read
     module._parameters = watched
     return [
         _Undo(lambda: setattr(module, "_parameters", dict(module._parameters.items()))),
@@ -160,13 +160,13 @@ class _WatchedList(list[Any]):
         return list, (self.copy(),)
 
 
-def _watch_lists(module: nn.Module, follower: Follower, own: Unit) -> Iterator[_Undo]:
+def _watch_lists(module: nn.Module, hooks: CallHooks, own: Unit) -> Iterator[_Undo]:
     for name, items in list(vars(module).items()):
         params = [item for item in items if isinstance(item, nn.Parameter)] if type(items) is list else []
         slots = filter(None, map(sharded_slot_of, params))
-        if any(follower.runtime.unit_of.get(slot.bucket, own) is not own for slot in slots):
+        if any(hooks.runtime.unit_of.get(slot.bucket, own) is not own for slot in slots):
             watched = vars(module)[name] = _WatchedList(items)
-            watched.on_read = follower.on_read
+            watched.on_read = hooks.on_read
             yield _Undo(partial(_unwatch_list, module, name))
 
 
@@ -179,7 +179,7 @@ def _copy_gathered_entries(module: nn.Module, state: dict[str, Any], prefix: str
     """An alias of a unit's buffer would crash the process when read after the release."""
     for name, param in module._parameters.items():
         slot = None if param is None else sharded_slot_of(param)
-        is_view = slot and slot.bucket.is_exposed and slot.position not in slot.bucket.pins
+        is_view = slot and slot.bucket.is_unsharded and slot.position not in slot.bucket.gather_counts
         if is_view and not isinstance(state.get(prefix + name), nn.Parameter | None):
             state[prefix + name] = state[prefix + name].clone()
 

@@ -26,12 +26,12 @@ class Entry(NamedTuple):
 
 
 @dataclass
-class Tape:
+class CollectiveOrder:
     entries: list[Entry] = field(default_factory=list)
     idle_passes: list[int] = field(default_factory=list)
 
 
-class Player(Protocol):
+class Collectives(Protocol):
     def reserve(self, unit: int) -> bool:
         """Start a gather, and keep the unit until `unreserve`. False if this rank would have had it anyway."""
 
@@ -44,14 +44,14 @@ class Player(Protocol):
         """Start a reduction. False if this rank had nothing to send."""
 
 
-class Replay:
+class OrderCursor:
     """One pass. What it starts at each position depends on the tape alone, so it is the same on every rank."""
 
     def __init__(
         self,
-        tape: Tape,
+        tape: CollectiveOrder,
         name: str,
-        player: Player,
+        player: Collectives,
         group: Group,
         unit_numels: Sequence[int],
         prefetch_numel: int,
@@ -59,7 +59,7 @@ class Replay:
     ) -> None:
         """`outstanding` gives what this rank still has to reduce when the pass ends."""
         self._outstanding = outstanding
-        self._tape, self._name, self._player, self._group = tape, name, player, group
+        self._order, self._name, self._collectives, self._group = tape, name, player, group
         self._numels, self._prefetch_numel = unit_numels, prefetch_numel
         self._num_recorded = len(tape.entries)
         self._position = 0  # The next entry to play.
@@ -69,38 +69,38 @@ class Replay:
         self._used = 0  # A bit per position, modulo the width: the vote has one size, however long the tape.
         self._used_bits = 4 * len(unit_numels) + 64
 
-    def play_to(self, entry: Entry) -> None:
-        entries = self._tape.entries
+    def advance_to(self, entry: Entry) -> None:
+        entries = self._order.entries
         try:
             target = entries.index(entry, self._position)
         except ValueError:
-            self._play_until(len(entries))
+            self._advance_until(len(entries))
             self._vote([entry])
             target = entries.index(entry, self._position)
-        self._play_until(target + 1)
+        self._advance_until(target + 1)
         if target in self._helpful:
             self._mark_used(target)
 
     def finish(self) -> None:
         """Serve the other ranks until all are done."""
-        self._play_until(len(self._tape.entries))
+        self._advance_until(len(self._order.entries))
         while self._vote(self._outstanding()):
-            self._play_until(len(self._tape.entries))
+            self._advance_until(len(self._order.entries))
         self._prune()
 
-    def _play_until(self, stop: int) -> None:
+    def _advance_until(self, stop: int) -> None:
         while self._position < stop:
-            entry = self._tape.entries[self._position]
+            entry = self._order.entries[self._position]
             if not entry.is_reduction:
                 self._prefetch()
-                self._player.unreserve(entry.unit)
-            elif self._player.reduce(entry.unit):
+                self._collectives.unreserve(entry.unit)
+            elif self._collectives.reduce(entry.unit):
                 self._mark_used(self._position)
             self._position += 1
 
     def _prefetch(self) -> None:
         """Start the gather at the position, and those after it that fit in the budget: one at the least."""
-        entries = self._tape.entries
+        entries = self._order.entries
         if self._frontier <= self._position:
             self._frontier = self._position
             self._start_gather()
@@ -112,12 +112,12 @@ class Replay:
             elif self._numel_ahead + (self._numels[unit] if self._numel_ahead else 1) <= self._prefetch_numel:
                 self._start_gather()
             else:
-                self._player.prepare(unit)
+                self._collectives.prepare(unit)
                 break
 
     def _start_gather(self) -> None:
-        unit = self._tape.entries[self._frontier].unit
-        if self._player.reserve(unit):
+        unit = self._order.entries[self._frontier].unit
+        if self._collectives.reserve(unit):
             self._helpful.add(self._frontier)
         self._numel_ahead += self._numels[unit]
         self._frontier += 1
@@ -131,8 +131,8 @@ class Replay:
         ballot = self._used << need_bits
         for is_reduction, unit in needs:
             ballot |= 1 << 2 * unit + is_reduction
-        place = f"{self._name} {len(self._tape.entries)}"
-        result = self._group.vote_in_step(place, ballot, self._used_bits + need_bits, self._name)
+        target = f"{self._name} {len(self._order.entries)}"
+        result = self._group.all_reduce_flags_if_same(target, ballot, self._used_bits + need_bits, self._name)
         if result is None:
             raise CommunicationError(
                 f"The ranks have diverged: rank {self._group.global_ranks[self._group.rank]} is in {self._name}, and "
@@ -140,12 +140,12 @@ class Replay:
             )
         self._used, wanted = divmod(result, 1 << need_bits)
         added = [Entry(bool(bit % 2), bit // 2) for bit in range(wanted.bit_length()) if wanted >> bit & 1]
-        self._tape.entries += added
-        self._tape.idle_passes += [0] * len(added)
+        self._order.entries += added
+        self._order.idle_passes += [0] * len(added)
         return bool(added)
 
     def _prune(self) -> None:
-        tape, recorded_again = self._tape, set(self._tape.entries[self._num_recorded :])
+        tape, recorded_again = self._order, set(self._order.entries[self._num_recorded :])
         kept = []
         for position, (entry, idle) in enumerate(zip(tape.entries, tape.idle_passes, strict=True)):
             if position >= self._num_recorded or self._used >> position % self._used_bits & 1:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from torch.nn import Parameter
 
-from dsbackend.zero.bucket import Bucket, Residence
+from dsbackend.zero.bucket import Bucket, BufferState
 from dsbackend.zero.gradient import Gradient
 
 # The reasons for which a unit's parameters are in use, as bits.
@@ -22,7 +22,7 @@ class Unit:
     untrained: list[Parameter]  # They get gradients that no optimizer wants.
     uses: int = 0
     reservations: int = 0  # Gathers that the tape has started and not yet passed.
-    is_exposed: bool = False
+    is_unsharded: bool = False
     numel: int = field(init=False)
 
     def __post_init__(self) -> None:
@@ -30,7 +30,7 @@ class Unit:
 
     @property
     def is_resident(self) -> bool:
-        return all(bucket.residence is not Residence.SHARDED for bucket in self.buckets)
+        return all(bucket.buffer_state is not BufferState.FREED for bucket in self.buckets)
 
 
 class Residency:
@@ -53,17 +53,17 @@ class Residency:
 
     def expose(self, unit: Unit) -> None:
         for bucket in unit.buckets:
-            bucket.expose()
-        unit.is_exposed = True
+            bucket.to_unsharded()
+        unit.is_unsharded = True
 
     def release(self, unit: Unit, use: int) -> None:
         if not unit.uses & use:
             return
         unit.uses &= ~use
         if not unit.uses:
-            unit.is_exposed = False
+            unit.is_unsharded = False
             for bucket in unit.buckets:
-                bucket.hide()
+                bucket.to_sharded()
             self._retire_if_idle(unit)
 
     def release_all(self, use: int) -> None:
@@ -73,7 +73,7 @@ class Residency:
     def reserve(self, unit: Unit) -> bool:
         was_cached = self._uncache(unit)
         for bucket in unit.buckets:
-            bucket.start_gather()
+            bucket.start_unshard()
         unit.reservations += 1  # Only now: if memory has run out, the tape will ask again.
         return not was_cached
 
@@ -107,4 +107,4 @@ class Residency:
 
 def _free(unit: Unit) -> None:
     for bucket in unit.buckets:
-        bucket.release()
+        bucket.free_unsharded()

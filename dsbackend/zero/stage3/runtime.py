@@ -20,7 +20,7 @@ from dsbackend.zero.passes import BackwardPass, Pass, Phase
 from dsbackend.zero.policy import Policy
 from dsbackend.zero.runtime import Runtime, weak_hook
 from dsbackend.zero.stage3.backward_hooks import Call
-from dsbackend.zero.stage3.order import SAME_CALLS_ADVICE, Entry, Replay, Tape
+from dsbackend.zero.stage3.order import SAME_CALLS_ADVICE, CollectiveOrder, Entry, OrderCursor
 from dsbackend.zero.stage3.residency import BACKWARD, FORWARD, HELD, Residency, Unit
 
 _PARTITIONED_ADVICE = (
@@ -35,9 +35,13 @@ _MAX_CPU_PREFETCH_NUMEL = 8_000_000
 class ShardedRuntime(Runtime):
     """`hooks.py` tells it what the model is doing."""
 
-    def __init__(self, units: Sequence[Unit], mesh: Mesh, memory: Memory, window: Accumulation, policy: Policy) -> None:
+    def __init__(
+        self, units: Sequence[Unit], mesh: Mesh, memory: Memory, accumulation: Accumulation, policy: Policy
+    ) -> None:
         buckets = [bucket for unit in units for bucket in unit.buckets]
-        super().__init__(buckets, [gradient for unit in units for gradient in unit.gradients], mesh, memory, window)
+        super().__init__(
+            buckets, [gradient for unit in units for gradient in unit.gradients], mesh, memory, accumulation
+        )
         self.units = list(units)
         self.unit_of = {bucket: unit for unit in units for bucket in unit.buckets}
         self.calls: deque[Call] = deque(maxlen=16 * len(units))  # Those of the forwards since the last backward.
@@ -45,8 +49,8 @@ class ShardedRuntime(Runtime):
         self._numels, self._prefetch_numel = [unit.numel for unit in units], policy.prefetch_numel
         if memory.host_is_device:
             self._prefetch_numel = min(self._prefetch_numel, _MAX_CPU_PREFETCH_NUMEL)
-        self._tapes: dict[tuple[str, str], Tape] = defaultdict(Tape)
-        self._replay: Replay | None = None
+        self._orders: dict[tuple[str, str], CollectiveOrder] = defaultdict(CollectiveOrder)
+        self._cursor: OrderCursor | None = None
         self._last_pass = ""  # What the cache holds depends on it, and so does what the next pass must gather.
         self._borrowed: dict[Unit, None] = {}  # Held in a forward since the last update, so held in each backward.
         self._reshaped: list[Bucket] = []
@@ -61,9 +65,9 @@ class ShardedRuntime(Runtime):
         return self.phase is Phase.FORWARD
 
     @property
-    def is_all_pinned(self) -> bool:
+    def is_all_gathered(self) -> bool:
         """Whether GatheredParameters holds the whole model."""
-        return all(len(bucket.pins) == len(bucket.params) for bucket in self.buckets if bucket.is_sharded)
+        return all(len(bucket.gather_counts) == len(bucket.params) for bucket in self.buckets if bucket.is_sharded)
 
     def begin_forward(self, module_name: str) -> None:
         self.check_open()
@@ -86,11 +90,11 @@ class ShardedRuntime(Runtime):
 
     def acquire(self, unit: Unit, use: int) -> None:
         self._residency.claim(unit, use)
-        if unit.is_exposed:
+        if unit.is_unsharded:
             return
         if unit.reservations or not unit.is_resident:
-            assert self._replay is not None
-            self._replay.play_to(Entry(False, unit.index))
+            assert self._cursor is not None
+            self._cursor.advance_to(Entry(False, unit.index))
         self._residency.expose(unit)
 
     def release_after_forward(self, unit: Unit) -> None:
@@ -113,8 +117,8 @@ class ShardedRuntime(Runtime):
 
     def leave_backward_of(self, unit: Unit) -> None:
         self._residency.release(unit, BACKWARD)
-        if self._replay and not self._pass.is_partial and any(gradient.has_unreduced for gradient in unit.gradients):
-            self._replay.play_to(Entry(True, unit.index))
+        if self._cursor and not self._pass.is_partial and any(gradient.has_unreduced for gradient in unit.gradients):
+            self._cursor.advance_to(Entry(True, unit.index))
         for param in unit.untrained:
             param.grad = None
 
@@ -123,7 +127,7 @@ class ShardedRuntime(Runtime):
         if self.in_backward and isinstance(self._pass, BackwardPass) and not self._pass.has_seen_graph:
             self._pass.has_seen_graph = True
             for call in self.calls:
-                if call.is_entered_sideways:
+                if call.is_entered_past_outputs:
                     self.acquire(call.unit, HELD)
 
     def run_backward(self, loss: Tensor, **options: Any) -> None:
@@ -137,15 +141,15 @@ class ShardedRuntime(Runtime):
                 raise UsageError(f"The loss depends on {what}. {_PARTITIONED_ADVICE}") from error
             raise
 
-    def settle(self) -> None:
+    def wait_for_reductions(self) -> None:
         self._finish_pass()
-        super().settle()
+        super().wait_for_reductions()
 
     def drop_gathered(self) -> None:
         self._residency.shrink_cache()
 
     def weights_will_change(self) -> None:
-        if any(bucket.pins for bucket in self.buckets):
+        if any(bucket.gather_counts for bucket in self.buckets):
             raise UsageError(
                 "The weights cannot be updated or loaded inside deepspeed.zero.GatheredParameters, whose copies would "
                 "go stale. Leave the context first."
@@ -158,7 +162,7 @@ class ShardedRuntime(Runtime):
         if not self.is_closed:
             self._release_everything()
             for bucket in self.buckets:
-                bucket.release()
+                bucket.free_unsharded()
         super().close(because)
 
     # The tape's player.
@@ -184,17 +188,17 @@ class ShardedRuntime(Runtime):
         self._finish_pass()
         after = "" if isinstance(new, BackwardPass) else self._last_pass
         name += f" in {new.only.name}" if new.only else ""
-        tape = self._tapes[name, after]
+        tape = self._orders[name, after]
         if self.has_siblings:
             # The check at the end of the pass would come after the ranks had exchanged shards of different models.
-            self.mesh.data.meet(self.qualified(name), SAME_CALLS_ADVICE)
-        self._replay = Replay(
+            self.mesh.data.checked_barrier(self.qualified(name), SAME_CALLS_ADVICE)
+        self._cursor = OrderCursor(
             tape, name, self, self.mesh.data, self._numels, self._prefetch_numel, partial(self._unreduced, new)
         )
         self._residency.is_caching, self._last_pass = is_caching, name if is_caching else ""
 
     def _finish_pass(self) -> None:
-        replay, self._replay = self._replay, None
+        replay, self._cursor = self._cursor, None
         if replay:
             replay.finish()
             self._reductions.finish()
@@ -205,8 +209,8 @@ class ShardedRuntime(Runtime):
                 if any(gradient.has_unreduced for gradient in unit.gradients):
                     yield Entry(True, unit.index)
 
-    def _is_entered_sideways(self) -> bool:
-        return not self.is_closed and any(call.entries and call.is_entered_sideways for call in self.calls)
+    def _is_entered_past_outputs(self) -> bool:
+        return not self.is_closed and any(call.entries and call.is_entered_past_outputs for call in self.calls)
 
     def _begin_backward(self, backward: BackwardPass) -> None:
         self._begin_pass(backward, "a partial backward" if backward.is_partial else "backward", not backward.is_last)
@@ -217,8 +221,8 @@ class ShardedRuntime(Runtime):
         self._residency.release_all(BACKWARD if backward.builds_graph else BACKWARD | HELD)
         self._finish_pass()
         for bucket in self._reshaped:
-            if not bucket.is_exposed:
-                bucket.hide()
+            if not bucket.is_unsharded:
+                bucket.to_sharded()
         self._reshaped.clear()
         for unit in self.units:
             for param in unit.untrained:
@@ -229,7 +233,7 @@ class ShardedRuntime(Runtime):
             self.notice_backward()
         self._pass.has_gradients = True
         bucket = self._bucket_by_tag[tag]
-        if bucket.is_exposed or grad is None or position in bucket.pins:
+        if bucket.is_unsharded or grad is None or position in bucket.gather_counts:
             return
         param, shape = bucket.params[position], bucket.layout.shapes[position]
         if grad.shape != shape:
@@ -240,16 +244,16 @@ class ShardedRuntime(Runtime):
 
     @contextmanager
     def _with_shapes(self, bucket: Bucket) -> Iterator[None]:
-        if bucket.is_exposed or not bucket.is_sharded:
+        if bucket.is_unsharded or not bucket.is_sharded:
             yield
             return
         for position, (param, shape) in enumerate(zip(bucket.params, bucket.layout.shapes, strict=True)):
-            if position not in bucket.pins:
+            if position not in bucket.gather_counts:
                 param.data = param.new_full((), torch.nan).expand(shape)
         try:
             yield
         finally:
-            bucket.hide()
+            bucket.to_sharded()
 
     def _release_everything(self) -> None:
         self._residency.release_all(FORWARD | BACKWARD | HELD)
