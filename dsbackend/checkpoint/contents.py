@@ -190,11 +190,6 @@ class Checkpoint:
         return {alias: name for name, tensor in self.tensors.items() for alias in (name, *tensor.aliases)}
 
 
-def copy_name(name: str, number: int) -> str:
-    """The name of a later stage's copy of what a tied layer does not tie. `number` counts the stages that have it."""
-    return f"{name}.copy_{number}"
-
-
 def original_name(name: str) -> str:
     """Undo `copy_name`."""
     return re.sub(r"\.copy_\d+$", "", name) if name.startswith(TIED) else name

@@ -5,8 +5,8 @@ import json
 import click
 
 from dsbackend.config import Config, load_config
-from dsbackend.config.batch import MICRO, STEPS, TOTAL
 from dsbackend.config.messages import show
+from dsbackend.config.root import MICRO, STEPS, TOTAL
 from dsbackend.config.schema import json_schema
 from dsbackend.config.unfilled import keys_to_fill
 from dsbackend.errors import ConfigError, UnsupportedError

@@ -5,8 +5,7 @@ values (values.py), says what each key will do (effects.py) and checks keys agai
 root.py declares the top level and names the file of each section.
 """
 
-from dsbackend.config.batch import BatchSizes
 from dsbackend.config.load import load_config
-from dsbackend.config.root import Config
+from dsbackend.config.root import BatchSizes, Config
 
 __all__ = ["BatchSizes", "Config", "load_config"]

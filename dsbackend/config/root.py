@@ -2,14 +2,13 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import PrivateAttr, field_validator
 
 from dsbackend.config.absent import Compile, Feature, FeatureByPresence, FeatureWithParts
 from dsbackend.config.activation_checkpointing import ActivationCheckpointing
 from dsbackend.config.backend import Backend
-from dsbackend.config.batch import BatchSizes, solve_batch_sizes
 from dsbackend.config.checkpoint import Checkpoint
 from dsbackend.config.effects import Effect, KeyEffect
 from dsbackend.config.keys import Setting
@@ -26,6 +25,10 @@ from dsbackend.config.values import Amount, AnyCase, Count, Dtype, Interval, Pos
 from dsbackend.config.zero import ZeroOptimization
 from dsbackend.errors import ConfigError
 
+TOTAL = "train_batch_size"
+MICRO = "train_micro_batch_size_per_gpu"
+STEPS = "gradient_accumulation_steps"
+
 _DIVISION = "Gradients are always divided at a point where they cannot overflow."
 _TRANSPORT = "The transport picks the collective."
 _REMOVED = "which DeepSpeed has removed too"
@@ -40,6 +43,12 @@ class Origin:
     warnings: list[str] = field(default_factory=list)
     effects: list[KeyEffect] = field(default_factory=list)
     settings: list[Setting] = field(default_factory=list)
+
+
+class BatchSizes(NamedTuple):
+    train_batch_size: int
+    micro_batch_size: int
+    accumulation_steps: int
 
 
 class Config(Section):
@@ -194,9 +203,59 @@ class Config(Section):
         return not {"fp16.enabled", "bf16.enabled", "bfloat16.enabled"}.isdisjoint(self.auto_keys)
 
     def batch_sizes(self, dp: int) -> BatchSizes:
-        """Solve the batch-size triangle for `dp` data-parallel ranks."""
-        return solve_batch_sizes(self, dp)
+        """Solve total = micro-batch x accumulation steps x `dp` data-parallel ranks for the sizes that are left out."""
+        return _solve_batch_sizes(self, dp)
 
     def error(self, key: str, value: Any, advice: str) -> ConfigError:
         """Word an error about one key. `advice` is a sentence that says what would be right."""
         return ConfigError(listing(self.source, [fault(key, value, advice)]))
+
+
+def _solve_batch_sizes(config: Config, dp: int) -> BatchSizes:
+    """Derive the sizes that the config leaves out. Accumulation is 1 unless it is given or follows from the rest."""
+    total = config.train_batch_size
+    micro = config.train_micro_batch_size_per_gpu
+    steps = config.gradient_accumulation_steps
+    ranks = f"data-parallel ranks ({dp})"
+
+    if total is None:
+        if micro is None:
+            raise _unsolvable(config)
+        return BatchSizes(micro * (steps or 1) * dp, micro, steps or 1)
+
+    if micro is None:
+        factors = f"{STEPS} ({steps}) x {ranks}" if steps else f"the number of {ranks}"
+        return BatchSizes(total, _divide(config, total, (steps or 1) * dp, factors), steps or 1)
+
+    if steps is None:
+        return BatchSizes(total, micro, _divide(config, total, micro * dp, f"{MICRO} ({micro}) x {ranks}"))
+
+    expected = micro * steps * dp
+    if total != expected:
+        raise config.error(
+            TOTAL,
+            total,
+            f"But {MICRO} ({micro}) x {STEPS} ({steps}) x {ranks} is {expected}. "
+            f"Set {TOTAL} to {expected}, or leave it out and it will be derived.",
+        )
+    return BatchSizes(total, micro, steps)
+
+
+def _divide(config: Config, total: int, divisor: int, factors: str) -> int:
+    quotient, remainder = divmod(total, divisor)
+    if remainder:
+        nearest = " or ".join(str(count * divisor) for count in (quotient, quotient + 1) if count)
+        raise config.error(TOTAL, total, f"It should be a multiple of {factors}, such as {nearest}.")
+    return quotient
+
+
+def _unsolvable(config: Config) -> ConfigError:
+    for key in (MICRO, TOTAL):
+        if key in config.auto_keys:
+            return config.error(
+                key,
+                "auto",
+                "A client such as the Hugging Face Trainer fills that in, but none has. "
+                f"Write a number for {MICRO} or {TOTAL}.",
+            )
+    return ConfigError(f'{config.source}: neither {TOTAL} nor {MICRO} is given. Add one, such as "{MICRO}": 1.')

@@ -2,10 +2,9 @@
 
 from collections.abc import Iterator
 
-from dsbackend.config.batch import STEPS
 from dsbackend.config.effects import would_apply
 from dsbackend.config.keys import Path, Setting
-from dsbackend.config.root import Config
+from dsbackend.config.root import STEPS, Config
 from dsbackend.errors import ConfigError
 
 # These keys, and all below them, decide only speed, memory, logs and files. A new key counts until it is listed here.

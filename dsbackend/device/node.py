@@ -2,13 +2,41 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from fractions import Fraction
 from pathlib import Path
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
+import torch.distributed as dist
 
-from dsbackend.distributed.host import node_share
+from dsbackend.environment import local_world_size, usable_cores
+
+
+class NodeShare(NamedTuple):
+    num_ranks: int
+    num_cores: int
+
+    @classmethod
+    def among(cls, own: Collection[int], affinities: Sequence[Collection[int]]) -> "NodeShare":
+        """Each core is divided among the ranks that may use it, so a rank keeps the cores that are bound to it."""
+        users = Counter(core for cores in affinities for core in cores)
+        return cls(len(affinities), max(int(sum(Fraction(1, users[core]) for core in own)), 1))
+
+
+counted_shares: WeakKeyDictionary[dist.ProcessGroup, NodeShare] = WeakKeyDictionary()  # By job.
+
+
+def node_share() -> NodeShare:
+    """This rank's share of its node. The ranks count themselves in `host_group`, because not every launcher does."""
+    num_cores = len(usable_cores())
+    if dist.group.WORLD is not None and (share := counted_shares.get(dist.group.WORLD)):
+        return NodeShare(share.num_ranks, min(share.num_cores, num_cores))  # It may have been bound to cores since.
+    num_ranks = local_world_size() or 1
+    return NodeShare(num_ranks, max(num_cores // num_ranks, 1))
 
 
 @contextmanager

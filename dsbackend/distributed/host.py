@@ -9,17 +9,17 @@ from weakref import WeakKeyDictionary
 import psutil
 import torch.distributed as dist
 
+from dsbackend.device.node import counted_shares
 from dsbackend.distributed.backends import timeout_of
 from dsbackend.distributed.failure import explained
-from dsbackend.distributed.node_share import NodeShare, gather_node_share
-from dsbackend.environment import local_world_size, usable_cores
+from dsbackend.distributed.node_share import gather_node_share
+from dsbackend.environment import local_world_size
 from dsbackend.errors import CommunicationError
 
 _MAX_EAGER_RANKS = 64  # Beyond, a socket from each rank to every other would take too long and too many files.
 
 # Weak, or a process group that the program has destroyed would keep its store, and the next one would hang.
 _twins: WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = WeakKeyDictionary()
-_shares: WeakKeyDictionary[dist.ProcessGroup, NodeShare] = WeakKeyDictionary()
 
 
 def is_on_host(group: dist.ProcessGroup) -> bool:
@@ -30,22 +30,13 @@ def host_group() -> dist.ProcessGroup:
     """The default group if it has gloo, else a twin of it. All ranks make their first call together."""
     world = dist.distributed_c10d._get_default_group()
     if is_on_host(world):
-        if world.size() > 1 and world not in _shares:
+        if world.size() > 1 and world not in counted_shares:
             with explained("the ranks' first exchange"):
-                _shares[world] = gather_node_share(world)
+                counted_shares[world] = gather_node_share(world)
         return world
     if world not in _twins:
         _twins[world] = new_gloo_twin(world)
     return _twins[world]
-
-
-def node_share() -> NodeShare:
-    """This rank's share of its node. The ranks count themselves in `host_group`, because not every launcher does."""
-    num_cores = len(usable_cores())
-    if dist.group.WORLD is not None and (share := _shares.get(dist.group.WORLD)):
-        return NodeShare(share.num_ranks, min(share.num_cores, num_cores))  # It may have been bound to cores since.
-    num_ranks = local_world_size() or 1
-    return NodeShare(num_ranks, max(num_cores // num_ranks, 1))
 
 
 def new_gloo_twin(world: dist.ProcessGroup) -> dist.ProcessGroup:
@@ -57,7 +48,7 @@ def new_gloo_twin(world: dist.ProcessGroup) -> dist.ProcessGroup:
         os.environ.setdefault("TORCH_GLOO_LAZY_INIT", "1")
     try:
         twin = dist.new_group(backend="gloo", timeout=timeout_of(world))
-        _shares[world] = gather_node_share(twin)  # Lazy connections are made here, so they fail here too.
+        counted_shares[world] = gather_node_share(twin)  # Lazy connections are made here, so they fail here too.
         return twin
     except RuntimeError as error:
         raise CommunicationError(

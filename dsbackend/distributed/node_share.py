@@ -1,31 +1,17 @@
-"""How many ranks run on this node, and how many of its cores fall to this one."""
+"""Counting the ranks that run on this node, and the cores that each of them may use."""
 
 import socket
-from collections import Counter
-from collections.abc import Collection, Sequence
 from contextlib import suppress
-from fractions import Fraction
 from hashlib import sha256
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
+from dsbackend.device.node import NodeShare
 from dsbackend.environment import usable_cores
 
 _MAX_CORES = 2048  # The width of the bit mask that a rank sends.
-
-
-class NodeShare(NamedTuple):
-    num_ranks: int
-    num_cores: int
-
-    @classmethod
-    def among(cls, own: Collection[int], affinities: Sequence[Collection[int]]) -> "NodeShare":
-        """Each core is divided among the ranks that may use it, so a rank keeps the cores that are bound to it."""
-        users = Counter(core for cores in affinities for core in cores)
-        return cls(len(affinities), max(int(sum(Fraction(1, users[core]) for core in own)), 1))
 
 
 def gather_node_share(group: dist.ProcessGroup) -> NodeShare:

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from dsbackend.comm import get_local_rank
 from dsbackend.config import Config
-from dsbackend.config.batch import BatchSizes
+from dsbackend.config.root import BatchSizes
 from dsbackend.distributed.mesh import Mesh
 from dsbackend.engine.config_view import DeepSpeedConfig
 from dsbackend.engine.data import build_loader

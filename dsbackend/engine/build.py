@@ -30,7 +30,7 @@ from dsbackend.parallel.preparation import Parallelism
 from dsbackend.plan.footprint import Training, count_states, footprint_of
 from dsbackend.zero.accumulation import Accumulation
 from dsbackend.zero.build import build_runtime, check_parameters, retire_earlier_engines
-from dsbackend.zero.policy import Policy
+from dsbackend.zero.policy import Policy, optimizer_dtypes, zero_policy
 from dsbackend.zero.runtime import Runtime
 from dsbackend.zero.units import find_blocks
 
@@ -68,7 +68,7 @@ def build_parts(
     parallelism = Parallelism(model, config, mpu, world.device)
     mesh = parallelism.mesh
     _, micro_batch_size, accumulation_steps = config.batch_sizes(parallelism.batch_ranks)
-    policy = settings.zero_policy(config, mesh.data.size, parallelism.gradient_divisor)
+    policy = zero_policy(config, mesh.data.size, parallelism.gradient_divisor)
     loss_scaler = settings.loss_scaler(config, mesh)
     retire_earlier_engines(model, only_if_sharded=optimizer is None and not config.optimizer and policy.stage < 3)
     optimizer = _choose_optimizer(model, config, optimizer, model_parameters)
@@ -88,7 +88,7 @@ def build_parts(
     memory_advice = MemoryAdvice(model, groups, training, mesh.device)
     with memory_advice:
         runtime = build_runtime(model, groups, dtype_of, training.policy, mesh, memory_for(mesh.device), accumulation)
-        options = (loss_scaler, config.gradient_clipping, settings.optimizer_dtypes(config))
+        options = (loss_scaler, config.gradient_clipping, optimizer_dtypes(config))
         sharded_optimizer = ShardedOptimizer(optimizer, model, runtime, *options) if optimizer else None
     if mesh.world.rank == 0:
         log_summary(config, model, runtime, sharded_optimizer, fused)

@@ -7,7 +7,7 @@ from typing import Any
 import torch.distributed as dist
 
 from dsbackend.config import Config, load_config
-from dsbackend.config.batch import BatchSizes
+from dsbackend.config.root import BatchSizes
 from dsbackend.errors import UsageError
 
 _PATHS = {

@@ -12,7 +12,9 @@ from dsbackend.config import load_config
 from dsbackend.config.unfilled import check_filled
 from dsbackend.distributed.startup import init_distributed
 from dsbackend.engine.engine import DeepSpeedEngine
+from dsbackend.engine.pipeline import PipelineEngine
 from dsbackend.errors import ConfigError
+from dsbackend.parallel.pipeline.module import PipelineModule
 from dsbackend.zero.init import init_paused
 
 
@@ -47,8 +49,7 @@ def initialize(
         settings = settings.model_copy(update=dict(degrees))
     init_distributed(distributed_port=distributed_port, dist_init_required=dist_init_required)
     _reconcile_local_rank(args)
-    # A model that needs another engine, as a pipeline does, names it.
-    engine_class = getattr(type(model), "engine_class", DeepSpeedEngine)
+    engine_class: type[DeepSpeedEngine] = PipelineEngine if isinstance(model, PipelineModule) else DeepSpeedEngine
     with init_paused():
         engine = engine_class(model, settings, optimizer, model_parameters, lr_scheduler, mpu)
     engine.collate_fn = collate_fn

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -22,26 +22,24 @@ from dsbackend.parallel.pipeline.checker import check
 from dsbackend.parallel.pipeline.executor import Executor, Stage
 from dsbackend.parallel.pipeline.feed import Feed
 from dsbackend.parallel.pipeline.links import Links, ShapeCache
+from dsbackend.parallel.pipeline.module import PipelineModule
 from dsbackend.parallel.pipeline.program import Step, build_programs
 from dsbackend.parallel.pipeline.repartition import as_groups, repartition
 from dsbackend.parallel.pipeline.schedules import DEFAULT_INTERLEAVING, build_schedule, round_robin
 from dsbackend.parallel.pipeline.ties import named_tensors
 from dsbackend.zero.passes import ActiveChunk
 
-if TYPE_CHECKING:
-    from dsbackend.parallel.pipeline.module import PipelineModule
-
 
 class PipelineEngine(DeepSpeedEngine):
     """Made by `initialize` for a `PipelineModule`. Every rank makes the same calls to it."""
 
-    module: "PipelineModule"
+    module: PipelineModule
     training_dataloader: Any
     _more_counters = ("seeded_forwards",)
 
     def __init__(
         self,
-        model: "PipelineModule",
+        model: PipelineModule,
         config: Config,
         optimizer: Any = None,
         model_parameters: Iterable[Any] | None = None,
@@ -272,7 +270,7 @@ def _programs(name: str, num_stages: int, count: int, chunks_per_stage: int, is_
     return programs
 
 
-def _choose_schedule(model: "PipelineModule", config: Config) -> str:
+def _choose_schedule(model: PipelineModule, config: Config) -> str:
     named = config.dsbackend.pipeline_schedule
     needed = model.fixed_schedule or ("interleaved" if len(model.chunks) > 1 else named)
     if needed != named and "pipeline_schedule" in config.dsbackend.model_fields_set:

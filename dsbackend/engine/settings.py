@@ -9,43 +9,12 @@ from torch import Tensor, nn
 from torch.nn import Parameter
 
 from dsbackend.config import Config
-from dsbackend.device.targets import DEVICE, target_of
 from dsbackend.distributed.mesh import Mesh
 from dsbackend.log import logger
-from dsbackend.optim.sharded import OptimizerDtypes
-from dsbackend.sharding.degrees import check_node_size
 from dsbackend.zero.loss_scale import LossScaler
-from dsbackend.zero.policy import Policy
-from dsbackend.zero.precision import dtype_named, fp32_adapters, fp32_norm_weights, kept_in_fp32, weight_buffers
+from dsbackend.zero.policy import dtype_named
+from dsbackend.zero.precision import fp32_adapters, fp32_norm_weights, kept_in_fp32, weight_buffers
 from dsbackend.zero.stage3.leaves import mark_leaves_by_name, set_z3_leaf_modules
-
-
-def zero_policy(config: Config, num_data_ranks: int, gradient_divisor: int | None = None) -> Policy:
-    """Gradients are averaged over the data-parallel ranks, unless some of those share samples and so add up."""
-    zero = config.zero_optimization
-    return Policy(
-        stage=zero.stage,
-        gradient_scale=1.0 if config.gradient_allreduce_op == "sum" else 1 / (gradient_divisor or num_data_ranks),
-        communication_dtype=dtype_named(config.communication_data_type),
-        accumulation_dtype=dtype_named(config.data_types.grad_accum_dtype) or optimizer_dtypes(config).master,
-        weight_target=target_of(zero.offload_param, "offload_param", config) if zero.stage == 3 else DEVICE,
-        state_target=target_of(zero.offload_optimizer, "offload_optimizer", config),
-        offloaded_share=zero.offload_optimizer.ratio,
-        node_size=check_node_size(config, num_data_ranks),
-        reduce_numel=zero.reduce_bucket_size,
-        prefetch_numel=zero.stage3_prefetch_bucket_size,
-        # Between a unit's forward and its backward, the units after it run twice.
-        cache_numel=min(zero.stage3_max_live_parameters, zero.stage3_max_reuse_distance // 2),
-        config=zero,
-    )
-
-
-def optimizer_dtypes(config: Config) -> OptimizerDtypes:
-    if config.fp16.enabled and config.fp16.fp16_master_weights_and_grads:
-        return OptimizerDtypes(master=torch.float16)
-    if config.bf16.enabled and config.bf16.bf16_master_weights_and_grads:
-        return OptimizerDtypes(torch.bfloat16, torch.bfloat16 if config.bf16.bf16_optimizer_states else None)
-    return OptimizerDtypes()
 
 
 def autocast_dtype(config: Config, device: torch.device) -> torch.dtype | None:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from dsbackend import distributed
 from dsbackend.config.profiling import CommsLogger
 from dsbackend.distributed import group as transport
 from dsbackend.log import logger
@@ -99,8 +100,9 @@ def _record(operation: str, num_bytes: int, group_size: int, seconds: float) -> 
 
 def _caller() -> str:
     """The function that waited for the transfer."""
+    inner = (__name__, f"{distributed.__name__}.")
     frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_globals.get("__name__", "").startswith((__name__, "dsbackend.comm.")):
+    while frame is not None and frame.f_globals.get("__name__", "").startswith(inner):
         frame = frame.f_back
     return "" if frame is None else frame.f_code.co_name
 

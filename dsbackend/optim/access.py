@@ -12,7 +12,7 @@ from torch import Tensor
 
 from dsbackend.errors import UsageError
 from dsbackend.optim.shard import Shard
-from dsbackend.optim.sharded import ShardedOptimizer
+from dsbackend.optim.sharded import ShardedOptimizer, trainer_of
 from dsbackend.sharding.layout import Span
 from dsbackend.zero.bucket import sharded_slot_of, slot_of
 from dsbackend.zero.gathered import GatheredParameters
@@ -56,7 +56,7 @@ class _Trained(NamedTuple):
 
 def _find(param: Tensor) -> _Trained | None:
     slot = slot_of(param)
-    optimizer = slot.bucket.trainer() if slot else None
+    optimizer = trainer_of(slot.bucket) if slot else None
     shard = optimizer.shard_of(slot.bucket) if slot and optimizer else None
     return _Trained(optimizer, shard, slot.position) if slot and optimizer and shard else None
 

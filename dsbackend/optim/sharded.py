@@ -5,7 +5,6 @@ import math
 import weakref
 from collections import deque
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -22,17 +21,10 @@ from dsbackend.optim.shard import Shard
 from dsbackend.optim.update import KernelUpdate, Update
 from dsbackend.zero.bucket import Bucket
 from dsbackend.zero.loss_scale import LossScaler
+from dsbackend.zero.policy import OptimizerDtypes
 from dsbackend.zero.runtime import Runtime
 
 _MAX_GATHERS_IN_FLIGHT = 2
-
-
-@dataclass(frozen=True)
-class OptimizerDtypes:
-    """None stands for fp32, or the parameter's dtype if that is wider."""
-
-    master: torch.dtype | None = None
-    state: torch.dtype | None = None
 
 
 class DeepSpeedOptimizer:
@@ -102,7 +94,7 @@ class ShardedOptimizer(DeepSpeedOptimizer, Optimizer):
         ]
         self.update = _choose_update(optimizer, self.shards, dtypes)
         for shard in self.shards:
-            shard.bucket.trainer = weakref.ref(self)
+            _trainers[shard.bucket] = weakref.ref(self)
         self._shard_of = {shard.bucket: shard for shard in self.shards}
         self._loading = optimizer.register_load_state_dict_post_hook(_weakly(self._after_inner_load))
         runtime.call_on_close(self._close)
@@ -269,6 +261,13 @@ class ShardedOptimizer(DeepSpeedOptimizer, Optimizer):
         self.update.close()
         self.shards.clear()
         self._shard_of.clear()
+
+
+_trainers: weakref.WeakKeyDictionary[Bucket, weakref.ref[ShardedOptimizer]] = weakref.WeakKeyDictionary()
+
+
+def trainer_of(bucket: Bucket) -> ShardedOptimizer | None:
+    return _trainers[bucket]() if bucket in _trainers else None
 
 
 _FIXED = "{} after `initialize`, which fixes what is trained. Call `initialize` again with a new optimizer."

@@ -9,16 +9,16 @@ from torch import nn
 from torch.optim import Optimizer
 
 from dsbackend.config import Config, load_config
-from dsbackend.config.batch import STEPS
+from dsbackend.config.root import STEPS
 from dsbackend.config.source import read_source
 from dsbackend.config.zero import ZeroOptimization
-from dsbackend.engine.settings import zero_policy
 from dsbackend.optim.factory import build_optimizer
 from dsbackend.plan.costs import Costs, costs_of
 from dsbackend.plan.footprint import Training, count_states
 from dsbackend.plan.parallelism import Degrees
 from dsbackend.plan.requirements import can_run, check_optimizer_fits
 from dsbackend.sharding.degrees import batch_ranks
+from dsbackend.zero.policy import zero_policy
 from dsbackend.zero.units import Block
 
 USABLE_SHARE = 0.9  # Of a GPU; the rest goes to CUDA, NCCL and fragmentation.

@@ -11,7 +11,6 @@ from torch.optim import Optimizer
 
 from dsbackend.config import Config
 from dsbackend.device.targets import DEVICE, OffloadTarget, Tier
-from dsbackend.engine.settings import optimizer_dtypes
 from dsbackend.optim.rules import rule_for
 from dsbackend.sharding.dims import DATA, ParallelDims
 from dsbackend.sharding.layout import FlatLayout
@@ -19,7 +18,7 @@ from dsbackend.sharding.spec import spec_of
 from dsbackend.zero.attributes import full_shape
 from dsbackend.zero.build import offloaded_plans
 from dsbackend.zero.grouping import BucketPlan, Role, plan_buckets
-from dsbackend.zero.policy import Policy
+from dsbackend.zero.policy import Policy, optimizer_dtypes
 from dsbackend.zero.units import Block
 
 

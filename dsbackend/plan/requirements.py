@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from torch.optim import Optimizer
 
 from dsbackend.config import Config
-from dsbackend.engine.settings import optimizer_dtypes
 from dsbackend.errors import ConfigError, UnsupportedError
 from dsbackend.optim.rules import is_elementwise, rule_for
 from dsbackend.parallel.sequence.hugging_face import check_model_config
 from dsbackend.plan.models import Model
 from dsbackend.plan.parallelism import Degrees, is_layer
+from dsbackend.zero.policy import optimizer_dtypes
 from dsbackend.zero.units import find_blocks
 
 

@@ -105,3 +105,8 @@ def set_spec(tensor: object, spec: ShardingSpec) -> None:
 
 def set_global_name(tensor: object, name: str) -> None:
     set_spec(tensor, replace(spec_of(tensor), global_name=name))
+
+
+def copy_name(name: str, number: int) -> str:
+    """The name of a later stage's copy of what a tied layer does not tie. `number` counts the stages that have it."""
+    return f"{name}.copy_{number}"

@@ -1,9 +1,12 @@
 """A bucket: parameters of one dtype that lie in one flat buffer, and so move in one collective."""
 
-from collections.abc import Callable, Sequence
+import copy
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -11,7 +14,7 @@ from torch.nn import Parameter
 
 from dsbackend.device.memory import Memory
 from dsbackend.device.targets import DEVICE, OffloadTarget
-from dsbackend.distributed.group import Work
+from dsbackend.distributed.group import Group, Work
 from dsbackend.errors import UsageError
 from dsbackend.offload.buffer import Buffer
 from dsbackend.sharding.layout import FlatLayout
@@ -43,6 +46,19 @@ class _PendingGather:
         if self.gathered is not self.unsharded:
             self.format.post_all_gather(self.gathered, self.unsharded)
         return self.unsharded
+
+
+class BucketRuntime(Protocol):
+    """What a bucket asks of the runtime that runs its model."""
+
+    @property
+    def is_closed(self) -> bool: ...
+
+    def hold_in_pass(self, bucket: "Bucket") -> bool: ...
+
+    def qualified(self, call: str) -> str: ...
+
+    def close(self, because: str) -> None: ...
 
 
 class Slot(NamedTuple):
@@ -103,17 +119,18 @@ class Bucket:
 
         self.buffer_state = BufferState.GATHERED
         self.is_unsharded = False  # Whether the parameters are the views, and not empty.
-        self.gather_counts: dict[
-            int, int
-        ] = {}  # By position, how many GatheredParameters contexts hold their own copy.
+        self.gather_counts: Counter[int] = Counter()  # By position, how many `GatheredParameters` hold a parameter.
         self.was_edited = False  # Whether the weights have changed behind the optimizer's back.
-        # Weak references, set by whoever runs and trains the bucket.
-        self.runtime: Callable[[], Any] = _nobody
-        self.trainer: Callable[[], Any] = _nobody
+        self.runtime: Callable[[], BucketRuntime | None] = _nobody  # A weak reference.
         self._gather: _PendingGather | None = None
         self._is_own_shard = False  # Whether the flat buffer is this rank's shard itself, and so is never released.
         self._empty = self.flat.new_empty(0)
         self._fingerprint: list[tuple[int, int]] = []
+
+    @property
+    def _weight_group(self) -> Group:
+        assert self.sharding.weights is not None
+        return self.sharding.weights
 
     def adopt(self, target: OffloadTarget = DEVICE) -> None:
         """Become the home of the parameters. A sharded bucket keeps only this rank's part, at `place`."""
@@ -125,7 +142,9 @@ class Bucket:
             self._fingerprint = self._take_fingerprint()
             return
         for param, shape in zip(self.params, self.layout.shapes, strict=True):
-            attributes.mark_sharded(param, shape, self)
+            attributes.mark_sharded(param, shape, self._weight_group)
+            methods = {"all_gather": _all_gather, "partition": _partition, "__deepcopy__": _copy_sharded}
+            vars(param).update({name: partial(method, param) for name, method in methods.items()})
         self.move_weights(target)
         self.to_sharded()
         self.free_unsharded()
@@ -164,10 +183,9 @@ class Bucket:
 
     def _use_flat_as_shard(self) -> None:
         """In a group of one rank, weights on the device need no gather: the shard is all of them."""
-        assert self.sharding.weights is not None
         was_own_shard, self._is_own_shard = (
             self._is_own_shard,
-            self.sharding.weights.size == 1 and self.weights.on_device,
+            self._weight_group.size == 1 and self.weights.on_device,
         )
         if self._is_own_shard and self.weights.tensor is not self.flat:
             self._wait_for_unshard()
@@ -224,6 +242,55 @@ class Bucket:
             self.memory.free(self.flat)
             self.buffer_state = BufferState.FREED
 
+    def hold_in_pass(self) -> bool:
+        """If a forward or backward is running, unshard the weights until it ends. Ranks may differ in calling it."""
+        runtime = self.runtime()
+        return runtime is not None and runtime.hold_in_pass(self)
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def gather_own_copies(self, positions: Sequence[int]) -> None:
+        """Make these parameters ordinary, full tensors until as many calls of `drop_own_copies` have come.
+
+        They are never views of the bucket's buffer, because the program may keep them after that has been freed.
+        """
+        if fresh := [position for position in positions if position not in self.gather_counts]:
+            flat = self.flat if self.hold_in_pass() else self._gather_between_passes()
+            for position in fresh:
+                view = flat[self.layout.in_flat(position)]
+                is_own = flat is not self.flat and view.numel() == flat.numel()
+                self.params[position].data = (view if is_own else view.clone()).view(self.layout.shapes[position])
+                self.params[position].ds_status = ZeroParamStatus.AVAILABLE  # type: ignore[attr-defined]
+        self.gather_counts.update(positions)
+
+    def drop_own_copies(self, positions: Sequence[int]) -> None:
+        self.gather_counts -= Counter(positions)
+        if self.is_unsharded:
+            self.to_unsharded()
+        else:
+            self.to_sharded()
+
+    @torch.no_grad()
+    def keep_edit(self, position: int, modifier_rank: int) -> None:
+        """Give every rank the values that `modifier_rank` has in its own copy of a parameter."""
+        param, shape = self.params[position], self.layout.shapes[position]
+        if param.shape != shape:
+            raise UsageError(
+                f"A gathered parameter of {self.label} changed its shape from {list(shape)} to {list(param.shape)}. "
+                "To resize a weight, assign a new Parameter to its module."
+            )
+        values = param.data = param.data.to(self.memory.device, self.dtype).contiguous()
+        source = modifier_rank
+        for group in filter(None, (self.sharding.weights, self.sharding.replicas)):
+            group.broadcast(values, f"the edited weights of {self.label}", source % group.size).wait()
+            source //= group.size
+        self.write(position, values)
+
+    def _gather_between_passes(self) -> Tensor:
+        call, runtime = f"GatheredParameters for {self.label}", self.runtime()
+        self._weight_group.checked_barrier(runtime.qualified(call) if runtime and not runtime.is_closed else call)
+        return self.gather_copy()
+
     def write(self, position: int, values: Tensor) -> None:
         """Set one parameter from its whole `values`, which every rank passes alike."""
         self.was_edited = True
@@ -264,8 +331,7 @@ class Bucket:
         return _nobody
 
     def _gather_into(self, unsharded: Tensor, weight_format: WeightFormat) -> _PendingGather:
-        group = self.sharding.weights
-        assert group is not None
+        group = self._weight_group
         shard = self.weights.to_device()
         sent = weight_format.pre_all_gather(shard)
         gathered = unsharded if sent is shard else sent.new_empty(group.size * sent.numel())
@@ -289,6 +355,30 @@ class Bucket:
         copied.weights = self.weights
         copied.adopt(self.weights.target)
         return copied
+
+
+def _all_gather(param: Tensor, param_list: Iterable[Tensor] | None = None) -> None:
+    """`param.all_gather()`. These calls do not nest: one `partition` undoes any number."""
+    for one in param_list or [param]:
+        if (slot := sharded_slot_of(one)) and not vars(one).get("_ds_awaits_partition"):
+            slot.bucket.gather_own_copies([slot.position])
+            vars(one)["_ds_awaits_partition"] = True
+
+
+def _partition(param: Tensor, param_list: Iterable[Tensor] | None = None, has_been_updated: bool = False) -> None:
+    for one in param_list or [param]:
+        if (slot := sharded_slot_of(one)) and vars(one).pop("_ds_awaits_partition", False):
+            if has_been_updated:
+                slot.bucket.keep_edit(slot.position, modifier_rank=0)
+            slot.bucket.drop_own_copies([slot.position])
+
+
+def _copy_sharded(param: Any, memo: dict[int, Any]) -> Tensor:
+    """Parameter's own `__deepcopy__` would copy the empty tensor and drop the shard."""
+    bucket, position = param._ds_slot
+    if position in bucket.gather_counts:
+        return type(param).__deepcopy__(param, memo)
+    return copy.deepcopy(bucket, memo).params[position]
 
 
 def _nobody() -> None:

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from dsbackend.errors import UsageError
-from dsbackend.zero.attributes import ZeroParamStatus
-from dsbackend.zero.bucket import Bucket, Slot, sharded_slot_of
+from dsbackend.zero.bucket import Bucket, sharded_slot_of
 from dsbackend.zero.regroup import cast_sharded
 
 
@@ -43,20 +42,17 @@ class GatheredParameters:
                 cast_sharded(param, param.dtype)  # The program has cast the model since `Init`.
         for bucket, positions in self._by_bucket().items():
             self._check_modifier(bucket)
-            if fresh := [position for position in positions if position not in bucket.gather_counts]:
-                _give_own_copies(bucket, fresh)
-            for position in positions:
-                bucket.gather_counts[position] = bucket.gather_counts.get(position, 0) + 1
+            bucket.gather_own_copies(positions)
 
     @torch.no_grad()
     def __exit__(self, error_type: type[BaseException] | None, *_: Any) -> None:
         try:
             if self._modifier_rank is not None and error_type is None:
                 for param in self._params:
-                    _keep_edit(param._ds_slot, self._modifier_rank)
+                    param._ds_slot.bucket.keep_edit(param._ds_slot.position, self._modifier_rank)
         finally:
             for bucket, positions in self._by_bucket().items():
-                _count_out(bucket, positions)
+                bucket.drop_own_copies(positions)
 
     def _by_bucket(self) -> dict[Bucket, list[int]]:
         positions = defaultdict(list)
@@ -100,56 +96,4 @@ def unregister_external_parameter(module: nn.Module, parameter: nn.Parameter) ->
 def _gather_externals(module: nn.Module, _args: Any) -> None:
     for param in vars(module)["_ds_externals"]:
         if slot := sharded_slot_of(param):
-            _hold_in_pass(slot.bucket)
-
-
-def _hold_in_pass(bucket: Bucket) -> bool:
-    """Within a pass, gathers go through its tape, so that ranks may differ in what they ask for."""
-    runtime = bucket.runtime()
-    if runtime is None or runtime.is_closed or not runtime.in_pass:
-        return False
-    runtime.hold(runtime.unit_of[bucket])
-    return True
-
-
-def _give_own_copies(bucket: Bucket, positions: list[int]) -> None:
-    """Never views of the bucket's buffer: an alias of it would crash the process when read after a release."""
-    if _hold_in_pass(bucket):
-        flat = bucket.flat
-    else:
-        assert bucket.sharding.weights is not None
-        call, runtime = f"GatheredParameters for {bucket.label}", bucket.runtime()
-        bucket.sharding.weights.checked_barrier(runtime.qualified(call) if runtime and not runtime.is_closed else call)
-        flat = bucket.gather_copy()
-    for position in positions:
-        param, view = bucket.params[position], flat[bucket.layout.in_flat(position)]
-        is_own = flat is not bucket.flat and view.numel() == flat.numel()
-        param.data = (view if is_own else view.clone()).view(bucket.layout.shapes[position])
-        param.ds_status = ZeroParamStatus.AVAILABLE  # type: ignore[attr-defined]
-
-
-def _keep_edit(slot: Slot, modifier_rank: int) -> None:
-    bucket, position = slot
-    param, shape = bucket.params[position], bucket.layout.shapes[position]
-    if param.shape != shape:
-        raise UsageError(
-            f"A gathered parameter of {bucket.label} changed its shape from {list(shape)} to {list(param.shape)}. "
-            "To resize a weight, assign a new Parameter to its module."
-        )
-    values = param.data = param.data.to(bucket.memory.device, bucket.dtype).contiguous()
-    source = modifier_rank
-    for group in filter(None, (bucket.sharding.weights, bucket.sharding.replicas)):
-        group.broadcast(values, f"the edited weights of {bucket.label}", source % group.size).wait()
-        source //= group.size
-    bucket.write(position, values)
-
-
-def _count_out(bucket: Bucket, positions: list[int]) -> None:
-    for position in positions:
-        bucket.gather_counts[position] -= 1
-        if not bucket.gather_counts[position]:
-            del bucket.gather_counts[position]
-    if bucket.is_unsharded:
-        bucket.to_unsharded()
-    else:
-        bucket.to_sharded()
+            slot.bucket.hold_in_pass()

@@ -5,9 +5,11 @@ from math import prod
 
 import torch
 
+from dsbackend.config.root import Config
 from dsbackend.config.zero import ZeroOptimization
-from dsbackend.device.targets import DEVICE, OffloadTarget
+from dsbackend.device.targets import DEVICE, OffloadTarget, target_of
 from dsbackend.distributed.group import Group
+from dsbackend.sharding.degrees import check_node_size
 
 
 @dataclass(frozen=True)
@@ -73,3 +75,43 @@ class Policy:
     def sum_dtype(self, param_dtype: torch.dtype) -> torch.dtype:
         """The dtype in which the gradients of several micro-batches are added up."""
         return self.accumulation_dtype or torch.promote_types(param_dtype, torch.float32)
+
+
+@dataclass(frozen=True)
+class OptimizerDtypes:
+    """None stands for fp32, or the parameter's dtype if that is wider."""
+
+    master: torch.dtype | None = None
+    state: torch.dtype | None = None
+
+
+def zero_policy(config: Config, num_data_ranks: int, gradient_divisor: int | None = None) -> Policy:
+    """Gradients are averaged over the data-parallel ranks, unless some of those share samples and so add up."""
+    zero = config.zero_optimization
+    return Policy(
+        stage=zero.stage,
+        gradient_scale=1.0 if config.gradient_allreduce_op == "sum" else 1 / (gradient_divisor or num_data_ranks),
+        communication_dtype=dtype_named(config.communication_data_type),
+        accumulation_dtype=dtype_named(config.data_types.grad_accum_dtype) or optimizer_dtypes(config).master,
+        weight_target=target_of(zero.offload_param, "offload_param", config) if zero.stage == 3 else DEVICE,
+        state_target=target_of(zero.offload_optimizer, "offload_optimizer", config),
+        offloaded_share=zero.offload_optimizer.ratio,
+        node_size=check_node_size(config, num_data_ranks),
+        reduce_numel=zero.reduce_bucket_size,
+        prefetch_numel=zero.stage3_prefetch_bucket_size,
+        # Between a unit's forward and its backward, the units after it run twice.
+        cache_numel=min(zero.stage3_max_live_parameters, zero.stage3_max_reuse_distance // 2),
+        config=zero,
+    )
+
+
+def optimizer_dtypes(config: Config) -> OptimizerDtypes:
+    if config.fp16.enabled and config.fp16.fp16_master_weights_and_grads:
+        return OptimizerDtypes(master=torch.float16)
+    if config.bf16.enabled and config.bf16.bf16_master_weights_and_grads:
+        return OptimizerDtypes(torch.bfloat16, torch.bfloat16 if config.bf16.bf16_optimizer_states else None)
+    return OptimizerDtypes()
+
+
+def dtype_named(name: str | None) -> torch.dtype | None:
+    return getattr(torch, name) if name else None

@@ -11,10 +11,6 @@ from torch.nn.utils.parametrize import ParametrizationList
 from dsbackend.zero.bucket import sharded_slot_of
 
 
-def dtype_named(name: str | None) -> torch.dtype | None:
-    return getattr(torch, name) if name else None
-
-
 def declared_fp32_names(module: nn.Module, dtype: torch.dtype) -> list[str]:
     """What a transformers model lists as needing fp32 when the rest is in `dtype`."""
     attributes = ["_keep_in_fp32_modules_strict"] + ["_keep_in_fp32_modules"] * (dtype == torch.float16)

@@ -167,6 +167,10 @@ class Runtime(ABC):
         self.check_open()
         self._reductions.finish()
 
+    def hold_in_pass(self, bucket: Bucket) -> bool:
+        """Unshard a bucket until the running pass ends. False if none is running."""
+        return self.in_pass
+
     def drop_gathered(self) -> None:  # noqa: B027
         """Free weights that are gathered only in case they are needed again."""
 

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dsbackend.config import load_config
-from dsbackend.config.batch import MICRO, STEPS, TOTAL
+from dsbackend.config.root import MICRO, STEPS, TOTAL
 from dsbackend.errors import ConfigError
 
 SIZES = st.integers(1, 64)

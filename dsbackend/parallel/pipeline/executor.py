@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from dsbackend.errors import UsageError
 from dsbackend.parallel.pipeline.backward_weight import BackwardWeights
 from dsbackend.parallel.pipeline.feed import Feed
 from dsbackend.parallel.pipeline.links import Links
+from dsbackend.parallel.pipeline.module import PipelineModule
 from dsbackend.parallel.pipeline.packing import Spec, pack, packed_size, put_together, take_apart, unpack
 from dsbackend.parallel.pipeline.program import Message, MessageKind, Receive, Send, Step
 from dsbackend.parallel.pipeline.schedules import Action, Kind
@@ -21,15 +22,12 @@ from dsbackend.zero.passes import ActiveChunk
 from dsbackend.zero.runtime import Runtime
 from dsbackend.zero.stage3.backward_hooks import BackwardHook
 
-if TYPE_CHECKING:
-    from dsbackend.parallel.pipeline.module import PipelineModule
-
 
 @dataclass(frozen=True)
 class Stage:
     """The parts of the engine that do a stage's work."""
 
-    module: "PipelineModule"
+    module: PipelineModule
     runtime: Runtime
     accumulation: Accumulation
     active_chunks: dict[int, ActiveChunk]  # By chunk, if the stage has several.

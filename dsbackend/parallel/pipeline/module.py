@@ -14,7 +14,6 @@ from dsbackend.comm import get_local_rank
 from dsbackend.device.current import select_device
 from dsbackend.distributed.group import Group
 from dsbackend.distributed.startup import init_distributed
-from dsbackend.engine.pipeline import PipelineEngine
 from dsbackend.errors import ConfigError, UnsupportedError
 from dsbackend.parallel.groups import use_mpu
 from dsbackend.parallel.pipeline.batch import failing_together
@@ -36,7 +35,6 @@ class PipelineModule(nn.Module):
     for `partition_method="profile"`. Shapes may always change; `dynamic_shape` says that they often will.
     """
 
-    engine_class = PipelineEngine
     is_layer_list = True  # So each layer is a unit of ZeRO's, as in an nn.Sequential.
     fixed_schedule: str | None = None  # A subclass's, if its chunks suit no other.
 

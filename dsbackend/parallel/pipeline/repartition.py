@@ -5,19 +5,17 @@ along to their new stage, and the optimizer's groups follow them.
 """
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from dsbackend.distributed.group import Group
 from dsbackend.errors import ConfigError
+from dsbackend.parallel.pipeline.module import PipelineModule
 from dsbackend.parallel.pipeline.packing import Spec, pack, packed_size, unpack
 from dsbackend.parallel.pipeline.ties import named_tensors
 from dsbackend.zero.bucket import slot_of
-
-if TYPE_CHECKING:
-    from dsbackend.parallel.pipeline.module import PipelineModule
 
 _LABEL = "the cutting of the model for the interleaved schedule"
 _ADVICE = "Pass chunks_per_stage=2 to PipelineModule, which then cuts the model that way from the start."
@@ -51,9 +49,7 @@ def as_groups(parameters: Iterable[Any]) -> list[dict[str, Any]]:
 
 
 @torch.no_grad()
-def repartition(
-    module: "PipelineModule", owners: tuple[int, ...], groups: list[dict[str, Any]], has_state: bool
-) -> None:
+def repartition(module: PipelineModule, owners: tuple[int, ...], groups: list[dict[str, Any]], has_state: bool) -> None:
     """Give the module's chunks to `owners`, and put this stage's new parameters into `groups`. Every rank calls it."""
     module.check_chunk_count(len(owners))
     pipeline, before = module.mpu().pipeline, _own_tensors(module)
@@ -78,7 +74,7 @@ def repartition(
     module.ties.synchronize()
 
 
-def _own_tensors(module: "PipelineModule") -> _Layers:
+def _own_tensors(module: PipelineModule) -> _Layers:
     return {i: dict(named_tensors(module.module_at(i))) for chunk in module.chunks.values() for i in chunk.indices}
 
 
@@ -106,7 +102,7 @@ def _share_origins(own: _Layers, groups: list[dict[str, Any]], pipeline: Group) 
     }
 
 
-def _move_values(module: "PipelineModule", before: _Layers, after: _Layers, origins: dict[int, _Origin]) -> None:
+def _move_values(module: PipelineModule, before: _Layers, after: _Layers, origins: dict[int, _Origin]) -> None:
     """One layer at a time, in one order on all stages."""
     pipeline = module.mpu().pipeline
     for index, (source, layer) in sorted(origins.items()):
@@ -140,6 +136,6 @@ def _regroup(groups: list[dict[str, Any]], before: _Layers, after: _Layers, orig
         group.pop("param_names", None)
 
 
-def _agree(module: "PipelineModule", obstacle: str | None) -> None:
+def _agree(module: PipelineModule, obstacle: str | None) -> None:
     if found := next(filter(None, module._world.all_gather_json(obstacle, _LABEL)), None):
         raise ConfigError(f'The "interleaved" schedule must move layers between stages, but {found}. {_ADVICE}')

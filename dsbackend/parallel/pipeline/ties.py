@@ -8,12 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from dsbackend.checkpoint.contents import copy_name
 from dsbackend.errors import ConfigError
 from dsbackend.parallel.pipeline.specs import Layer, TiedLayerSpec
 from dsbackend.parallel.pipeline.topology import PipelineParallelGrid
 from dsbackend.sharding.dims import Subset
-from dsbackend.sharding.spec import Partial, set_global_name, set_spec, spec_of
+from dsbackend.sharding.spec import Partial, copy_name, set_global_name, set_spec, spec_of
 
 
 class Tie(NamedTuple):

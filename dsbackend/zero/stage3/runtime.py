@@ -106,6 +106,11 @@ class ShardedRuntime(Runtime):
         if self.in_forward and (self._pass.builds_graph or torch.is_grad_enabled()):
             self._borrowed[unit] = None
 
+    def hold_in_pass(self, bucket: Bucket) -> bool:
+        if self.in_pass:
+            self.hold(self.unit_of[bucket])
+        return self.in_pass
+
     def enter_backward_of(self, unit: Unit) -> None:
         if self.in_forward or torch.is_grad_enabled():
             # `autograd.grad` within a forward, or with create_graph: new nodes use the weights and pass no hook.
