@@ -121,8 +121,8 @@ class Buffer:
         if self.on_device or other.on_device:
             other.copy_from(self.to_device())
         else:
-            with self.opened() as contents, other.opened(read=False, write=True) as target:
-                target.copy_(contents)
+            with self.opened() as contents, other.opened(read=False, write=True) as copied:
+                copied.copy_(contents)
         return other
 
     def offload(self, pinned: bool) -> None:

@@ -143,8 +143,8 @@ class Bucket:
             return
         for param, shape in zip(self.params, self.layout.shapes, strict=True):
             attributes.mark_sharded(param, shape, self._weight_group)
-            methods = {"all_gather": _all_gather, "partition": _partition, "__deepcopy__": _copy_sharded}
-            vars(param).update({name: partial(method, param) for name, method in methods.items()})
+            vars(param).update(all_gather=partial(_all_gather, param), partition=partial(_partition, param))
+            vars(param)["__deepcopy__"] = partial(_copy_sharded, param)
         self.move_weights(target)
         self.to_sharded()
         self.free_unsharded()

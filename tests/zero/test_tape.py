@@ -30,7 +30,7 @@ class Rank:
         self.votes[-1] += 1
         return result
 
-    vote_in_step = Group.vote_in_step
+    all_reduce_flags_if_same = Group.all_reduce_flags_if_same
 
     def reserve(self, unit):
         self.started.append(Entry(False, unit))
