@@ -64,8 +64,9 @@ class Work(dist.Work):
             self._checker.blocks[use.base].arriving.pop(self._deliver, None)
         if on_gloo is not None:
             on_gloo.wait()
-        for _, target, result in results:
-            target.copy_(result.view(target.shape))
+        with torch.inference_mode():  # The collective may have been started in it.
+            for _, target, result in results:
+                target.copy_(result.view(target.shape))
 
     def wait(self, timeout=None):
         self._deliver()
