@@ -14,6 +14,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 RANK = int(os.environ["RANK"])
+# These must outlive their groups: torch 2.6 can deadlock if a gloo thread frees a tensor while its group is deleted.
+TOTALS = []
 
 
 def leave(name, value):
@@ -82,12 +84,12 @@ def meet_elsewhere(port):
     import torch
     import torch.distributed as dist
 
-    groups, totals = [], []
+    groups = []
 
     def add_up_and_leave():
         total = torch.tensor(RANK + 1)
         dist.all_reduce(total)
-        totals.append(total.item())
+        TOTALS.append(total)
         groups.append(dist.group.WORLD)
         dist.destroy_process_group()
 
@@ -102,7 +104,7 @@ def meet_elsewhere(port):
         time.sleep(0.2 * (late_rank == RANK))
         deepspeed.init_distributed(timeout=place["timeout"])
         add_up_and_leave()
-    leave(f"rank{RANK}.json", totals)
+    leave(f"rank{RANK}.json", [total.item() for total in TOTALS])
 
 
 def save_when_warned(status="0", *options):
