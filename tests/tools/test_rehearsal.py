@@ -30,7 +30,7 @@ def make(tmp_path_factory):
 
     def run(target, arguments=""):
         command = [*WITHOUT_NETWORK, "make", target, f"PYTHON={python}", f"ARGS={arguments}"]
-        variables = {"PATH": "/usr/sbin:/usr/bin:/sbin:/bin", "CUDA_VISIBLE_DEVICES": None, "GLOO_SOCKET_IFNAME": None}
+        variables = {"PATH": "/usr/sbin:/usr/bin:/sbin:/bin", "CUDA_VISIBLE_DEVICES": "0", "GLOO_SOCKET_IFNAME": None}
         status, output = run_command(command, checkout, EIGHT_MINUTES, DSBACKEND_TEST_DEVICE="standin", **variables)
         assert status == 0, output
         assert not (checkout / f"out/{target}.md").exists()
