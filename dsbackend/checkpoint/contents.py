@@ -18,8 +18,9 @@ from dsbackend.checkpoint import boxes, dtypes
 from dsbackend.errors import CheckpointError
 from dsbackend.layout import Box, Shape
 
-# A tensor has one array per role. Any role besides these two is a name from the optimizer's state.
-WEIGHT, MASTER = "weight", "master"
+# A tensor has one array per role. Any role besides these is a name from the optimizer's state.
+WEIGHT, MASTER, GRADIENT = "weight", "master", "param.grad"
+OWN_ROLES = (WEIGHT, MASTER, GRADIENT)
 TRAINED, FROZEN, BUFFER = "trained", "frozen", "buffer"
 TIED = "tied_modules."  # How the names of a pipeline's tied layers start.
 # The entries of `job` that DeepSpeed's model files have too, under the same names.
@@ -52,6 +53,7 @@ class File(NamedTuple):
     header_checksum: str | None = None
     # A torch.save file has one checksum per storage and none per piece, so it appears once for each storage.
     member: ZipMember | None = None
+    mtime_ns: int = 0  # At opening, for files of other formats, which a later save overwrites in place.
 
 
 class Piece(NamedTuple):
@@ -129,7 +131,7 @@ class Tensor:
 
     @property
     def state_roles(self) -> list[str]:
-        return [role for role in self.arrays if role not in (WEIGHT, MASTER)]
+        return [role for role in self.arrays if role not in OWN_ROLES]
 
 
 @dataclass
@@ -163,12 +165,19 @@ class Checkpoint:
     # Why the optimizer's state in a foreign checkpoint cannot be read. Callers that want only weights carry on.
     unusable_optimizer: str | None = None
 
+    @property
+    def has_optimizer_record(self) -> bool:
+        """Whether the optimizer has state that belongs to no parameter, or wraps other optimizers."""
+        return any(name.startswith("optimizer-") for name in self.records)
+
     def require_optimizer(self) -> None:
         if self.unusable_optimizer:
             raise CheckpointError(self.unusable_optimizer)
 
     def drop_optimizer(self) -> None:
         self.groups, self.unusable_optimizer = [], None
+        self.job.pop("accumulation", None)
+        self.records = {name: record for name, record in self.records.items() if not name.startswith("optimizer-")}
         for tensor in self.tensors.values():
             tensor.arrays = {role: array for role, array in tensor.arrays.items() if role in (WEIGHT, MASTER)}
             tensor.scalars, tensor.whole, tensor.record = {}, set(), None

@@ -1,5 +1,6 @@
 """Writing files so that they survive a crash, with errors that name the file."""
 
+import errno
 import os
 import secrets
 from collections.abc import Iterator
@@ -8,23 +9,38 @@ from pathlib import Path
 
 from dsbackend.errors import CheckpointError
 
+_UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
+
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise CheckpointError(
-            f"Cannot write {path}: {error.strerror or error}. Free some space, or choose a folder that can be written."
-        ) from error
+        raise CheckpointError(f"Cannot write {path}: {error.strerror or error}. {_advice(error)}") from error
+
+
+def _advice(error: OSError) -> str:
+    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return "Free some space, or choose another folder."
+    if error.errno in (*_UNSUPPORTED, errno.EPERM, errno.EXDEV, errno.ESPIPE):
+        refused = "rename a file" if error.filename2 else "write a file again or out of order"
+        return (
+            f"The file system refuses to {refused}, as mounts of object storage do. Save to a local or network file "
+            "system, and copy the finished checkpoint from there."
+        )
+    return "Choose a folder that can be written."
 
 
 def sync(path: Path) -> None:
-    """Put a file's contents, or a folder's names, on the disk."""
+    """Put a file's contents, or a folder's names, on the disk. Some file systems have no such call."""
     with writing(path):
         descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in _UNSUPPORTED and not (error.errno == errno.EBADF and path.is_dir()):
+                raise
         finally:
             os.close(descriptor)
 

@@ -19,6 +19,7 @@ class TensorInfo(NamedTuple):
     slice: Slice | None
     # Among tensors with one `spread`, the ranks that have a copy of this rank's part are the same for each role.
     spread: Hashable
+    is_resizable: bool = False  # A buffer that takes its shape from the data, as an observer's does.
 
 
 class View(NamedTuple):

@@ -1,12 +1,11 @@
 """The load that the ranks of a job do together: finding the save that all of them hold, and reading from it."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from dsbackend.checkpoint import boxes, dtypes, folder, manifest, sources
+from dsbackend.checkpoint import boxes, dtypes, folder, manifest, previous, sources
 from dsbackend.checkpoint.contents import Array, Checkpoint, File
 from dsbackend.checkpoint.peers import Peers
 from dsbackend.checkpoint.reader import Reader, check_member, locate
@@ -15,9 +14,13 @@ from dsbackend.errors import CheckpointError
 from dsbackend.layout import Box
 
 
-def find_tag(peers: Peers, read_tag: Callable[[], str | None]) -> str | None:
+def find_tag(peers: Peers, directory: Path, tag: str | None, pointers: list[str]) -> str | None:
     """The first rank's tag. After a crash some nodes' `latest` may be older, but no tag in one is incomplete."""
-    return peers.agree(read_tag, lambda tags: [next((tag for tag in tags if tag is not None), None)] * len(tags))
+    chosen = peers.agree(
+        lambda: folder.read_latest(directory, *pointers) if tag is None else tag,
+        lambda tags: [next((tag for tag in tags if tag is not None), None)] * len(tags),
+    )
+    return peers.agree(lambda: previous.resolve(directory, chosen), lambda tags: tags)
 
 
 def open_together(peers: Peers, directory: Path, tag: str, trust: bool, hints: sources.Hints) -> Checkpoint:
@@ -67,16 +70,18 @@ class Loader:
         # DeepSpeed's checksums cover whole storages, and every rank reads from most. So each checks a share of them.
         self._own_members = [] if checkpoint.format == manifest.FORMAT else checkpoint.files()[data_rank::data_size]
 
-    def check(self, wanted: list[tuple[Array, Box, str]]) -> None:
+    def check(self, wanted: list[tuple[Array, Box, str]], cache_bytes: int) -> None:
+        """Up to `cache_bytes` of what is checked stay in host memory, and only the rest is read again."""
         pieces = {
             id(piece): (array, piece, what) for array, box, what in wanted for piece, _ in locate(array, box, what)
         }
         self._reader.check_files(piece.source for _, piece, _ in pieces.values() if isinstance(piece.source, File))
         for file in self._own_members:
             check_member(file)
-        for array, piece, what in pieces.values():
-            if piece.checksum:
-                self._reader.piece(array, piece, what)
+        self._reader.check_pieces([entry for entry in pieces.values() if entry[1].checksum], cache_bytes)
+
+    def close(self) -> None:
+        self._reader.close()
 
     def read_into(self, target: torch.Tensor, array: Array, box: Box, what: str) -> None:
         target = target.detach()

@@ -2,22 +2,25 @@
 
 import gc
 import json
+import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from xxhash import xxh3_64_hexdigest as checksum
 
-from dsbackend.checkpoint import boxes, values
+from dsbackend.checkpoint import boxes, lfs, values
 from dsbackend.checkpoint.contents import WEIGHT, Array, Checkpoint, File, Group, Piece, Record, Tensor, label
 from dsbackend.errors import CheckpointError
 from dsbackend.layout import Box, Shape
 
 FORMAT = "dsbackend"
-VERSION = 1
+VERSION = 2  # The newest.
 NAME = "manifest.json"
+
+_START = re.compile(rb'\{"format":"dsbackend","version":\d+,"save":"([0-9a-f]+)"')
 
 
 class _ListedArray(Array):
@@ -70,7 +73,7 @@ def dumps(checkpoint: Checkpoint) -> bytes:
 
     content = {
         "format": FORMAT,
-        "version": VERSION,
+        "version": _version_of(checkpoint),
         "save": checkpoint.save_id,
         "layout": checkpoint.layout,
         "job": values.encode(checkpoint.job),
@@ -89,6 +92,20 @@ def dumps(checkpoint: Checkpoint) -> bytes:
     return text[:-1] + _ending(checksum(text))
 
 
+def _version_of(checkpoint: Checkpoint) -> int:
+    """The oldest version whose readers would miss nothing."""
+    is_extended = checkpoint.has_optimizer_record or checkpoint.job.keys() & {"accumulation", "recorded_buffers"}
+    return 2 if is_extended else 1
+
+
+def read_save_id(path: Path) -> str:
+    """Without parsing all of a large manifest, if it is as it was written."""
+    with suppress(OSError), path.open("rb") as stream:
+        if start := _START.match(stream.read(128)):
+            return start[1].decode()
+    return read(path).save_id
+
+
 def read(path: Path) -> Checkpoint:
     try:
         return loads(path.read_bytes(), path)
@@ -103,9 +120,9 @@ def loads(text: bytes, path: Path) -> Checkpoint:
         content = json.loads(text)
         if not isinstance(content, dict) or content.get("format") != FORMAT:
             raise CheckpointError(f"{path} is not the manifest of a dsbackend checkpoint.")
-        if content["version"] != VERSION:
+        if content["version"] not in range(1, VERSION + 1):
             raise CheckpointError(
-                f"{path} has format version {content['version']}, but this dsbackend reads version {VERSION}. "
+                f"{path} has format version {content['version']}, but this dsbackend reads versions 1 to {VERSION}. "
                 "Upgrade dsbackend to read a newer version."
             )
         checkpoint = _parse(content, path)
@@ -115,6 +132,7 @@ def loads(text: bytes, path: Path) -> Checkpoint:
         if not is_as_written and checksum(_canonical(content)) != expected:
             raise ValueError("it does not match its checksum")
     except (ValueError, KeyError, TypeError, IndexError, AttributeError, RecursionError) as error:
+        lfs.refuse_pointer(path)
         cause = f"it lacks or misuses {error}" if isinstance(error, KeyError) else str(error)
         raise CheckpointError(
             f"{path} is damaged or was altered: {cause}. Restore it from a copy, or use another checkpoint."

@@ -1,18 +1,18 @@
 """Matching a checkpoint to a running job: which saved array fills which live one, and what does not fit."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-
 from dsbackend.checkpoint.contents import (
     FROZEN,
+    GRADIENT,
     MASTER,
+    OWN_ROLES,
     WEIGHT,
     Array,
     Checkpoint,
-    Group,
     Tensor,
     label,
     original_name,
@@ -27,7 +27,7 @@ _WITHOUT_OPTIMIZER = "Use the same optimizer, or pass load_optimizer_states=Fals
 # torch's Adagrad and DeepSpeed's name their one array differently, and offloading swaps the two classes.
 _ADAGRAD_NAMES = {"sum": "exp_avg_sq", "exp_avg_sq": "sum"}
 # These say how this job's optimizer is built, not what the saved one had learned.
-_NOT_RESTORED = {"fused", "foreach", "capturable", "differentiable", "decoupled_weight_decay", "name", "moe"}
+BUILD_OPTIONS = {"fused", "foreach", "capturable", "differentiable", "decoupled_weight_decay", "name", "moe"}
 
 
 class Match:
@@ -37,6 +37,7 @@ class Match:
         self._names = checkpoint.names()
         self.saved: dict[str, Tensor] = {}  # By the job's name.
         self.stored_as: dict[str, str] = {}
+        self.resized: dict[str, Tensor] = {}  # Resizable buffers that were saved with another shape.
         for info in infos:
             # A stage whose copy of a tied layer was not saved starts from the first stage's.
             known = (info.name, *info.aliases, original_name(info.name))
@@ -46,6 +47,8 @@ class Match:
             tensor = checkpoint.tensors[stored]
             if tensor.shape == info.shape:
                 self.saved[info.name], self.stored_as[info.name] = tensor, stored
+            elif info.is_resizable:
+                self.resized[info.name] = tensor
             elif checks_shapes:
                 raise CheckpointError(
                     f"{info.name!r} has the shape {list(tensor.shape)} in {checkpoint.path}, but {list(info.shape)} in "
@@ -61,7 +64,7 @@ class Match:
                     f"{some(trained)} were trained apart in {self._checkpoint.path}, but this model ties them, so only "
                     f"{self.stored_as[info.name]!r} would be loaded. {_NOT_STRICT}"
                 )
-        if missing := [info for info in self._infos if info.name not in self.saved]:
+        if missing := [info for info in self._infos if info.name not in self.saved and info.name not in self.resized]:
             is_excluded = self._checkpoint.job.get("frozen_excluded") and all(info.kind == FROZEN for info in missing)
             cause = "It was saved with exclude_frozen_parameters" if is_excluded else "It is from another model"
             names = some([repr(info.name) for info in missing])
@@ -118,40 +121,40 @@ class Match:
         tensor = self.saved[name]
         arrays = self.state_arrays(name, _state_roles(state)) if optimizer else {}
         weight = tensor.weights_for(str(state.info.dtype).removeprefix("torch."))
+        if GRADIENT in tensor.arrays:
+            arrays[GRADIENT] = tensor.arrays[GRADIENT]
         arrays[MASTER] = tensor.best if masters else weight
         if weights:
             arrays[WEIGHT] = weight
         for role, views in state.arrays.items():
             yield from ((arrays[role], view, label(name, role)) for view in views if role in arrays)
 
-    def saved_groups(self, index: int) -> list[Group]:
-        """The saved groups that hold the tensors of this job's group."""
-        members = {self.stored_as.get(info.name) for info in self._infos if info.group == index}
+    def group_settings(self, num_groups: int) -> list[dict[str, Any]]:
+        """For each of this job's groups, the settings of the saved groups that hold its tensors."""
         groups = self._checkpoint.groups
-        if holders := [group for group in groups if members.intersection(group.params)]:
-            return holders
-        # Where either side has no names to go by, the index decides.
-        return [group for group in groups if group.index == index and not (members and group.params)][:1]
+        holders_of, by_index, members = defaultdict(set), defaultdict(list), defaultdict(list)
+        for number, group in enumerate(groups):
+            by_index[group.index].append(group)
+            for name in group.params:
+                holders_of[name].add(number)
+        for info in self._infos:
+            members[info.group].append(self.stored_as.get(info.name, ""))
 
-    def restore_settings(self, param_groups: list[dict[str, Any]]) -> None:
-        """In place, because schedulers and clients hold the same dicts."""
-        for index, group in enumerate(param_groups):
-            options = [
-                {key: value for key, value in saved.settings.items() if key not in _NOT_RESTORED}
-                for saved in self.saved_groups(index)
-            ]
-            if any(settings != options[0] for settings in options):
+        settings = []
+        for index in range(num_groups):
+            saved = [groups[number] for number in set().union(*(holders_of[name] for name in members[index]))]
+            # Where either side has no names to go by, the index decides.
+            saved = saved or [group for group in by_index[index] if not (members[index] and group.params)][:1]
+            options = [{k: v for k, v in group.settings.items() if k not in BUILD_OPTIONS} for group in saved]
+            if any(other != options[0] for other in options):
                 logger.warning(f"Parameter group {index} was several groups when saved, so it keeps its own settings.")
-                continue
-            for key, value in options[0].items() if options else ():
-                if isinstance(group.get(key), torch.Tensor):
-                    group[key].fill_(value)
-                else:
-                    group[key] = value
+                options = []
+            settings.append(options[0] if options else {})
+        return settings
 
 
 def _state_roles(state: TensorState) -> set[str]:
-    return state.arrays.keys() - {WEIGHT, MASTER}
+    return state.arrays.keys() - OWN_ROLES
 
 
 def _family(optimizer_name: str) -> str:

@@ -23,7 +23,7 @@ from dsbackend.errors import CheckpointError
 Packed = tuple[bytes, bytes | None]
 
 _FACTORIES = {factory.__name__: factory for factory in (list, dict, set, int, float)}
-_TORCH_DTYPES = {getattr(torch, name) for name in dtypes.SAFETENSORS_CODES} - {torch.float8_e8m0fnu}
+_TORCH_DTYPES = {getattr(torch, name) for name in dtypes.SAFETENSORS_CODES if name != "float8_e8m0fnu"}
 
 
 def pack(value: Any, what: str) -> Packed:

@@ -1,7 +1,7 @@
 """The save that the ranks of a job do together: who writes what, and the commit.
 
 Nothing here depends on how the storage is shared. Each rank looks which shards it can see; of those that see the same
-folder, the first is its keeper. Every folder gets one copy of what is replicated, and a manifest from its keeper.
+folder, the first is its coordinator. Every folder gets one copy of what is replicated, and a manifest from that rank.
 """
 
 import heapq
@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from xxhash import xxh3_128_hexdigest as digest
 
-from dsbackend.checkpoint import dtypes, files, folder, manifest
+from dsbackend.checkpoint import dtypes, files, folder, manifest, previous
 from dsbackend.checkpoint.contents import BUFFER, Checkpoint
 from dsbackend.checkpoint.live import TensorState, View
 from dsbackend.checkpoint.peers import Decide, Peers
@@ -41,10 +41,14 @@ class Share(NamedTuple):
 class Save:
     """Every rank calls `begin`, `share_out` and `write`, in that order."""
 
-    def __init__(self, peers: Peers, directory: Path, save_latest: bool) -> None:
-        self._peers, self._directory, self._save_latest = peers, directory, save_latest
+    def __init__(self, peers: Peers, directory: Path, save_latest: bool, paths_may_differ: bool) -> None:
+        """With `paths_may_differ`, ranks on different disks may have their own names for the directory."""
+        self._peers, self._save_latest, self._paths_may_differ = peers, save_latest, paths_may_differ
+        self._directory = directory.absolute()  # The program may change its working directory meanwhile.
+        self._names = str(directory), str(self._directory)  # Nodes may have different working directories.
         self.tag = self._id = ""
-        self._keeper = 0
+        self._coordinator = 0
+        self._is_claimed = False
         self._slots: dict[Slot, list[Slot]] = defaultdict(list)  # Of each box that this rank holds, its own pieces.
         self._dtypes: dict[Slot, str] = {}
 
@@ -64,7 +68,30 @@ class Save:
             return [(tags[0], folder.new_save_id())] * len(tags)
 
         self.tag, self._id = self._peers.agree(lambda: tag, choose)
+        self._together(lambda: folder.claim(self.folder, self._id))
+        self._is_claimed = True
         self._together(self._create_shard)
+        self._coordinator = self._together(lambda: (self._find_coordinator(), *self._names), self._check_names)
+        is_coordinator = self._coordinator == self._peers.rank
+        self._together(lambda: folder.discard_unfinished(self.folder, self._id) if is_coordinator else None)
+
+    def keep_previous(self, candidates: list[Path]) -> tuple[Path | None, str | None]:
+        """Let the checkpoint before this one outlive its deletion. Returns this folder's copy, and any obstacle."""
+
+        def link() -> tuple[str | None, str | None]:
+            try:
+                copy = previous.keep(candidates, self._directory, self.tag) if is_coordinator else None
+            except OSError as error:
+                return None, str(error)
+            return str(copy) if copy else None, None
+
+        def spread(reports: list[Any]) -> list[Any]:
+            obstacle = next((obstacle for _, obstacle in reports if obstacle), None)
+            return [(copy, obstacle) for copy, _ in reports]
+
+        is_coordinator = self._coordinator == self._peers.rank
+        copy, obstacle = self._together(link, spread)
+        return Path(copy) if copy else None, obstacle
 
     def share_out(self, outline: list[TensorState], others: dict[str, bytes]) -> dict[str, Share]:
         """Decide which pieces this rank writes, and find the ranks that have the same bytes for each of `others`.
@@ -79,9 +106,7 @@ class Save:
                 held[key].append((Slot(state.info.name, role, view.box), dtypes.dtype_name(view.data.dtype, role)))
         contents = {key: repr(boxes).encode() for key, boxes in held.items()} | others
         digests = [digest(repr(key).encode() + content) for key, content in contents.items()]
-        self._keeper, rows = self._together(lambda: (self._find_keeper(), digests), _find_shares)
-        is_keeper = self._keeper == self._peers.rank
-        self._together(lambda: folder.discard_unfinished(self.folder, self._id) if is_keeper else None)
+        rows = self._together(lambda: (self._coordinator, digests), _find_shares)
         shares = {key: Share(*row) for key, row in zip(contents, rows, strict=True)}
 
         for key, boxes in held.items():
@@ -112,11 +137,11 @@ class Save:
         A rank reports only the tensors that it writes, unless it `lists_all` to give the manifest the model's order.
         """
         plan = self._together(
-            lambda: (self._keeper, self._write_shard(part, records, values, lists_all)), self._combine
+            lambda: (self._coordinator, self._write_shard(part, records, values, lists_all)), self._combine
         )
         self._together(lambda: self._stage(plan) if plan else None)
         # From here on this save may be the one that counts, so a failure deletes nothing.
-        self._peers.agree(lambda: folder.commit(self.folder, self._id) if plan else None)
+        self._peers.agree(lambda: self._attempt(lambda: folder.commit(self.folder, self._id) if plan else None))
         self._peers.agree(lambda: self._publish() if plan else None)
 
     def locally(self, work: Callable[[], T]) -> T:
@@ -128,23 +153,48 @@ class Save:
     def _together(self, work: Callable[[], Any], decide: Decide | None = None) -> Any:
         """A step before the commit. If it fails on any rank, the save's files are deleted."""
         try:
-            return self._peers.agree(work, decide)
+            return self._peers.agree(lambda: self._attempt(work), decide)
         except CheckpointError:
             folder.discard(self.folder, self._id)
             raise
+
+    def _attempt(self, work: Callable[[], T]) -> T:
+        try:
+            return work()
+        except (CheckpointError, OSError) as error:
+            if self._is_claimed and folder.is_revoked(self.folder, self._id):
+                raise CheckpointError(
+                    f"The files of this save were deleted from {self.folder} while it was under way. Another job that "
+                    "saves to this tag does that, and its checkpoint stays. End one job, or give each its own folder."
+                ) from error
+            raise
+
+    def _check_names(self, reports: list[tuple[int, str, str]]) -> list[int]:
+        """Ranks that do not share rank 0's folder must be on other disks, and so have the same name for theirs."""
+        _, first_given, first = reports[0]
+        for rank, (coordinator, given, absolute) in enumerate(reports):
+            if coordinator and given != first_given and absolute != first and not self._paths_may_differ:
+                raise CheckpointError(
+                    f"Rank 0 saves to {first}, but rank {rank} to {absolute}, so neither folder would "
+                    "hold a whole checkpoint. Give every rank the same folder. For node-local disks whose paths "
+                    'differ, set "checkpoint": {"use_node_local_storage": true}.'
+                )
+        return [coordinator for coordinator, _, _ in reports]
 
     def _shard_path(self, rank: int) -> Path:
         return folder.shard_path(self.folder, rank, self._id)
 
     def _create_shard(self) -> None:
-        files.make_folder(self.folder)
         with files.writing(path := self._shard_path(self._peers.rank)):
             path.write_bytes(b"")
 
-    def _find_keeper(self) -> int:
+    def _find_coordinator(self) -> int:
         if self._shard_path(0).exists():
             return 0
-        return min(folder.ranks_in(self.folder, self._id), default=self._peers.rank)
+        ranks = folder.ranks_in(self.folder, self._id)
+        if self._peers.rank not in ranks or folder.is_revoked(self.folder, self._id):
+            raise CheckpointError(f"{self._shard_path(self._peers.rank)} was deleted during the save.")
+        return min(ranks)
 
     def _own(self, buckets: Iterable[list[TensorState]]) -> Iterator[tuple[Slot, torch.Tensor]]:
         for states in buckets:
@@ -176,12 +226,12 @@ class Save:
 
     @manifest.without_collections()
     def _combine(self, reports: list[tuple[int, str]]) -> list[Any]:
-        """For each keeper, the manifests to join: its own ranks' first, so that it lists the copies within reach."""
+        """For each coordinator, the manifests to join: its own ranks' first, so that it lists the nearby copies."""
         whole = manifest.dumps(self._join(text for _, text in reports)).decode()
         nearby = defaultdict(list)
-        for keeper, text in reports:
-            nearby[keeper].append(text)
-        plans = {keeper: [*texts, whole] for keeper, texts in nearby.items()} | {0: [whole]}
+        for coordinator, text in reports:
+            nearby[coordinator].append(text)
+        plans = {coordinator: [*texts, whole] for coordinator, texts in nearby.items()} | {0: [whole]}
         return [plans.get(rank) for rank in range(len(reports))]
 
     def _join(self, texts: Iterable[str]) -> Checkpoint:
@@ -198,6 +248,7 @@ class Save:
 
     def _publish(self) -> None:
         folder.publish(self._directory, self.tag, self._id, self._save_latest)
+        previous.drop(self.folder)
 
 
 def _views(state: TensorState) -> Iterator[tuple[str, View]]:
@@ -209,11 +260,11 @@ def _views(state: TensorState) -> Iterator[tuple[str, View]]:
 
 def _find_shares(reports: list[tuple[int, list[str]]]) -> list[Any]:
     sharers: dict[tuple[int, str], dict[int, int]] = defaultdict(dict)
-    for rank, (keeper, digests) in enumerate(reports):
+    for rank, (coordinator, digests) in enumerate(reports):
         for key in digests:
-            sharers[keeper, key][rank] = len(sharers[keeper, key])
+            sharers[coordinator, key][rank] = len(sharers[coordinator, key])
     replies = []
-    for rank, (keeper, digests) in enumerate(reports):
-        sets = [sharers[keeper, key] for key in digests]
-        replies.append((keeper, [Share(ranks[rank], len(ranks), next(iter(ranks))) for ranks in sets]))
+    for rank, (coordinator, digests) in enumerate(reports):
+        sets = [sharers[coordinator, key] for key in digests]
+        replies.append([Share(ranks[rank], len(ranks), next(iter(ranks))) for ranks in sets])
     return replies

@@ -10,7 +10,10 @@ import numpy as np
 import torch
 
 from dsbackend.checkpoint import boxes, dtypes
+from dsbackend.errors import OffloadError
 from dsbackend.layout import Shape
+from dsbackend.log import logger
+from dsbackend.offload.memory import Memory
 
 
 def as_numpy(tensor: torch.Tensor) -> np.ndarray:
@@ -59,14 +62,28 @@ class Staging:
 class Snapshot:
     """Host memory that is kept from one background save to the next, because touching new pages is the slow part."""
 
-    def __init__(self) -> None:
+    def __init__(self, memory: Memory) -> None:
+        self._memory = memory
+        self.release()
+
+    def release(self) -> None:
         self._bytes = torch.empty(0, dtype=torch.uint8, device="cpu")
 
     def reserve(self, nbytes: int) -> None:
         if nbytes > len(self._bytes):
-            with torch.inference_mode(False):
-                self._bytes = torch.from_numpy(np.empty(nbytes, np.uint8))  # NumPy asks for huge pages.
-            self._bytes[:: mmap.PAGESIZE] = 0
+            self.release()  # First, so that the two are not held at once.
+            self._bytes = self._allocate(nbytes)
+
+    def _allocate(self, nbytes: int) -> torch.Tensor:
+        if not self._memory.host_is_device:  # A copy into pageable memory runs at a fraction of the link's speed.
+            try:
+                return self._memory.on_host(nbytes, torch.uint8, pinned=True, is_lasting=True)
+            except OffloadError:
+                logger.warning(f"Cannot pin {nbytes:,} bytes for background saves, so each stalls training for longer.")
+        pageable = self._memory.on_host(nbytes, torch.uint8, pinned=False)
+        with torch.inference_mode(False):
+            pageable[:: mmap.PAGESIZE] = 0
+        return pageable
 
     def carve(self, wanted: list[tuple[Shape, str]]) -> list[torch.Tensor]:
         """A tensor of each shape and dtype."""

@@ -1,7 +1,18 @@
 """Gradient accumulation: where in its window a job is, however the program marks the windows."""
 
+from typing import Any
+
 from dsbackend.errors import UsageError
 from dsbackend.optim.loss_scale import LossScaler
+
+_SAVED = (
+    "forced_boundary",
+    "num_backwards",
+    "_num_direct",
+    "_has_counted_step",
+    "_has_scaled_loss",
+    "_has_foreign_scale",
+)
 
 
 class Accumulation:
@@ -84,6 +95,26 @@ class Accumulation:
                 "gradients are scaled differently. Use one of the two."
             )
         return self.steps
+
+    def state_dict(self) -> dict[str, Any] | None:
+        """None unless there are gradients to which more micro-batches will be added."""
+        if not self.is_open and (not self.num_backwards or self.is_last_backward):
+            return None
+        state = {name.lstrip("_"): getattr(self, name) for name in _SAVED}
+        return state | {"steps": self.steps, "position": self.position, "loss_scale": self._loss_scaler.cur_scale}
+
+    def position_for(self, state: dict[str, Any]) -> int | None:
+        """The position at which the same share of a window is done as in `state`, if there is one."""
+        position, rest = divmod(state["position"] * self.steps, state["steps"])
+        is_counted = self.is_managed and state["forced_boundary"] is None and not state["num_direct"]
+        return position if self.steps == state["steps"] or (is_counted and not rest) else None
+
+    def load_state_dict(self, state: dict[str, Any], micro_steps: int) -> None:
+        position = self.position_for(state)
+        assert position is not None
+        for name in _SAVED:
+            setattr(self, name, state[name.lstrip("_")])
+        self.seek(micro_steps, position)
 
     def restart(self) -> None:
         self.num_backwards = self._num_direct = 0

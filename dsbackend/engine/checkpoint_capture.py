@@ -2,7 +2,7 @@
 
 import io
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +12,15 @@ from xxhash import xxh3_128
 from dsbackend.checkpoint import dtypes, manifest, pickles, records, values
 from dsbackend.checkpoint.contents import BUFFER, COUNTERS, WEIGHT, Array, Checkpoint, Group, Tensor, some
 from dsbackend.checkpoint.live import TensorState
+from dsbackend.checkpoint.matching import BUILD_OPTIONS
 from dsbackend.checkpoint.records import Packed
 from dsbackend.checkpoint.saving import Share
 from dsbackend.checkpoint.tensors import as_numpy
-from dsbackend.engine.checkpoint_random import random_state
-from dsbackend.engine.state import EngineState
+from dsbackend.engine.state import EngineState, reduce_gradients
 from dsbackend.errors import CheckpointError
 from dsbackend.log import logger
+from dsbackend.optim.nested import extra_state_dict, has_arrays
+from dsbackend.optim.update import is_step
 
 
 def layout_of(engine: Any) -> dict[str, int]:
@@ -42,18 +44,26 @@ class Capture:
     def __init__(self, engine: Any, exclude_frozen: bool) -> None:
         self._engine, self._exclude_frozen = engine, exclude_frozen
         self._rank = engine.mesh.world.rank
+        self._window = engine._window.state_dict() if engine.sharded_optimizer else None
         self._packed: dict[str, Packed] = {}
         self._objects: dict[str, dict[str, Any]] = {}  # The optimizer's state that is neither tensor nor number.
+
+    def reduce_gradients(self) -> None:
+        """All ranks call it together, before `describe`."""
+        if self._window:
+            reduce_gradients(self._engine.runtime)
+
+    def buckets(self) -> Iterator[list[TensorState]]:
+        return self.state.to_save(gradients=bool(self._window))
 
     def describe(self, client_state: Mapping[str, Any] | None, directory: Path) -> None:
         engine = self._engine
         if not isinstance(client_state, Mapping | None):
             raise CheckpointError(f"client_state must be a dict, but it is a {type(client_state).__name__}.")
-        if engine.runtime.window.is_open:
-            self.warn("This checkpoint is saved within a gradient accumulation window, and lacks the gradients so far.")
         self.state = EngineState(engine.module, engine.runtime, engine.sharded_optimizer)
         excluded = self.state.frozen_names() if self._exclude_frozen else set()
-        self.outline = [state for state in self.state.outline() if state.info.name not in excluded]
+        outline = self.state.outline(gradients=bool(self._window))
+        self.outline = [state for state in outline if state.info.name not in excluded]
         tensors = {state.info.name: self._describe_tensor(state) for state in self.outline}
         self.part = Checkpoint(directory, manifest.FORMAT, layout=layout_of(engine), job=self._describe_job())
         self.part.tensors = {info.name: tensors[info.name] for info in self.state.infos if info.name in tensors}
@@ -64,8 +74,14 @@ class Capture:
 
         scheduler = engine.lr_scheduler.state_dict() if hasattr(engine.lr_scheduler, "state_dict") else None
         job = {"lr_scheduler": scheduler, "extra_state": self.state.extra_state}
+        if buffers := self.state.recorded_buffers():
+            job["buffers"], self.part.job["recorded_buffers"] = buffers, list(buffers)
         self._packed["job"] = records.pack(job, "the scheduler's state and the modules' extra state")
         self._packed["client"] = records.pack(dict(client_state or {}), "client_state")
+        if engine.sharded_optimizer and (extra := extra_state_dict(engine.basic_optimizer, BUILD_OPTIONS)) is not None:
+            # Arrays may run parallel to this rank's parameters, and then fit no other share of them.
+            record = {"state_dict": extra, "shard": self.state.state_digest() if has_arrays(extra) else None}
+            self._packed["optimizer"] = records.pack(record, "the optimizer's state_dict()")
         self.shareable = {name: data + (pickled or b"") for name, (data, pickled) in self._packed.items()}
         if engine.zero_optimization_stage() < 3:  # As in DeepSpeed, the first replica's client state counts for all.
             self.shareable["client"] = repr(engine.mesh.data.global_ranks[0]).encode()
@@ -74,7 +90,7 @@ class Capture:
     def records(self, shares: dict[str, Share]) -> dict[str, Packed]:
         written = {f"{name}-{self._rank}": packed for name, packed in self._packed.items() if not shares[name].position}
         own: dict[str, Any] = {name: f"{name}-{shares[name].first_rank}" for name in self._packed}
-        own["random"] = random_state(self._engine.device)
+        own["random"] = self._engine._generators.state_dict()
         if shares["buffer values"].first_rank != shares[BUFFER].first_rank:
             own["buffers"] = self.state.buffers()  # Such as BatchNorm's statistics, which each rank keeps for itself.
         written[f"rank-{self._rank}"] = records.pack(own, "this rank's state")
@@ -96,9 +112,11 @@ class Capture:
             tensor.arrays[role] = Array(dtypes.dtype_name(value.dtype, info.name), tuple(value.shape))
         tensor.whole = set(state.whole)
         for key, value in state.other.items():
-            if key == "step" or type(value) in (bool, int, float, str, type(None)):
+            is_plain = type(value) in (bool, int, float, str, type(None))
+            if is_plain or is_step(key):
                 tensor.scalars |= values.plain({key: value})
-            else:
+            # A count is restored as torch's optimizers keep it, in fp32, unless the record has it.
+            if not is_plain and not (is_step(key) and getattr(value, "dtype", None) == torch.float32):
                 self._objects.setdefault(info.name, {})[key] = value
                 tensor.record = f"state-{self._rank}"
         return tensor
@@ -108,6 +126,9 @@ class Capture:
         counters = (*COUNTERS, "micro_steps", *engine._more_counters)
         job = {key: getattr(engine, key) for key in counters}
         job |= {"ranks": layout_of(engine), "config": engine.config}
+        job["window_position"] = engine._window.position if self._window else 0
+        if self._window:
+            job["accumulation"] = self._window | {"batch_size": engine.train_batch_size()}
         if self._exclude_frozen and self.state.frozen_names():
             job["frozen_excluded"] = True
         if optimizer := engine.sharded_optimizer:

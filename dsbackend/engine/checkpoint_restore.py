@@ -8,16 +8,18 @@ from typing import Any
 import torch
 
 from dsbackend.checkpoint import records
-from dsbackend.checkpoint.contents import MASTER, WEIGHT, Array, Checkpoint, File, label
+from dsbackend.checkpoint.contents import GRADIENT, OWN_ROLES, Array, Checkpoint, File, label
 from dsbackend.checkpoint.live import SavedState, TensorInfo, TensorState, View
 from dsbackend.checkpoint.loading import Loader
 from dsbackend.checkpoint.matching import Match
 from dsbackend.checkpoint.sources import Hints
 from dsbackend.engine.checkpoint_capture import layout_of
-from dsbackend.engine.checkpoint_random import set_random_state
+from dsbackend.engine.checkpoint_schedule import SchedulerWatch, follow_schedule, scheduled_settings, write_settings
 from dsbackend.engine.state import EngineState
+from dsbackend.errors import CheckpointError
 from dsbackend.layout import Box
 from dsbackend.log import logger
+from dsbackend.optim.nested import load_extra_state_dict
 from dsbackend.version import DEEPSPEED_VERSION
 from dsbackend.zero.gathered import GatheredParameters
 
@@ -48,6 +50,9 @@ class Restore:
         self._loads_optimizer = False
         self._own: dict[str, Any] = {}  # This rank's record, if the job that saved had the same ranks.
         self._job: dict[str, Any] = {}
+        self._optimizer_record: dict[str, Any] = {}
+        self._window: dict[str, Any] | None = None  # The saved accumulation state, if this job can go on from it.
+        self._resized: dict[str, torch.Tensor] = {}
         self._saved_states: dict[str, SavedState] = {}
         self._custom_source: dict[str, Any] = {}
 
@@ -68,6 +73,8 @@ class Restore:
             self._loads_optimizer = bool(checkpoint.groups)
             if not checkpoint.groups:
                 self._warn(f"{checkpoint.path} has no optimizer state, so only the weights are loaded.")
+            elif window := checkpoint.job.get("accumulation"):
+                self._match_window(window)
         return self._match.used()
 
     def check_all_used(self, used_by_ranks: list[str]) -> list[None]:
@@ -75,18 +82,18 @@ class Restore:
             self._match.check_all_used(used_by_ranks, self._wanted.is_strict)
         return [None] * len(used_by_ranks)
 
-    def check(self) -> None:
+    def check(self, cache_bytes: int) -> None:
         checkpoint = self._checkpoint
         self._loader = Loader(checkpoint, self._engine.mesh.data.rank, self._engine.mesh.data.size)
-        wanted = [
-            (array, view.box, what) for state in self._outline.values() for array, view, what in self._sources(state)
-        ]
+        outline = self._state.outline(gradients=True) if self._window else self._outline.values()
+        wanted = [(array, view.box, what) for state in outline for array, view, what in self._sources(state)]
         if self._loads_optimizer:
             wanted += self._state_not_yet_made()
-        self._loader.check(wanted)
+        self._loader.check(wanted, cache_bytes)
         self._read_records()
         if self._loads_optimizer:
             self._read_other_state()
+        self._resized = {name: self._read_whole(saved.best, repr(name)) for name, saved in self._match.resized.items()}
         if self._wanted.custom_load_fn:
             for name, tensor in checkpoint.tensors.items():
                 values = self._read_whole(tensor.weights_for(tensor.dtype), repr(name), tensor.dtype)
@@ -94,29 +101,79 @@ class Restore:
 
     @torch.no_grad()
     def apply(self) -> None:
-        engine, wanted, job = self._engine, self._wanted, self._checkpoint.job
-        if wanted.scheduler and engine.lr_scheduler is not None:
-            if self._job.get("lr_scheduler") is None:
-                self._warn(f"{self._checkpoint.path} has no scheduler state, so the schedule is where it was.")
-            else:
-                engine.lr_scheduler.load_state_dict(self._job["lr_scheduler"])
+        if self._engine.sharded_optimizer:
+            self._load_hyperparameters()
+        self._fill(self._state.to_load(self._saved_state if self._loads_optimizer else None))
+        self._load_rest_of_module()
+        self._load_progress()
+        self._engine._generators.load_state_dict(self._own.get("random") if self._loads_optimizer else None)
+        self._loader.close()
+
+    def _match_window(self, window: dict[str, Any]) -> None:
+        own, batch_size = self._engine._window, self._engine.train_batch_size()
+        if own.position_for(window) is not None and (
+            own.steps == window["steps"] or batch_size == window["batch_size"]
+        ):
+            self._window = window
+            return
+        self._warn(
+            f"{self._checkpoint.path} was saved after {window['num_backwards']} of {window['steps']} micro-batches of "
+            f"a batch of {window['batch_size']}. This job, with {own.steps} for {batch_size}, has no such point, so it "
+            "leaves those gradients out and starts a new batch. To keep them, set the saved batch size before loading."
+        )
+
+    def _load_hyperparameters(self) -> None:
+        """The scheduler, the groups' settings and the optimizer's state that belongs to no parameter."""
+        engine, wanted = self._engine, self._wanted
+        optimizer, scheduler = engine.basic_optimizer, engine.lr_scheduler
+        own = scheduled_settings(scheduler, optimizer.param_groups)
+        saved = self._match.group_settings(len(own)) if wanted.optimizer or wanted.scheduler else []
+        if self._optimizer_record:
+            load_extra_state_dict(optimizer, self._optimizer_record["state_dict"])
         if self._loads_optimizer:
-            self._match.restore_settings(engine.sharded_optimizer.param_groups)
-            engine.sharded_optimizer.loss_scaler.load_state_dict(job.get("loss_scaler", {}))
-        for states in self._state.to_load(self._saved_state if self._loads_optimizer else None):
+            write_settings(optimizer, saved)
+            engine.sharded_optimizer.loss_scaler.load_state_dict(self._checkpoint.job.get("loss_scaler", {}))
+
+        engine._scheduler_watch = None
+        if scheduler is None:
+            return
+        if wanted.scheduler and self._job.get("lr_scheduler") is not None:
+            scheduler.load_state_dict(self._job["lr_scheduler"])
+            if not self._loads_optimizer or not all("lr" in settings for settings in saved):
+                follow_schedule(optimizer, scheduler, saved)
+            return
+        if wanted.scheduler:
+            self._warn(f"{self._checkpoint.path} has no scheduler state, so the schedule is where it was.")
+        if self._loads_optimizer:
+            follow_schedule(optimizer, scheduler, own)
+        engine._scheduler_watch = SchedulerWatch(optimizer, scheduler, saved or own)
+
+    def _fill(self, buckets: Iterator[list[TensorState]]) -> None:
+        for states in buckets:
             for array, view, what in (source for state in states for source in self._sources(state)):
                 self._loader.read_into(view.data, array, view.box, what)
-        self._load_rest_of_module()
 
-        if wanted.progress:
+    def _load_progress(self) -> None:
+        engine, job, window = self._engine, self._checkpoint.job, self._engine._window
+        micro_steps, position = window.micro_steps, window.position
+        if self._wanted.progress:
             engine.global_steps, engine.skipped_steps = job.get("global_steps") or 0, job.get("skipped_steps") or 0
             samples = job.get("global_samples")
             engine.global_samples = engine.global_steps * engine.train_batch_size() if samples is None else samples
-            for counter in ("micro_steps", *engine._more_counters):
+            for counter in engine._more_counters:
                 setattr(engine, counter, job.get(counter, 0))
-        engine.micro_steps -= engine.micro_steps % engine.gradient_accumulation_steps()  # A new window starts here.
-        if self._loads_optimizer and "random" in self._own:
-            set_random_state(self._own["random"], engine.device)
+            micro_steps = job.get("micro_steps", 0)
+            position = job.get("window_position", micro_steps % window.steps)
+        if self._window is None:
+            window.seek(micro_steps - position, position=0)  # The micro-batches without gradients no longer count.
+            return
+        factor = engine.sharded_optimizer.cur_scale / self._window["loss_scale"]
+        self._fill(self._state.gradients_to_load(self._gradient_dtype, factor))
+        window.load_state_dict(self._window, micro_steps)
+
+    def _gradient_dtype(self, info: TensorInfo) -> str:
+        saved = self._match.saved.get(info.name)
+        return saved.arrays[GRADIENT].dtype if saved and GRADIENT in saved.arrays else ""
 
     def _sources(self, state: TensorState) -> Iterator[tuple[Array, View, str]]:
         # DeepSpeed's stage 3 has only masters, so it restores them even with load_module_only.
@@ -148,7 +205,7 @@ class Restore:
         for info in infos:
             state = SavedState({}, {})
             if tensor := saved.get(info.name):
-                roles = self._outline[info.name].arrays.keys() - {WEIGHT, MASTER}
+                roles = self._outline[info.name].arrays.keys() - OWN_ROLES
                 arrays = self._match.state_arrays(info.name, roles)
                 state = SavedState({role: getattr(torch, a.dtype) for role, a in arrays.items()}, dict(tensor.scalars))
             if tensor and has_state[info.name]:
@@ -175,10 +232,16 @@ class Restore:
             self._own = self._unpack(f"rank-{self._rank}")
         ranks = [self._rank, engine.mesh.data.global_ranks[0]] if has_same_ranks else []
         self._job = self._unpack(self._record_of("job", ranks))
-        extra_state = self._job.setdefault("extra_state", {})
+        extra_state, buffers = self._job.setdefault("extra_state", {}), self._job.setdefault("buffers", {})
+        recorded = self._state.recorded_buffers().keys()
         for name in self._checkpoint.records:  # On another layout, this rank's layers were on other ranks.
-            if name.startswith("job-") and self._state.extra_state.keys() - extra_state.keys() and not has_same_ranks:
-                extra_state.update(self._unpack(name)["extra_state"] | extra_state)
+            is_missing = self._state.extra_state.keys() - extra_state.keys() or recorded - buffers.keys()
+            if name.startswith("job-") and is_missing and not has_same_ranks:
+                other = self._unpack(name)
+                extra_state.update(other["extra_state"] | extra_state)
+                buffers.update(other.get("buffers", {}) | buffers)
+        if self._loads_optimizer and self._checkpoint.has_optimizer_record:
+            self._read_optimizer_record(ranks)
 
         # DeepSpeed returns whatever it has not used itself along with the client's state.
         unused = {"global_samples": job.get("global_samples"), "ds_config": job.get("config")}
@@ -188,6 +251,15 @@ class Restore:
         if not self._wanted.progress:
             unused |= {key: job.get(key) for key in ("global_steps", "skipped_steps")}
         self.client_state = unused | self._unpack(self._record_of("client", ranks))
+
+    def _read_optimizer_record(self, ranks: list[int]) -> None:
+        self._optimizer_record = self._unpack(self._record_of("optimizer", ranks))
+        if self._optimizer_record["shard"] not in (None, self._state.state_digest()):
+            raise CheckpointError(
+                f"The optimizer in {self._checkpoint.path} keeps tensors that belong to no parameter, so its state "
+                f"loads only on the layout that saved it, {self._checkpoint.job.get('ranks')}. Use that layout, or "
+                "pass load_optimizer_states=False."
+            )
 
     def _record_of(self, kind: str, ranks: list[int]) -> str:
         """This rank's record of a kind if there is one, else the first that is within reach."""
@@ -211,9 +283,9 @@ class Restore:
             with GatheredParameters(list(module.parameters()), modifier_rank=0):
                 load(src=self._custom_source | saved_extra, dst=module)
         else:
-            for name, buffer in self._state.buffers().items():
-                if name in self._match.saved and name in self._own.get("buffers", ()):
-                    buffer.copy_(self._own["buffers"][name])
+            own = self._own.get("buffers", {})
+            known = own.keys() & (self._match.saved.keys() | self._resized.keys())
+            self._state.set_buffers(self._job["buffers"] | self._resized | {name: own[name] for name in known})
         extra_state = {name: saved_extra[name] for name in self._state.extra_state if name in saved_extra and not load}
         self._state.finish_load(extra_state, weights_win=bool(load))
 

@@ -21,6 +21,8 @@ from dsbackend.engine.checkpoint_capture import Capture
 from dsbackend.engine.checkpoint_restore import Restore, Wanted
 from dsbackend.errors import CheckpointError
 from dsbackend.log import logger
+from dsbackend.offload.headroom import host_headroom
+from dsbackend.offload.node import ranks_on_this_node
 from dsbackend.offload.places import Tier
 
 
@@ -29,7 +31,8 @@ class Checkpointer:
 
     def __init__(self, engine: Any) -> None:
         self._engine = weakref.proxy(engine)
-        self._snapshot = Snapshot()
+        self._snapshot = Snapshot(engine.runtime.memory)
+        self._previous: list[Path] = []  # Where the last checkpoint that was saved or loaded may be, the best first.
         if engine.settings.dsbackend.async_checkpoint and not _is_on_disk(engine):
             self._snapshot.reserve(_share_of_state(engine))
 
@@ -44,9 +47,11 @@ class Checkpointer:
         engine = self._engine
         peers = self._meet("save_checkpoint")
         capture = Capture(engine, exclude_frozen_parameters)
-        peers.agree(lambda: capture.describe(client_state, _as_path(save_dir, "save_dir")))
+        peers.agree(lambda: _check_save_dir(save_dir))
+        capture.reduce_gradients()
+        peers.agree(lambda: capture.describe(client_state, Path(save_dir)))
 
-        save = Save(peers, Path(save_dir).absolute(), save_latest)  # The program may change its directory meanwhile.
+        save = Save(peers, Path(save_dir), save_latest, engine.settings.checkpoint.use_node_local_storage)
         tag = f"global_step{engine.global_steps}" if tag is None else str(tag)
         save.begin(tag, engine.settings.checkpoint.tag_validation)
         shares = save.share_out(capture.outline, capture.shareable)
@@ -54,9 +59,18 @@ class Checkpointer:
         if in_background and _is_on_disk(engine):  # It is there because a snapshot of it would not fit.
             capture.warn("State is offloaded to disk, so this checkpoint is streamed now and not in the background.")
             in_background = False
+        copy = None
+        if in_background:
+            copy, obstacle = save.keep_previous(self._previous)
+            if obstacle:
+                capture.warn(
+                    "This checkpoint is written now and not in the background, because the one before it cannot be "
+                    f"kept by hard links meanwhile: {obstacle}"
+                )
+                in_background = False
 
         def collect() -> tuple[dict[str, Packed], Values]:
-            buckets = capture.state.to_save()
+            buckets = capture.buckets()
             values = save.snapshot(buckets, self._snapshot) if in_background else save.values(buckets)
             return capture.records(shares), values
 
@@ -65,6 +79,7 @@ class Checkpointer:
             background.start(write, str(save.folder))
         else:
             write()
+        self._previous = [save.folder, copy] if copy else [save.folder]
         return True
 
     def load(
@@ -83,11 +98,8 @@ class Checkpointer:
         if engine.settings.checkpoint.load_universal:
             pointers.reverse()
 
-        def read_tag() -> str | None:
-            directory = _as_path(load_dir, "load_dir")
-            return folder.read_latest(directory, *pointers) if tag is None else str(tag)
-
-        found = loading.find_tag(peers, read_tag)
+        peers.agree(lambda: _check_path(load_dir, "load_dir"))
+        found = loading.find_tag(peers, Path(load_dir), None if tag is None else str(tag), pointers)
         if found is None:
             if peers.rank == 0:
                 logger.warning(
@@ -104,29 +116,25 @@ class Checkpointer:
         restore = Restore(engine, wanted)
         checkpoint = loading.open_together(peers, Path(load_dir), found, restore.trust, restore.hints())
         peers.agree(lambda: restore.match(checkpoint), restore.check_all_used)
-        peers.agree(restore.check)
+        # What is checked stays in memory until it is used, if there is room to spare.
+        cache_bytes = 0 if _is_on_disk(engine) else host_headroom() // 4 // ranks_on_this_node()
+        peers.agree(lambda: restore.check(cache_bytes))
         engine.runtime.weights_will_change()
         peers.agree(restore.apply)
+        self._previous = [Path(load_dir, found).absolute()]
         return str(checkpoint.path), restore.client_state
 
     def save_16bit_model(self, save_dir: PathLike, save_filename: str, exclude_frozen_parameters: bool) -> bool:
         engine = self._engine
         peers = self._meet("save_16bit_model")
-        path = _as_path(save_dir, "save_dir") / save_filename
-        if engine.zero_optimization_stage() == 3 and not engine.zero_gather_16bit_weights_on_model_save():
-            logger.warning(
-                f"{path} was not written: at stage 3 the weights are sharded, and "
-                "stage3_gather_16bit_weights_on_model_save is off. Turn it on, or call save_checkpoint and then run "
-                "`dsbackend checkpoint merge`."
-            )
-            return False
-        peers.agree(lambda: None)  # Gathering would leave a lone caller with a less helpful error.
+        peers.agree(lambda: _check_save_dir(save_dir))  # Gathering would give a lone caller a less helpful error.
+        path = Path(save_dir, save_filename)
         state_dict = engine._consolidated_16bit_state_dict(exclude_frozen_parameters=exclude_frozen_parameters)
         peers.agree(lambda: _write_state_dict(state_dict, path) if peers.rank == 0 else None)
         return True
 
     def close(self) -> None:
-        self._snapshot = Snapshot()
+        self._snapshot.release()
         background.wait()
 
     def _meet(self, operation: str) -> Peers:
@@ -153,12 +161,20 @@ def _share_of_state(engine: Any) -> int:
     return nbytes + min(nbytes, 2 * MAX_PIECE_BYTES)
 
 
-def _as_path(path: PathLike, name: str) -> Path:
+def _check_save_dir(path: PathLike) -> None:
+    _check_path(path, "save_dir")
+    if not str(path).strip():
+        raise CheckpointError(f'save_dir is {path!r}, which names no folder. For the working directory, give ".".')
+
+
+def _check_path(path: PathLike, name: str) -> None:
     if not isinstance(path, str | os.PathLike):
         raise CheckpointError(f"{name} must be the path of a directory, but it is {path!r}.")
     if "://" in str(path):
-        raise CheckpointError(f"{name} is {path}, but checkpoints need a file system. Mount the storage as a folder.")
-    return Path(path)
+        raise CheckpointError(
+            f"{name} is {path}, but checkpoints need a file system that can rename and rewrite files. Use a local or "
+            "network folder, and copy finished checkpoints to and from object storage."
+        )
 
 
 def _write_state_dict(state_dict: dict[str, Any], path: Path) -> None:

@@ -16,6 +16,7 @@ from dsbackend.engine import settings
 from dsbackend.engine.accessors import Accessors
 from dsbackend.engine.accumulation import Accumulation
 from dsbackend.engine.agreement import check_same_config, check_same_model
+from dsbackend.engine.checkpoint_random import Generators
 from dsbackend.engine.dtype_clash import raise_if_dtypes_clash
 from dsbackend.engine.offloading import Offloading
 from dsbackend.engine.out_of_memory import MemoryAdvice
@@ -88,6 +89,7 @@ class DeepSpeedEngine(Accessors, Offloading, Saving, nn.Module):
             self._checkpointer()  # It reserves the snapshot's memory, which would otherwise stall the first save.
         if mesh.world.rank == 0:
             log_summary(config, model, self.runtime, self.sharded_optimizer, fused)
+        self._generators = Generators(mesh.device)
 
     def __getattr__(self, name: str) -> Any:
         module = vars(self).get("_modules", {}).get("module")
@@ -103,6 +105,8 @@ class DeepSpeedEngine(Accessors, Offloading, Saving, nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         self.runtime.check_open()
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            self._before_training()
         if self.settings.fp16.enabled and self.settings.fp16.auto_cast:
             args, kwargs = torch.utils._pytree.tree_map_only(Tensor, _to_half, (args, kwargs))
         with self._observer.phase("forward"), self._memory_advice, self._autocast():
@@ -198,8 +202,10 @@ class DeepSpeedEngine(Accessors, Offloading, Saving, nn.Module):
 
     def _update(self, num_micro_batches: int, lr_kwargs: dict[str, Any] | None) -> None:
         optimizer = self._require_optimizer()
+        self._before_training()  # The program may have called the module itself.
         with self._observer.phase("step"), self._memory_advice:
             optimizer.step()
+        self._generators.after_update()
         self._review_placement()
         self._was_step_applied = not optimizer.overflow
         if self.lr_scheduler is not None and not optimizer.overflow:

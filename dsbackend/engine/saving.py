@@ -6,6 +6,8 @@ from typing import Any
 from torch import nn
 
 from dsbackend.comm.mesh import Mesh
+from dsbackend.engine.checkpoint_random import Generators
+from dsbackend.engine.checkpoint_schedule import SchedulerWatch
 from dsbackend.parallel.consolidation import whole_state_dict
 from dsbackend.zero.gathered import GatheredParameters
 
@@ -16,6 +18,8 @@ class Saving:
     module: nn.Module
     mesh: Mesh
     _more_counters: tuple[str, ...] = ()  # A subclass's attributes that a resume restores.
+    _generators: Generators
+    _scheduler_watch: SchedulerWatch | None = None
 
     def save_checkpoint(
         self,
@@ -55,6 +59,10 @@ class Saving:
             custom_load_fn=custom_load_fn,
         )
 
+    def restore_rng_state(self) -> None:
+        """Give the host's generators their loaded states now, and not at the first training forward."""
+        self._generators.restore()
+
     def save_16bit_model(
         self,
         save_dir: str | PathLike[str],
@@ -91,6 +99,13 @@ class Saving:
         return whole_state_dict(self.module, self.mesh, exclude_frozen_parameters)
 
     _zero3_consolidated_16bit_state_dict = _consolidated_16bit_state_dict
+
+    def _before_training(self) -> None:
+        """Finish what a load leaves until the program has had its turn."""
+        self._generators.before_training()
+        if watch := self._scheduler_watch:
+            self._scheduler_watch = None
+            watch.before_training()
 
     def _checkpointer(self) -> Any:
         if "_open_checkpointer" not in vars(self):

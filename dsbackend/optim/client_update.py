@@ -1,5 +1,6 @@
 """The update of the shards by a client's optimizer, which steps stand-ins for the model's parameters."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -12,14 +13,16 @@ from dsbackend.comm.transport import Group
 from dsbackend.errors import UnsupportedError
 from dsbackend.layout import Span
 from dsbackend.offload.places import Tier
+from dsbackend.optim.nested import nested_optimizers, split_name, with_own_state
 from dsbackend.optim.shard import Shard
-from dsbackend.optim.update import State, Update
+from dsbackend.optim.update import State, Update, is_step
 
 
 class SliceUpdate(Update):
     """Each stand-in is this rank's slice of one parameter's master, in that parameter's group.
 
-    That is right for an elementwise optimizer, and for any optimizer when the slices are whole tensors.
+    That is right for an elementwise optimizer, and for any optimizer when the slices are whole tensors. The
+    optimizers that it wraps get the same parameters, and their state is shown under prefixed names.
     """
 
     makes_own_state = True
@@ -39,11 +42,23 @@ class SliceUpdate(Update):
         }
         self._values: dict[Shard, Tensor] = {}  # The flat tensor of which a shard's stand-ins are views.
         self._is_state_parked = False
-        earlier = dict(optimizer.state)
-        optimizer.state.clear()
-        self._model_params = [group["params"] for group in optimizer.param_groups]
-        for group in optimizer.param_groups:
-            group["params"] = [self._stand_ins[param] for param in group["params"] if param in self._stand_ins]
+        self._parts = nested_optimizers(optimizer)
+        self._stateful = with_own_state(self._parts)
+        self._groups_of: dict[Tensor, dict[str, int]] = defaultdict(dict)  # A parameter's group in each of those.
+        for prefix, part in self._stateful.items():
+            for index, group in enumerate(part.param_groups):
+                for param in group["params"]:
+                    self._groups_of[param][prefix] = index
+
+        own = {param for group in optimizer.param_groups for param in group["params"]}
+        earlier = {param: self._merged_state(param, param) for param in own}
+        for param in own:
+            for prefix in self._groups_of[param]:
+                self._stateful[prefix].state.pop(param, None)
+        self._model_params = [(part, [g["params"] for g in part.param_groups]) for part in self._parts.values()]
+        for group in {id(group): group for part in self._parts.values() for group in part.param_groups}.values():
+            kept = [param for param in group["params"] if param in self._stand_ins or param not in own]
+            group["params"] = [self._stand_ins.get(param, param) for param in kept]
         self.load(earlier)
         self.after_move()
 
@@ -62,8 +77,15 @@ class SliceUpdate(Update):
 
     @contextmanager
     def opened_state(self, shard: Shard, write: bool = False) -> Iterator[list[State]]:
-        stand_ins = [self._stand_ins.get(param) for param in shard.bucket.params]
-        yield [{} if stand_in is None else self.optimizer.state[stand_in] for stand_in in stand_ins]
+        pairs = [(param, self._stand_ins.get(param)) for param in shard.bucket.params]
+        states = [{} if proxy is None else self._merged_state(param, proxy) for param, proxy in pairs]
+        yield states
+        for (param, proxy), state in zip(pairs, states, strict=True):
+            if write and proxy is not None:
+                self._store_state(shard, param, proxy, state)
+
+    def holder_of(self, name: str) -> Optimizer:
+        return self._stateful.get(split_name(name)[0], self.optimizer)
 
     def park(self, pinned: bool, masters: bool, state: bool) -> None:
         self._is_state_parked |= state
@@ -79,18 +101,41 @@ class SliceUpdate(Update):
 
     def after_move(self) -> None:
         for shard in self.shards:
-            device = torch.device("cpu") if self._is_state_parked else shard.compute_device
-            with shard.opened_master() as master, self.opened_state(shard) as states:
+            # Writing the state back puts it on the shard's device.
+            with shard.opened_master() as master, self.opened_state(shard, write=True):
                 self._point_stand_ins(shard, self._collect(shard, master), None)
-                for state in states:
-                    # Step counts stay on the host, where torch's optimizers read them.
-                    tensors = {name: value for name, value in state.items() if isinstance(value, Tensor)}
-                    state.update({name: value.to(device) for name, value in tensors.items() if name != "step"})
 
     def close(self) -> None:
-        super().close()
-        for group, params in zip(self.optimizer.param_groups, self._model_params, strict=False):
-            group["params"] = params
+        for part in self._stateful.values():
+            part.state.clear()
+        for part, members in self._model_params:
+            for group, params in zip(part.param_groups, members, strict=False):
+                group["params"] = params
+
+    def _merged_state(self, param: Tensor, key: Tensor) -> State:
+        merged: State = {}
+        for prefix in self._groups_of[param]:
+            state = self._stateful[prefix].state.get(key, {})
+            merged |= {f"{prefix}{name}" if prefix else name: value for name, value in state.items()}
+        return merged
+
+    def _store_state(self, shard: Shard, param: Tensor, proxy: Tensor, merged: State) -> None:
+        device, groups = "cpu" if self._is_state_parked else shard.compute_device, self._groups_of[param]
+        states: dict[str, State] = {prefix: {} for prefix in groups}
+        for name, value in merged.items():
+            prefix, key = split_name(name) if isinstance(name, str) else ("", name)
+            if prefix not in groups:
+                prefix, key = "", name
+            group = self._stateful[prefix].param_groups[groups[prefix]]
+            # torch's optimizers read step counts on the host, unless their kernels do so on the device.
+            if isinstance(value, Tensor) and (not is_step(name) or group.get("fused") or group.get("capturable")):
+                value = value.to(device)
+            states[prefix][key] = value
+        for prefix, state in states.items():
+            held = self._stateful[prefix].state
+            if state or proxy in held:  # Some optimizers take an entry, even an empty one, to mean that it is set up.
+                held.setdefault(proxy, {}).clear()
+                held[proxy].update(state)
 
     def _collect(self, shard: Shard, values: Tensor) -> Tensor:
         """The flat tensor of which the stand-ins are views, given this rank's shard of it."""

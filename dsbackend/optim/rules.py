@@ -15,8 +15,13 @@ from dsbackend.optim.optimizers import ElementwiseOptimizer
 
 __all__ = ["Rule", "is_elementwise", "rule_for"]
 
-# AdamW is a subclass of Adam that sets an option of its groups.
-_TORCH_RULES: dict[type[Optimizer], Rule] = {optim.Adam: AdamRule(), optim.SGD: SgdRule(), optim.Adagrad: AdagradRule()}
+_TORCH_RULES: dict[type[Optimizer], Rule] = {
+    optim.Adam: AdamRule(),
+    # Only torch 2.6 gets this far. Later, AdamW is a subclass of Adam that sets an option of its groups.
+    optim.AdamW: AdamRule(decoupled=True),
+    optim.SGD: SgdRule(),
+    optim.Adagrad: AdagradRule(),
+}
 _ELEMENTWISE: tuple[type[Optimizer], ...] = (
     ElementwiseOptimizer,
     *_TORCH_RULES,

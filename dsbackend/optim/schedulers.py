@@ -53,6 +53,13 @@ class Schedule(ABC):
         """Restore the count. The current rates are part of the optimizer's state."""
         self.last_batch_iteration = sd["last_batch_iteration"]
 
+    def apply(self) -> None:
+        """Give the optimizer's groups the values for the current count."""
+        if self.last_batch_iteration == -1:
+            self._start()
+        else:
+            self._write()
+
     def _start(self) -> None:
         # A resumed schedule leaves the optimizer's restored rates alone.
         if self.last_batch_iteration == -1:

@@ -18,6 +18,7 @@ from dsbackend.log import logger
 from dsbackend.optim.client_update import SliceUpdate, WholeUpdate
 from dsbackend.optim.clipping import global_norm, gradient_factor, sum_shared_gradients
 from dsbackend.optim.loss_scale import LossScaler
+from dsbackend.optim.nested import extra_state_dict, load_extra_state_dict
 from dsbackend.optim.rules import is_elementwise, rule_for
 from dsbackend.optim.shard import Shard
 from dsbackend.optim.update import KernelUpdate, Update
@@ -104,7 +105,9 @@ class ShardedOptimizer(DeepSpeedOptimizer, Optimizer):
         for shard in self.shards:
             shard.bucket.trainer = weakref.ref(self)
         self._shard_of = {shard.bucket: shard for shard in self.shards}
-        self._loading = optimizer.register_load_state_dict_post_hook(_weakly(self._after_inner_load))
+        self._loading = None
+        if not self.update.makes_own_state:
+            self._loading = optimizer.register_load_state_dict_post_hook(_weakly(self._after_inner_load))
         runtime.on_close.append(weakref.WeakMethod(self._close))
 
     @property
@@ -199,6 +202,7 @@ class ShardedOptimizer(DeepSpeedOptimizer, Optimizer):
         return {
             "state": state,
             "param_groups": [{**group, "params": [numbers[param] for param in params]} for group, params in groups],
+            "extra": extra_state_dict(self._inner, left_out=()),
             "masters": masters,
             "shard": self._shard_ranges(),
             "loss_scaler": self.loss_scaler.state_dict(),
@@ -213,6 +217,8 @@ class ShardedOptimizer(DeepSpeedOptimizer, Optimizer):
                 "This optimizer state was saved for other parameter groups, or by another rank or layout. Use "
                 "save_checkpoint and load_checkpoint to move between layouts."
             )
+        if state_dict.get("extra") is not None:
+            load_extra_state_dict(self._inner, copy.deepcopy(state_dict["extra"]))
         by_param: dict[Tensor, Any] = {}
         for group, saved, params in zip(self.param_groups, state_dict["param_groups"], self._params, strict=True):
             group.update(copy.deepcopy({key: value for key, value in saved.items() if key != "params"}))
@@ -260,12 +266,12 @@ class ShardedOptimizer(DeepSpeedOptimizer, Optimizer):
 
     def _after_inner_load(self) -> None:
         """`load_state_dict` on the optimizer within replaces the state that we show there."""
-        if not self.update.makes_own_state:
-            self.update.load(dict(self._inner.state))
-            self.update.after_move()
+        self.update.load(dict(self._inner.state))
+        self.update.after_move()
 
     def _close(self) -> None:
-        self._loading.remove()
+        if self._loading:
+            self._loading.remove()
         self.update.close()
         self.shards.clear()
         self._shard_of.clear()

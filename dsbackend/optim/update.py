@@ -2,6 +2,7 @@
 
 import zlib
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from itertools import zip_longest
@@ -14,10 +15,15 @@ from torch.optim import Optimizer
 from dsbackend.layout import Span
 from dsbackend.offload.node import share_of_cores
 from dsbackend.offload.places import Tier
+from dsbackend.optim.nested import split_name
 from dsbackend.optim.rules import Rule
 from dsbackend.optim.shard import Shard
 
 State = dict[str, Any]
+
+
+def is_step(name: object) -> bool:
+    return isinstance(name, str) and split_name(name)[1] == "step"
 
 
 class Update(ABC):
@@ -86,6 +92,10 @@ class Update(ABC):
     def after_move(self) -> None:  # noqa: B027
         """The shards have new places."""
 
+    def holder_of(self, name: str) -> Optimizer:
+        """The optimizer that keeps the state of this name."""
+        return self.optimizer
+
     def close(self) -> None:
         self.optimizer.state.clear()
 
@@ -102,7 +112,7 @@ class Update(ABC):
         if given and not self.makes_own_state:
             given = {"step": 1, **given}  # torch's SGD counts no steps, and a first one would overwrite its momentum.
         for name, value in given.items():
-            if name == "step" or not isinstance(value, Tensor):
+            if is_step(name) or not isinstance(value, Tensor):
                 own[name] = value.clone() if isinstance(value, Tensor) else value
                 continue
             if value.shape == shape:
@@ -126,9 +136,12 @@ class KernelUpdate(Update):
         self, optimizer: Optimizer, shards: Sequence[Shard], rule: Rule, state_dtype: torch.dtype | None
     ) -> None:
         super().__init__(optimizer, shards)
-        self._rule = rule
+        self.rule = rule
         self._steps = [0] * len(optimizer.param_groups)
         self._shown_steps = torch.zeros(sum(len(shard.groups) for shard in shards), device="cpu")
+        self._shown_at: dict[int, list[int]] = defaultdict(list)  # Where each group's parameters are in that tensor.
+        for index, group in enumerate(group for shard in shards for group in shard.groups):
+            self._shown_at[group].append(index)
         self._state_dtype = state_dtype
         earlier = {param: state for param, state in optimizer.state.items() if state}
         for shard in shards:
@@ -162,18 +175,17 @@ class KernelUpdate(Update):
             states = [self._views(shard, position, flats) for position in range(len(shard.groups))]
             for state, group in zip(states, shard.groups, strict=True):
                 state["step"] = self._steps[group]
-            before = self._steps.copy()
             yield states
         if write:
-            for state, group in zip(states, shard.groups, strict=True):
-                if int(state["step"]) != before[group]:
-                    self._steps[group] = int(state["step"])
-            if self._steps != before:
-                self._show_steps()
+            steps = zip(shard.groups, (int(state["step"]) for state in states), strict=True)
+            for group, step in {group: step for group, step in steps if step != self._steps[group]}.items():
+                self._steps[group] = step
+                self._shown_steps[self._shown_at[group]] = step
 
     def after_move(self) -> None:
         """Show the state that is in memory as `optimizer.state`."""
-        self.optimizer.state.clear()
+        for key in [key for key in self.optimizer.state if isinstance(key, Tensor)]:
+            del self.optimizer.state[key]
         steps = iter(self._shown_steps)
         for shard in self.shards:
             in_memory = shard.state.items() if shard.place.tier is not Tier.DISK else ()
@@ -181,24 +193,20 @@ class KernelUpdate(Update):
             for position, param in enumerate(shard.bucket.params):
                 self.optimizer.state[param] = {"step": next(steps), **self._views(shard, position, flats)}
 
-    def _show_steps(self) -> None:
-        steps = [self._steps[group] for shard in self.shards for group in shard.groups]
-        self._shown_steps.copy_(torch.tensor(steps, device="cpu"))
-
     def _views(self, shard: Shard, position: int, flats: Mapping[str, Tensor]) -> State:
-        names = self._rule.state_names(self.optimizer.param_groups[shard.groups[position]])
+        names = self.rule.state_names(self.optimizer.param_groups[shard.groups[position]])
         part, shape = shard.span(position).in_shard, self.state_shape(shard, position)
         return {name: flats[name][part].view(shape) for name in names if name in flats}
 
     def _allocate_state(self, shard: Shard) -> None:
         groups = self.optimizer.param_groups
-        wanted = dict.fromkeys(name for group in set(shard.groups) for name in self._rule.state_names(groups[group]))
+        wanted = dict.fromkeys(name for group in set(shard.groups) for name in self.rule.state_names(groups[group]))
         for name in wanted:
             if name not in shard.state:
                 dtype = self._state_dtype or torch.promote_types(shard.master_dtype, torch.float32)
                 buffer = shard.add_state(name, dtype)
                 for group, part in shard.segments:
-                    if value := self._rule.initial_value(name, groups[group]):
+                    if value := self.rule.initial_value(name, groups[group]):
                         with buffer.opened(write=True) as flat:
                             flat[part] = value
 
@@ -217,7 +225,7 @@ class KernelUpdate(Update):
                 step = self._steps[group] + 1
                 # Ranks with copies of a weight must round it alike, and their buckets may have other labels.
                 name = shard.gradient.distribution.tie or shard.bucket.tag
-                self._rule.apply(
+                self.rule.apply(
                     self.optimizer.param_groups[group],
                     step,
                     master[part],

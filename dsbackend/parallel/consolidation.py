@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from dsbackend.comm.mesh import Mesh
 from dsbackend.layout import Slice
+from dsbackend.parallel.names import names_in_model, state_dict_of_modules
 from dsbackend.parallel.slices import put
 from dsbackend.zero.bucket import sharded_slot_of
 from dsbackend.zero.gathered import GatheredParameters
@@ -20,15 +21,15 @@ _LABEL = "the whole state dict"
 @torch.no_grad()
 def whole_state_dict(module: nn.Module, mesh: Mesh, exclude_frozen_parameters: bool = False) -> dict[str, Any] | None:
     """On rank 0's host; None on the other ranks. Every rank calls it. The devices hold one bucket more at a time."""
-    state = module.state_dict(keep_vars=True)
+    state = state_dict_of_modules(module)
     for name, value in list(state.items()):
         if exclude_frozen_parameters and isinstance(value, nn.Parameter) and not value.requires_grad:
             del state[name]
-    names: dict[Tensor, list[str]] = defaultdict(list)
+    local_names = defaultdict(list)
     for name, value in state.items():
         if isinstance(value, Tensor):
-            is_alias = value in names
-            names[value].append(name if is_alias else distribution_of(value).full_name or name)
+            local_names[value].append(name)
+    names = {tensor: names_in_model(tensor, local) for tensor, local in local_names.items()}
 
     copies = dict(_host_copies(list(names), mesh))
     listings = mesh.world.share([_describe(tensor, copy, names[tensor]) for tensor, copy in copies.items()], _LABEL)
@@ -38,7 +39,11 @@ def whole_state_dict(module: nn.Module, mesh: Mesh, exclude_frozen_parameters: b
         return None
 
     # Rank 0's names keep their order.
-    whole = {name: value for name, value in state.items() if not isinstance(value, Tensor) or value in copies}
+    whole = {
+        name: value
+        for name, value in state.items()
+        if not isinstance(value, Tensor) or (value in copies and name in names[value])
+    }
     own = iter(copies.values())
     started: dict[str, Tensor] = {}  # The whole tensors into which slices are being put.
     for rank, listing in enumerate(listings):

@@ -5,13 +5,14 @@ and so finds the masks and rotary tables that each is to get. Those travel down 
 """
 
 import copy
+from collections import defaultdict
 from typing import Any
 
 from torch import Tensor, nn
 from torch.nn import functional
 
 from dsbackend.errors import UnsupportedError
-from dsbackend.parallel.slices import amend
+from dsbackend.parallel.names import set_names
 from dsbackend.pipeline.module import PipelineModule
 from dsbackend.pipeline.ties import named_tensors
 
@@ -42,8 +43,11 @@ def causal_lm_layers(model: Any) -> list[nn.Module]:
             f"from_causal_lm takes the ForCausalLM model of one of {', '.join(MODEL_TYPES)}, and got a "
             f"{type(model).__name__}. For another model, give PipelineModule your own list of its layers."
         )
-    for name, tensor in named_tensors(model):
-        amend(tensor, full_name=name)
+    names = defaultdict(list)
+    for name, tensor in named_tensors(model, remove_duplicate=False):
+        names[tensor].append(name)
+    for tensor, own in names.items():
+        set_names(tensor, own)
     blocks = [DecoderLayer(layer, index) for index, layer in enumerate(model.model.layers)]
     return [Embedding(model.model), *blocks, Head(model.model.norm, model.lm_head)]
 

@@ -12,6 +12,7 @@ from dsbackend.checkpoint.contents import copy_name
 from dsbackend.comm.mesh import make_group
 from dsbackend.comm.transport import Group
 from dsbackend.errors import ConfigError
+from dsbackend.parallel.names import set_names
 from dsbackend.parallel.slices import amend
 from dsbackend.pipeline.specs import Layer, TiedLayerSpec
 from dsbackend.pipeline.topology import PipelineParallelGrid
@@ -49,15 +50,17 @@ class Ties:
                 own = next(index for index in indices if stages[index] == grid.stage_id)
                 self._tie_module(layers[own], tied_modules[key], group)
 
-        holders: dict[Tensor, tuple[str, set[int]]] = {}  # Each tensor's first name, and the stages that have it.
+        self._names: dict[Tensor, list[str]] = defaultdict(list)  # Of the built layers' tensors, on all stages.
+        holders: dict[Tensor, set[int]] = defaultdict(set)  # The stages that have each.
         users = [(str(index), layer, {stages[index]}) for index, layer in enumerate(layers)]
         users.append(("loss_fn", loss_fn, set(range(grid.pipe_parallel_size))))
         for prefix, module, held_by in users:
-            for name, tensor in named_tensors(module):
-                holders.setdefault(tensor, (f"{prefix}.{name}", set()))[1].update(held_by)
-        for tensor, (name, held_by) in holders.items():
+            for name, tensor in named_tensors(module, remove_duplicate=False):
+                self._names[tensor].append(f"{prefix}.{name}")
+                holders[tensor].update(held_by)
+        for tensor, held_by in holders.items():
             if group := self._group_of(held_by):
-                self._ties.append(Tie(name, tensor, group))
+                self._ties.append(Tie(self._names[tensor][0], tensor, group))
 
     @torch.no_grad()
     def synchronize(self) -> None:
@@ -75,7 +78,9 @@ class Ties:
         for name, tensor, group in self._ties:
             before = distribution_of(tensor)
             if not before.tie:
-                amend(tensor, summed_over=(*before.summed_over, group), tie=name, full_name=before.full_name or name)
+                amend(tensor, summed_over=(*before.summed_over, group), tie=name)
+                if not before.full_name:
+                    set_names(tensor, self._names.get(tensor, [name]))
         for tensor, name in self._own_names.items():
             amend(tensor, full_name=name)
 

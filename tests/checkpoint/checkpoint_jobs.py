@@ -1,6 +1,7 @@
 """A small job that runs on either backend, and its plain PyTorch twin."""
 
 import copy
+import json
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 
@@ -103,6 +104,18 @@ def train(engine, steps):
 def weights_of(backend, engine):
     with backend.zero.GatheredParameters(list(engine.module.parameters())):
         return {name: value.detach().to("cpu", copy=True) for name, value in engine.module.state_dict().items()}
+
+
+def by_rank_0(action):
+    dist.barrier()
+    if dist.get_rank() == 0:
+        action()
+    dist.barrier()
+
+
+def version_of(directory):
+    """The format version of the latest checkpoint."""
+    return json.loads((directory / (directory / "latest").read_text() / "manifest.json").read_text())["version"]
 
 
 def backend_named(name):

@@ -19,7 +19,7 @@ import dsbackend
 from dsbackend import checkpoint
 from dsbackend.checkpoint.sources import open_checkpoint
 from dsbackend.errors import CheckpointError, CommunicationError
-from tests.checkpoint.checkpoint_jobs import Job, Model, plain_run, train, weights_of
+from tests.checkpoint.checkpoint_jobs import Job, Model, by_rank_0, plain_run, train, weights_of
 from tests.support.ranks import Ranks, run_on_ranks
 
 ASYNC = {"dsbackend": {"async_checkpoint": True}}
@@ -30,17 +30,10 @@ def only_on_rank_1(context):
     return context if dist.get_rank() == 1 else nullcontext()
 
 
-def by_rank_0(action):
-    dist.barrier()
-    if dist.get_rank() == 0:
-        action()
-    dist.barrier()
-
-
 def crash_states(path, is_node_local, tag):
     """What a kill leaves is what is on the disk at that moment. So copy the disks before each change to them."""
     disk = f"disks/{dist.get_rank() if is_node_local else 0}"
-    engine = Job(2).start(dsbackend)
+    engine = Job(2, extra={"checkpoint": {"use_node_local_storage": is_node_local}}).start(dsbackend)
     train(engine, range(1))
     engine.save_checkpoint(path / disk, tag="old", client_state={"step": 1})
     train(engine, range(1, 2))

@@ -265,23 +265,6 @@ def test_a_split_checkpoint_resumes_exactly(tmp_path):
     assert our_run(Job(2, "bf16", 1), range(2, 4), load=tmp_path / "split")["losses"] == whole["losses"][SLOTS:]
 
 
-def save_16bit(path):
-    engine = Job(3, "bf16").start(dsbackend)
-    with mock.patch("dsbackend.log.logger.warning") as warning:
-        assert not engine.save_16bit_model(path)
-    assert "stage3_gather_16bit_weights_on_model_save" in warning.call_args[0][0]
-
-    engine = Job(3, "bf16", zero={"stage3_gather_16bit_weights_on_model_save": True}).start(dsbackend)
-    assert engine.save_16bit_model(path)
-    assert engine.save_16bit_model(path, "model.safetensors")
-    for written in (torch.load(path / "pytorch_model.bin"), load_file(path / "model.safetensors")):
-        torch.testing.assert_close(written, weights_of(dsbackend, engine), rtol=0, atol=0)
-
-
-def test_save_16bit_model_writes_whole_weights_or_says_why_not(tmp_path):
-    run_on_ranks(save_16bit, tmp_path / "new")
-
-
 def save_slices(path):
     saver, loader = start_megatron(dsbackend, torch.arange(24.0)), start_megatron(dsbackend, torch.zeros(24))
     saver.save_checkpoint(path)

@@ -1,0 +1,60 @@
+"""The settings of the parameter groups after a load. The learning rate is the one that the job's schedule gives.
+
+It is stored with the optimizer's state but set by the scheduler, so a load of only one of the two must mend it.
+"""
+
+import copy
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from dsbackend.optim.schedulers import Schedule
+
+Settings = list[dict[str, Any]]  # For each group.
+
+_RATES = ("lr", "initial_lr", "max_lr", "min_lr", "swa_lr")
+_MOMENTA = ("betas", "momentum", "base_momentum", "max_momentum")
+
+
+def write_settings(optimizer: Optimizer, settings: Settings) -> None:
+    """In place, because schedulers and clients hold the same dicts and tensors."""
+    for group, values in zip(optimizer.param_groups, settings, strict=True):
+        for key, value in values.items():
+            if isinstance(group.get(key), Tensor):
+                group[key].fill_(value)
+            else:
+                group[key] = value
+
+
+def scheduled_settings(scheduler: Any, settings: Settings) -> Settings:
+    """A copy of those that the scheduler sets."""
+    keys = _RATES + (_MOMENTA if getattr(scheduler, "cycle_momentum", False) else ())
+    return [{key: copy.deepcopy(values[key]) for key in keys if key in values} for values in settings]
+
+
+def follow_schedule(optimizer: Optimizer, scheduler: Any, known: Settings) -> None:
+    """Set the rates for the scheduler's position. `known` serves for what the scheduler cannot be asked."""
+    write_settings(optimizer, scheduled_settings(scheduler, known))
+    if isinstance(scheduler, Schedule):
+        scheduler.apply()
+    elif isinstance(scheduler, LRScheduler) and len(rates := getattr(scheduler, "_last_lr", ())) == len(known):
+        write_settings(optimizer, [{"lr": rate} for rate in rates])
+
+
+class SchedulerWatch:
+    """Lightning loads without the scheduler's state and then restores that itself, which changes no rate in torch."""
+
+    def __init__(self, optimizer: Optimizer, scheduler: Any, saved: Settings) -> None:
+        self._optimizer, self._scheduler, self._saved = optimizer, scheduler, saved
+        self._state, self._rates = self._observe()
+
+    def before_training(self) -> None:
+        state, rates = self._observe()
+        if state != self._state and rates == self._rates:
+            follow_schedule(self._optimizer, self._scheduler, self._saved)
+
+    def _observe(self) -> tuple[str, list[float]]:
+        state = self._scheduler.state_dict() if hasattr(self._scheduler, "state_dict") else None
+        return repr(state), [float(group.get("lr") or 0) for group in self._optimizer.param_groups]

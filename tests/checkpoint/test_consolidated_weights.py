@@ -1,0 +1,83 @@
+"""Whole weights come from the modules, with every name of a tied one."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file
+from torch import nn
+
+import dsbackend
+from dsbackend import checkpoint
+from dsbackend.pipeline.huggingface import from_causal_lm
+from dsbackend.pipeline.module import PipelineModule
+from tests.checkpoint.checkpoint_jobs import Job, Model, weights_of
+from tests.support.ranks import run_on_ranks
+
+
+class ValueHead(nn.Module):
+    """Like TRL's around a PEFT model, it saves only its head. It also ignores `keep_vars`."""
+
+    def __init__(self, seed):
+        super().__init__()
+        self.body, self.head = Model(seed), nn.Linear(2, 1)
+
+    def state_dict(self, *args, **kwargs):
+        return self.head.state_dict(prefix="head.")
+
+
+def save_wrapped(path):
+    expected = nn.Module.state_dict(ValueHead(0))
+    Job(3).start(dsbackend, ValueHead(0)).save_checkpoint(path)
+    engine = Job(3).start(dsbackend, ValueHead(1))
+    engine.load_checkpoint(path)
+    assert engine.save_16bit_model(path)
+    torch.testing.assert_close(torch.load(path / "pytorch_model.bin"), expected, rtol=0, atol=0)
+
+
+def test_a_wrappers_state_dict_hides_no_weights(tmp_path):
+    run_on_ranks(save_wrapped, tmp_path)
+
+
+def shared_by_layers(num_stages):
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Linear(3, 3) for _ in range(4)))
+    model[3].weight = model[0].weight
+    return model, PipelineModule(list(model), num_stages, loss_fn=nn.MSELoss(), partition_method="uniform")
+
+
+def tied_llama(num_stages):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 11, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2}
+    model = LlamaForCausalLM(LlamaConfig(**sizes, num_attention_heads=2, tie_word_embeddings=True))
+    return model, from_causal_lm(model, num_stages=num_stages, partition_method="uniform")
+
+
+def save_pipeline(build, path):
+    for num_stages in (1, dist.get_world_size()):
+        model, module = build(num_stages)
+        expected = {name: value.to("cpu", copy=True) for name, value in model.state_dict().items()}
+        engine = Job(1, extra={"optimizer": {"type": "Adam"}}).start(dsbackend, module)
+        engine.save_checkpoint(path)
+        engine.save_16bit_model(path)
+        merged = load_file(checkpoint.merge(path, path / f"merged-{num_stages}-{dist.get_rank()}")[0])
+        for weights in (merged, torch.load(path / "pytorch_model.bin")):
+            torch.testing.assert_close(weights, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("build", [shared_by_layers, tied_llama])
+def test_a_pipeline_saves_every_name_of_a_tied_weight(build, tmp_path):
+    run_on_ranks(save_pipeline, build, tmp_path)
+
+
+def save_16bit(path):
+    engine = Job(3, "bf16").start(dsbackend)
+    assert engine.save_16bit_model(path)
+    assert engine.save_16bit_model(path, "model.safetensors")
+    for written in (torch.load(path / "pytorch_model.bin"), load_file(path / "model.safetensors")):
+        torch.testing.assert_close(written, weights_of(dsbackend, engine), rtol=0, atol=0)
+
+
+def test_save_16bit_model_always_writes(tmp_path):
+    run_on_ranks(save_16bit, tmp_path / "new")
