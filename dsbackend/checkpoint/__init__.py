@@ -1,6 +1,6 @@
 """Checkpoints: the format, and the conversions that `dsbackend checkpoint` offers.
 
-None of these needs a GPU, model code, a process group or DeepSpeed. Only DeepSpeed's own files need torch.
+None of these needs a GPU, model code, a process group or DeepSpeed. Only files that torch wrote need torch.
 
 Start reading at `contents`, the one description that every kind of checkpoint opens as. `manifest`, `shards` and
 `folder` are our format on disk; `saving` and `loading` are what the ranks of a job do together.

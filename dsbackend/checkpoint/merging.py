@@ -3,17 +3,30 @@
 import glob
 import json
 import re
+from contextlib import suppress
 from math import prod
 from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
 
 from dsbackend.checkpoint import dtypes, output, weights
-from dsbackend.checkpoint.contents import FROZEN, TRAINED, Checkpoint, Tensor
+from dsbackend.checkpoint.contents import BUFFER, FROZEN, TRAINED, Checkpoint, File, Tensor, some
 from dsbackend.checkpoint.reader import Reader
 from dsbackend.checkpoint.shards import SafetensorsWriter
-from dsbackend.checkpoint.sources import PathLike, open_checkpoint
+from dsbackend.checkpoint.sources import (
+    Hints,
+    ParameterGroups,
+    PathLike,
+    is_in_model_order,
+    is_unnamed,
+    open_description,
+)
 from dsbackend.errors import CheckpointError
 from dsbackend.log import logger
 
+_WROTE_CONFIG_KEY = "dsbackend.wrote_config"  # In the metadata of weights whose config.json is from the same merge.
+_WEIGHT_FILES = ["model-*-of-*.safetensors", weights.SINGLE_NAME, weights.INDEX_NAME]
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
 
@@ -25,16 +38,32 @@ def merge(
     dtype: object = None,
     max_shard_size: int | str = "5GB",
     exclude_frozen: bool = False,
+    groups: ParameterGroups | None = None,
     overwrite: bool = False,
     trust: bool = False,
     progress: bool = False,
 ) -> list[Path]:
     """Write the weights into the folder `out`, or into one file if its name ends in .safetensors.
 
-    Without `dtype` each tensor keeps the highest precision that was saved. Returns the files that hold weights.
+    Without `dtype` each tensor keeps the highest precision that was saved. `groups` names the optimizer's parameters,
+    for masters of DeepSpeed's stage 0 that cannot be told apart. Returns the files that hold weights.
     """
     precision, limit = None if dtype is None else dtypes.parse_precision(dtype), parse_size(max_shard_size)
-    checkpoint = open_checkpoint(source, tag, trust=trust)
+    checkpoint = open_for_merging(source, tag, precision, trust, groups)
+    return write_merged(checkpoint, Path(out).expanduser(), precision, limit, exclude_frozen, overwrite, progress)
+
+
+def write_merged(
+    checkpoint: Checkpoint,
+    out: Path,
+    precision: str | None,
+    limit: int,
+    exclude_frozen: bool,
+    overwrite: bool,
+    progress: bool = False,
+    keeps_users_config: bool = False,
+) -> list[Path]:
+    """With `keeps_users_config`, `overwrite` replaces a config.json only if an earlier merge wrote it."""
     tensors = tensors_to_merge(checkpoint, exclude_frozen)
     entries = {
         alias: (output_dtype(tensor, precision), tensor.shape)
@@ -43,35 +72,78 @@ def merge(
     }
     sizes = {name: prod(shape) * dtypes.itemsize(kind) for name, (kind, shape) in entries.items()}
 
-    out = Path(out).expanduser()
-    if is_one_file := out.suffix == ".safetensors":
+    config = None
+    metadata = {"format": "pt"}
+    if out.suffix == ".safetensors":
         directory, shards, claims = out.parent, {out.name: list(entries)}, [glob.escape(out.name)]
     else:
         directory, shards = out, name_shards(sizes, limit, "model", ".safetensors")
-        claims = ["model-*-of-*.safetensors", weights.SINGLE_NAME, weights.INDEX_NAME]
+        claims, is_from_a_merge = _WEIGHT_FILES, _has_merged_config(out)
+        if overwrite and (is_from_a_merge or not keeps_users_config):
+            config = checkpoint.job.get("model_config") or (None if is_from_a_merge else weights.model_config(out))
+            claims = [weights.CONFIG_NAME, *claims] if config or is_from_a_merge else claims
+        elif not (out / weights.CONFIG_NAME).exists():
+            config = checkpoint.job.get("model_config")
+        if config and "model_config" in checkpoint.job:
+            metadata[_WROTE_CONFIG_KEY] = "true"
 
     with output.staged(directory, claims, checkpoint, overwrite, sum(sizes.values())) as folder:
         writers: dict[str, SafetensorsWriter] = {}
-        notes = _notes(tensors)
+        notes = _notes(tensors, is_in_model_order(checkpoint))
         for file, names in shards.items():
-            metadata = {key: json.dumps({n: note[n] for n in names if n in note}) for key, note in notes.items()}
-            writer = SafetensorsWriter(folder / file, {n: entries[n] for n in names}, {"format": "pt", **metadata})
+            noted = {key: json.dumps({n: note[n] for n in names if n in note}) for key, note in notes.items()}
+            writer = SafetensorsWriter(folder / file, {n: entries[n] for n in names}, metadata | noted)
             writers |= dict.fromkeys(names, writer)
         _copy(tensors, precision, writers, progress)
         if len(shards) > 1:
             write_index(folder / weights.INDEX_NAME, shards, sum(sizes.values()))
-        if not is_one_file:
-            _write_model_config(checkpoint, folder, precision)
+        if config:
+            if dtype := _widest_dtype(tensors, precision):
+                config = _with_dtype(config, dtype) | {"dtype": dtype}
+            (folder / weights.CONFIG_NAME).write_text(json.dumps(config, indent=2) + "\n")
     return [directory / file for file in shards]
+
+
+def open_for_merging(
+    source: PathLike, tag: str | None, precision: str | None, trust: bool = False, groups: ParameterGroups | None = None
+) -> Checkpoint:
+    needs_masters = precision is None or dtypes.itemsize(precision) > 2
+    checkpoint = open_description(source, tag, trust, Hints(groups, needs_masters=needs_masters))
+    if groups is not None:
+        if not is_unnamed(checkpoint):
+            raise CheckpointError(f"{checkpoint.path} records the names of its weights. Leave --groups out.")
+        checkpoint.require_optimizer()
+    # Only the weights' files: a merge also rescues a checkpoint that has lost its optimizer's.
+    pieces = (piece for tensor in checkpoint.tensors.values() for piece in tensor.best.pieces)
+    Reader(check_members=False).check_files(piece.source for piece in pieces if isinstance(piece.source, File))
+    _name_tied_head(checkpoint)
+    return checkpoint
+
+
+def _name_tied_head(checkpoint: Checkpoint) -> None:
+    """Format 1 checkpoints of pipelines and of tensor-parallel jobs may have only the first name of a tied weight."""
+    config, embedding = checkpoint.job.get("model_config") or {}, checkpoint.tensors.get("model.embed_tokens.weight")
+    has_head = str((config.get("architectures") or [""])[0]).endswith("ForCausalLM") and "ranks" in checkpoint.job
+    if has_head and config.get("tie_word_embeddings") and embedding and not embedding.aliases:
+        embedding.aliases = [] if "lm_head.weight" in checkpoint.tensors else ["lm_head.weight"]
 
 
 def tensors_to_merge(checkpoint: Checkpoint, exclude_frozen: bool) -> dict[str, Tensor]:
     if checkpoint.job.get("frozen_excluded") and not exclude_frozen:
         logger.warning(f"{checkpoint.path} was saved with exclude_frozen_parameters, so it has no frozen weights.")
+    warn_of_recorded_buffers(checkpoint)
     tensors = {name: t for name, t in checkpoint.tensors.items() if not (exclude_frozen and t.kind == FROZEN)}
     if not tensors:
         raise CheckpointError(f"{checkpoint.path} holds no weights to merge. Check the path.")
     return tensors
+
+
+def warn_of_recorded_buffers(checkpoint: Checkpoint) -> None:
+    if names := checkpoint.job.get("recorded_buffers"):
+        logger.warning(
+            f"The buffers {some(names)} are left out: they are not in the model's state dict, or are not plain "
+            "tensors. Only load_checkpoint restores them."
+        )
 
 
 def output_dtype(tensor: Tensor, precision: str | None) -> str:
@@ -106,8 +178,9 @@ def write_index(path: Path, shards: dict[str, list[str]], total_size: int) -> No
     path.write_text(json.dumps({"metadata": {"total_size": total_size}, "weight_map": weight_map}, indent=2) + "\n")
 
 
-def _notes(tensors: dict[str, Tensor]) -> dict[str, dict[str, str]]:
+def _notes(tensors: dict[str, Tensor], is_ordered: bool) -> dict[str, dict[str, Any]]:
     return {
+        weights.ORDER_KEY: {name: position for position, name in enumerate(tensors) if is_ordered},
         weights.TIED_KEY: {alias: name for name, tensor in tensors.items() for alias in tensor.aliases},
         weights.KINDS_KEY: {name: tensor.kind for name, tensor in tensors.items() if tensor.kind != TRAINED},
     }
@@ -131,8 +204,24 @@ def _copy(tensors: dict[str, Tensor], precision: str | None, writers: dict[str, 
                     writer.close()
 
 
-def _write_model_config(checkpoint: Checkpoint, folder: Path, precision: str | None) -> None:
-    """With a transformers model's config beside the weights, `from_pretrained` needs nothing else."""
-    if config := checkpoint.job.get("model_config"):
-        config = config | {"dtype": precision} if precision else config
-        (folder / weights.CONFIG_NAME).write_text(json.dumps(config, indent=2) + "\n")
+def _widest_dtype(tensors: dict[str, Tensor], precision: str | None) -> str | None:
+    """The dtype in which from_pretrained, which goes by the config, rounds none of the parameters."""
+    found = {output_dtype(tensor, precision) for tensor in tensors.values() if tensor.kind != BUFFER}
+    if {"float16", "bfloat16"} <= found:
+        found.add("float32")
+    return next((dtype for dtype in dtypes.CASTABLE if dtype in found), None)
+
+
+def _has_merged_config(out: Path) -> bool:
+    """Whether the config.json in a folder came with its weights, and so is wrong for those of another run."""
+    for path in (path for pattern in _WEIGHT_FILES[:2] for path in out.glob(pattern)):
+        with suppress(SafetensorError, OSError), safe_open(path, "numpy") as file:
+            return _WROTE_CONFIG_KEY in (file.metadata() or {})
+    return False
+
+
+def _with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
+    """The parts of a multimodal model have configs of their own. Older releases call the key torch_dtype."""
+    changed = {key: dtype for key in ("dtype", "torch_dtype") if config.get(key)}
+    parts = {key: part for key, part in config.items() if isinstance(part, dict) and "model_type" in part}
+    return config | changed | {key: _with_dtype(part, dtype) for key, part in parts.items()}

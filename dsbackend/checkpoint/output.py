@@ -1,21 +1,21 @@
 """The tool's output: it appears whole or not at all, and replaces nothing unless it is told to."""
 
+import fnmatch
 import os
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from tqdm import tqdm
 
-from dsbackend.checkpoint import files
+from dsbackend.checkpoint import files, swapping
 from dsbackend.checkpoint.contents import Checkpoint, some
 from dsbackend.errors import CheckpointError
 
 
-def progress_bar(description: str, nbytes: int, show: bool) -> Any:
+def progress_bar(description: str, nbytes: int, show: bool) -> tqdm:
     return tqdm(desc=description, total=nbytes, unit="B", unit_scale=True, disable=not show, leave=False)
 
 
@@ -37,7 +37,7 @@ def staged(out: Path, claims: Sequence[str], source: Checkpoint, overwrite: bool
             raise CheckpointError(f"{out} needs {nbytes:,} bytes, but its disk has {free:,} free. Free some space.")
         workspace = Path(tempfile.mkdtemp(prefix=".dsbackend-", suffix=".partial", dir=home))
     try:
-        new = workspace / "new"
+        new = workspace / swapping.NEW
         with files.writing(out):
             new.mkdir()
             yield new
@@ -46,44 +46,35 @@ def staged(out: Path, claims: Sequence[str], source: Checkpoint, overwrite: bool
             if out.exists():
                 old = _claimed(out, claims)
                 _check_replaceable(old, source, overwrite)  # Another run may have finished in the meantime.
-                claimed = _claimed(new, claims)
-                extras = [path for path in new.iterdir() if path not in claimed and not (out / path.name).exists()]
-                _swap(out, old, extras + claimed, workspace / "old")
+                names = [path.name for path in _claimed(new, claims)]
+                extras = {path.name for path in new.iterdir() if not (out / path.name).exists()}.difference(names)
+                swapping.swap(out, [path.name for path in old], [*extras, *names], workspace)
             else:
                 files.make_folder(out.parent)
                 os.rename(new, out)
         files.sync(out)
         files.sync(out.parent)
     finally:
-        shutil.rmtree(workspace, ignore_errors=True)
+        with swapping.signals_deferred():
+            if not swapping.is_in_use(workspace):
+                shutil.rmtree(workspace, ignore_errors=True)
 
 
 def _claimed(folder: Path, claims: Sequence[str]) -> list[Path]:
-    return list(dict.fromkeys(path for claim in claims for path in sorted(folder.glob(claim))))
+    entries = sorted(os.listdir(folder)) if folder.is_dir() else []
+    return [
+        folder / name for name in dict.fromkeys(name for claim in claims for name in fnmatch.filter(entries, claim))
+    ]
 
 
 def _check_replaceable(old: list[Path], source: Checkpoint, overwrite: bool) -> None:
     inputs = {source.path.resolve(), *(file.path.resolve() for file in source.files())}
+    inputs |= {parent for used in inputs for parent in used.parents}
     for path in old:
-        if any(used.is_relative_to(path.resolve()) for used in inputs):
+        if path.resolve() in inputs:
             raise CheckpointError(f"The output would replace {path}, which is its own input. Choose another path.")
     if old and not overwrite:
         raise CheckpointError(
             f"{some([str(path) for path in old])} already exists. Choose another path, or replace it with --force "
             "(overwrite=True in Python)."
         )
-
-
-def _swap(out: Path, old: list[Path], new: list[Path], aside: Path) -> None:
-    aside.mkdir()
-    moves = [(path, aside / path.name) for path in reversed(old)]
-    moves += [(path, out / path.name) for path in new]
-    done = []
-    try:
-        for source, target in moves:
-            os.rename(source, target)
-            done.append((source, target))
-    except BaseException:
-        for source, target in reversed(done):
-            os.rename(target, source)
-        raise

@@ -1,11 +1,14 @@
 """torch.save files, read with `weights_only` and written without importing the classes that they name."""
 
 import argparse
+import datetime
 import pathlib
 import pickle
+import re
 import types
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import IO, Any
 
 import numpy as np
@@ -25,6 +28,7 @@ class StandIn:
     args: tuple[Any, ...]
     was_called = False
     state: Any = None
+    items: list[Any] | dict[Any, Any] | None = None  # If its class is a kind of list or dict.
 
     def __new__(cls, *args: Any) -> "StandIn":
         self = super().__new__(cls)
@@ -38,9 +42,12 @@ class StandIn:
         self.state = state
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if self.was_called:
-            return type(self), self.args, self.state
-        return __newobj__, (type(self), *self.args), self.state
+        maker = (type(self), self.args) if self.was_called else (__newobj__, (type(self), *self.args))
+        elements = iter(self.items) if isinstance(self.items, list) else None
+        return *maker, self.state, elements, iter(self.items.items()) if isinstance(self.items, dict) else None
+
+
+_WITH_ATTRIBUTES = StandIn | argparse.Namespace | types.SimpleNamespace | OrderedDict
 
 
 def __newobj__(cls: type, *args: Any) -> Any:
@@ -50,7 +57,8 @@ def __newobj__(cls: type, *args: Any) -> Any:
 
 @cache
 def stand_in(global_name: str) -> type[StandIn]:
-    return type(global_name.rpartition(".")[2], (StandIn,), {"global_name": global_name})
+    module, _, name = global_name.rpartition(".")
+    return type(name, (StandIn,), {"global_name": global_name, "__module__": module})
 
 
 def make(global_name: str, **attributes: Any) -> StandIn:
@@ -69,10 +77,7 @@ def load(source: pathlib.Path | IO[bytes], where: object, *, trust: bool, inert:
         unknown = unknown_classes(source)
         if unknown and not inert:
             raise CheckpointError(f"{where} holds objects of {some(unknown)}, which could run any code. {HOW_TO_LOAD}")
-        allowed: list[Any] = [(value, name) for name, value in _harmless().items()]
-        allowed += [(stand_in(name), name) for name in unknown]
-        with torch.serialization.safe_globals(allowed):
-            return torch.load(source, weights_only=True, **options)
+        return _load_safely(source, unknown, options)
     except CheckpointError:
         raise
     except pickle.UnpicklingError as error:
@@ -80,6 +85,79 @@ def load(source: pathlib.Path | IO[bytes], where: object, *, trust: bool, inert:
         raise CheckpointError(f"{where} holds something that cannot be loaded safely ({cause}). {_TRUST}") from error
     except Exception as error:  # A damaged pickle can raise anything.
         raise CheckpointError(f"Cannot read {where}: {type(error).__name__}: {error}") from error
+
+
+def _load_safely(source: pathlib.Path | IO[bytes], unknown: list[str], options: dict[str, Any]) -> Any:
+    classes = {name: stand_in(name) for name in unknown}
+    containers = _Containers()
+    allowed = _harmless() | classes
+    allowed |= {"collections.deque": containers.proxy(deque, list)}
+    allowed |= {"collections.defaultdict": containers.proxy(defaultdict, OrderedDict)}
+    while True:
+        try:
+            with torch.serialization.safe_globals([(value, name) for name, value in allowed.items()]):
+                return containers.restore(torch.load(source, weights_only=True, **options))
+        except pickle.UnpicklingError as error:
+            # Only the refusal to fill an object shows that its class is a container.
+            refusal = re.search(r"Can only (SETITEM|append|extend).* but got (<class .*>)", str(error))
+            names = [name for name, cls in classes.items() if refusal and repr(cls) == refusal[2]]
+            if not refusal or not names:
+                raise
+            allowed[names[0]] = containers.proxy(
+                classes.pop(names[0]), OrderedDict if refusal[1] == "SETITEM" else list
+            )
+            if not isinstance(source, pathlib.Path):
+                source.seek(0)
+
+
+class _Containers:
+    """`weights_only` fills only plain lists and dicts. So other containers load as those, and are then rebuilt."""
+
+    def __init__(self) -> None:
+        self._made: dict[int, tuple[Any, Any]] = {}  # By the plain one's id: itself, and what it stands for.
+        self._classes: dict[type, type] = {}  # By their proxies.
+
+    def proxy(self, cls: type, plain: type) -> type:
+        """What to give the unpickler for `cls`. It calls either the class or only its `__new__`."""
+
+        def maker(make: Callable[..., Any]) -> Callable[..., Any]:
+            def make_plain(_: type, *args: Any) -> Any:
+                value = plain()
+                self._made[id(value)] = value, make(*self._restore(args, set()))
+                return value
+
+            return make_plain
+
+        metaclass = type("Proxy", (type,), {"__call__": maker(cls)})
+        proxy = metaclass(cls.__name__, (), {"__new__": maker(partial(cls.__new__, cls))})
+        self._classes[proxy] = cls
+        return proxy
+
+    def restore(self, content: Any) -> Any:
+        return self._restore(content, set())
+
+    def _restore(self, value: Any, seen: set[int]) -> Any:
+        if isinstance(value, type):
+            return self._classes.get(value, value)
+        if type(value) is tuple:
+            return tuple(self._restore(item, seen) for item in value)
+        _, result = self._made.get(id(value), (value, value))
+        if id(value) in seen or not isinstance(value, list | dict | _WITH_ATTRIBUTES):
+            return result
+        seen.add(id(value))
+        if isinstance(value, list):
+            value[:] = [self._restore(item, seen) for item in value]
+        elif isinstance(value, dict):
+            for key, item in value.items():
+                value[key] = self._restore(item, seen)
+        if isinstance(value, _WITH_ATTRIBUTES):
+            self._restore(vars(value), seen)
+        if result is not value and isinstance(value, list | dict):
+            if isinstance(result, StandIn):
+                result.items, result.state = value, getattr(value, "__dict__", None) or None
+            else:
+                (result.extend if isinstance(result, deque) else result.update)(value)
+        return result
 
 
 def unknown_classes(source: pathlib.Path | IO[bytes]) -> list[str]:
@@ -108,6 +186,8 @@ def _harmless() -> dict[str, Callable[..., Any]]:
     """Plain data that jobs often keep in their client state."""
     numeric_dtypes = {type(np.dtype(code)) for code in np.typecodes["AllInteger"] + np.typecodes["AllFloat"] + "?U"}
     classes = [argparse.Namespace, types.SimpleNamespace, pathlib.PosixPath, np.ndarray, np.dtype, *numeric_dtypes]
+    classes += [list, dict, tuple, frozenset, deque, defaultdict, int, float, bool, str, range, slice]
+    classes += [datetime.datetime, datetime.date, datetime.timedelta, datetime.timezone]
     found: dict[str, Any] = {f"{cls.__module__}.{cls.__qualname__}": cls for cls in classes}
     for module in ("numpy.core.multiarray", "numpy._core.multiarray"):  # NumPy 1 and 2.
         found[f"{module}._reconstruct"] = np.empty(0).__reduce__()[0]

@@ -65,7 +65,7 @@ class Placement:
         units = defaultdict(list)
         for name, tensor in checkpoint.tensors.items():
             if tensor.kind != BUFFER:
-                units[_block(name), self._stages[name], self._expert_ranks.get(name), tensor.kind].append(name)
+                units[block_of(name), self._stages[name], self._expert_ranks.get(name), tensor.kind].append(name)
         self._flat: dict[str, tuple[FlatLayout, int]] = {}
         for names in units.values():
             flat = FlatLayout([self._local[name][0].sizes for name in names], len(self._data_ranks(names[0])))
@@ -98,21 +98,22 @@ class Placement:
             self._turn += 1
 
 
-def _block(name: str) -> str:
+def block_of(name: str) -> str:
+    """The numbered module that a tensor is in, such as "model.layers.3", or ""."""
     match = _BLOCK.match(name)
     return match[0] if match else ""
 
 
 def _pipeline_stages(tensors: dict[str, Tensor], num_stages: int) -> dict[str, int]:
     """Blocks are shared out evenly. A tensor outside them goes with the block before it."""
-    blocks = list(dict.fromkeys(block for name in tensors if (block := _block(name))))
+    blocks = list(dict.fromkeys(block for name in tensors if (block := block_of(name))))
     if num_stages > max(len(blocks), 1):
         raise CheckpointError(f"The model has {len(blocks)} numbered blocks, too few for {num_stages} pipeline stages.")
     blocks.sort(key=lambda block: (block.rpartition(".")[0], int(block.rpartition(".")[2])))
     of_block = {block: index * num_stages // len(blocks) for index, block in enumerate(blocks)}
     stages, stage = {}, 0
     for name in tensors:
-        stages[name] = stage = of_block.get(_block(name), stage)
+        stages[name] = stage = of_block.get(block_of(name), stage)
     return stages
 
 

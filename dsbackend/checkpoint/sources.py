@@ -1,12 +1,14 @@
 """Finding out what kind of checkpoint a path holds, and opening it."""
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from dsbackend.checkpoint import background, folder, manifest, weights
+from dsbackend.checkpoint import background, folder, manifest, previous, sanity, trainer, weights
 from dsbackend.checkpoint.contents import Checkpoint, some
+from dsbackend.checkpoint.reader import Reader
 from dsbackend.errors import CheckpointError
 from dsbackend.layout import Slice
 from dsbackend.log import logger
@@ -25,32 +27,106 @@ class Hints:
     slices: dict[str, Slice] = field(default_factory=dict)
     names: frozenset[str] = frozenset()
     tied_layers: dict[int, str] = field(default_factory=dict)  # The keys of a pipeline's tied layers, by index.
+    needs_masters: bool = False  # If so, masters that cannot be named are an error and are not left out.
 
 
 def open_checkpoint(
     path: PathLike, tag: str | None = None, *, trust: bool = False, groups: ParameterGroups | None = None
 ) -> Checkpoint:
-    """Open a save directory, the folder of one tag, or plain safetensors weights. No tensor is read yet.
+    """Like `open_description`, for a caller that will read the tensors: their files are there, at their sizes."""
+    checkpoint = open_description(path, tag, trust, Hints(groups))
+    Reader(check_members=False).check_files(checkpoint.files())
+    return checkpoint
 
-    `trust` lets pickles in DeepSpeed's files run code. `groups` names the optimizer's parameters, group by group,
-    which DeepSpeed's stage 0 does not record.
+
+def open_description(path: PathLike, tag: str | None, trust: bool, hints: Hints) -> Checkpoint:
+    """Open a save directory, the folder of one tag, or plain weights. No tensor is read yet.
+
+    `trust` lets pickles run code.
     """
     background.wait()  # A program may read what it has just saved.
     path = Path(path).expanduser()
+    try:
+        checkpoint = _open(path, tag, trust, hints)
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {error.filename or path}: {error.strerror}.") from error
+    sanity.check_sizes(checkpoint)
+    sanity.check_not_empty(checkpoint)
+    if (path / trainer.ARGUMENTS).is_file() and (config := weights.model_config(path)):
+        checkpoint.job.setdefault("model_config", config)
+    return checkpoint
+
+
+def _open(path: Path, tag: str | None, trust: bool, hints: Hints) -> Checkpoint:
     if path.is_file() and tag is None:
         if path.name == manifest.NAME:
             return manifest.read(path)
-        if path.suffix == ".safetensors" or path.name.endswith(".index.json"):
-            return weights.open_weights(path)
+        if path.name.endswith((".safetensors", ".bin", ".index.json")):
+            return weights.open_weights(path, trust)
     if not path.is_dir():
-        what = "is a file, not a checkpoint's folder or safetensors weights" if path.exists() else "does not exist"
+        what = "is a file, not a checkpoint's folder or a model's weights" if path.exists() else "does not exist"
         raise CheckpointError(f"{path} {what}. Name the directory that was given to save_checkpoint.")
-    if tag is None and not holds_checkpoint(path):
-        tag = folder.read_latest(path, folder.LATEST, folder.LATEST_UNIVERSAL)
-        for name in (weights.INDEX_NAME, weights.SINGLE_NAME):
-            if tag is None and (path / name).is_file():
-                return weights.open_weights(path / name)
-    return open_tag(path, tag or "", trust, Hints(groups))
+    if tag is not None or holds_checkpoint(path):
+        return open_tag(path, (tag and previous.resolve(path, tag)) or "", trust, hints)
+    tag, plain = folder.read_latest(path, folder.LATEST, folder.LATEST_UNIVERSAL), weights.find(path)
+    try:
+        if tag := previous.resolve(path, tag or None):
+            return open_tag(path, tag, trust, hints)
+        _check_no_tag_is_lost(path)
+    except CheckpointError as error:
+        if plain is None:
+            raise
+        raise CheckpointError(f"{error} To read the weights beside it, which have no masters, name {plain}.") from error
+    if plain:
+        return weights.open_weights(plain, trust)
+    if folders := trainer.checkpoints_in(path):
+        raise CheckpointError(
+            f"{path} is a Trainer's output folder with no final model. Name one of its checkpoints, such as "
+            f"{folders[-1]}; `dsbackend checkpoint inspect` says which are complete."
+        )
+    if (path / weights.ADAPTER_CONFIG_NAME).exists():
+        raise CheckpointError(f"{path} is missing {weights.ADAPTER_NAMES[0]}. Restore it, or use another checkpoint.")
+    if any(path.glob("model-*-of-*.safetensors")):
+        raise CheckpointError(f"{path} is missing {weights.INDEX_NAME}: the save did not finish, or it was deleted.")
+    return open_tag(path, "", trust, hints)
+
+
+def _check_no_tag_is_lost(directory: Path) -> None:
+    """Weights in a save directory with no `latest` may be rounded, older, or all that a killed save has left."""
+    if tags := sorted(repr(entry.name) for entry in directory.iterdir() if looks_like_a_tag(entry)):
+        state = "empty" if (directory / folder.LATEST).exists() else "missing"
+        raise CheckpointError(
+            f"{directory / folder.LATEST} is {state}: the save did not finish, or was made with save_latest=False. "
+            f"Name one of these tags: {some(tags, 10)}."
+        )
+    if not trainer.is_checkpoint(directory):
+        return
+    if trainer.has_training_state(directory) and not trainer.has_own_optimizer(directory):
+        raise CheckpointError(f"{directory} is missing `latest` and the engine's global_step folder. Restore them.")
+    if not (directory / trainer.STATE).exists():
+        raise CheckpointError(
+            f"{directory} is missing {trainer.STATE}, `latest` and the engine's global_step folder: the Trainer did "
+            "not finish this checkpoint. Use another."
+        )
+
+
+def looks_like_a_tag(path: Path) -> bool:
+    """Whether a save has begun to write into this folder."""
+    is_named_so = re.fullmatch(r"global_step\d+", path.name) and not weights.find(path)
+    return path.is_dir() and bool(is_named_so or any(path.glob("shard-*.safetensors")) or _deepspeed_files(path))
+
+
+def is_unnamed(checkpoint: Checkpoint) -> bool:
+    """Whether its optimizer's state was stored by position alone."""
+    return checkpoint.format == "deepspeed" and checkpoint.layout["zero_stage"] == 0
+
+
+def is_in_model_order(checkpoint: Checkpoint) -> bool:
+    """Whether the tensors are listed as in the model's state dict. Stages and experts are joined in another order."""
+    ranks = checkpoint.job.get("ranks")
+    if ranks is None:
+        return bool(checkpoint.job.get("in_model_order"))
+    return ranks.get("pipeline", 1) == 1 and not any("deepspeed_moe." in name for name in checkpoint.tensors)
 
 
 def open_tag(directory: Path, tag: str, trust: bool, hints: Hints) -> Checkpoint:

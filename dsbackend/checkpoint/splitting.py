@@ -1,11 +1,10 @@
 """`split` and `import`: any checkpoint, written anew in our format with one file per rank."""
 
-import glob
 from collections import defaultdict
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from dsbackend.checkpoint import boxes, folder, manifest, output
+from dsbackend.checkpoint import boxes, client_files, folder, manifest, output
 from dsbackend.checkpoint.contents import Array, Checkpoint, label
 from dsbackend.checkpoint.placement import Layout, Placement
 from dsbackend.checkpoint.reader import Reader
@@ -37,7 +36,7 @@ def split(
     checkpoint.require_optimizer()
     if stage is None:
         layout = replace(layout, zero_stage=checkpoint.layout.get("zero_stage", 3))
-    return _rewrite(checkpoint, Path(out), layout, overwrite, progress)
+    return _rewrite(Path(source), checkpoint, Path(out), layout, overwrite, progress)
 
 
 def import_deepspeed(
@@ -62,20 +61,11 @@ def import_deepspeed(
         checkpoint.drop_optimizer()
     checkpoint.require_optimizer()
     layout = Layout(checkpoint.layout["world_size"], checkpoint.layout["zero_stage"])
-    return _rewrite(checkpoint, Path(out), layout, overwrite, progress)
+    return _rewrite(Path(source), checkpoint, Path(out), layout, overwrite, progress)
 
 
-def tag_of(checkpoint: Checkpoint) -> str:
-    """Clients find a checkpoint by its tag, so a converted one keeps it."""
-    if checkpoint.format == "safetensors":
-        return "global_step0"
-    path = checkpoint.path.parent if checkpoint.format == manifest.FORMAT else checkpoint.path
-    return path.resolve().name
-
-
-def _rewrite(source: Checkpoint, out: Path, layout: Layout, overwrite: bool, progress: bool) -> Path:
-    tag, save_id, placement = tag_of(source), folder.new_save_id(), Placement(source, layout)
-    folder.check_tag(tag)
+def _rewrite(path: Path, source: Checkpoint, out: Path, layout: Layout, overwrite: bool, progress: bool) -> Path:
+    save_id, placement = folder.new_save_id(), Placement(source, layout)
     slots: dict[int, dict[Slot, str]] = defaultdict(dict)
     plan: dict[tuple[str, str], list[tuple[int, Slot]]] = defaultdict(list)
     for name, tensor in source.tensors.items():
@@ -91,14 +81,13 @@ def _rewrite(source: Checkpoint, out: Path, layout: Layout, overwrite: bool, pro
         for name, (data, pickled) in source.records.items()
     }
     with (
-        output.staged(out, [glob.escape(tag), folder.LATEST], source, overwrite, nbytes) as directory,
+        client_files.converted(path, source, out, layout.world_size, overwrite) as tag,
         output.progress_bar("write", nbytes, progress) as bar,
     ):
-        (directory / tag).mkdir()
         writers = {}
         for rank in range(layout.world_size):
-            path = folder.shard_path(directory / tag, rank, save_id)
-            writers[rank] = ShardWriter(path, save_id, slots[rank], {} if rank else records)
+            shard = folder.shard_path(tag, rank, save_id)
+            writers[rank] = ShardWriter(shard, save_id, slots[rank], {} if rank else records)
         result = replace(source, format=manifest.FORMAT, save_id=save_id, layout=asdict(layout), tensors={})
         result.records = writers[0].records
         for name, tensor in source.tensors.items():
@@ -107,9 +96,9 @@ def _rewrite(source: Checkpoint, out: Path, layout: Layout, overwrite: bool, pro
                 arrays[role] = _copy(array, label(name, role), reader, [(writers[r], s) for r, s in plan[name, role]])
                 bar.update(array.nbytes)
             result.tensors[name] = replace(tensor, arrays=arrays)
-        (directory / tag / manifest.NAME).write_bytes(manifest.dumps(result))
-        folder.publish(directory, tag, save_id)
-    return out.expanduser() / tag
+        (tag / manifest.NAME).write_bytes(manifest.dumps(result))
+        folder.publish(tag.parent, tag.name, save_id)
+    return out.expanduser() / tag.name
 
 
 def _copy(array: Array, what: str, reader: Reader, targets: list[tuple[ShardWriter, Slot]]) -> Array:

@@ -46,7 +46,8 @@ def get_fp32_state_dict_from_zero_checkpoint(
 
     With `lazy_mode` each value is read only when its `contiguous()` is called.
     """
-    lazy = _lazy_state_dict(sources.open_checkpoint(checkpoint_dir, tag), "float32", exclude_frozen_parameters)
+    checkpoint = merging.open_for_merging(checkpoint_dir, tag, "float32")
+    lazy = _lazy_state_dict(checkpoint, "float32", exclude_frozen_parameters)
     return lazy if lazy_mode else _read(lazy)
 
 
@@ -75,17 +76,19 @@ def convert_zero_checkpoint_to_state_dict(
 ) -> None:
     """Write pytorch_model.bin, or with `safe_serialization` model.safetensors. As in DeepSpeed, they are replaced."""
     limit = 1 << 62 if max_shard_size is None else merging.parse_size(max_shard_size)
+    precision, out = dtypes.parse_precision(dtype), Path(output_dir).expanduser()
+    checkpoint = merging.open_for_merging(checkpoint_dir, tag, precision)
     if safe_serialization:
-        options: dict[str, Any] = {"dtype": dtype, "max_shard_size": limit, "exclude_frozen": exclude_frozen_parameters}
-        merging.merge(checkpoint_dir, output_dir, tag=tag, overwrite=True, **options)
+        merging.write_merged(
+            checkpoint, out, precision, limit, exclude_frozen_parameters, True, keeps_users_config=True
+        )
         return
-    checkpoint = sources.open_checkpoint(checkpoint_dir, tag)
-    lazy = _lazy_state_dict(checkpoint, dtypes.parse_precision(dtype), exclude_frozen_parameters)
+    lazy = _lazy_state_dict(checkpoint, precision, exclude_frozen_parameters)
     # An alias follows its tensor and takes no room, so the two stay in one file and stay shared.
     sizes = {name: prod(t.shape) * t.dtype.itemsize if name in checkpoint.tensors else 0 for name, t in lazy.items()}
     shards = merging.name_shards(sizes, limit, "pytorch_model", ".bin")
     claims = ["pytorch_model-*-of-*.bin", "pytorch_model.bin", "pytorch_model.bin.index.json"]
-    with output.staged(Path(output_dir), claims, checkpoint, True, sum(sizes.values())) as folder:
+    with output.staged(out, claims, checkpoint, True, sum(sizes.values())) as folder:
         for file, names in shards.items():
             with (folder / file).open("wb") as stream:
                 torch.save(_read({name: lazy[name] for name in names}), stream)

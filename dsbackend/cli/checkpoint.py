@@ -27,6 +27,25 @@ def _writes(command: Callable[..., None]) -> Callable[..., None]:
     return click.argument("out", type=_PATH)(command)
 
 
+def _read_groups(ctx: click.Context, param: click.Parameter, file: Any) -> list[list[str]] | None:
+    if file is None:
+        return None
+    try:
+        groups = json.loads(file.read())
+    except ValueError as error:
+        raise click.BadParameter(f"{file.name} is not JSON: {error}") from error
+    if not isinstance(groups, list) or not all(
+        isinstance(group, list) and all(isinstance(name, str) for name in group) for group in groups
+    ):
+        raise click.BadParameter(f'{file.name} must hold a list of names per group: [["a.weight"], ["a.bias"]]')
+    return groups
+
+
+def _groups(sources: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    text = f"For {sources}: a JSON file with the names of the optimizer's parameters, as one list per group."
+    return click.option("--groups", type=click.File("rb"), callback=_read_groups, help=text)
+
+
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 _world_size = click.option("--world-size", type=int, required=True, help="The number of ranks of the job.")
 
@@ -36,7 +55,7 @@ def checkpoint() -> None:
     """Inspect, verify and convert checkpoints.
 
     SOURCE is a directory that was given to save_checkpoint, in dsbackend or in DeepSpeed; the folder of one tag; or
-    plain safetensors weights.
+    the plain weights of a model or an adapter. inspect and verify also take a Trainer's output folder.
     """
     # A scheduler ends a job with SIGTERM. As an exception it lets a half-written output be removed.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
@@ -52,6 +71,18 @@ def inspect(as_json: bool, list_tensors: bool, **options: Any) -> None:
     if as_json:
         click.echo(json.dumps(facts, indent=2))
         return
+    if "tensors" in facts:
+        _print_checkpoint(facts, list_tensors)
+    if "model_problem" in facts:
+        click.echo(f"The final model cannot be read: {facts['model_problem']}")
+    for entry in facts.get("checkpoints", ()):
+        verdict = f"cannot resume: {entry['resume_problem']}" if entry["resume_problem"] else "can resume"
+        click.echo(f"{Path(entry['path']).name:<18} {verdict}")
+    if "checkpoints" in facts:
+        click.echo(f"Resume from {facts['resume_from']}" if facts["resume_from"] else "No checkpoint can resume.")
+
+
+def _print_checkpoint(facts: dict[str, Any], list_tensors: bool) -> None:
     optimizer = facts["optimizer"]
     rows = {
         "Path": facts["path"],
@@ -63,6 +94,7 @@ def inspect(as_json: bool, list_tensors: bool, **options: Any) -> None:
         "Optimizer": optimizer["problem"] or ", ".join(filter(None, [optimizer["name"], *optimizer["state"]])),
         "Files": f"{len(facts['files'])}, {tqdm.format_sizeof(facts['bytes'], 'B')}",
         "Missing": ", ".join(facts["missing_files"]),
+        "Problem": facts.get("resume_problem"),
     }
     for key, value in rows.items():
         if value not in (None, ""):
@@ -98,6 +130,7 @@ def verify(as_json: bool, **options: Any) -> None:
 @click.option("--dtype", help="float32, bfloat16 or float16.  [default: the highest precision that was saved]")
 @click.option("--max-shard-size", default="5GB", show_default=True, help="The most that one file may hold.")
 @click.option("--exclude-frozen", is_flag=True, help="Leave frozen parameters out.")
+@_groups("DeepSpeed's stage 0")
 def merge(**options: Any) -> None:
     """Write the weights as Hugging Face style safetensors.
 
@@ -120,29 +153,10 @@ def split(**options: Any) -> None:
     click.echo(f"Wrote {api.split(**options, progress=sys.stderr.isatty())}")
 
 
-def _read_groups(ctx: click.Context, param: click.Parameter, file: Any) -> list[list[str]] | None:
-    if file is None:
-        return None
-    try:
-        groups = json.loads(file.read())
-    except ValueError as error:
-        raise click.BadParameter(f"{file.name} is not JSON: {error}") from error
-    if not isinstance(groups, list) or not all(
-        isinstance(group, list) and all(isinstance(name, str) for name in group) for group in groups
-    ):
-        raise click.BadParameter(f'{file.name} must hold a list of names per group: [["a.weight"], ["a.bias"]]')
-    return groups
-
-
 @checkpoint.command("import")
 @_reads
 @_writes
-@click.option(
-    "--groups",
-    type=click.File("rb"),
-    callback=_read_groups,
-    help="For stage 0: a JSON file with the names of the optimizer's parameters, as one list per group.",
-)
+@_groups("DeepSpeed's stage 0")
 @click.option("--without-optimizer", is_flag=True, help="Leave the optimizer's state out.")
 def import_(**options: Any) -> None:
     """Convert a checkpoint of DeepSpeed's to dsbackend's format."""
@@ -155,6 +169,7 @@ def import_(**options: Any) -> None:
 @_world_size
 @click.option("--stage", type=int, required=True, help="The ZeRO stage of the job.")
 @click.option("--sub-group-size", type=int, help="The job's setting at stage 3.  [default: the saved job's]")
+@_groups("plain weights, or DeepSpeed's stage 0")
 def export(**options: Any) -> None:
     """Write a checkpoint from which the real DeepSpeed resumes."""
     click.echo(f"Wrote {api.export_deepspeed(**options, progress=sys.stderr.isatty())}")

@@ -18,7 +18,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from dsbackend import checkpoint
-from dsbackend.checkpoint import boxes, merging, zero_to_fp32
+from dsbackend.checkpoint import boxes, manifest, merging, zero_to_fp32
 from dsbackend.cli.checkpoint import checkpoint as tool
 from dsbackend.errors import CheckpointError
 from dsbackend.layout import Box
@@ -55,9 +55,10 @@ def saved(weights, tmp_path):
 @st.composite
 def state_dicts(draw):
     """Any bits, so NaNs of every kind too."""
-    tensors = {}
+    tensors = {"norm": torch.ones(1)}  # A model must not be all empty, and no weight may have the shape [0].
     for name in NAMES:
-        shape, dtype = torch.Size(draw(st.lists(st.integers(0, 6), max_size=3))), draw(st.sampled_from(DTYPES))
+        sizes = st.lists(st.integers(0, 6), max_size=3).filter(lambda sizes: sizes != [0])
+        shape, dtype = torch.Size(draw(sizes)), draw(st.sampled_from(DTYPES))
         generator = torch.Generator().manual_seed(draw(st.integers(0, 9)))
         bits = torch.randint(256, (shape.numel() + 1, dtype.itemsize), generator=generator, dtype=torch.uint8)
         tensors[name] = bits.view(dtype)[1:].reshape(shape).clone()
@@ -109,11 +110,11 @@ def test_taking_a_box_loses_and_repeats_nothing(data):
 
 
 def test_shards_can_be_read_with_the_manifest_and_the_safetensors_library_alone(weights, saved):
-    manifest = json.loads((saved / "manifest.json").read_text())
+    listing = json.loads((saved / "manifest.json").read_text())
     rebuilt = torch.zeros(33, 17)
-    for file, _, offsets, sizes, _ in manifest["tensors"]["h.1.weight"]["elementwise"]["weight"]["pieces"]:
+    for file, _, offsets, sizes, _ in listing["tensors"]["h.1.weight"]["elementwise"]["weight"]["pieces"]:
         spans = ",".join(f"{start}:{start + size}" for start, size in zip(offsets, sizes, strict=True))
-        with safe_open(saved / manifest["files"][file][0], "pt") as shard:
+        with safe_open(saved / listing["files"][file][0], "pt") as shard:
             rebuilt[Box(offsets, sizes).slices()] = shard.get_tensor(f"h.1.weight/weight[{spans}]")
     assert torch.equal(rebuilt, weights["h.1.weight"])
 
@@ -194,7 +195,7 @@ def test_a_shard_of_another_save_is_named_even_if_it_holds_the_same(saved, tmp_p
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ('"version":1', '"version":2', "version 2.*Upgrade"),
+        ('"version":1', '"version":99', "version 99.*Upgrade"),
         ('["shard-00001', '["../shard-00001', r"\.\./shard-00001.*outside its folder"),
         ('["shard-00001', '["/shard-00001', "outside its folder"),
         ("h.0.weight", "h.7.weight", "altered.*checksum"),
@@ -204,15 +205,15 @@ def test_a_shard_of_another_save_is_named_even_if_it_holds_the_same(saved, tmp_p
     ],
 )
 def test_a_bad_manifest_is_refused(saved, old, new, cause):
-    manifest = saved / "manifest.json"
-    manifest.write_text(manifest.read_text().replace(old, new))
+    path = saved / "manifest.json"
+    path.write_text(path.read_text().replace(old, new))
     with pytest.raises(CheckpointError, match=f"manifest.json.*{cause}"):
         checkpoint.inspect(saved)
 
 
 def test_files_that_went_through_an_editor_still_load(saved):
-    manifest = saved / "manifest.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()), indent=2), encoding="utf-8-sig", newline="\r\n")
+    path = saved / "manifest.json"
+    path.write_text(json.dumps(json.loads(path.read_text()), indent=2), encoding="utf-8-sig", newline="\r\n")
     (saved.parent / "latest").write_text(f"{saved.name}\n", encoding="utf-8-sig", newline="\r\n")
     assert checkpoint.verify(saved.parent)["ok"]
 
@@ -297,6 +298,17 @@ def test_the_zero_to_fp32_script(weights, saved, flags, tmp_path, monkeypatch):
         found |= torch.load(file)
     assert raw(found) == raw(weights)
     assert (tmp_path / "out/pytorch_model.bin.index.json").exists() == ("3KB" in flags)
+
+
+def test_a_tied_head_that_format_1_did_not_name_is_merged(tmp_path):
+    save_file({"model.embed_tokens.weight": torch.rand(3, 2)}, tmp_path / "model.safetensors")
+    path = checkpoint.split(tmp_path, tmp_path / "saved", 2) / manifest.NAME
+    opened = manifest.read(path)
+    opened.job["ranks"] = {"world_size": 2, "pipeline": 2}
+    opened.job["model_config"] = {"architectures": ["LlamaForCausalLM"], "tie_word_embeddings": True}
+    path.write_bytes(manifest.dumps(opened))
+    merged = read_all(checkpoint.merge(path, tmp_path / "out"))
+    assert torch.equal(merged["lm_head.weight"], merged["model.embed_tokens.weight"])
 
 
 def test_loading_into_an_unrelated_model_is_not_silent(saved):

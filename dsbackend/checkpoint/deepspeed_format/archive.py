@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from dsbackend.checkpoint import dtypes, files, pickles
+from dsbackend.checkpoint import dtypes, files, lfs, pickles
 from dsbackend.checkpoint.contents import Array, File, ZipMember
 from dsbackend.checkpoint.reader import check_member, crc32
 from dsbackend.errors import CheckpointError
@@ -26,6 +26,8 @@ _LOCAL_HEADER_SIZE, _LOCAL_CRC_AT, _LOCAL_LENGTHS_AT = 30, 14, 26
 _DIRECTORY_ENTRY_SIZE, _DIRECTORY_CRC_AT, _DIRECTORY_LENGTHS_AT = 46, 16, 28
 # With this flag a member's checksum is in a descriptor after its data, and not in its local header.
 _HAS_DESCRIPTOR, _DESCRIPTOR_CRC_AT = 0x08, 4
+# A tensor that repeats its elements, as `expand` makes it, is copied into memory.
+_MAX_EXPANDED_BYTES = 1 << 30
 
 
 class Stored(NamedTuple):
@@ -66,11 +68,16 @@ def array_of_runs(shape: Shape, runs: Iterable[Run], dtype: str) -> Array:
 class Archive:
     def __init__(self, path: Path, trust: bool) -> None:
         self.path = path
-        members = _members(path)
-        size = path.stat().st_size
+        if not path.is_file():
+            raise CheckpointError(
+                f"The checkpoint is missing {path}. If nodes saved to their own disks, copy their files into one "
+                "folder."
+            )
+        status, members = path.stat(), _members(path)
+        self._file = File(path, status.st_size, mtime_ns=status.st_mtime_ns)
         for name, member in members.items():
             if name.endswith("/data.pkl"):
-                check_member(File(path, size, member=member))
+                check_member(self._file._replace(member=member))
         addresses = []
 
         def note(storage: torch.UntypedStorage, device: str) -> torch.UntypedStorage:
@@ -82,7 +89,7 @@ class Archive:
         # The storages are slices of one mapping of the file, so they lie in memory in the file's order.
         stored = sorted(member for name, member in members.items() if _STORAGE.fullmatch(name) and member.size)
         base = min(addresses) - stored[0].offset if addresses else 0
-        self._files = {base + member.offset: File(path, size, member=member) for member in stored}
+        self._files = {base + member.offset: self._file._replace(member=member) for member in stored}
 
     def __getitem__(self, key: str) -> Any:
         if not isinstance(self.content, dict) or key not in self.content:
@@ -96,6 +103,11 @@ class Archive:
         tensor = tensor.detach()
         file = self._files.get(tensor.untyped_storage().data_ptr()) if tensor.numel() else None
         if file is None or file.member is None or not tensor.is_contiguous():
+            if tensor.nbytes > self._file.size + _MAX_EXPANDED_BYTES:
+                raise CheckpointError(
+                    f"{self.path} describes a tensor of the shape {list(tensor.shape)}, which is far more than it "
+                    "holds. Use another checkpoint."
+                )
             if file is not None:
                 check_member(file)
             return Stored(tensor, tensor.reshape(-1).contiguous().view(torch.uint8).numpy().tobytes(), 0)
@@ -163,10 +175,6 @@ class Blank:
 
 
 def _members(path: Path) -> dict[str, ZipMember]:
-    if not path.is_file():
-        raise CheckpointError(
-            f"The checkpoint is missing {path}. If nodes saved to their own disks, copy their files into one folder."
-        )
     try:
         with zipfile.ZipFile(path) as archive, path.open("rb") as stream:
             members = {}
@@ -178,6 +186,7 @@ def _members(path: Path) -> dict[str, ZipMember]:
                 members[entry.filename] = ZipMember(offset, entry.file_size, entry.CRC)
             return members
     except (zipfile.BadZipFile, struct.error, OSError, ValueError, NotImplementedError) as error:
+        lfs.refuse_pointer(path)
         raise CheckpointError(
             f"{path} is cut short, damaged, or not a file of torch.save: {error}. Restore it from a copy."
         ) from error

@@ -17,9 +17,9 @@ def add_experts(folder: TagFolder, model: Archive, model_rank: int, weights: Wei
     """Add all experts, each layer's after its gate, which is the order of the model's parameters."""
     counts = model["num_experts"]
     if isinstance(counts, list):
-        files = [f"layer_{layer}_expert_{number}" for layer, count in enumerate(counts) for number in range(count)]
+        files = (f"layer_{layer}_expert_{number}" for layer, count in enumerate(counts) for number in range(count))
     else:
-        files = [f"expert_{number}" for number in range(counts)]
+        files = (f"expert_{number}" for number in range(counts))
     buffers = {_without_number(name) for name in model.get("buffer_names") or ()}
     dense = list(weights.tensors)
     for file in files:
@@ -27,9 +27,12 @@ def add_experts(folder: TagFolder, model: Archive, model_rank: int, weights: Wei
         weights.add(expert, expert.content, [name for name in expert.content if _without_number(name) in buffers])
 
     position: dict[str, float] = {name: index for index, name in enumerate(dense)}
-    for name in weights.tensors:
-        if match := _EXPERT.match(name):
-            position[name] = max((position[key] for key in dense if key.startswith(match["layer"])), default=0) + 0.5
+    layers = {name: match["layer"] for name in weights.tensors if (match := _EXPERT.match(name))}
+    gates = {
+        layer: max((position[key] for key in dense if key.startswith(layer)), default=0)
+        for layer in set(layers.values())
+    }
+    position |= {name: gates[layer] + 0.5 for name, layer in layers.items()}
     weights.tensors = dict(sorted(weights.tensors.items(), key=lambda item: position.get(item[0], len(dense))))
 
 

@@ -1,13 +1,18 @@
 """The weights in DeepSpeed's model, layer and expert files, before the optimizer's state is added to them."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from dsbackend.checkpoint.contents import BUFFER, FROZEN, WEIGHT, Tensor
+from dsbackend.checkpoint.contents import BUFFER, FROZEN, TRAINED, WEIGHT, Tensor
 from dsbackend.checkpoint.deepspeed_format.archive import Archive, Stored
+from dsbackend.errors import CheckpointError
+
+_CHECKPOINT_WRAPPER = "_checkpoint_wrapped_module."
+_END = 1024  # How many elements at each end of a tensor stand for it.
 
 
 @dataclass
@@ -19,7 +24,7 @@ class Weights:
     extra_state: dict[str, Any] = field(default_factory=dict)
 
     def add(self, archive: Archive, state_dict: dict[str, Any], buffer_names: Iterable[str], prefix: str = "") -> None:
-        buffers = set(buffer_names)
+        buffers = {name.replace(_CHECKPOINT_WRAPPER, "") for name in buffer_names}
         first_names: dict[object, str] = {}
         for key, value in state_dict.items():
             name = prefix + key
@@ -32,16 +37,48 @@ class Weights:
                 continue
             self.stored[name] = archive.find(value)
             array = self.stored[name].array()
-            kind = BUFFER if name in buffers else FROZEN
+            kind = BUFFER if name.replace(_CHECKPOINT_WRAPPER, "") in buffers else FROZEN
             self.tensors[name] = Tensor(array.shape, array.dtype, kind, arrays={WEIGHT: array})
+
+    def tie(self, shared: dict[str, str]) -> None:
+        """Join the names of tensors that do not share memory in the files. `shared` maps an alias to its tensor."""
+        for alias, name in shared.items():
+            if alias != name and name in self.tensors and (copy := self.tensors.pop(alias, None)):
+                self.tensors[name].aliases += [alias, *copy.aliases]
+
+    def keys_of(self, names: Iterable[str]) -> dict[str, str]:
+        """The state dict's key for each parameter. A wrapper, such as checkpoint_wrapper, leaves its own part out."""
+        keys = {alias: name for name, tensor in self.tensors.items() for alias in (name, *tensor.aliases)}
+        found = {name: name for name in names}
+        for name in found.keys() - keys.keys():
+            found[name] = name.replace(_CHECKPOINT_WRAPPER, "")
+            path = found[name].split(".")
+            shorter = {".".join(part for part in path if part != left) for left in path[:-1] if not left.isdigit()}
+            matches = [key for key in shorter if key in keys and key not in found]
+            if found[name] not in keys and len(matches) == 1:
+                found[name] = matches[0]
+        return found
 
     def parameters(self) -> dict[str, torch.Tensor]:
         return {name: self.stored[name].tensor for name, tensor in self.tensors.items() if tensor.kind != BUFFER}
 
 
+def read_state_dict(path: Path, trust: bool) -> dict[str, Tensor]:
+    """The tensors of a bare state dict, which does not say what was trained."""
+    archive, weights = Archive(path, trust), Weights()
+    if not isinstance(archive.content, dict):
+        raise CheckpointError(f"{path} holds no state dict. Name a checkpoint's folder or a model's weights.")
+    weights.add(archive, archive.content, ())
+    return {name: replace(tensor, kind=TRAINED) for name, tensor in weights.tensors.items()}
+
+
+def ends(values: torch.Tensor, dtype: torch.dtype | None = None) -> bytes:
+    """Both ends of a tensor, rounded to `dtype`. They tell tensors apart, and little has to be read."""
+    flat = values.detach().reshape(-1)
+    sample = torch.cat([flat[:_END], flat[-_END:]]).to(dtype or flat.dtype)
+    return sample.view(torch.uint8).numpy().tobytes()
+
+
 def rounds_to(master: torch.Tensor, weight: torch.Tensor) -> bool:
-    """Whether `weight` is the low-precision copy of `master`, judged by both ends so that little is read."""
-    if master.numel() != weight.numel():
-        return False
-    master, weight = master.detach().reshape(-1), weight.detach().reshape(-1)
-    return all(torch.equal(master[end].to(weight.dtype), weight[end]) for end in (slice(1024), slice(-1024, None)))
+    """Whether `weight` is the low-precision copy of `master`."""
+    return master.numel() == weight.numel() and ends(master, weight.dtype) == ends(weight)

@@ -59,6 +59,8 @@ class TiedModules:
             for attribute, tensor in trained.items():
                 if attribute in from_files and MASTER in tensor.arrays:
                     tensor.arrays = {WEIGHT: from_files[attribute].arrays[WEIGHT]} | tensor.arrays
+                if attribute in from_files:
+                    tensor.aliases = from_files[attribute].aliases
             names |= self._add(key, from_files | trained)
         return names
 
@@ -109,8 +111,9 @@ class TiedModules:
         )
 
     def _remove(self, index: int, layer: Module, key: str) -> None:
-        for attribute in layer:
+        for attribute, tensor in layer.items():
             del self._weights.tensors[f"{index}.{attribute}"]
+            tensor.aliases = [f"{TIED}{key}.{alias.partition('.')[2]}" for alias in tensor.aliases]
         extra_state = self._weights.extra_state
         for name in [name for name in extra_state if name.startswith(f"{index}.")]:
             extra_state.setdefault(f"{TIED}{key}.{name.partition('.')[2]}", extra_state.pop(name))

@@ -3,16 +3,25 @@
 Each tensor-parallel rank's files are read as a whole model with local shapes, and these are then joined.
 """
 
-from collections import defaultdict
+from collections import ChainMap, defaultdict
 from pathlib import Path
 from typing import Any
 
 from dsbackend.checkpoint import manifest, records, values
 from dsbackend.checkpoint.contents import BUFFER, COUNTERS, LOSS_SCALER_DEFAULTS, TRAINED, Checkpoint, Group
-from dsbackend.checkpoint.deepspeed_format import experts, pipeline, tensor_parallel, universal, unsharded, zero
+from dsbackend.checkpoint.deepspeed_format import (
+    experts,
+    masters,
+    mixed_saves,
+    pipeline,
+    tensor_parallel,
+    universal,
+    unsharded,
+    zero,
+)
 from dsbackend.checkpoint.deepspeed_format.archive import Archive
 from dsbackend.checkpoint.deepspeed_format.model import Weights
-from dsbackend.checkpoint.deepspeed_format.tag_folder import TagFolder
+from dsbackend.checkpoint.deepspeed_format.tag_folder import TagFolder, stage_of
 from dsbackend.checkpoint.sources import Hints
 from dsbackend.errors import CheckpointError
 from dsbackend.layout import Box
@@ -30,7 +39,7 @@ _OWN_KEYS = {
 def open_deepspeed(path: Path, trust: bool, hints: Hints) -> Checkpoint:
     try:
         return _open(TagFolder(path, trust), hints)
-    except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
+    except (KeyError, IndexError, TypeError, ValueError, AttributeError, ArithmeticError, RuntimeError) as error:
         raise CheckpointError(
             f"The files in {path} do not fit together as a checkpoint of DeepSpeed's ({type(error).__name__}: {error})."
             " One of them may come from another save."
@@ -105,7 +114,13 @@ def _read_model(folder: TagFolder, tensor_rank: int, hints: Hints) -> Checkpoint
             tied.name_by_index()
         try:
             part.groups = _read_unsharded(folder, tensor_rank, models, weights, hints)
-        except unsharded.UnnamedStateError as error:
+        except masters.UnnamedStateError as error:
+            if hints.needs_masters and isinstance(error, masters.UnnamedMasterError):
+                raise CheckpointError(
+                    f"DeepSpeed stores no names with the masters at stage 0, and in {folder.path} {error}. Name the "
+                    "optimizer's parameters with `dsbackend checkpoint merge --groups`, or take the 16-bit weights "
+                    "with --dtype bf16 or fp16."
+                ) from error
             part.unusable_optimizer = (
                 f"DeepSpeed stores no names with the optimizer's state at stage 0, and the state in {folder.path} "
                 f"cannot be matched to parameters: {error}. Name them with `import --groups`, or leave the state out "
@@ -125,7 +140,7 @@ def _read_weights(folder: TagFolder, tensor_rank: int, models: list[Archive]) ->
     weights = Weights()
     weights.add(models[0], models[0]["module"], models[0].get("buffer_names") or ())
     if folder.is_stage3:
-        zero.stage3_tensors(folder.models(tensor_rank), weights.tensors, _shapes(models[0]))
+        zero.stage3_tensors(folder.models(tensor_rank), weights)
     if models[0].get("num_experts"):
         experts.add_experts(folder, models[0], tensor_rank, weights)
     return weights
@@ -134,16 +149,25 @@ def _read_weights(folder: TagFolder, tensor_rank: int, models: list[Archive]) ->
 def _read_zero(
     folder: TagFolder, model_rank: int, model: Archive, weights: Weights, tied: pipeline.TiedModules
 ) -> list[Group]:
-    shapes, shards = _shapes(model), folder.shards(model_rank)
+    shapes, shards = zero.parameter_shapes(model, weights), folder.shards(model_rank)
+    if (stage_of(shards[0][zero.STATE]) == 3) != folder.is_stage3:
+        raise CheckpointError(f"{model.path} and {shards[0].path} are from two saves, at different stages.")
     if folder.is_stage3:
-        return zero.read_stage3(shapes, shards, weights.tensors)
+        groups = zero.read_stage3(shapes, shards, weights.tensors)
+        mixed_saves.check_stage3(model, shards[0], groups, weights)
+        return groups
+    zero.add_ties(model, weights)
     placeholders = tied.placeholders(shapes) if folder.is_pipeline else {}
+    if not folder.is_pipeline and not model.get("num_experts"):
+        zero.add_unlisted(shapes, weights)
+    tensors = ChainMap(placeholders, weights.tensors)
     counts = shards[0][zero.STATE]["partition_count"]
     groups = []
     for index, group in enumerate(shapes):
         num_replicas = counts[index] if isinstance(counts, list) else counts
         for names, holders in experts.expert_shards(group, shards, num_replicas, model.get("ds_config")):
-            groups.append(zero.read_flat_group(index, names, holders, weights.tensors | placeholders))
+            groups.append(zero.read_flat_group(index, names, holders, tensors))
+    mixed_saves.check_masters(model, shards[0], groups, weights)
     renamed = tied.adopt(placeholders)
     for saved in groups:
         saved.params = [renamed.get(name, name) for name in saved.params]
@@ -163,7 +187,7 @@ def _read_unsharded(
     if models[0].get("optimizer") is None:
         return []
     if folder.is_pipeline and not hints.tied_layers and pipeline.has_tied_layers(weights):
-        raise unsharded.UnnamedStateError("the pipeline has tied layers, whose keys only a job that loads it knows")
+        raise masters.UnnamedStateError("the pipeline has tied layers, whose keys only a job that loads it knows")
     return unsharded.read_optimizer(models, weights, None if folder.is_pipeline else hints.groups)
 
 
@@ -174,19 +198,13 @@ def _read_universal(folder: TagFolder) -> Checkpoint:
         weights.add(folder.first, folder.first["module"], folder.first.get("buffer_names") or ())
     shapes: dict[int, zero.Shapes] = defaultdict(dict)
     for rank in model_ranks:
-        for index, group in enumerate(_shapes(folder.model(rank))):
+        for index, group in enumerate(zero.parameter_shapes(folder.model(rank), weights)):
             shapes[index] |= group
     if folder.is_stage3:
-        zero.stage3_tensors(folder.models(0), weights.tensors, list(shapes.values()))
-    groups = universal.read_parameters(folder, weights.tensors, list(shapes.values()))
+        zero.stage3_tensors(folder.models(0), weights)
+    groups = universal.read_parameters(folder, weights, list(shapes.values()))
     job_record = _job_record(folder, weights)
     return Checkpoint(folder.path, "deepspeed", tensors=weights.tensors, groups=groups, records={"job-0": job_record})
-
-
-def _shapes(model: Archive) -> list[zero.Shapes]:
-    saved = model.get("param_shapes") or []
-    groups = [saved] if isinstance(saved, dict) else saved
-    return [{name: tuple(shape) for name, shape in group.items()} for group in groups]
 
 
 def _job_record(folder: TagFolder, weights: Weights) -> Any:
@@ -200,10 +218,9 @@ def _add_job(checkpoint: Checkpoint, folder: TagFolder, is_universal: bool) -> N
         optimizer = folder.open(universal.OPTIMIZER_FILE).content
     else:
         optimizer = folder.shards(0)[0][zero.STATE] if folder.is_zero else first.get("optimizer") or {}
-    stage = optimizer.get("zero_stage", 1) if folder.is_zero else 0  # The bf16 optimizer does not say its stage.
     checkpoint.layout = {
         "world_size": folder.data_degree * folder.model_degree,
-        "zero_stage": int(stage.args[0] if hasattr(stage, "args") else stage),
+        "zero_stage": stage_of(optimizer) if folder.is_zero else 0,
         "tensor": folder.tensor_degree,
         "pipeline": folder.model_degree // folder.tensor_degree,
     }

@@ -7,6 +7,7 @@ import torch
 from dsbackend.checkpoint import values
 from dsbackend.checkpoint.contents import FROZEN, MASTER, WEIGHT, Array, Group, Tensor
 from dsbackend.checkpoint.deepspeed_format import zero
+from dsbackend.checkpoint.deepspeed_format.model import Weights
 from dsbackend.checkpoint.deepspeed_format.tag_folder import TagFolder
 from dsbackend.errors import CheckpointError
 from dsbackend.layout import Shape
@@ -15,12 +16,12 @@ OPTIMIZER_FILE = "zero/optimizer_state.pt"
 _FILES = {MASTER: "fp32.pt", "exp_avg": "exp_avg.pt", "exp_avg_sq": "exp_avg_sq.pt"}
 
 
-def read_parameters(folder: TagFolder, tensors: dict[str, Tensor], shapes: list[dict[str, Shape]]) -> list[Group]:
-    """Overlay `tensors`, as the model files have them, with the whole tensors under zero/.
+def read_parameters(folder: TagFolder, weights: Weights, shapes: list[dict[str, Shape]]) -> list[Group]:
+    """Overlay the weights, as the model files have them, with the whole tensors under zero/.
 
     `shapes` has each group's parameters, or at stage 3 each sub-group's.
     """
-    saved = folder.open(OPTIMIZER_FILE)
+    saved, tensors = folder.open(OPTIMIZER_FILE), weights.tensors
     groups = [zero.group_of(index, group, []) for index, group in enumerate(saved["param_groups"])]
     owners, scalars = {index: index for index in range(len(shapes))}, {}
     if folder.is_stage3:
@@ -32,21 +33,25 @@ def read_parameters(folder: TagFolder, tensors: dict[str, Tensor], shapes: list[
         groups[index].params.append(name)
 
     aliases = {alias for tensor in tensors.values() for alias in tensor.aliases}
-    present = sorted(entry.name for entry in (folder.path / "zero").iterdir() if entry.is_dir())
+    listed = sorted(entry.name for entry in (folder.path / "zero").iterdir() if entry.is_dir())
+    # A wrapped parameter's folder has its name in the module. A folder with its key holds a rounded copy.
+    keys = weights.keys_of(name for name in listed if name not in tensors)
+    present = {name: name for name in listed if name in tensors} | {key: name for name, key in keys.items()}
     dtype = next((tensor.dtype for tensor in tensors.values() if tensor.kind == FROZEN), "float32")
     for name in dict.fromkeys([*trained, *present]):
         if name in aliases or (name in tensors and name not in trained and folder.model_degree == 1):
             continue
-        has_moments = any((folder.path / "zero" / name).glob("exp_avg*.pt"))
+        stored = present.get(name, name)
+        has_moments = any((folder.path / "zero" / stored).glob("exp_avg*.pt"))
         roles = list(_FILES) if has_moments or (name in trained and _any_moments(folder)) else [MASTER]
-        arrays = {role: _read(folder, name, _FILES[role], trained.get(name, (0, None))[1]) for role in roles}
+        arrays = {role: _read(folder, stored, _FILES[role], trained.get(name, (0, None))[1]) for role in roles}
         tensor = tensors.setdefault(name, Tensor((), dtype, FROZEN))
         tensor.shape, tensor.arrays = arrays[MASTER].shape, {}
         if name not in trained and not has_moments:
             tensor.arrays[WEIGHT] = arrays[MASTER]
             continue
-        if (folder.path / "zero" / name / "step.pt").is_file():
-            scalars = values.plain({"step": folder.open(f"zero/{name}/step.pt").content})
+        if (folder.path / "zero" / stored / "step.pt").is_file():
+            scalars = values.plain({"step": folder.open(f"zero/{stored}/step.pt").content})
         zero.add_trained(tensor, arrays, scalars)
     return groups
 

@@ -1,7 +1,7 @@
 """The optimizer's state at DeepSpeed's stage 0, which is stored by position and without names.
 
-In mixed precision a master is matched to the weight that it rounds to. In fp32 there are only the shapes to go by;
-where they leave a doubt, the caller has to name the parameters, and nothing is guessed.
+In mixed precision the masters' values tell. In fp32 there are only the shapes to go by; where they leave a doubt, the
+caller has to name the parameters.
 """
 
 from collections import Counter, defaultdict
@@ -13,19 +13,21 @@ import torch
 from dsbackend.checkpoint.contents import MASTER, TIED, Group
 from dsbackend.checkpoint.deepspeed_format import zero
 from dsbackend.checkpoint.deepspeed_format.archive import Archive
-from dsbackend.checkpoint.deepspeed_format.model import Weights, rounds_to
+from dsbackend.checkpoint.deepspeed_format.masters import Master, Matcher, UnnamedStateError
+from dsbackend.checkpoint.deepspeed_format.model import Weights
 
 Names = Sequence[Sequence[str]]
-
-
-class UnnamedStateError(Exception):
-    """The state cannot be matched to parameters."""
 
 
 class _Entry(NamedTuple):
     archive: Archive
     state: dict[str, Any]
     master: torch.Tensor | None
+
+    @property
+    def vectors(self) -> dict[str, torch.Tensor]:
+        assert self.master is not None
+        return {MASTER: self.master} | zero.arrays_of(self.state)
 
     @property
     def shape(self) -> torch.Size | None:
@@ -59,10 +61,10 @@ def read_optimizer(archives: list[Archive], weights: Weights, known: Names | Non
     if known is not None and len(known) != len(entries):
         raise UnnamedStateError(f"it has {len(entries)} parameter groups, but {len(known)} were named")
     first = archives[0]["optimizer"]
-    parameters = weights.parameters()
     if "fp32_groups_flat" in first or "fp32_groups" in first:
-        names = [_add_masters(group, weights, parameters, known[i] if known else None) for i, group in entries.items()]
+        names = _add_masters(list(entries.values()), weights, "fp32_groups_flat" in first, known)
     else:
+        parameters = weights.parameters()
         num_tied = sum(name.startswith(TIED) for name in parameters)
         if num_tied and len(archives) > 1:
             _merge_tied_entries(entries, num_tied)
@@ -99,33 +101,33 @@ def _add_state(entry: _Entry, name: str, weights: Weights) -> None:
     zero.add_trained(tensor, arrays, zero.scalars_of(entry.state))
 
 
-def _add_masters(
-    group: list[_Entry], weights: Weights, parameters: dict[str, torch.Tensor], known: Sequence[str] | None
-) -> list[str]:
-    """Each master holds one parameter, or all of the group's end to end. Those found leave `parameters`."""
-    candidates = [name for name in known or parameters if name in parameters]
-    names = []
-    for entry in group:
-        assert entry.master is not None
-        vectors = {MASTER: entry.master} | zero.arrays_of(entry.state)
-        if any(vector.numel() != entry.master.numel() for vector in vectors.values()):
-            raise UnnamedStateError("its state in mixed precision is not elementwise")
-        joined = {role: zero.JoinedVector([entry.archive.find(vector)]) for role, vector in vectors.items()}
-        flat, at = entry.master.detach().reshape(-1), 0
-        while at < len(flat):
-            matches = (n for n in candidates if rounds_to(flat[at : at + parameters[n].numel()], parameters[n]))
-            if (name := next(matches, None)) is None:
-                raise UnnamedStateError("a master weight matches none of the model's weights")
-            # Go on from here: equal values, such as zero biases, are then taken in the model's order.
-            position = candidates.index(name)
-            is_tied = name.startswith(TIED)  # A later stage has it again.
-            candidates = candidates[position + 1 :] + candidates[:position] + ([name] if is_tied else [])
-            tensor = weights.tensors[name]
-            arrays = {role: vector.array(at, tensor.shape) for role, vector in joined.items()}
+def _add_masters(groups: list[list[_Entry]], weights: Weights, is_flat: bool, known: Names | None) -> list[list[str]]:
+    matcher = Matcher(weights.parameters())
+    masters = [_masters_of(group, matcher, is_flat) for group in groups]
+    matcher.name(masters, known)
+    for group, group_masters in zip(groups, masters, strict=True):
+        for master in group_masters:
+            entry, tensor = group[master.vector], weights.tensors[master.name]
+            arrays = {
+                role: zero.JoinedVector([entry.archive.find(vector)]).array(master.start, tensor.shape)
+                for role, vector in entry.vectors.items()
+            }
             zero.add_trained(tensor, arrays, zero.scalars_of(entry.state))
-            names.append(name)
-            at += (parameters[name] if is_tied else parameters.pop(name)).numel()
-    return list(dict.fromkeys(names))
+    return [[master.name for master in group] for group in masters]
+
+
+def _masters_of(group: list[_Entry], matcher: Matcher, is_flat: bool) -> list[Master]:
+    """With one of the copies that the stages of a pipeline have of a tied weight."""
+    masters: list[Master] = []
+    first_stages: dict[bytes, Archive] = {}
+    for number, entry in enumerate(group):
+        if len({vector.numel() for vector in entry.vectors.values()}) > 1:
+            raise UnnamedStateError("its state in mixed precision is not elementwise")
+        for master in matcher.cut(number, entry.vectors[MASTER], is_flat):
+            is_tied = master.candidates[0].startswith(TIED)
+            if not is_tied or first_stages.setdefault(master.values, entry.archive) is entry.archive:
+                masters.append(master)
+    return masters
 
 
 def _name_by_shape(

@@ -19,8 +19,10 @@ from dsbackend.checkpoint.contents import (
     Checkpoint,
     Group,
 )
+from dsbackend.checkpoint.deepspeed_format import schedulers
 from dsbackend.checkpoint.deepspeed_format.archive import Blank
 from dsbackend.checkpoint.deepspeed_format.tag_folder import model_name, shard_name
+from dsbackend.checkpoint.sources import ParameterGroups
 from dsbackend.errors import CheckpointError
 from dsbackend.version import DEEPSPEED_VERSION
 
@@ -47,15 +49,24 @@ class Part(NamedTuple):
 
 class DeepSpeedFiles:
     def __init__(
-        self, checkpoint: Checkpoint, path: Path, world_size: int, stage: int, sub_group_size: int | None, trust: bool
+        self,
+        checkpoint: Checkpoint,
+        names: ParameterGroups,
+        path: Path,
+        world_size: int,
+        stage: int,
+        sub_group_size: int | None,
+        trust: bool,
     ) -> None:
+        """`names` are the job's groups if the checkpoint has none."""
         self.targets: dict[int, list[Target]] = defaultdict(list)  # By the id of the array.
         self._checkpoint, self._tensors, self._trust = checkpoint, checkpoint.tensors, trust
         self._world_size, self._stage = world_size, stage
         self._config = checkpoint.job.get("config") or {}
         self._files: list[Blank] = []
         all_trained = [name for name, tensor in self._tensors.items() if tensor.kind == TRAINED]
-        self._groups = [group for group in checkpoint.groups if self._trained(group)] or [Group(0, {}, all_trained)]
+        groups = checkpoint.groups or [Group(index, {}, list(group)) for index, group in enumerate(names)]
+        self._groups = [group for group in groups if self._trained(group)]
         dtypes = {self._tensors[name].dtype for name in all_trained}
         self._precision = next((dtype for dtype in ("bfloat16", "float16") if dtype in dtypes), "float32")
         self._flats = (
@@ -102,7 +113,8 @@ class DeepSpeedFiles:
         for index, group in enumerate(self._groups):
             by_dtype = defaultdict(list)
             for name in self._trained(group):
-                by_dtype[self._tensors[name].dtype].append(name)
+                # The dtypes of plain weights say nothing about the job's.
+                by_dtype[self._tensors[name].dtype if self._checkpoint.groups else None].append(name)
             for names in by_dtype.values():
                 used = size
                 for name in names:
@@ -150,11 +162,13 @@ class DeepSpeedFiles:
 
     def _optimizer(self, states: list[tuple[int, dict[str, Any]]]) -> dict[str, Any]:
         """A torch optimizer's state dict, from each of its parameters' group and state."""
-        groups = []
+        groups, members = [], defaultdict(list)
+        for number, (index, _) in enumerate(states):
+            members[index].append(number)
         for index, group in enumerate(self._groups):
             # DeepSpeed's Adam needs this key, and torch's ignores it.
             settings = {"bias_correction": True, **group.settings} if "betas" in group.settings else group.settings
-            groups.append(settings | {"params": [number for number, (of, _) in enumerate(states) if of == index]})
+            groups.append(settings | {"params": members[index]})
         return {"state": {number: state for number, (_, state) in enumerate(states) if state}, "param_groups": groups}
 
     def _flat_shard(self, file: Blank, rank: int) -> dict[str, Any]:
@@ -251,7 +265,8 @@ class DeepSpeedFiles:
                     self.targets[id(array)].append(Target(rank * size, (rank + 1) * size, file, fragments[name], 0))
             module.update(dict.fromkeys(tensor.aliases, module[name]))
         frozen = [name for name, tensor in tensors.items() if tensor.kind == FROZEN]
-        has_frozen = self._stage > 1 and not checkpoint.job.get("frozen_excluded")
+        # If the entries are there, DeepSpeed looks each of the job's frozen parameters up in them.
+        has_frozen = self._stage > 1 and not checkpoint.job.get("frozen_excluded") and (frozen or self._stage == 3)
 
         def shapes(names: list[str]) -> OrderedDict[str, torch.Size]:
             return OrderedDict((name, torch.Size(tensors[name].shape)) for name in names)
@@ -268,7 +283,7 @@ class DeepSpeedFiles:
             "frozen_param_shapes": shapes(frozen) if has_frozen else None,
             "frozen_param_fragments": OrderedDict((name, fragments[name]) for name in frozen) if has_frozen else None,
             "shared_params": {alias: name for name, tensor in tensors.items() for alias in tensor.aliases},
-            "lr_scheduler": job.get("lr_scheduler"),
+            "lr_scheduler": schedulers.for_deepspeed(job.get("lr_scheduler"), checkpoint),
             **{key: checkpoint.job.get(key) or 0 for key in COUNTERS},
             "dp_world_size": self._world_size,
             "mp_world_size": 1,

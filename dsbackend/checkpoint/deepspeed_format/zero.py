@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import accumulate
 from math import prod
 from typing import Any
@@ -12,6 +12,7 @@ import torch
 from dsbackend.checkpoint import values
 from dsbackend.checkpoint.contents import BUFFER, FROZEN, MASTER, TORCH_SCALARS, TRAINED, WEIGHT, Array, Group, Tensor
 from dsbackend.checkpoint.deepspeed_format.archive import Archive, Run, Stored, array_of_runs
+from dsbackend.checkpoint.deepspeed_format.model import Weights
 from dsbackend.errors import CheckpointError
 from dsbackend.layout import Shape
 
@@ -63,7 +64,7 @@ def add_trained(tensor: Tensor, arrays: dict[str, Array], scalars: dict[str, Any
     tensor.arrays |= arrays
 
 
-def read_flat_group(index: int, shapes: Shapes, shards: list[Archive], tensors: dict[str, Tensor]) -> Group:
+def read_flat_group(index: int, shapes: Shapes, shards: list[Archive], tensors: Mapping[str, Tensor]) -> Group:
     """Stages 1 and 2: a group's parameters lie end to end in one vector, which is cut into a slice per rank."""
     first = shards[0][STATE]
     vectors = {MASTER: [shard.find(shard[STATE]["single_partition_of_fp32_groups"][index]) for shard in shards]}
@@ -76,11 +77,28 @@ def read_flat_group(index: int, shapes: Shapes, shards: list[Archive], tensors: 
     for role, vector in joined.items():
         _check_length(shards, role, vector.numel, starts[-1] - (gaps[-1] if gaps else 0), slack=2 * len(shards) + 16)
     for (name, shape), start in zip(shapes.items(), starts, strict=False):
+        if tensors[name].shape != shape:
+            raise CheckpointError(
+                f"{name!r} has the shape {list(tensors[name].shape)} among the weights in {shards[0].path.parent}, but "
+                f"{list(shape)} among the masters. One of them is damaged or from another save."
+            )
         arrays = {role: vector.array(start, shape) for role, vector in joined.items()}
         add_trained(tensors[name], arrays, scalars_of(states[0]))
 
     base = first["base_optimizer_state"]
-    return group_of(index, base["param_groups"][index] if isinstance(base, dict) else {}, list(shapes))
+    names = _in_optimizer_order(list(shapes), shards)
+    return group_of(index, base["param_groups"][index] if isinstance(base, dict) else {}, names)
+
+
+def _in_optimizer_order(names: list[str], shards: list[Archive]) -> list[str]:
+    """Undo round_robin_gradients, which deals a group's parameters out to the ranks in turn."""
+    config = shards[0].get("ds_config")
+    section = config.get("zero_optimization") if isinstance(config, dict) else None
+    is_dealt = isinstance(section, dict) and section.get("round_robin_gradients")
+    if not is_dealt or "zero_stage" not in shards[0][STATE]:  # The bf16 optimizer ignores the setting.
+        return names
+    positions = sorted(range(len(names)), key=lambda position: position % len(shards))
+    return [name for _, name in sorted(zip(positions, names, strict=True))]
 
 
 def read_stage3(shapes: list[Shapes], shards: list[Archive], tensors: dict[str, Tensor]) -> list[Group]:
@@ -94,39 +112,64 @@ def read_stage3(shapes: list[Shapes], shards: list[Archive], tensors: dict[str, 
         vectors = {MASTER: [shard.find(shard[STATE]["fp32_flat_groups"][number]) for shard in shards]}
         states = [shard[STATE][STATE]["state"].get(number, {}) for shard in shards]
         vectors |= _state_vectors(shards, states)
-        at, length = 0, vectors[MASTER][0].tensor.numel()
+        held, at, length = [], 0, vectors[MASTER][0].tensor.numel()
         while parameters and (at < length or not prod(parameters[0][1])):
             name, shape = parameters.popleft()
-            arrays = {role: _join_slices(shape, slices, at) for role, slices in vectors.items()}
-            add_trained(tensors[name], arrays, scalars_of(states[0]))
-            groups[owners[number]].params.append(name)
+            held.append((name, shape, at))
             at += -(-prod(shape) // len(shards))
         for role, slices in vectors.items():
             for shard, part in zip(shards, slices, strict=True):
                 _check_length([shard], role, part.tensor.numel(), at, slack=0)
+        for name, shape, start in held:
+            arrays = {role: _join_slices(shape, slices, start) for role, slices in vectors.items()}
+            add_trained(tensors[name], arrays, scalars_of(states[0]))
+            groups[owners[number]].params.append(name)
     if parameters:
         raise CheckpointError(f"{shards[0].path} has no values for {parameters[0][0]!r}: it is from another save.")
     return groups
 
 
-def stage3_tensors(models: list[Archive], tensors: dict[str, Tensor], shapes: list[Shapes]) -> None:
+def parameter_shapes(model: Archive, weights: Weights) -> list[Shapes]:
+    """Each group's parameters, or at stage 3 each sub-group's, under their keys in the state dict."""
+    saved = model.get("param_shapes") or []
+    groups = [saved] if isinstance(saved, dict) else saved
+    keys = weights.keys_of(name for group in groups for name in group)
+    return [{keys[name]: tuple(shape) for name, shape in group.items()} for group in groups]
+
+
+def add_ties(model: Archive, weights: Weights) -> None:
+    shared = model.get("shared_params") or {}
+    keys = weights.keys_of([*shared, *shared.values()])
+    weights.tie({keys[alias]: keys[name] for alias, name in shared.items()})
+
+
+def add_unlisted(shapes: list[Shapes], weights: Weights) -> None:
+    """Add the parameters that a model's own `state_dict` leaves out or renames. Only their masters are saved."""
+    dtype = next((tensor.dtype for tensor in weights.tensors.values() if tensor.kind != BUFFER), "float32")
+    for name, shape in (item for group in shapes for item in group.items()):
+        weights.tensors.setdefault(name, Tensor(shape, dtype, FROZEN))
+
+
+def stage3_tensors(models: list[Archive], weights: Weights) -> None:
     """At stage 3 the state dict's parameters are empty. Give them their shapes, ties and frozen values."""
-    for alias, name in (models[0].get("shared_params") or {}).items():
-        if tensors.pop(alias, None) and name in tensors:
-            tensors[name].aliases.append(alias)
-    frozen = {name: tuple(shape) for name, shape in (models[0].get("frozen_param_shapes") or {}).items()}
-    known = frozen | {name: shape for group in shapes for name, shape in group.items()}
+    saved = models[0].get("frozen_param_shapes") or {}
+    keys, tensors = weights.keys_of(saved), weights.tensors
+    shapes = [*parameter_shapes(models[0], weights), {keys[name]: tuple(shape) for name, shape in saved.items()}]
+    add_unlisted(shapes, weights)
+    add_ties(models[0], weights)
+    known = {name: shape for group in shapes for name, shape in group.items()}
     for name, tensor in list(tensors.items()):
         if name in known:
             tensor.shape, tensor.arrays = known[name], {}
         elif tensor.kind != BUFFER and not prod(tensor.shape):
             del tensors[name]  # A placeholder whose values were not saved, such as an alias of an excluded weight.
-    for name, shape in frozen.items():
-        if name in tensors:
+    for name, key in keys.items():
+        if key in tensors:
+            tensor = tensors[key]
             fragments = [model.find(model["frozen_param_fragments"][name]) for model in models]
             for model, fragment in zip(models, fragments, strict=True):
-                _check_length([model], name, fragment.tensor.numel(), -(-prod(shape) // len(models)), slack=0)
-            tensors[name].kind, tensors[name].arrays = FROZEN, {WEIGHT: _join_slices(shape, fragments, 0)}
+                _check_length([model], name, fragment.tensor.numel(), -(-prod(tensor.shape) // len(models)), slack=0)
+            tensor.kind, tensor.arrays = FROZEN, {WEIGHT: _join_slices(tensor.shape, fragments, 0)}
 
 
 def _join_slices(shape: Shape, slices: list[Stored], at: int) -> Array:
