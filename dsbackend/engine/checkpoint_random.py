@@ -51,7 +51,8 @@ class Generators:
         self._device = device
         # The states at `initialize`, before the first step, after it, and before the second.
         self._history = [_host_states()]
-        self._restored_at_load: list[str] | None = None
+        self._restored_at_load: list[str] = []  # What is known so far, from the history or from a checkpoint.
+        self._num_judged = 1  # How long the history was then.
         self._pending: dict[str, tuple[Any, Any]] = {}  # The state at the load, and the saved one.
 
     def before_training(self) -> None:
@@ -74,7 +75,11 @@ class Generators:
         state["tracker"] = get_cuda_rng_tracker().get_states()  # For dropout under tensor parallelism.
         if self._device.type == "cuda":
             state["cuda"] = torch.cuda.get_rng_state(self._device)
-        state["restored_at_load"] = self._restored_at_load or [name for name in _HOST if self._shuffles_nothing(name)]
+        if self._num_judged < len(self._history):
+            self._num_judged = len(self._history)
+            known = self._restored_at_load if len(self._history) < 4 else ()
+            self._restored_at_load = [name for name in _HOST if name in known or self._shuffles_nothing(name)]
+        state["restored_at_load"] = self._restored_at_load
         return state
 
     def load_state_dict(self, state: dict[str, Any] | None) -> None:
@@ -82,10 +87,12 @@ class Generators:
         self._pending = {}
         if state is None:
             return
-        self._restored_at_load = state.get("restored_at_load")
+        self._restored_at_load = state.get("restored_at_load", [])
         for name, generator in _HOST.items():
-            if name in (self._restored_at_load or ()):
+            if name in self._restored_at_load:
                 generator.set_state(state[name])
+                if len(self._history) == 1:
+                    self._history[0][name] = state[name]
             else:
                 self._pending[name] = generator.get_state(), state[name]
         if (self._device.type == "cuda") != ("cuda" in state):  # The rest belongs to another kind of generator.
@@ -105,8 +112,6 @@ class Generators:
 
     def _shuffles_nothing(self, name: str) -> bool:
         states = [states[name] for states in self._history]
-        if len(states) < 2:
-            return False
         per_step = (_draws_between(name, states[2], states[3], _MAX_DRAWS) or 0) if len(states) == 4 else 0
         return _draws_between(name, states[0], states[1], per_step) in (0, per_step)
 

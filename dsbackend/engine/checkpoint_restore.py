@@ -14,7 +14,13 @@ from dsbackend.checkpoint.loading import Loader
 from dsbackend.checkpoint.matching import Match
 from dsbackend.checkpoint.sources import Hints
 from dsbackend.engine.checkpoint_capture import layout_of
-from dsbackend.engine.checkpoint_schedule import SchedulerWatch, follow_schedule, scheduled_settings, write_settings
+from dsbackend.engine.checkpoint_schedule import (
+    SchedulerWatch,
+    follow_schedule,
+    scheduled_settings,
+    with_empty_groups,
+    write_settings,
+)
 from dsbackend.engine.state import EngineState
 from dsbackend.errors import CheckpointError
 from dsbackend.layout import Box
@@ -138,7 +144,8 @@ class Restore:
         if scheduler is None:
             return
         if wanted.scheduler and self._job.get("lr_scheduler") is not None:
-            scheduler.load_state_dict(self._job["lr_scheduler"])
+            state, has_params = self._job["lr_scheduler"], [bool(names) for names in self._state.group_members()]
+            scheduler.load_state_dict(with_empty_groups(state, scheduler.state_dict(), has_params))
             if not self._loads_optimizer or not all("lr" in settings for settings in saved):
                 follow_schedule(optimizer, scheduler, saved)
             return

@@ -34,6 +34,20 @@ def scheduled_settings(scheduler: Any, settings: Settings) -> Settings:
     return [{key: copy.deepcopy(values[key]) for key in keys if key in values} for values in settings]
 
 
+def with_empty_groups(saved: Any, own: Any, has_params: list[bool]) -> Any:
+    """A scheduler's saved state, with `own` values for the groups that DeepSpeed dropped because they are empty."""
+    if type(saved) is dict and isinstance(own, dict):
+        return {key: with_empty_groups(value, own.get(key), has_params) for key, value in saved.items()}
+    if not isinstance(saved, list) or not isinstance(own, list):
+        return saved
+    if len(saved) == len(own):
+        return [with_empty_groups(*pair, has_params) for pair in zip(saved, own, strict=True)]
+    if (len(saved), len(own)) != (sum(has_params), len(has_params)):
+        return saved
+    values = iter(saved)
+    return [next(values) if is_saved else value for value, is_saved in zip(own, has_params, strict=True)]
+
+
 def follow_schedule(optimizer: Optimizer, scheduler: Any, known: Settings) -> None:
     """Set the rates for the scheduler's position. `known` serves for what the scheduler cannot be asked."""
     write_settings(optimizer, scheduled_settings(scheduler, known))

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.optim.lr_scheduler import LambdaLR
 
 import dsbackend
 from dsbackend.checkpoint import folder as folders
@@ -32,6 +33,27 @@ def test_momentum_from_a_deepspeed_checkpoint_is_kept(tmp_path):
     """torch's SGD saves no step count, and a first step would overwrite its momentum."""
     run_on_real_deepspeed(save_with_deepspeed, tmp_path)
     torch.testing.assert_close(run_on_ranks(resume, tmp_path)[0], with_plain_torch(JOB, 2).weights)
+
+
+def rates_with_an_empty_group(folder, backend, saves):
+    backend, model = __import__(backend), TinyModel()
+    optimizer = torch.optim.SGD([{"params": []}, {"params": model.parameters(), "lr": 0.5}], lr=0.1)
+    options = {"config": JOB.config(1), "lr_scheduler": lambda given: LambdaLR(given, lambda step: 0.5**step)}
+    engine = backend.initialize(model=model, optimizer=optimizer, **options)[0]
+    if saves:
+        train(engine, JOB, steps=[0, 1], backend=backend)
+        engine.save_checkpoint(str(folder))
+    else:
+        engine.load_checkpoint(folder)
+    train(engine, JOB, steps=[2], backend=backend)
+    rate = engine.get_lr()[-1]
+    engine.destroy()
+    return rate
+
+
+def test_a_schedule_resumes_although_deepspeed_dropped_an_empty_group(tmp_path):
+    expected = run_on_real_deepspeed(rates_with_an_empty_group, tmp_path, "deepspeed", saves=True)
+    assert run_on_ranks(rates_with_an_empty_group, tmp_path, "dsbackend", saves=False) == expected == [0.5**4] * 2
 
 
 def save_without_optimizer(folder):

@@ -23,8 +23,11 @@ from tests.parallel.parallel_jobs import (
     batch,
     config_for,
     expected,
+    make_engine,
+    own_loss,
     sgd,
     train,
+    train_engine,
     train_plain,
 )
 from tests.support.ranks import Ranks, run_on_ranks
@@ -65,6 +68,24 @@ def test_merge_gives_the_whole_model_and_split_resumes(job, degrees, tmp_path):
     assert set(wanted) - set(merged) <= {"lm_head.weight"}  # It is tied.
     torch.testing.assert_close(merged, {name: wanted[name] for name in merged}, rtol=1e-4, atol=1e-5)
     assert_same(run_on_ranks(train, job, load_from=tmp_path / "split"), expected(job, job.replicas(2)))
+
+
+def resume_within_a_window(jobs, path):
+    try:
+        for micro, job in enumerate(jobs):
+            engine = make_engine(job)
+            engine.load_checkpoint(path)
+            engine.backward(own_loss(engine, *batch(0, micro, 0)))
+            engine.step()
+            engine.save_checkpoint(path)
+        return train_engine(engine, own_loss, range(1, 3))
+    finally:
+        parallel.use_mpu(None)
+
+
+def test_gradients_of_which_ranks_hold_a_term_each_resume_within_a_window(tmp_path):
+    jobs = [Job(tensor=2, splits_norms=True, stage=1), Job(tensor=2, splits_norms=True, stage=3)]
+    assert_same(run_on_ranks(resume_within_a_window, jobs, tmp_path), expected(jobs[0], 1))
 
 
 def seeded(kind, seed, *args, **kwargs):
