@@ -12,6 +12,7 @@ from dsbackend.config import Config
 from dsbackend.engine import settings
 from dsbackend.engine.accessors import Accessors
 from dsbackend.engine.build import build_parts
+from dsbackend.engine.checkpoint_random import Generators
 from dsbackend.engine.dtype_clash import raise_if_dtypes_clash
 from dsbackend.engine.offloading import Offloader
 from dsbackend.engine.saving import Saving
@@ -59,6 +60,7 @@ class DeepSpeedEngine(Accessors, Saving, nn.Module):
         weakref.finalize(self, self.runtime.memory.trim).atexit = False  # A stage 3 model keeps the runtime alive.
         if config.dsbackend.async_checkpoint:
             self._checkpointer()  # It reserves the snapshot's memory, which would otherwise stall the first save.
+        self._generators = Generators(self.mesh.device)
 
     def __getattr__(self, name: str) -> Any:
         module = vars(self).get("_modules", {}).get("module")
@@ -74,6 +76,8 @@ class DeepSpeedEngine(Accessors, Saving, nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         self.runtime.check_open()
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            self._before_training()
         if self.settings.fp16.enabled and self.settings.fp16.auto_cast:
             args, kwargs = torch.utils._pytree.tree_map_only(Tensor, _to_half, (args, kwargs))
         with self._observer.phase("forward"), self._memory_advice, self._autocast():
@@ -197,8 +201,10 @@ class DeepSpeedEngine(Accessors, Saving, nn.Module):
 
     def _update(self, num_micro_batches: int, lr_kwargs: dict[str, Any] | None) -> None:
         optimizer = self._require_optimizer()
+        self._before_training()  # The program may have called the module itself.
         with self._observer.phase("step"), self._memory_advice:
             optimizer.step()
+        self._generators.after_update()
         if self._auto_offload:
             self._auto_offload.review(optimizer)
         self._was_step_applied = not optimizer.overflow

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from dsbackend.distributed.mesh import Mesh
+from dsbackend.parallel.names import names_in_model, state_dict_of_modules
 from dsbackend.parallel.tensor.shards import put
 from dsbackend.sharding.layout import TensorShard
 from dsbackend.sharding.spec import spec_of
@@ -20,15 +21,15 @@ _LABEL = "the whole state dict"
 @torch.no_grad()
 def full_state_dict(module: nn.Module, mesh: Mesh, exclude_frozen_parameters: bool = False) -> dict[str, Any] | None:
     """On rank 0's host; None on the other ranks. Every rank calls it. The devices hold one bucket more at a time."""
-    state = module.state_dict(keep_vars=True)
+    state = state_dict_of_modules(module)
     for name, value in list(state.items()):
         if exclude_frozen_parameters and isinstance(value, nn.Parameter) and not value.requires_grad:
             del state[name]
-    names: dict[Tensor, list[str]] = defaultdict(list)
+    local_names = defaultdict(list)
     for name, value in state.items():
         if isinstance(value, Tensor):
-            is_alias = value in names
-            names[value].append(name if is_alias else spec_of(value).global_name or name)
+            local_names[value].append(name)
+    names = {tensor: names_in_model(tensor, local) for tensor, local in local_names.items()}
 
     copies = dict(_host_copies(list(names), mesh))
     listings = mesh.world.all_gather_json(
@@ -40,7 +41,11 @@ def full_state_dict(module: nn.Module, mesh: Mesh, exclude_frozen_parameters: bo
         return None
 
     # Rank 0's names keep their order.
-    whole = {name: value for name, value in state.items() if not isinstance(value, Tensor) or value in copies}
+    whole = {
+        name: value
+        for name, value in state.items()
+        if not isinstance(value, Tensor) or (value in copies and name in names[value])
+    }
     own = iter(copies.values())
     started: dict[str, Tensor] = {}  # The whole tensors into which slices are being put.
     for rank, listing in enumerate(listings):

@@ -41,6 +41,7 @@ class ShardingSpec:
     global_name: str | None = None  # In the whole model, where that is not its name on this rank.
     global_shape: Shape | None = None  # Given with any `Shard`.
     placements: Mapping[Axis, Placement] = field(default_factory=dict)
+    aliases: tuple[str, ...] = ()  # The further global names of a tied tensor, of which this rank may use none.
 
     def placed(self, axis: Axis, placement: Placement) -> "ShardingSpec":
         return replace(self, placements={**self.placements, axis: placement})
@@ -103,8 +104,8 @@ def set_spec(tensor: object, spec: ShardingSpec) -> None:
     vars(tensor)["ds_sharding_spec"] = spec
 
 
-def set_global_name(tensor: object, name: str) -> None:
-    set_spec(tensor, replace(spec_of(tensor), global_name=name))
+def set_global_name(tensor: object, name: str, *aliases: str) -> None:
+    set_spec(tensor, replace(spec_of(tensor), global_name=name, aliases=aliases))
 
 
 def copy_name(name: str, number: int) -> str:

@@ -46,15 +46,17 @@ class Ties:
                 own = next(index for index in indices if stages[index] == grid.stage_id)
                 self._tie_module(tied[own], tied_modules[key], sharers)
 
-        holders: dict[Tensor, tuple[str, set[int]]] = {}  # Each tensor's first name, and the stages that have it.
+        self._names: dict[Tensor, list[str]] = defaultdict(list)  # Of the built layers' tensors, on all stages.
+        holders: dict[Tensor, set[int]] = defaultdict(set)  # The stages that have each.
         users = [(str(index), layer, {stages[index]}) for index, layer in enumerate(layers)]
         users.append(("loss_fn", loss_fn, set(range(grid.pipe_parallel_size))))
         for prefix, module, held_by in users:
-            for name, tensor in named_tensors(module):
-                holders.setdefault(tensor, (f"{prefix}.{name}", set()))[1].update(held_by)
-        for tensor, (name, held_by) in holders.items():
+            for name, tensor in named_tensors(module, remove_duplicate=False):
+                self._names[tensor].append(f"{prefix}.{name}")
+                holders[tensor].update(held_by)
+        for tensor, held_by in holders.items():
             if sharers := self._sharing(held_by):
-                self._ties.append(Tie(name, tensor, sharers))
+                self._ties.append(Tie(self._names[tensor][0], tensor, sharers))
 
     @torch.no_grad()
     def synchronize(self) -> None:
@@ -73,7 +75,8 @@ class Ties:
         for name, tensor, stages in self._ties:
             if not (spec := spec_of(tensor)).tie:
                 set_spec(tensor, spec.placed(stages, Partial(tie=name)))
-                set_global_name(tensor, spec.global_name or name)
+                if not spec.global_name:
+                    set_global_name(tensor, *self._names.get(tensor, [name]))
         for tensor, name in self._own_names.items():
             set_global_name(tensor, name)
 
