@@ -34,7 +34,8 @@ class DeepSpeedEngine(Accessors, Saving, nn.Module):
         mpu: Any = None,
     ) -> None:
         super().__init__()
-        self.module, self.settings = model, config
+        self.module = model
+        self.settings = config
         self.global_steps = self.global_samples = self.skipped_steps = 0
         self.training_dataloader = self.collate_fn = None
         self._was_step_applied = False
@@ -93,7 +94,16 @@ class DeepSpeedEngine(Accessors, Saving, nn.Module):
         return outputs
 
     def backward(self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Tensor:
-        """Add this micro-batch's gradients. Returns the loss, divided by the accumulation steps if `scale_wrt_gas`."""
+        """Add this micro-batch's gradients.
+
+        Args:
+            loss: A tensor of one element.
+            retain_graph: Whether to keep the graph for another backward.
+            scale_wrt_gas: Whether to divide the loss by the gradient accumulation steps.
+
+        Returns:
+            The loss, after that division.
+        """
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             got = f"shape {list(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
             raise UsageError(f"backward needs a loss that is a tensor of one element, and got {got}.")
@@ -105,21 +115,32 @@ class DeepSpeedEngine(Accessors, Saving, nn.Module):
         return loss
 
     def scale(self, loss: Tensor) -> Tensor:
-        """The loss times the fp16 loss scale, for a program that calls `backward()` on it by itself."""
+        """Prepare a loss on which user code will call `backward()` itself.
+
+        Args:
+            loss: The plain loss.
+
+        Returns:
+            The loss times the fp16 loss scale.
+        """
         self._accumulation.count_scaled_loss()
         return self._scaled(loss)
 
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
-        """Count a micro-batch. At the end of an accumulation window, also update the weights and the learning rate."""
+        """Count a micro-batch. At the end of an accumulation window, also update the weights and the learning rate.
+
+        Args:
+            lr_kwargs: Arguments for the scheduler's `step`.
+        """
         self._require_optimizer()
-        window = self._accumulation
-        if window.in_no_sync:
+        accumulation = self._accumulation
+        if accumulation.in_no_sync:
             raise UsageError("step() cannot be called inside no_sync(). Leave the context before the last backward.")
-        updates = window.is_boundary or not window.is_managed
+        updates = accumulation.is_boundary or not accumulation.is_managed
         self._was_step_applied = False
         if updates:
-            self._update(window.steps if window.is_managed else window.num_backwards, lr_kwargs)
-        window.count_step(updates)
+            self._update(accumulation.steps if accumulation.is_managed else accumulation.num_backwards, lr_kwargs)
+        accumulation.count_step(updates)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discard the gradients so far, except in the middle of gradient accumulation."""
@@ -141,7 +162,11 @@ class DeepSpeedEngine(Accessors, Saving, nn.Module):
         return self._accumulation.is_boundary
 
     def set_gradient_accumulation_boundary(self, is_boundary: bool) -> None:
-        """Decide that in place of the count of steps, until this is called again."""
+        """Mark the ends of accumulation windows by hand. From here on the count of steps no longer does.
+
+        Args:
+            is_boundary: Whether `step` updates the weights, until this is called again.
+        """
         if not self._accumulation.is_managed:
             raise UsageError("With managed_gradient_accumulation false, every step() is a boundary.")
         self._accumulation.forced_boundary = is_boundary
@@ -178,7 +203,12 @@ class DeepSpeedEngine(Accessors, Saving, nn.Module):
         self._offloader.reload(non_blocking)
 
     def compile(self, backend: Any = "inductor", compile_kwargs: dict[str, Any] | None = None) -> None:
-        """Run the module through `torch.compile`."""
+        """Run the module through `torch.compile`.
+
+        Args:
+            backend: The compiler's backend.
+            compile_kwargs: More arguments for `torch.compile`.
+        """
         self.module.compile(**{"backend": backend, **(compile_kwargs or {})})
 
     def destroy(self) -> None:

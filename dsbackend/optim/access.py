@@ -69,6 +69,14 @@ def _require(param: Tensor) -> _Trained:
 
 @torch.no_grad()
 def safe_get_local_fp32_param(param: Tensor) -> Tensor:
+    """Read this rank's range of the master weights.
+
+    Args:
+        param: A parameter that an engine trains.
+
+    Returns:
+        A flat copy, in fp32 or wider.
+    """
     trained = _require(param)
     with trained.shard.opened_master() as master:
         return master[trained.span.in_shard].to(
@@ -78,7 +86,14 @@ def safe_get_local_fp32_param(param: Tensor) -> Tensor:
 
 @torch.no_grad()
 def safe_get_full_fp32_param(param: Tensor) -> Tensor:
-    """The master weights; for a parameter that is not trained, its own values."""
+    """Gather the master weights.
+
+    Args:
+        param: Any parameter. One that is not trained has no master, and gives its own values.
+
+    Returns:
+        A copy in the parameter's full shape, in fp32 or wider.
+    """
     if trained := _find(param):
         return trained.assemble(safe_get_local_fp32_param(param), trained.span)
     with GatheredParameters(param):
@@ -87,7 +102,12 @@ def safe_get_full_fp32_param(param: Tensor) -> Tensor:
 
 @torch.no_grad()
 def safe_set_local_fp32_param(param: Tensor, value: Tensor) -> None:
-    """At stage 3 only: below it, the other ranks' copies of the weights would be left behind."""
+    """Set this rank's range of the master and the weights. Only at stage 3, where no other rank has a copy of it.
+
+    Args:
+        param: A parameter that an engine trains.
+        value: The new values of that range.
+    """
     trained = _require(param)
     if not sharded_slot_of(param) or trained.shard.bucket.sharding.replicas:
         raise UsageError("Other ranks hold copies of these weights. Use safe_set_full_fp32_param.")
@@ -99,7 +119,12 @@ def safe_set_local_fp32_param(param: Tensor, value: Tensor) -> None:
 
 @torch.no_grad()
 def safe_set_full_fp32_param(param: Tensor, value: Tensor) -> None:
-    """Set the master, and the model's weights with it."""
+    """Set the master, and the model's weights with it.
+
+    Args:
+        param: Any parameter.
+        value: A tensor of the parameter's full shape, the same on every rank.
+    """
     if trained := _find(param):
         with trained.shard.opened_master(write=True) as master:
             master[trained.span.in_shard] = trained.cut(value, trained.span)
@@ -111,18 +136,43 @@ def safe_set_full_fp32_param(param: Tensor, value: Tensor) -> None:
 
 @torch.no_grad()
 def safe_get_local_optimizer_state(param: Tensor, optim_state_key: str) -> Tensor:
+    """Read this rank's range of an elementwise optimizer state.
+
+    Args:
+        param: A parameter that an engine trains.
+        optim_state_key: The name of the state, such as "exp_avg".
+
+    Returns:
+        A flat copy.
+    """
     trained = _require(param)
     with trained.optimizer.update.opened_state(trained.shard) as states:
         return _elementwise(trained, states, optim_state_key).flatten().to(param.device, copy=True)
 
 
 def safe_get_full_optimizer_state(param: Tensor, optim_state_key: str) -> Tensor | None:
+    """Gather an elementwise optimizer state.
+
+    Args:
+        param: A parameter that an engine trains.
+        optim_state_key: The name of the state, such as "exp_avg".
+
+    Returns:
+        A copy in the parameter's full shape, or None if no engine trains the parameter.
+    """
     trained = _find(param)
     return trained.assemble(_checked_on_all(trained, param, optim_state_key), trained.state_span) if trained else None
 
 
 @torch.no_grad()
 def safe_set_local_optimizer_state(param: Tensor, value: Tensor, optim_state_key: str) -> None:
+    """Set this rank's range of an elementwise optimizer state.
+
+    Args:
+        param: A parameter that an engine trains.
+        value: The new values of that range.
+        optim_state_key: The name of the state, such as "exp_avg".
+    """
     trained = _require(param)
     with trained.optimizer.update.opened_state(trained.shard, write=True) as states:
         own = _elementwise(trained, states, optim_state_key)
@@ -130,6 +180,13 @@ def safe_set_local_optimizer_state(param: Tensor, value: Tensor, optim_state_key
 
 
 def safe_set_full_optimizer_state(param: Tensor, value: Tensor, optim_state_key: str) -> None:
+    """Set an elementwise optimizer state.
+
+    Args:
+        param: A parameter that an engine trains.
+        value: A tensor of the parameter's full shape, the same on every rank.
+        optim_state_key: The name of the state, such as "exp_avg".
+    """
     trained = _require(param)
     _checked_on_all(trained, param, optim_state_key)
     safe_set_local_optimizer_state(param, trained.cut(value, trained.state_span), optim_state_key)
@@ -137,6 +194,14 @@ def safe_set_full_optimizer_state(param: Tensor, value: Tensor, optim_state_key:
 
 @torch.no_grad()
 def safe_get_local_grad(param: Tensor) -> Tensor:
+    """Read this rank's range of the reduced gradient.
+
+    Args:
+        param: A parameter that an engine trains.
+
+    Returns:
+        A flat copy, in fp32 or wider.
+    """
     trained = _require(param)
     local = trained.shard.gradient.read()[trained.span.in_shard]
     return (
@@ -146,7 +211,14 @@ def safe_get_local_grad(param: Tensor) -> Tensor:
 
 
 def safe_get_full_grad(param: Tensor) -> Tensor | None:
-    """The mean over the ranks. At stages 0 and 1 it is this rank's own until the last micro-batch."""
+    """Gather the gradient.
+
+    Args:
+        param: A parameter that an engine trains.
+
+    Returns:
+        The mean over the ranks. At stages 0 and 1 it is this rank's own until the last micro-batch.
+    """
     trained = _find(param)
     if trained is None or trained.gradient_is_local:
         return param.grad
@@ -155,6 +227,12 @@ def safe_get_full_grad(param: Tensor) -> Tensor | None:
 
 @torch.no_grad()
 def safe_set_local_grad(param: Tensor, value: Tensor) -> None:
+    """Set this rank's range of the reduced gradient.
+
+    Args:
+        param: A parameter that an engine trains.
+        value: The new values of that range.
+    """
     trained = _require(param)
     shard = trained.shard.gradient.read(widened=True)
     shard[trained.span.in_shard] = value.reshape(-1) * trained.optimizer.runtime.accumulation.pending_divisor()
@@ -162,6 +240,12 @@ def safe_set_local_grad(param: Tensor, value: Tensor) -> None:
 
 
 def safe_set_full_grad(param: Tensor, value: Tensor) -> None:
+    """Set the gradient.
+
+    Args:
+        param: A parameter that an engine trains.
+        value: A tensor of the parameter's full shape, the same on every rank.
+    """
     trained = _require(param)
     if trained.gradient_is_local:
         param.grad = value.detach().to(param, copy=True)
@@ -172,14 +256,20 @@ def safe_set_full_grad(param: Tensor, value: Tensor) -> None:
 def safe_update_full_grad_vectorized(
     param_list: Iterable[Tensor], update_func: Callable[[Tensor, Tensor], Tensor]
 ) -> None:
-    """Replace each parameter's gradient by `update_func(gradient, parameter)`."""
+    """Change the gradients of several parameters.
+
+    Args:
+        param_list: The parameters.
+        update_func: Takes a full gradient and its parameter, and returns the new gradient.
+    """
     for param in param_list:
         if (grad := safe_get_full_grad(param)) is not None:
             safe_set_full_grad(param, update_func(grad, param))
 
 
 def _elementwise(trained: _Trained, states: list[dict[str, Tensor]], key: str) -> Tensor:
-    state, shape = states[trained.position], trained.optimizer.update.state_shape(trained.shard, trained.position)
+    state = states[trained.position]
+    shape = trained.optimizer.update.state_shape(trained.shard, trained.position)
     keys = [name for name, value in state.items() if name != "step" and getattr(value, "shape", None) == shape]
     if key in keys:
         return state[key]
@@ -190,7 +280,8 @@ def _elementwise(trained: _Trained, states: list[dict[str, Tensor]], key: str) -
 
 def _checked_on_all(trained: _Trained, param: Tensor, key: str) -> Tensor:
     """The local state. Only the ranks that hold some can tell that the key is wrong, so they tell the others."""
-    local, error = None, UsageError(f"The optimizer has no elementwise state {key!r} for this parameter.")
+    local = None
+    error = UsageError(f"The optimizer has no elementwise state {key!r} for this parameter.")
     try:
         local = safe_get_local_optimizer_state(param, key)
     except UsageError as own_error:

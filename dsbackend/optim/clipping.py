@@ -1,4 +1,4 @@
-"""The global gradient norm, and from it the one factor that unscales, clips and, after an overflow, cancels."""
+"""The global gradient norm, and the factor that unscales and clips the gradients or, after an overflow, skips them."""
 
 from collections.abc import Sequence
 

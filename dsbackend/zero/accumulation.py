@@ -1,4 +1,4 @@
-"""Gradient accumulation: where in its window a job is, however the program marks the windows."""
+"""Gradient accumulation: how far a job has come in the micro-batches of one update, which are called a window."""
 
 from typing import Any
 
@@ -16,10 +16,12 @@ _SAVED = (
 
 
 class Accumulation:
-    """A window ends when `micro_steps` says so, when the program has set the boundary, or at an optimizer's `step`."""
+    """A window ends after `steps` micro-batches, at a boundary that user code sets, or at the optimizer's `step`."""
 
     def __init__(self, steps: int, is_managed: bool, loss_scaler: LossScaler) -> None:
-        self.steps, self.is_managed, self._loss_scaler = steps, is_managed, loss_scaler
+        self.steps = steps
+        self.is_managed = is_managed
+        self._loss_scaler = loss_scaler
         self.micro_steps = 0  # Calls of the engine's `step`.
         self._origin = 0  # A value of `micro_steps` at which a window began.
         self.forced_boundary: bool | None = None

@@ -17,26 +17,29 @@ from dsbackend_kernels import accumulate, sum_of_squares
 
 
 class Gradient:
-    """Autograd adds into `param.grad`; a reduction empties those and adds their mean into the shard.
+    """Autograd adds into `param.grad`. A reduction takes those tensors and adds their mean over the ranks to the shard.
 
-    So a reduction may come at any time and any number of times. A parameter with no gradient sends zeros.
+    A parameter with no gradient sends zeros, so a reduction is harmless at any time and any number of times.
     """
 
     def __init__(self, bucket: Bucket, policy: Policy, target: OffloadTarget) -> None:
-        self.bucket, self.target = bucket, bucket.memory.resolve(target)
+        self.bucket = bucket
+        self.target = bucket.memory.resolve(target)
         self.spec = spec_of(bucket.params[0])
-        self._memory, self._scale = bucket.memory, policy.gradient_scale
+        self._memory = bucket.memory
+        self._scale = policy.gradient_scale
         self._reducer = reducer_for(bucket, policy.config)
         self._reduce_dtype = policy.reduce_dtype(bucket.dtype, bucket.sharding.num_ranks)
         self._sum_dtype = policy.sum_dtype(bucket.dtype)
-        # Until there is a second term: one needs no wider dtype.
+        # A single term needs no wider dtype, so the shard is widened only when a second is added.
         self.shard_dtype = policy.communication_dtype or bucket.dtype
         self._shard: Buffer | None = None
         self._is_filled = False
         self._squares: Tensor | None = None  # Of an offloaded shard, taken while it was on the device.
         self._exposed: tuple[Tensor, list[Tensor | None]] | None = None
 
-        layout, self._zero = bucket.layout, torch.zeros((), dtype=bucket.dtype, device=self._memory.device)
+        layout = bucket.layout
+        self._zero = torch.zeros((), dtype=bucket.dtype, device=self._memory.device)
         ends = [*layout.offsets[1:], layout.numel]
         gaps = [end - offset - numel for end, offset, numel in zip(ends, layout.offsets, layout.numels, strict=True)]
         self._padding = [self._zero.new_zeros(gap) if gap else None for gap in gaps]
@@ -57,7 +60,7 @@ class Gradient:
     def prepare_to_accumulate(self, is_reducing: bool) -> None:
         """Cast the unreduced gradients to the dtype for sums, because a backward is about to add to them.
 
-        They stay in `param.grad`, where programs read and clear them, and autograd adds to them in place. A sum that
+        They stay in `param.grad`, where user code reads and clears them, and autograd adds to them in place. A sum that
         is sent straight away in the parameter's dtype would be rounded anyway, so two micro-batches need no cast.
         """
         if self._sum_dtype == self.bucket.dtype or (is_reducing and self._reduce_dtype == self.bucket.dtype):
@@ -98,7 +101,7 @@ class Gradient:
         return self._memory.take(self.bucket.layout.shard_numel, self.shard_dtype).zero_()
 
     def write(self, shard: Tensor) -> None:
-        """Replace the reduced shard by a tensor from `read`, which is the gradient's from here on."""
+        """Replace the reduced shard by a tensor from `read`. The caller must not use that tensor afterwards."""
         self._is_filled = True
         if self.target.tier is Tier.DEVICE:
             self._shard = Buffer.around(shard, self._memory)
@@ -114,7 +117,8 @@ class Gradient:
         if self._memory.resolve(target) == self.target:
             return
         shard = self.read() if self._is_filled else None
-        self.target, self._shard = self._memory.resolve(target), None
+        self.target = self._memory.resolve(target)
+        self._shard = None
         if shard is not None:
             self.write(shard)
 
@@ -143,15 +147,16 @@ class Gradient:
             yield shard
 
     def expose_as_grad(self) -> None:
-        """At stage 0, show the reduced gradient as `param.grad`, where programs read, clip and clear it.
+        """At stage 0, show the reduced gradient as `param.grad`, where user code reads, clips and clears it.
 
-        It is then as good as unreduced: the mean of equal values is that value.
+        It then counts as unreduced. Reducing it again changes nothing, because all ranks hold the same values.
         """
         replicas = self.bucket.sharding.replicas
         is_mean = replicas is not None and self._scale == 1 / replicas.size
         if is_mean and self.shard_dtype in (self.bucket.dtype, self._sum_dtype) and self.target.tier is Tier.DEVICE:
             flat = self.read()
-            self._shard, self._is_filled = None, False
+            self._shard = None
+            self._is_filled = False
             for param, view in zip(self.bucket.params, self.bucket.views_of(flat), strict=True):
                 _set_grad(param, view)
             self._exposed = flat, [param.grad for param in self.bucket.params]
@@ -160,7 +165,7 @@ class Gradient:
         if self._exposed is None:
             return
         flat, views = self._exposed
-        if not self.has_unreduced:  # The program has cleared them all.
+        if not self.has_unreduced:  # User code has cleared them all.
             self._exposed = None
             return
         if any(param.grad is not view for param, view in zip(self.bucket.params, views, strict=True)):
@@ -173,14 +178,16 @@ class Gradient:
         if self.target.tier is Tier.DEVICE and self._shard and self._shard.tensor is not None:
             self._memory.give(self._shard.tensor)
             self._shard = None
-        self._is_filled, self._squares = False, None
+        self._is_filled = False
+        self._squares = None
 
     @torch.no_grad()
     def _pack(self, dtype: torch.dtype) -> Tensor:
         """Move everything unreduced into one flat tensor."""
         layout = self.bucket.layout
         # A bucket of one large parameter, such as an embedding, sends autograd's own tensor.
-        is_whole = layout.numels == [layout.numel] and not self._exposed and _is_ours(self.bucket.params[0].grad, dtype)
+        is_single = layout.numels == [layout.numel]
+        can_send_in_place = is_single and not self._exposed and _is_ours(self.bucket.params[0].grad, dtype)
         terms: list[Tensor] = []
         for param, numel, padding in zip(self.bucket.params, layout.numels, self._padding, strict=True):
             grad = param.grad
@@ -190,7 +197,7 @@ class Gradient:
                 terms.append((grad.to_dense() if grad.is_sparse else grad).ravel())
             if padding is not None:
                 terms.append(padding)
-        flat = terms[0].detach() if is_whole else torch.cat(terms, out=self._memory.take(layout.numel, dtype))
+        flat = terms[0].detach() if can_send_in_place else torch.cat(terms, out=self._memory.take(layout.numel, dtype))
         self._drop_unreduced()
         return flat
 

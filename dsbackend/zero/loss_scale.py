@@ -9,14 +9,18 @@ _STATE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 
 
 class LossScaler:
-    """A dynamic scale halves when overflows have used up the hysteresis, and doubles after each clean window."""
+    """A dynamic scale halves once overflows have used up the hysteresis, and doubles after enough steps without one."""
 
     def __init__(self, settings: Fp16 | None = None, fails_at_minimum: bool = False) -> None:
-        """Without settings the scale is 1 for good."""
-        self._settings, self._fails_at_minimum = settings or Fp16(loss_scale=1.0), fails_at_minimum
-        self.is_enabled, self.dynamic = settings is not None, self._settings.loss_scale == 0
+        """Without settings the scale is always 1."""
+        self._settings = settings or Fp16(loss_scale=1.0)
+        self._fails_at_minimum = fails_at_minimum
+        self.is_enabled = settings is not None
+        self.dynamic = self._settings.loss_scale == 0
         self.cur_scale = float(self._settings.loss_scale or 2.0**self._settings.initial_scale_power)
-        self.cur_iter, self.last_overflow_iter, self.cur_hysteresis = 0, -1, self._settings.hysteresis
+        self.cur_iter = 0
+        self.last_overflow_iter = -1
+        self.cur_hysteresis = self._settings.hysteresis
 
     @property
     def loss_scale(self) -> float:

@@ -13,7 +13,7 @@ class Phase(Enum):
     IDLE = auto()
     FORWARD = auto()  # Only stage 3 follows a forward. A recomputation counts as part of its backward.
     BACKWARD = auto()
-    CLOSED = auto()  # For good: the engine was destroyed or replaced, or a pipeline's batch failed.
+    CLOSED = auto()  # It is final: the engine was destroyed or replaced, or a pipeline's batch failed.
 
     def move_to(self, new: "Phase") -> "Phase":
         """Return `new`, or raise if it cannot follow this phase."""
@@ -45,7 +45,7 @@ class Pass:
 @dataclass
 class BackwardPass(Pass):
     is_last: bool = False  # Whether an update follows.
-    is_direct: bool = False  # Whether the program called `loss.backward()` itself, so that no engine scaled the loss.
+    is_direct: bool = False  # Whether user code called `loss.backward()` itself, so that no engine scaled the loss.
     is_secondary: bool = False  # Whether it started in another engine. See Note [Several engines in one backward].
     has_seen_graph: bool = False  # Whether stage 3 has asked autograd which units it will reach.
 

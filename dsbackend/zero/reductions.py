@@ -5,7 +5,7 @@ from collections import deque
 from dsbackend.zero.gradient import Gradient
 from dsbackend.zero.reducers import PendingReduction
 
-# One reduction of any size runs on while the next starts. More small ones may, so that ranks need not keep in step.
+# Two reductions of any size may be in flight. More may be if they are small, so that ranks wait less for each other.
 _MAX_NUMEL = 8_000_000
 _MAX_COUNT = 64
 

@@ -1,4 +1,4 @@
-"""Stages 0 to 2. Every rank has whole weights, so the ranks need to agree only on the order of reductions."""
+"""Stages 0 to 2. Every rank has the full weights, so the ranks need to agree only on the order of reductions."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ from dsbackend.zero.passes import BackwardPass
 from dsbackend.zero.runtime import Runtime, weak_hook
 from dsbackend.zero.stage3.backward_hooks import map_outputs
 
-# When this many complete buckets wait behind one that is not, it has unused parameters: it goes as it is.
+# A bucket with unused parameters never completes. It is reduced as it is once this many others wait behind it.
 _MAX_WAITING = 3
 
 
@@ -26,7 +26,7 @@ class _Progress:
 
     backward: BackwardPass
     is_reducing: bool
-    due: list[int]  # The buckets to reduce, in the order in which they must go.
+    due: list[int]  # The buckets to reduce, in the order that all ranks share.
     missing: list[int]  # For each bucket, how many of its gradients have yet to come.
     completed: list[int] = field(default_factory=list)
     waiting: set[int] = field(default_factory=set)  # Complete, but behind one that is not.
@@ -35,11 +35,11 @@ class _Progress:
 
 
 class ReplicatedRuntime(Runtime):
-    """A bucket is reduced once its gradients are complete and those before it in the order have gone.
+    """Reduces each bucket once its gradients are complete and the buckets before it have been sent.
 
-    The order starts as the reverse of the model's, and then follows rank 0's first backward. No rank waits for
-    another's choice during backward. A gradient that comes after its bucket has gone is reduced in a second round,
-    on which the ranks vote at the end.
+    All ranks must reduce in one order, though their gradients may arrive in different ones. That order starts as the
+    reverse of the model's, and then follows rank 0's first backward. A gradient may arrive after its bucket has been
+    sent. So at the end of backward the ranks all-reduce a flag for each bucket, and reduce the flagged ones again.
     """
 
     def __init__(
@@ -106,7 +106,7 @@ class ReplicatedRuntime(Runtime):
         if index not in progress.sent and progress.backward.must_reduce(self.gradients[index]):
             progress.waiting.add(index)
         if progress.backward.is_secondary or len(param._post_accumulate_grad_hooks or ()) > 1:
-            return  # Another engine's reductions come first, or the program's own hook has yet to see this gradient.
+            return  # Another engine's reductions come first, or a user's hook has yet to see this gradient.
         while progress.waiting:
             first = progress.due[len(progress.sent)]
             if first not in progress.waiting and len(progress.waiting) < _MAX_WAITING:
@@ -144,4 +144,5 @@ class ReplicatedRuntime(Runtime):
     def _learn_order(self) -> None:
         ours = self._progress.completed if self.mesh.data.rank == 0 else None
         completed = self.mesh.data.all_gather_json(ours, "backward")[0]
-        self._order, self._has_learned_order = list(dict.fromkeys([*completed, *self._order])), True
+        self._order = list(dict.fromkeys([*completed, *self._order]))
+        self._has_learned_order = True

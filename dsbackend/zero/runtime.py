@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Protocol
 from torch import Tensor
 from torch.autograd import Variable
 from torch.distributed import ProcessGroup
+from torch.utils.hooks import RemovableHandle
 
 from dsbackend.device.memory import Memory
 from dsbackend.distributed.backends import trim_shm_channels
@@ -33,7 +34,7 @@ class ModuleHooks(Protocol):
 
 
 class Runtime(ABC):
-    """Its state is never thread-local, because CUDA runs backward on another thread.
+    """Follows one engine's passes. Its state is never thread-local, because CUDA runs backward on another thread.
 
     Note [Several engines in one backward]: one backward may pass through several engines, as in a GAN, and the ranks
     must agree on the order of their reductions. So the engine in which it starts reduces first. The others are
@@ -52,7 +53,10 @@ class Runtime(ABC):
         memory: Memory,
         accumulation: Accumulation,
     ) -> None:
-        self.buckets, self.gradients, self.mesh, self.memory = list(buckets), list(gradients), mesh, memory
+        self.buckets = list(buckets)
+        self.gradients = list(gradients)
+        self.mesh = mesh
+        self.memory = memory
         self.accumulation = accumulation
         self.phase = Phase.IDLE
         self.has_unreduced = False  # Whether a backward has left its gradients in `param.grad`, on all ranks.
@@ -62,7 +66,7 @@ class Runtime(ABC):
         self._on_close: list[weakref.WeakMethod[Callable[[], None]]] = []
         self._module_hooks: ModuleHooks | None = None
         self._reductions = Reductions()
-        self._handles: list[Any] = []
+        self._handles: list[RemovableHandle] = []
         self._remove_hooks = weakref.finalize(self, _remove_all, self._handles)
         for bucket in buckets:
             bucket.runtime = weakref.ref(self)
@@ -129,7 +133,7 @@ class Runtime(ABC):
         self._end()
 
     def run_backward(self, loss: Tensor, **options: Any) -> None:
-        # What the graph holds can be asked only from within it.
+        # Autograd says which nodes it will run only while it is running, so a hook on the loss asks.
         with self.backward(self.accumulation.is_last_backward), loss.register_hook(self._on_loss_reached):
             loss.backward(**options)
 
@@ -154,16 +158,16 @@ class Runtime(ABC):
         self.has_unreduced = not is_reducing
 
     def notice_backward(self) -> None:
-        """Hooks call this from within autograd, to make a pass of the program's own `loss.backward()`."""
+        """Begin a pass if user code has called `loss.backward()` itself. Hooks call this from within autograd."""
         if self.phase is not Phase.IDLE:
             return
         is_secondary = any(other.in_backward for other in self._open.values())
         if not is_secondary:
-            Variable._execution_engine.queue_callback(_Ending(self))
+            Variable._execution_engine.queue_callback(_FinalCallback(self))
         self._begin(BackwardPass(is_last=self.accumulation.is_last_backward, is_direct=True, is_secondary=is_secondary))
 
     def wait_for_reductions(self) -> None:
-        """Finish what is under way, so that the gradient shards are whole. Every rank calls it."""
+        """Finish what is under way, so that the gradient shards are complete. Every rank calls it."""
         self.check_open()
         self._reductions.finish()
 
@@ -185,7 +189,7 @@ class Runtime(ABC):
         self.accumulation.restart()
 
     def trim(self) -> None:
-        """Let go of the memory that is kept only for reuse."""
+        """Free the memory that is kept only for reuse."""
         self.memory.trim()
         trim_shm_channels()
 
@@ -198,7 +202,7 @@ class Runtime(ABC):
         self._on_close.append(weakref.WeakMethod(method))
 
     def abort(self, because: str) -> None:
-        """Refuse all further use, and touch nothing: after a failure, the collectives in flight may never end."""
+        """Refuse all further use. It frees nothing, because after a failure the collectives in flight may never end."""
         self.phase = self.phase.move_to(Phase.CLOSED)
         self._closed_because = because
 
@@ -215,7 +219,8 @@ class Runtime(ABC):
                 callback()
         for gradient in self.gradients:
             gradient.clear()
-        self.buckets, self.gradients = [], []
+        self.buckets = []
+        self.gradients = []
         self.memory.pool.limit = 0
         self.trim()
 
@@ -275,7 +280,8 @@ class Runtime(ABC):
 
 def weak_hook(method: Callable[..., None], *args: Any) -> Callable[[Any], None]:
     """A tensor hook that does not keep the runtime alive. Python's collector cannot see through autograd."""
-    owner, function = weakref.ref(method.__self__), method.__func__  # type: ignore[attr-defined]
+    owner = weakref.ref(method.__self__)  # type: ignore[attr-defined]
+    function = method.__func__  # type: ignore[attr-defined]
 
     def hook(value: Any) -> None:
         if (runtime := owner()) is not None:
@@ -285,8 +291,8 @@ def weak_hook(method: Callable[..., None], *args: Any) -> Callable[[Any], None]:
     return hook
 
 
-class _Ending:
-    """Autograd's final callback. If backward fails, autograd drops it uncalled."""
+class _FinalCallback:
+    """Ends a pass when autograd has finished. If backward fails, autograd drops it without calling it."""
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime: Runtime | None = runtime
@@ -301,6 +307,6 @@ class _Ending:
             self._runtime._leave_backward()
 
 
-def _remove_all(handles: list[Any]) -> None:
+def _remove_all(handles: list[RemovableHandle]) -> None:
     while handles:
         handles.pop().remove()
