@@ -6,6 +6,7 @@ import torch
 
 from dsbackend_kernels import native, use_backend
 from tests.support.ranks import DEVICE
+from tests.support.triton_rounding import rounding_like_a_gpu
 
 BACKENDS = ["reference", *native.load(), pytest.param("triton", marks=pytest.mark.gpu)]
 
@@ -18,7 +19,9 @@ def seeded():
 @pytest.fixture(params=BACKENDS)
 def device(request, monkeypatch):
     if request.param == "triton" and DEVICE == "cpu":
-        _convert_bfloat16_like_a_gpu(monkeypatch)
+        from triton.runtime import interpreter
+
+        monkeypatch.setattr(interpreter, "_convert_float", rounding_like_a_gpu(interpreter._convert_float))
     # The interpreter computes masked-off lanes in numpy, which would warn about them.
     with use_backend(request.param), np.errstate(all="ignore"):
         yield DEVICE if request.param == "triton" else "cpu"
@@ -30,20 +33,3 @@ def threads():
     previous = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(previous)
-
-
-def _convert_bfloat16_like_a_gpu(monkeypatch):
-    """Triton's interpreter truncates to bf16, where compiled code rounds to nearest, and misreads its denormals."""
-    import triton.language as tl
-    from triton.runtime import interpreter
-
-    convert = interpreter._convert_float
-
-    def convert_exactly(values, source, target, rounding):
-        if (source, target) == (tl.float32, tl.bfloat16):
-            return torch.tensor(values).bfloat16().view(torch.uint16).numpy()
-        if (source, target) == (tl.bfloat16, tl.float32):
-            return torch.tensor(values).view(torch.bfloat16).float().numpy()
-        return convert(values, source, target, rounding)
-
-    monkeypatch.setattr(interpreter, "_convert_float", convert_exactly)

@@ -8,10 +8,11 @@ import triton
 from triton.runtime import interpreter
 
 from tests.support.gpu_standin.checks import DEVICES, TAG, Checker, Use
+from tests.support.triton_rounding import rounding_like_a_gpu
 
 
 def install(checker: Checker) -> None:
-    memory, convert = interpreter._interpreter, interpreter._convert_float
+    memory = interpreter._interpreter
     patch_language, patched_modules = interpreter._patch_lang, set()
 
     def patch_once_a_launch(function):  # The interpreter does it for each inner call, which takes half of its time.
@@ -35,13 +36,6 @@ def install(checker: Checker) -> None:
         patched_modules.clear()
         return args, named
 
-    def round_like_a_gpu(values, source, target, rounding):  # The interpreter truncates to bf16.
-        if source.is_fp32() and target.is_bf16():
-            return torch.from_numpy(np.array(values)).bfloat16().view(torch.uint16).numpy()
-        if source.is_bf16() and target.is_fp32():
-            return (values.astype(np.uint32) << 16).view(np.float32)
-        return convert(values, source, target, rounding)
-
     accessors = {
         "load": lambda at, mask, other, dtype: memory.load(
             on_host(at, mask, np.dtype(dtype).itemsize, False), mask, other, dtype
@@ -50,7 +44,7 @@ def install(checker: Checker) -> None:
     }
     interpreter._interpreter = SimpleNamespace(**vars(memory) | accessors)
     interpreter._patch_lang = patch_once_a_launch
-    interpreter._convert_float = round_like_a_gpu
+    interpreter._convert_float = rounding_like_a_gpu(interpreter._convert_float)
     interpreter.GridExecutor._init_args_hst, interpreter.GridExecutor._restore_args_dev = start, lambda *_: None
     triton.runtime.driver.set_active(
         SimpleNamespace(get_current_target=lambda: SimpleNamespace(backend="cuda", arch=80))
