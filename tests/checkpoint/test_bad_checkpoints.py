@@ -13,6 +13,8 @@ from safetensors.torch import load_file, save_file
 from xxhash import xxh3_64_hexdigest
 
 from dsbackend import checkpoint
+from dsbackend.checkpoint import manifest, previous
+from dsbackend.checkpoint.contents import Record
 from dsbackend.checkpoint.zero_to_fp32 import (
     convert_zero_checkpoint_to_fp32_state_dict,
     get_fp32_state_dict_from_zero_checkpoint,
@@ -72,6 +74,28 @@ def test_readers_do_not_fall_back_on_the_weights_beside_a_tag(lost, cause, tmp_p
     assert not problems(tmp_path / "saved/model.safetensors")
 
 
+def test_the_copy_that_a_background_save_kept_is_read_only_by_its_own_tag(tmp_path):
+    older = checkpoint.split(save_model(tmp_path / "start"), tmp_path / "older", 1)
+    newer = save_model(tmp_path / "newer", 2.0)
+    (newer / "data_position").write_text("of the newer step")
+    (newer / "global_step5").mkdir()
+    previous.keep([older], newer, "global_step5")
+
+    assert "did not finish" in problems(newer)
+    checkpoint.split(newer, tmp_path / "out", 2, tag=older.name)
+    assert get_fp32_state_dict_from_zero_checkpoint(tmp_path / "out")["0.weight"][0, 0] == 1
+    assert not (tmp_path / "out/data_position").exists()
+
+
+def test_export_refuses_optimizer_state_that_it_would_lose(tmp_path):
+    path = checkpoint.split(save_model(tmp_path), tmp_path / "saved", 1) / manifest.NAME
+    opened = manifest.read(path)
+    opened.records["optimizer-0"] = Record(opened.tensors["0.weight"].best)
+    path.write_bytes(manifest.dumps(opened))
+    with pytest.raises(CheckpointError, match="state of its own"):
+        checkpoint.export_deepspeed(path, tmp_path / "out", 1, 0)
+
+
 @pytest.mark.parametrize(
     "file",
     [
@@ -104,13 +128,13 @@ def test_a_git_lfs_pointer_is_called_by_its_name(file, tmp_path):
 )
 def test_a_manifest_that_its_files_cannot_hold_is_refused(keys, value, tmp_path):
     path = checkpoint.split(save_model(tmp_path), tmp_path / "saved", 2) / "manifest.json"
-    entry = manifest = json.loads(path.read_text())
+    entry = content = json.loads(path.read_text())
     for key in keys[:-1]:
         entry = entry[key]
     entry[keys[-1]] = value
-    del manifest["checksum"]
-    text = json.dumps(manifest, separators=(",", ":"))
-    path.write_text(json.dumps(manifest | {"checksum": xxh3_64_hexdigest(text.encode())}))
+    del content["checksum"]
+    text = json.dumps(content, separators=(",", ":"))
+    path.write_text(json.dumps(content | {"checksum": xxh3_64_hexdigest(text.encode())}))
 
     assert problems(path)
     with pytest.raises(CheckpointError):

@@ -19,7 +19,7 @@ from dsbackend.checkpoint.deepspeed_format.masters import Matcher
 from dsbackend.checkpoint.sources import open_checkpoint
 from dsbackend.checkpoint.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint as merged
 from dsbackend.errors import CheckpointError
-from tests.checkpoint.checkpoint_jobs import Job, Model, run, train, weights_of
+from tests.checkpoint.checkpoint_jobs import Job, Model, batch, plain_run, run, train, weights_of
 from tests.support.ranks import run_on_ranks
 from tests.support.real_deepspeed import run_on_real_deepspeed
 
@@ -182,9 +182,25 @@ def test_stage_0_masters_get_their_own_names_or_none(frozen, groups, nested, is_
 def test_round_robin_order_does_not_reach_an_export(tmp_path):
     job = Job(2, zero={"round_robin_gradients": True})
     whole = run_on_real_deepspeed(run, "deepspeed", job, range(2), save=tmp_path / "saved", save_at=1)[0]
-    checkpoint.export_deepspeed(tmp_path / "saved", tmp_path / "out", 2, 3)
+    checkpoint.export_deepspeed(tmp_path / "saved", tmp_path / "between", 2, 1)
+    checkpoint.export_deepspeed(tmp_path / "between", tmp_path / "out", 2, 3)
     resumed = run_on_real_deepspeed(run, "deepspeed", Job(3, seed=1), range(1, 2), load=tmp_path / "out")[0]
     torch.testing.assert_close(resumed["weights"], whole["weights"])
+
+
+def save_within_a_window(folder):
+    engine = Job(2).start(dsbackend)
+    train(engine, range(1))
+    engine.backward(engine(batch(1, 0)))
+    engine.step()
+    engine.save_checkpoint(folder)
+
+
+def test_an_export_from_an_open_window_starts_that_window_again(tmp_path):
+    run_on_ranks(save_within_a_window, tmp_path / "saved")
+    checkpoint.export_deepspeed(tmp_path / "saved", tmp_path / "out", 2, 2)
+    resumed = run_on_real_deepspeed(run, "deepspeed", Job(2, seed=1), range(1, 2), load=tmp_path / "out")[0]
+    torch.testing.assert_close(resumed["weights"], dict(plain_run(2)[0].state_dict()))
 
 
 def sequential(seed):

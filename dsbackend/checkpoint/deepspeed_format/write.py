@@ -63,6 +63,9 @@ class DeepSpeedFiles:
         self._checkpoint, self._tensors, self._trust = checkpoint, checkpoint.tensors, trust
         self._world_size, self._stage = world_size, stage
         self._config = checkpoint.job.get("config") or {}
+        if isinstance(section := self._config.get("zero_optimization"), dict) and section.get("round_robin_gradients"):
+            # A reader goes by this setting, and these files are in the optimizer's order.
+            self._config = self._config | {"zero_optimization": section | {"round_robin_gradients": False}}
         self._files: list[Blank] = []
         all_trained = [name for name, tensor in self._tensors.items() if tensor.kind == TRAINED]
         groups = checkpoint.groups or [Group(index, {}, list(group)) for index, group in enumerate(names)]
