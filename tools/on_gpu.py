@@ -52,7 +52,7 @@ def main() -> None:
     else:
         setup_venv.set_up("dev")
         environment = setup_venv.VENV
-    os.execve(environment.python, [environment.python, "-m", module, *arguments], environment.variables())
+    os.execve(environment.python, [str(environment.python), "-m", module, *arguments], environment.variables())
 
 
 if __name__ == "__main__":
