@@ -20,7 +20,7 @@ def find_tag(peers: Peers, directory: Path, tag: str | None, pointers: list[str]
         lambda: folder.read_latest(directory, *pointers) if tag is None else tag,
         lambda tags: [next((tag for tag in tags if tag is not None), None)] * len(tags),
     )
-    return peers.agree(lambda: previous.resolve(directory, chosen), lambda tags: tags)
+    return peers.agree(lambda: previous.resolve(directory, chosen, is_asked_for=tag is not None), lambda tags: tags)
 
 
 def open_together(peers: Peers, directory: Path, tag: str, trust: bool, hints: sources.Hints) -> Checkpoint:

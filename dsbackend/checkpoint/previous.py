@@ -48,24 +48,28 @@ def drop(tag_folder: Path) -> None:
     shutil.rmtree(tag_folder / NAME, ignore_errors=True)
 
 
-def resolve(directory: Path, tag: str | None) -> str | None:
+def resolve(directory: Path, tag: str | None, is_asked_for: bool = True) -> str | None:
     """The tag to open for one that was asked for, or that `latest` holds. None stands for a directory without `latest`.
 
-    That is the tag itself, unless a background save did not finish. Then an older tag gives the path of its kept copy,
-    and the unfinished one an error.
+    That is the tag itself, unless a background save did not finish. Then the older tag gives the path of its kept copy
+    if it was asked for. Every other way to that folder gives an error that names the older tag.
     """
     if tag is not None and _is_saved(directory / tag):
         return tag
     copies = _kept_copies(directory)
-    if unfinished := [copy for copy in copies if tag is None or copy.parent.parent == directory / tag]:
-        copy = unfinished[0]
+    unfinished = [copy for copy in copies if tag is None or copy.parent.parent == directory / tag]
+    kept = [copy for copy in copies if copy.name == tag]
+    if kept and is_asked_for and not unfinished:
+        return str(kept[0].relative_to(directory))
+    if unfinished or kept:
+        copy = (unfinished or kept)[0]
         is_ambiguous = copy.name == copy.parent.parent.name or (directory / copy.name).exists()
         older = str(copy.relative_to(directory)) if is_ambiguous else copy.name
         raise CheckpointError(
             f"The background save of {copy.parent.parent} did not finish. The checkpoint before it was kept there: "
             f"load it with the tag {older!r}. Other files in {directory} may belong to the newer step."
         )
-    return next((str(copy.relative_to(directory)) for copy in copies if copy.name == tag), tag)
+    return tag
 
 
 def _is_saved(path: Path) -> bool:

@@ -126,7 +126,7 @@ def _draws_between(name: str, earlier: Any, later: Any, limit: int) -> int | Non
     if first["bit_generator"] != "MT19937" or second["bit_generator"] != "MT19937":  # NumPy's can be exchanged.
         return 0 if repr(first) == repr(second) else None
     source, target = np.random.MT19937(0), np.random.MT19937(0)
-    source.state, target.state = first, second
+    source.state, target.state = first, second  # type: ignore[assignment]
     wanted = target.random_raw(4)  # The next outputs identify a place in the stream.
     tail = source.random_raw(len(wanted))
     for start in range(0, limit + 1, _CHUNK):

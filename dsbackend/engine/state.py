@@ -189,7 +189,8 @@ class EngineState:
     def _local_names(self) -> dict[Tensor, list[str]]:
         """This rank's names for each tensor. It also finds the extra state and the derived tensors."""
         params, buffers = dict(self._module.named_parameters(remove_duplicate=False)), set(self._module.buffers())
-        own, names = {*params.values(), *buffers}, defaultdict(list)
+        own = {*params.values(), *buffers}
+        names: dict[Tensor, list[str]] = defaultdict(list)
         for name, value in self._module.state_dict(keep_vars=True).items():
             if not isinstance(value, Tensor) or name.rpartition(".")[2] == "_extra_state":
                 self.extra_state[name] = value

@@ -82,7 +82,7 @@ def delete_the_older_and_fail(path, new_folder, tags, older_tag):
             engine.destroy()
 
     engine = Job(2, seed=1, extra=ASYNC).start(dsbackend)
-    for tag in [tags[1]] if new_folder == "first" else [tags[1], None]:
+    for tag in (tags[1], None):
         with pytest.raises(CheckpointError, match=f"did not finish.*with the tag '{older_tag}'"):
             engine.load_checkpoint(new, tag)
     engine.load_checkpoint(new, older_tag)
