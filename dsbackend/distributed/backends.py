@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from dsbackend.distributed import tags
 from dsbackend.distributed.shm import ShmChannel
 from dsbackend.errors import ConfigError
 from dsbackend_kernels import accumulate
@@ -26,10 +27,6 @@ Message = tuple[Tensor, int]  # A tensor, and the rank in the group that it goes
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
-# Programs that send messages of their own use small tags.
-_FIRST_TAG = 1 << 20
-_ALL_TO_ALL_TAG = _FIRST_TAG - 1
-_MESSAGE_TAG, _POSTED_TAG = 4 * _FIRST_TAG, 5 * _FIRST_TAG
 _SMALL_BYTES = 1 << 17  # Up to here, one round of whole tensors is quicker than two rounds of parts.
 
 _shm_channels: WeakKeyDictionary[dist.ProcessGroup, ShmChannel | None] = WeakKeyDictionary()
@@ -68,7 +65,7 @@ class Collectives:
             return _wait_for_all(dist.batch_isend_irecv(operations))
         # Gloo's messages hold host memory only.
         staged = [(out if out.is_cpu else torch.empty_like(out, device="cpu"), peer) for out, peer in receives]
-        wait = _post_on_gloo(self.group, [(tensor.cpu(), peer) for tensor, peer in sends], staged, _MESSAGE_TAG + tag)
+        wait = post_on_gloo(self.group, [(tensor.cpu(), peer) for tensor, peer in sends], staged, tags.TENSOR + tag)
 
         def finish() -> None:
             wait()
@@ -142,6 +139,9 @@ class PointToPoint(Collectives):
         self.peers = [(self.rank + step) % self.size for step in range(1, self.size)]
 
     def all_gather(self, full: Tensor, shard: Tensor, tag: int) -> Wait:
+        return self._all_gather(full, shard, tags.COLLECTIVE + tag)
+
+    def _all_gather(self, full: Tensor, shard: Tensor, tag: int) -> Wait:
         slots = full.view(self.size, -1).unbind()
         wait = self._exchange(shard, slots, tag)
 
@@ -153,34 +153,34 @@ class PointToPoint(Collectives):
         return finish
 
     def reduce_scatter(self, shard: Tensor, full: Tensor, scale: float, tag: int) -> Wait:
-        return self._reduce(shard.view(-1), full.view(self.size, -1).unbind(), scale, tag)
+        return self._reduce(shard.view(-1), full.view(self.size, -1).unbind(), scale, tags.COLLECTIVE + tag)
 
     def all_reduce(self, tensor: Tensor, scale: float, tag: int) -> Wait:
         if not tensor.is_floating_point():
             return super().all_reduce(tensor, scale, tag)
         full = tensor.view(-1)
         if full.nbytes <= _SMALL_BYTES or full.numel() % self.size:
-            return self._reduce(full, [full] * self.size, scale, tag)
+            return self._reduce(full, [full] * self.size, scale, tags.COLLECTIVE + tag)
         shard = full.view(self.size, -1)[self.rank]
         reduced = self.reduce_scatter(shard, full, scale, tag)
 
         def finish() -> None:
             reduced()
-            self.all_gather(full, shard, _FIRST_TAG + tag)()
+            self._all_gather(full, shard, tags.ALL_REDUCE_GATHER + tag)()
 
         return finish
 
     def all_to_all(self, out: Tensor, tensor: Tensor, out_sizes: list[int] | None, sizes: list[int] | None) -> Wait:
         sent = tensor.split(sizes) if sizes else tensor.tensor_split(self.size)
         received = out.split(out_sizes) if out_sizes else out.tensor_split(self.size)
-        wait = self._exchange(sent, received, _ALL_TO_ALL_TAG)
+        wait = self._exchange(sent, received, tags.ALL_TO_ALL)
         received[self.rank].detach().copy_(sent[self.rank].detach().view_as(received[self.rank]))
         return wait
 
     def send_and_receive(self, sends: Sequence[Message], receives: Sequence[Message], tag: int) -> Wait:
-        wait = post(self.group, sends, receives, _MESSAGE_TAG + tag)
+        wait = post(self.group, sends, receives, tags.TENSOR + tag)
         # A large send ends once its receive is posted, as on gloo. A rank that only sends could else fill the memory.
-        are_posted = post(self.group, _signals_for(receives), _signals_for(sends), _POSTED_TAG + tag)
+        are_posted = post(self.group, _signals_for(receives), _signals_for(sends), tags.RECEIVE_POSTED + tag)
         return lambda: (wait(), are_posted())
 
     def _reduce(self, out: Tensor, for_each_rank: Sequence[Tensor], scale: float, tag: int) -> Wait:
@@ -197,8 +197,8 @@ class PointToPoint(Collectives):
 
             return sum_copies
         for peer in self.peers:
-            mailbox.send(for_each_rank[peer], [peer], _FIRST_TAG + tag)
-        arrivals = {peer: mailbox.expect_in_place(terms[peer], peer, _FIRST_TAG + tag) for peer in self.peers}
+            mailbox.send(for_each_rank[peer], [peer], tag)
+        arrivals = {peer: mailbox.expect_in_place(terms[peer], peer, tag) for peer in self.peers}
 
         def sum_in_place() -> None:
             loans = {peer: arrive() for peer, arrive in arrivals.items()}
@@ -211,11 +211,11 @@ class PointToPoint(Collectives):
     def _exchange(self, sent: Tensor | Sequence[Tensor], received: Sequence[Tensor], tag: int) -> Wait:
         """Send one tensor to all peers, or to each its own, and receive from each. Sequences are indexed by rank."""
         if (mailbox := self._mailbox()) and isinstance(sent, Tensor):
-            mailbox.send(sent, self.peers, _FIRST_TAG + tag)
+            mailbox.send(sent, self.peers, tag)
             sends = []
         else:
             sends = [(sent if isinstance(sent, Tensor) else sent[peer], peer) for peer in self.peers]
-        return post(self.group, sends, [(received[peer], peer) for peer in self.peers], _FIRST_TAG + tag)
+        return post(self.group, sends, [(received[peer], peer) for peer in self.peers], tag)
 
     def _mailbox(self) -> ShmChannel | None:
         if self.group not in _shm_channels:
@@ -229,14 +229,14 @@ def post(group: dist.ProcessGroup, sends: Sequence[Message], receives: Sequence[
     A group gets that in its first collective, so no message may be half posted across that one.
     """
     if (mailbox := _shm_channels.get(group)) is None:
-        return _post_on_gloo(group, sends, receives, tag)
+        return post_on_gloo(group, sends, receives, tag)
     for tensor, peer in sends:
         mailbox.send(tensor, [peer], tag)
     waits = [mailbox.expect(out, peer, tag) for out, peer in receives]
     return lambda: [wait() for wait in waits]
 
 
-def _post_on_gloo(group: dist.ProcessGroup, sends: Sequence[Message], receives: Sequence[Message], tag: int) -> Wait:
+def post_on_gloo(group: dist.ProcessGroup, sends: Sequence[Message], receives: Sequence[Message], tag: int) -> Wait:
     works = [group.recv([out], peer, tag) for out, peer in receives]
     works += [group.send([tensor], peer, tag) for tensor, peer in sends]
     _gloo_peers.setdefault(group, set()).update(peer for _, peer in (*sends, *receives))

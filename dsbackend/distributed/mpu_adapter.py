@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from dsbackend.distributed import control
 from dsbackend.distributed.group import Group
 from dsbackend.distributed.mesh import Mesh
 from dsbackend.errors import ConfigError
@@ -49,7 +50,7 @@ def mesh_of(mpu: Any, device: torch.device) -> Mesh:
     pp, sp, tp = (groups.get(axis) or Group(None, device) for axis in ("pp", "sp", "tp"))
     sizes = {"pp": pp.size, "dp_shard": data.size // sp.size, "ulysses": sp.size, "tp": tp.size}
     replica = groups["dp"].rank if "dp" in groups else data.rank // sp.size
-    points = world.all_gather_json([pp.rank, replica, sp.rank, tp.rank], "the reading of the mpu")
+    points = control.all_gather_json(world, [pp.rank, replica, sp.rank, tp.rank], "the reading of the mpu")
     if prod(sizes.values()) != world.size or len(set(map(tuple, points))) != world.size:
         raise ConfigError(
             f"The mpu's groups have {data.size} data x {tp.size} tensor x {pp.size} pipeline ranks, but the job "

@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn import Parameter
 
 from dsbackend.config import Config
+from dsbackend.distributed import control
 from dsbackend.distributed.backends import chosen_transport
 from dsbackend.distributed.group import Group
 from dsbackend.distributed.mesh import Mesh
@@ -32,16 +33,18 @@ def check_same_model(model: nn.Module, groups: Mapping[Parameter, int], mesh: Me
         role = f"in optimizer group {groups[param]}" if param in groups else "not trained"
         facts[f"parameter {position}"] = f"{name} ({list(full_shape(param))}, {param.dtype}, {role})"
     # Other data-parallel groups, such as other pipeline stages, must stop too.
-    if difference := next(filter(None, mesh.world.all_gather_json(_find_difference(facts, mesh.data), _LABEL)), None):
+    if difference := next(
+        filter(None, control.all_gather_json(mesh.world, _find_difference(facts, mesh.data), _LABEL)), None
+    ):
         raise ConfigError(f"Data-parallel ranks have different models: {difference}.")
 
 
 def _find_difference(facts: dict[str, str], group: Group) -> str | None:
-    digests = group.all_gather_json(zlib.crc32(json.dumps(facts, sort_keys=True).encode()), _LABEL)
+    digests = control.all_gather_json(group, zlib.crc32(json.dumps(facts, sort_keys=True).encode()), _LABEL)
     odd = next((rank for rank, digest in enumerate(digests) if digest not in (digests[0], None)), None)
     if odd is None:
         return None
-    shared = group.all_gather_json(facts if group.rank in (0, odd) else None, _LABEL)
+    shared = control.all_gather_json(group, facts if group.rank in (0, odd) else None, _LABEL)
     first, other = shared[0], shared[odd]
     key = next(key for key in {**first, **other} if first.get(key) != other.get(key))
     return (

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from dsbackend.device.memory import Memory
 from dsbackend.device.targets import DEVICE, OffloadTarget, Tier
+from dsbackend.distributed import control
 from dsbackend.errors import ConfigError
 from dsbackend.log import logger
 from dsbackend.observe.units import size_to_string
@@ -57,11 +58,11 @@ class AutoOffload:
         if optimizer.overflow and not self._is_placed:
             return  # The update was skipped, so a client's optimizer has not made its state yet.
         peak = memory.peak()
-        if self._is_placed and not group.all_reduce_flags(peak > self.budget, 1, "automatic offload"):
+        if self._is_placed and not control.all_reduce_flags(group, peak > self.budget, 1, "automatic offload"):
             return
         pieces = self._pieces(optimizer)
         ours = [int(self.budget * (1 - _HEADROOM)) - peak, [piece.nbytes for piece in pieces]]
-        rooms, sizes = zip(*group.all_gather_json(ours, "automatic offload"), strict=True)
+        rooms, sizes = zip(*control.all_gather_json(group, ours, "automatic offload"), strict=True)
         pieces = [piece._replace(nbytes=max(size)) for piece, *size in zip(pieces, *sizes, strict=True)]
 
         room, has_moved = min(rooms), False

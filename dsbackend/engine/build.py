@@ -14,6 +14,7 @@ from dsbackend.config.root import Config
 from dsbackend.device.current import select_device
 from dsbackend.device.memory import memory_for
 from dsbackend.device.targets import Tier
+from dsbackend.distributed import control
 from dsbackend.distributed.group import Group
 from dsbackend.distributed.mesh import Mesh
 from dsbackend.engine import settings
@@ -119,7 +120,7 @@ def _choose_offload(
         memory = memory_for(mesh.device)
         auto_offload = AutoOffload(options.offload_budget, memory)
         weights = sum(bucket.weights for bucket in footprint_of(find_blocks(model), groups, training).buckets)
-        is_tight = mesh.data.all_reduce_flags(weights > auto_offload.budget / 2, 1, "automatic offload")
+        is_tight = control.all_reduce_flags(mesh.data, weights > auto_offload.budget / 2, 1, "automatic offload")
         training = training._replace(policy=auto_offload.first_policy(training.policy, weights_fit=not is_tight))
         memory.reset_peak()
     if uses_disk:

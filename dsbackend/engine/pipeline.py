@@ -10,6 +10,7 @@ from torch.utils.data import DistributedSampler
 
 from dsbackend.checkpointing import non_reentrant_checkpoint
 from dsbackend.config import Config
+from dsbackend.distributed import control
 from dsbackend.engine.agreement import check_same_config
 from dsbackend.engine.data import RepeatingLoader
 from dsbackend.engine.engine import DeepSpeedEngine
@@ -136,7 +137,7 @@ class PipelineEngine(DeepSpeedEngine):
 
         result = executor.losses if self.is_last_stage() else None
         if reduce_output is not None:
-            with batch.failing_together(self.mesh.world, "average its results", UsageError):
+            with control.fail_together(self.mesh.world, "average its results", UsageError):
                 result = result and results.average(result)
             result = results.over_replicas(result, self.mesh)
         if compute_loss and (bcast_loss or any_enabled(self.settings)):

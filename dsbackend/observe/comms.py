@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from dsbackend import distributed
 from dsbackend.config.profiling import CommsLogger
+from dsbackend.distributed import control
 from dsbackend.distributed import group as transport
 from dsbackend.log import logger
 from dsbackend.observe.output import global_rank, show
@@ -112,7 +113,7 @@ def _spreads(totals: dict[_Kind, _Total]) -> dict[_Kind, float]:
     ours: list[Any] = [[*kind, total.seconds] for kind, total in totals.items()]
     world = transport.Group.world(torch.device("cpu")) if dist.is_initialized() else None
     seconds_by_kind: dict[_Kind, list[float]] = defaultdict(list)
-    for records in world.all_gather_json(ours, "the summary of collectives") if world else [ours]:
+    for records in control.all_gather_json(world, ours, "the summary of collectives") if world else [ours]:
         for *kind, seconds in records:
             seconds_by_kind[_Kind(*kind)].append(seconds)
     return {kind: max(seconds) - min(seconds) for kind, seconds in seconds_by_kind.items()}

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from dsbackend.config import Config
+from dsbackend.distributed import control
 from dsbackend.distributed.group import Group
 from dsbackend.errors import ConfigError
 from dsbackend.log import logger
@@ -184,16 +185,9 @@ def _open_monitor(config: Config, device: torch.device, rank: int) -> MonitorMas
     """Only rank 0 opens files, so the others must hear of its failure or they would wait for it in a collective."""
     if not (dist.is_initialized() and any_enabled(config)):
         return MonitorMaster(config, rank)
-    failure = None
-    try:
-        monitor = MonitorMaster(config, rank)
-    except Exception as error:
-        failure = str(error) or type(error).__name__
-        raise
-    finally:
-        failures = Group.world(device).all_gather_json(failure, "opening the monitors")
-    for failed_rank, message in enumerate(failures):
-        if message:
-            monitor.close()
-            raise ConfigError(f"Rank {failed_rank} could not open the monitors: {message}")
+    with ExitStack() as on_failure:
+        with control.fail_together(Group.world(device), "open the monitors", ConfigError):
+            monitor = MonitorMaster(config, rank)
+            on_failure.callback(monitor.close)
+        on_failure.pop_all()
     return monitor

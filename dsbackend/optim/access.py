@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from dsbackend.distributed import control
 from dsbackend.errors import UsageError
 from dsbackend.optim.shard import Shard
 from dsbackend.optim.sharded import ShardedOptimizer, trainer_of
@@ -42,8 +43,8 @@ class _Trained(NamedTuple):
         full.view(-1)[span.start : span.stop] = local
         if bucket.sharding.splits_state:
             for group in filter(None, (bucket.sharding.weights, bucket.sharding.replicas)):
-                group.checked_barrier(
-                    call := self.optimizer.runtime.qualified(f"a safe_get_full call on {bucket.label}")
+                control.checked_barrier(
+                    group, call := self.optimizer.runtime.qualified(f"a safe_get_full call on {bucket.label}")
                 )
                 group.all_reduce(full, call).wait()
         return full
@@ -280,12 +281,5 @@ def _elementwise(trained: _Trained, states: list[dict[str, Tensor]], key: str) -
 
 def _checked_on_all(trained: _Trained, param: Tensor, key: str) -> Tensor:
     """The local state. Only the ranks that hold some can tell that the key is wrong, so they tell the others."""
-    local = None
-    error = UsageError(f"The optimizer has no elementwise state {key!r} for this parameter.")
-    try:
-        local = safe_get_local_optimizer_state(param, key)
-    except UsageError as own_error:
-        error = own_error
-    if trained.optimizer.runtime.mesh.data.all_reduce_flags(local is None, 1, "a safe_get_full call") or local is None:
-        raise error
-    return local
+    with control.fail_together(trained.optimizer.runtime.mesh.data, f"read the optimizer state {key!r}", UsageError):
+        return safe_get_local_optimizer_state(param, key)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn import Parameter
 from torch.optim import LBFGS, Optimizer, SparseAdam
 
+from dsbackend.distributed import control
 from dsbackend.errors import UnsupportedError, UsageError
 from dsbackend.log import logger
 from dsbackend.optim.client_update import FullTensorUpdate, SliceUpdate
@@ -144,7 +145,7 @@ class ShardedOptimizer(DeepSpeedOptimizer, Optimizer):
             loss = closure() if closure else None
         runtime = self.runtime
         runtime.wait_for_reductions()
-        runtime.mesh.world.checked_barrier(runtime.qualified("the optimizer's step"))
+        control.checked_barrier(runtime.mesh.world, runtime.qualified("the optimizer's step"))
         self._check_unchanged()
         unscale = 1 / (self.loss_scaler.cur_scale * runtime.accumulation.pending_divisor())
         runtime.weights_will_change()

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dsbackend.distributed import control
 from dsbackend.distributed.mesh import Mesh
 from dsbackend.parallel.names import names_in_model, state_dict_of_modules
 from dsbackend.parallel.tensor.shards import put
@@ -32,8 +33,8 @@ def full_state_dict(module: nn.Module, mesh: Mesh, exclude_frozen_parameters: bo
     names = {tensor: names_in_model(tensor, local) for tensor, local in local_names.items()}
 
     copies = dict(_host_copies(list(names), mesh))
-    listings = mesh.world.all_gather_json(
-        [_describe(tensor, copy, names[tensor], mesh) for tensor, copy in copies.items()], _LABEL
+    listings = control.all_gather_json(
+        mesh.world, [_describe(tensor, copy, names[tensor], mesh) for tensor, copy in copies.items()], _LABEL
     )
     if mesh.world.rank:
         for copy in copies.values():

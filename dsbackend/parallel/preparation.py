@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
 from dsbackend.config import Config
+from dsbackend.distributed import control
 from dsbackend.distributed.group import Group
 from dsbackend.distributed.mesh import Mesh, set_current_mesh
 from dsbackend.distributed.mpu_adapter import mesh_of
@@ -54,7 +55,7 @@ class Parallelism:
         self._has_our_layers = built_on is not None
         if mesh["tp"].size > 1:  # A stage may hold only plain layers of such a model.
             self._has_our_layers = any(
-                mesh["pp"].all_gather_json(self._has_our_layers, "the search for parallel layers")
+                control.all_gather_json(mesh["pp"], self._has_our_layers, "the search for parallel layers")
             )
         is_due = self._is_automatic and not self._has_our_layers
         self._splitter = Splitter(model, config.tensor_parallel, mesh) if is_due else None
@@ -83,7 +84,9 @@ def _mesh_from_config(config: Config, request: Request, device: torch.device) ->
     world = Group.world(device)
     dims = dims_from_config(config, world.size, request.size)
     if request.ranks is not None and request.size > 1:
-        chosen = sorted({tuple(ranks) for ranks in world.all_gather_json(request.ranks, "the making of groups")})
+        chosen = sorted(
+            {tuple(ranks) for ranks in control.all_gather_json(world, request.ranks, "the making of groups")}
+        )
         dims = replace(dims, ranks=[rank for ranks in chosen for rank in ranks])
     return Mesh(dims, device)
 
@@ -137,7 +140,7 @@ class _InputCheck:
             if isinstance(leaf, Tensor) and leaf.layout is torch.strided:
                 as_bytes = leaf.detach().cpu().contiguous().view(-1).view(torch.uint8)
                 digest = zlib.crc32(as_bytes.numpy().data, digest)
-        if len(set(self._group.all_gather_json(digest, "the first forward"))) > 1:
+        if len(set(control.all_gather_json(self._group, digest, "the first forward"))) > 1:
             raise UsageError(
                 f"The tensor-parallel ranks {self._group.global_ranks} were given different inputs. Shard the data by "
                 "engine.mpu.get_data_parallel_rank() and get_data_parallel_world_size(), not by the global rank."

@@ -14,6 +14,7 @@ from torch.nn import Parameter
 
 from dsbackend.device.memory import Memory
 from dsbackend.device.targets import DEVICE, OffloadTarget
+from dsbackend.distributed import control
 from dsbackend.distributed.group import Group, Work
 from dsbackend.errors import UsageError
 from dsbackend.offload.buffer import Buffer
@@ -288,7 +289,9 @@ class Bucket:
 
     def _gather_between_passes(self) -> Tensor:
         call, runtime = f"GatheredParameters for {self.label}", self.runtime()
-        self._weight_group.checked_barrier(runtime.qualified(call) if runtime and not runtime.is_closed else call)
+        control.checked_barrier(
+            self._weight_group, runtime.qualified(call) if runtime and not runtime.is_closed else call
+        )
         return self.gather_copy()
 
     def write(self, position: int, values: Tensor) -> None:

@@ -15,6 +15,7 @@ from dsbackend.config import load_config
 from dsbackend.device.current import select_device
 from dsbackend.device.memory import memory_for
 from dsbackend.device.targets import target_of
+from dsbackend.distributed import control
 from dsbackend.distributed.group import Group
 from dsbackend.distributed.mesh import current_mesh
 from dsbackend.distributed.mpu_adapter import groups_of
@@ -113,7 +114,9 @@ class Init(ContextDecorator):
                 # An Init that was given no mpu must not spread a tensor-parallel shard over the holders of others.
                 mesh = current_mesh() if spec_of(param).shards else None
                 group = mesh.data if mesh else self._group
-                group.checked_barrier(f"zero.Init's sharding of {label}, a {dtype} tensor of shape {list(param.shape)}")
+                control.checked_barrier(
+                    group, f"zero.Init's sharding of {label}, a {dtype} tensor of shape {list(param.shape)}"
+                )
                 regroup([param], dtype, Sharding(weights=group), self._memory, self._place, label, 0, weight_format)
         for tensor in (*module.parameters(), *module.buffers()) if kept else ():
             if tensor in kept and tensor.dtype != torch.float32:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from dsbackend.device.memory import Memory
+from dsbackend.distributed import control
 from dsbackend.distributed.mesh import Mesh
 from dsbackend.zero.accumulation import Accumulation
 from dsbackend.zero.bucket import Bucket
@@ -127,7 +128,7 @@ class ReplicatedRuntime(Runtime):
         for index in progress.due[len(progress.sent) :]:
             self._reductions.start(self.gradients[index])
         ours = sum(1 << index for index, gradient in enumerate(self.gradients) if gradient.has_unreduced)
-        late = self.mesh.data.agree(self.qualified("backward"), ours, len(self.gradients))
+        late = control.checked_all_reduce_flags(self.mesh.data, self.qualified("backward"), ours, len(self.gradients))
         self._reduce([index for index in self._order if late >> index & 1])
         if not self._has_learned_order:
             self._learn_order()
@@ -143,6 +144,6 @@ class ReplicatedRuntime(Runtime):
 
     def _learn_order(self) -> None:
         ours = self._progress.completed if self.mesh.data.rank == 0 else None
-        completed = self.mesh.data.all_gather_json(ours, "backward")[0]
+        completed = control.all_gather_json(self.mesh.data, ours, "backward")[0]
         self._order = list(dict.fromkeys([*completed, *self._order]))
         self._has_learned_order = True

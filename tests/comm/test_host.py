@@ -62,7 +62,7 @@ def share_as_under_ray(affinities, is_one_node, over_lazy_twin):
         mock.patch.object(node_share.socket, "gethostname", lambda: "node" if is_one_node else f"node{rank}"),
     ):
         del os.environ["LOCAL_WORLD_SIZE"]
-        host._shares.clear()
+        host.counted_shares.clear()
         host.new_gloo_twin(dist.group.WORLD) if over_lazy_twin else host.host_group()
         with share_of_cores():
             return ranks_on_this_node(), torch.get_num_threads()

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 import dsbackend
-from dsbackend.distributed import backends
+from dsbackend.distributed import backends, control
 from dsbackend.distributed.group import Group, Work
 from dsbackend.errors import CommunicationError, ConfigError
 from dsbackend.zero.policy import Policy
@@ -51,10 +51,10 @@ def hang_up_before_meeting_everybody():
     if group.rank == 0:
         return 0
     began, other = time.monotonic(), 3 - group.rank
-    sent = group.send_metadata(b"hello", other, "a test")
-    group.expect_metadata(other, "a test")()
+    sent = control.send_metadata(group, b"hello", other, "a test")
+    control.expect_metadata(group, other, "a test")()
     sent()
-    group.abort()
+    control.abort(group)
     return time.monotonic() - began
 
 

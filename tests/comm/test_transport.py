@@ -74,18 +74,6 @@ def test_a_mean_in_fp16_does_not_overflow_on_the_way(wire):
     assert run_on_ranks(mean_of_large_halves, wire)[0] == [60_000] * 32
 
 
-def vote_and_share():
-    group = Group.world(torch.device("cpu"))
-    return group.all_reduce_flags(1 << 100 * group.rank, 300, "a test"), group.all_gather_json(
-        {"é": [group.rank] * group.rank}, "a test"
-    )
-
-
-def test_votes_and_shared_values_reach_every_rank():
-    expected = (1 | 1 << 100 | 1 << 200, [{"é": []}, {"é": [1]}, {"é": [2, 2]}])
-    assert run_on_ranks(vote_and_share, world=3) == [expected] * 3
-
-
 def open_shm_channels():
     group, timeout = dist.group.WORLD, backends.timeout_of(dist.group.WORLD)
     with mock.patch("os.readlink", return_value=f"machine {group.rank()}"):

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from dsbackend.device.memory import Memory
-from dsbackend.distributed import backends
+from dsbackend.distributed import backends, control
 from dsbackend.distributed.group import Group
 from tests.support import nccl_rules
 from tests.support.ranks import DEVICE
@@ -55,7 +55,7 @@ class _StrictBackend:
 
     def __init__(self, log, group, device):
         self._log, self._group, self._ranks = log, group, dist.get_process_group_ranks(group)
-        self._real = (backends.SingleRank if group.size() == 1 else backends.Collectives)(group, device)
+        self._real = backends.SingleRank() if group.size() == 1 else backends.Collectives(group, device)
 
     def all_gather(self, full, shard, tag):
         nccl_rules.check_in_place("all_gather", full, shard, self._group.rank())
@@ -159,5 +159,5 @@ def strict_transport(enabled=True):
         for queue in log.queues.values():
             queue.shutdown(wait=False)
     assert not log.in_flight, f"never waited for: {list(log.in_flight.values())}"
-    logs = Group.world(torch.device("cpu")).all_gather_json(log.calls, "the strict transport's check")
+    logs = control.all_gather_json(Group.world(torch.device("cpu")), log.calls, "the strict transport's check")
     nccl_rules.check_calls([[nccl_rules.Call(*call) for call in calls] for calls in logs])

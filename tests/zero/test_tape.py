@@ -4,11 +4,12 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import reduce
 from operator import or_
+from unittest import mock
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dsbackend.distributed.group import Group
+from dsbackend.distributed import control
 from dsbackend.zero.stage3.order import CollectiveOrder, Entry, OrderCursor
 
 NUM_UNITS = 4
@@ -29,8 +30,6 @@ class Rank:
         self.barrier.wait()
         self.votes[-1] += 1
         return result
-
-    all_reduce_flags_if_same = Group.all_reduce_flags_if_same
 
     def reserve(self, unit):
         self.started.append(Entry(False, unit))
@@ -66,7 +65,7 @@ class Rank:
 def run(passes_by_rank, prefetch=2):
     world = len(passes_by_rank)
     ballots, barrier = [0] * world, threading.Barrier(world, timeout=10)
-    with ThreadPoolExecutor(world) as pool:
+    with mock.patch.object(control, "all_reduce_flags", Rank.all_reduce_flags), ThreadPoolExecutor(world) as pool:
         ranks = [Rank(rank, ballots, barrier, prefetch) for rank in range(world)]
         return list(pool.map(Rank.run, ranks, passes_by_rank))
 

@@ -4,6 +4,7 @@ import re
 
 from torch import Tensor, nn
 
+from dsbackend.distributed import control
 from dsbackend.distributed.mesh import Mesh
 from dsbackend.errors import UnsupportedError
 from dsbackend.parallel.groups import expert_groups
@@ -23,7 +24,9 @@ def place_experts(model: nn.Module, mesh: Mesh) -> set[Tensor]:
     """
     layers = {name: module for name, module in model.named_modules() if isinstance(module, MoE)}
     ours = [(layer.ep_size, _has_split_experts(layer, mesh)) for layer in layers.values()]
-    kinds = sorted({tuple(kind) for of_rank in mesh.world.all_gather_json(ours, _LABEL) for kind in of_rank or ()})
+    kinds = sorted(
+        {tuple(kind) for of_rank in control.all_gather_json(mesh.world, ours, _LABEL) for kind in of_rank or ()}
+    )
     axes = {}
     for ep_size, is_split in kinds:
         over = DATA if is_split else (*DATA, "tp")

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
-from dsbackend.distributed import failure
+from dsbackend.distributed import control, failure
 from dsbackend.distributed.group import Group
 from dsbackend.errors import CommunicationError, UsageError
 from dsbackend.parallel.pipeline.feed import DataExhausted, Feed
@@ -19,28 +19,18 @@ def agree_to_start(world: Group, call: str, num_micro_batches: int, feed: Feed |
             feed.read()
         except Exception as error:
             fault = error
-    doing, label = f"{call} with {num_micro_batches} micro-batches", f"the start of {call}"
-    is_stuck = fault is not None or bool(feed and feed.has_run_out)
-    if world.all_reduce_flags_if_same(doing, is_stuck, 1, label) == 0:
-        return
-    reports = world.all_gather_json([doing, fault and f"{type(fault).__name__}: {fault}"], label)
-    if fault:
-        raise fault
-    for rank, (their_doing, their_fault) in enumerate(reports):
-        if their_fault:
-            raise UsageError(f"Rank {rank} could not start {call}. {their_fault}")
-        if their_doing != doing:
-            raise UsageError(f"The ranks have diverged: this one is in {doing}, and rank {rank} in {their_doing}.")
-    raise_exhausted(world, call, num_micro_batches, feed)
+    action, has_run_out = f"start {call} with {num_micro_batches} micro-batches", bool(feed and feed.has_run_out)
+    if control.raise_if_any_failed(world, action, fault, UsageError, flag=has_run_out):
+        raise_exhausted(world, call, num_micro_batches, feed)
 
 
 def has_any_run_out(world: Group, call: str, feed: Feed | None) -> bool:
     """It runs on the host, so on NCCL too a rank hears here of another's failure before it waits for its device."""
-    return bool(world.all_reduce_flags(bool(feed and feed.has_run_out), 1, f"the end of {call}"))
+    return bool(control.all_reduce_flags(world, bool(feed and feed.has_run_out), 1, f"the end of {call}"))
 
 
 def raise_exhausted(world: Group, call: str, num_micro_batches: int, feed: Feed | None) -> NoReturn:
-    counts = world.all_gather_json(feed.num_read if feed and feed.has_run_out else None, f"the end of {call}")
+    counts = control.all_gather_json(world, feed.num_read if feed and feed.has_run_out else None, f"the end of {call}")
     rank, count = next((rank, count) for rank, count in enumerate(counts) if count is not None)
     raise DataExhausted(
         f"The data iterator of rank {rank} was exhausted after {count} of the {num_micro_batches} micro-batches that "
@@ -60,24 +50,9 @@ def ending_all_ranks(runtime: Runtime, running: Callable[[], Action | None], sta
         cause = f"Rank {mesh.world.rank} (pipeline stage {stage}) failed{where}: {type(error).__name__}: {error}."
         failure.announce(str(error) if isinstance(error, CommunicationError) else cause)
         for group in mesh.groups():
-            group.abort()
+            control.abort(group)
         failure.linger()
         runtime.abort(f"a batch failed. {earlier_cause or cause}".rstrip("."))
         if earlier_cause and not isinstance(error, CommunicationError):
             raise CommunicationError(f"{earlier_cause} Then {cause[0].lower()}{cause[1:]}") from error
         raise
-
-
-@contextmanager
-def failing_together(world: Group, doing: str, kind: type[Exception]) -> Iterator[None]:
-    """For work that differs by stage and needs no other rank. If one fails, the others must not go on to wait."""
-    label = f"the attempt to {doing}"
-    try:
-        yield
-    except Exception as error:
-        world.all_reduce_flags(1, 1, label)
-        world.all_gather_json(f"{type(error).__name__}: {error}", label)
-        raise
-    if world.all_reduce_flags(0, 1, label):
-        rank, cause = next((rank, cause) for rank, cause in enumerate(world.all_gather_json(None, label)) if cause)
-        raise kind(f"Rank {rank} could not {doing}: {cause}")

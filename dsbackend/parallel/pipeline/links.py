@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dsbackend.distributed import control
 from dsbackend.distributed.group import Group, Work
 from dsbackend.parallel.pipeline.packing import Description, packed_size
 from dsbackend.parallel.pipeline.program import Message, MessageKind, Receive, Send
@@ -82,7 +83,7 @@ class Links:
             return
         text = self._descriptions.pop(message).to_bytes()
         self._sent_notes.append(
-            self._group.send_metadata(text, peer, f"the sending of {_label(message)}", message.link)
+            control.send_metadata(self._group, text, peer, f"the sending of {_label(message)}", message.link)
         )
         size, expected = self._buffers[message].numel(), self._shape_cache.expected(message.link)
         self._shape_cache.record(message.link, size)
@@ -95,7 +96,9 @@ class Links:
         message, peer = step.message._replace(message_kind=MessageKind.ACTIVATION), step.peer
         expected = self._shape_cache.expected(message.link)
         if step.message.message_kind is MessageKind.ACTIVATION:
-            self._notes[message] = self._group.expect_metadata(peer, f"the wait for {_label(message)}", message.link)
+            self._notes[message] = control.expect_metadata(
+                self._group, peer, f"the wait for {_label(message)}", message.link
+            )
             self._start_receive(message, expected, peer)
             return
         description = self._descriptions[message] = Description.from_bytes(self._notes.pop(message)())

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from dsbackend.checkpointing import checkpoint
 from dsbackend.comm import get_local_rank
 from dsbackend.device.current import select_device
+from dsbackend.distributed import control
 from dsbackend.distributed.group import Group
 from dsbackend.distributed.startup import init_distributed
 from dsbackend.errors import ConfigError, UnsupportedError
 from dsbackend.parallel.groups import use_mpu
-from dsbackend.parallel.pipeline.batch import failing_together
 from dsbackend.parallel.pipeline.chunk import Chunk, checkpointed, seed_everything
 from dsbackend.parallel.pipeline.partition import partition_balanced, partition_uniform, weigh
 from dsbackend.parallel.pipeline.schedules import round_robin, v_placement
@@ -105,10 +105,10 @@ class PipelineModule(nn.Module):
         weights, count = self._layer_weights, len(owners)
         self.parts = partition_balanced(weights, count) if weights else partition_uniform(len(self._layer_specs), count)
         self.owners = owners
-        with failing_together(self._world, "build its layers", ConfigError):
+        with control.fail_together(self._world, "build its layers", ConfigError):
             self._build_own_layers()
         stages = [self.stage_owner(index) for index in range(len(self._layer_specs))]
-        with failing_together(self._world, "tie its layers", ConfigError):
+        with control.fail_together(self._world, "tie its layers", ConfigError):
             self.ties = Ties(self._layer_specs, stages, dict(self.tied_modules.items()), self.loss_fn, self._grid)
 
     def check_chunk_count(self, count: int) -> None:

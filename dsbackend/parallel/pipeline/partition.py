@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from dsbackend.distributed import control
 from dsbackend.distributed.group import Group
 from dsbackend.errors import ConfigError
 from dsbackend.parallel.pipeline.specs import Layer, TiedLayerSpec, built, name_of
@@ -74,7 +75,7 @@ def weigh(
     else:
         raise ConfigError(f'partition_method is {method!r}. Use "parameters", "uniform", "type:REGEX" or "profile".')
     # Timings differ by rank, and so may the sizes of tensor-parallel slices.
-    return world.all_gather_json(weights if world.rank == 0 else None, "the partitioning of the pipeline")[0]
+    return control.all_gather_json(world, weights if world.rank == 0 else None, "the partitioning of the pipeline")[0]
 
 
 def _count_trainable(layer: Any) -> int:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from dsbackend.distributed import control
 from dsbackend.distributed.group import Group
 from dsbackend.errors import ConfigError
 from dsbackend.parallel.pipeline.module import PipelineModule
@@ -54,18 +55,18 @@ def repartition(module: PipelineModule, owners: tuple[int, ...], groups: list[di
     module.check_chunk_count(len(owners))
     pipeline, before = module.mpu().pipeline, _own_tensors(module)
     is_used = has_state or any(slot_of(param) for param in module.parameters())
-    _agree(module, "the model or its optimizer has been used before" if is_used else None)
+    _refuse_if_any(module, "the model or its optimizer has been used before" if is_used else None)
     options = [
         repr({key: value for key, value in group.items() if key not in ("params", "param_names")}) for group in groups
     ]
-    are_alike = all(theirs == options for theirs in pipeline.all_gather_json(options, _LABEL))
-    _agree(module, None if are_alike else "the stages have different parameter groups")
+    are_alike = all(theirs == options for theirs in control.all_gather_json(pipeline, options, _LABEL))
+    _refuse_if_any(module, None if are_alike else "the stages have different parameter groups")
 
     origins = _share_origins(before, groups, pipeline)
     module.place(owners)
     after = _own_tensors(module)
     changed = [index for index, tensors in after.items() if _shapes(tensors) != _shapes(origins[index].tensors)]
-    _agree(module, f"layer {changed[0]} has been changed since it was built" if changed else None)
+    _refuse_if_any(module, f"layer {changed[0]} has been changed since it was built" if changed else None)
 
     _move_values(module, before, after, origins)
     _regroup(groups, before, after, origins)
@@ -97,7 +98,7 @@ def _share_origins(own: _Layers, groups: list[dict[str, Any]], pipeline: Group) 
     ours = {index: {name: describe(tensor) for name, tensor in tensors.items()} for index, tensors in own.items()}
     return {
         int(index): _Origin(stage, {name: _Facts(*facts) for name, facts in tensors.items()})
-        for stage, layers in enumerate(pipeline.all_gather_json(ours, _LABEL))
+        for stage, layers in enumerate(control.all_gather_json(pipeline, ours, _LABEL))
         for index, tensors in layers.items()
     }
 
@@ -136,6 +137,8 @@ def _regroup(groups: list[dict[str, Any]], before: _Layers, after: _Layers, orig
         group.pop("param_names", None)
 
 
-def _agree(module: PipelineModule, obstacle: str | None) -> None:
-    if found := next(filter(None, module._world.all_gather_json(obstacle, _LABEL)), None):
-        raise ConfigError(f'The "interleaved" schedule must move layers between stages, but {found}. {_ADVICE}')
+def _refuse_if_any(module: PipelineModule, obstacle: str | None) -> None:
+    """Raise on all ranks if any has an obstacle."""
+    with control.fail_together(module._world, "move its layers", ConfigError):
+        if obstacle:
+            raise ConfigError(f'The "interleaved" schedule must move layers between stages, but {obstacle}. {_ADVICE}')

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map, tree_map_only
 
+from dsbackend.distributed import control
 from dsbackend.distributed.group import Group
 from dsbackend.distributed.mesh import Mesh
 from dsbackend.errors import UsageError
@@ -32,9 +33,9 @@ def from_stage(result: Any, source: int, pipeline: Group) -> Any:
     if pipeline.size == 1:
         return result
     description, tensors = take_apart(result)
-    text = pipeline.all_gather_json(description.to_bytes().decode() if pipeline.rank == source else None, "the loss")[
-        source
-    ]
+    text = control.all_gather_json(
+        pipeline, description.to_bytes().decode() if pipeline.rank == source else None, "the loss"
+    )[source]
     structure, specs = Description.from_bytes(text.encode())
     buffer = pack(tensors if pipeline.rank == source else [None] * len(specs), specs, pipeline.device)
     pipeline.broadcast(buffer, "the loss", source).wait()

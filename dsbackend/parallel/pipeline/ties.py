@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from dsbackend.distributed import control
 from dsbackend.errors import ConfigError
 from dsbackend.parallel.pipeline.specs import Layer, TiedLayerSpec
 from dsbackend.parallel.pipeline.topology import PipelineParallelGrid
@@ -63,7 +64,7 @@ class Ties:
         """Give every copy the values of the first stage's."""
         for name, tensor, stages in self._ties:
             group = self._grid.mesh[stages]
-            shapes = group.all_gather_json([list(tensor.shape), str(tensor.dtype)], f"the tying of {name}")
+            shapes = control.all_gather_json(group, [list(tensor.shape), str(tensor.dtype)], f"the tying of {name}")
             if any(shape != shapes[0] for shape in shapes):
                 raise ConfigError(f"The tied weight {name} differs between its stages: {shapes}.")
             values = tensor.detach().to(group.device).contiguous()

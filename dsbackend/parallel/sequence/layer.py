@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from dsbackend.device.current import select_device
+from dsbackend.distributed import control
 from dsbackend.distributed.group import Group
 from dsbackend.errors import ConfigError, UnsupportedError, UsageError
 from dsbackend.parallel.collectives import all_to_all_dims
@@ -59,7 +60,9 @@ class DistributedAttention(nn.Module):
             raise UsageError(f"batch_dim_idx is {batch_dim_idx!r}. It should be 0 or 1.")
         dim = 1 - batch_dim_idx
         if self.validate_shards:
-            lengths = self.group.all_gather_json([tensor.shape[dim] for tensor in (query, key, value)], "attention")
+            lengths = control.all_gather_json(
+                self.group, [tensor.shape[dim] for tensor in (query, key, value)], "attention"
+            )
             if any(other != lengths[0] for other in lengths):
                 raise UsageError(f"The ranks' query, key and value lengths differ: {lengths}. Pad the sequence.")
         query, key, value = to_heads(query, key, value, dim, self.group)

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from dsbackend.device.current import select_device
+from dsbackend.distributed import control
 from dsbackend.distributed.group import Group
 from dsbackend.errors import ConfigError, UsageError
 
@@ -67,7 +68,7 @@ class UlyssesSPDataLoaderAdapter:
                 "tensors": {key: [list(value.shape), str(value.dtype)] for key, value in tensors.items()},
                 "others": {} if fault else {key: value for key, value in batch.items() if not torch.is_tensor(value)},
             }
-        descriptions = group.all_gather_json(description, _LABEL)
+        descriptions = control.all_gather_json(group, description, _LABEL)
         if fault := next((other["fault"] for other in descriptions if other and other["fault"]), None):
             raise UsageError(f"Sequence parallelism cannot split a batch: {fault}")
 

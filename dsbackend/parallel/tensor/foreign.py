@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
+from dsbackend.distributed import control
 from dsbackend.distributed.mesh import Mesh
 from dsbackend.log import logger
 from dsbackend.sharding.spec import Owned, Shard, set_global_name, set_spec, spec_of
@@ -24,7 +25,7 @@ def describe_foreign_slices(model: nn.Module, mesh: Mesh, known: set[Tensor]) ->
     params = {name: param for name, param in model.named_parameters() if param not in known}
     is_marked = any(spec_of(param).is_tensor_parallel for param in model.parameters())
     # In a model with no marks, equal values prove nothing: slices may start as zeros, or from one seed.
-    has_marks = mesh.world.all_reduce_flags(is_marked, 1, _LABEL)
+    has_marks = control.all_reduce_flags(mesh.world, is_marked, 1, _LABEL)
     unmarked = _differing({name: param for name, param in params.items() if _may_be_unmarked(param, mesh)}, mesh)
     if unmarked and group.rank == 0 and mesh.data.rank == 0:
         logger.warning(
@@ -60,7 +61,7 @@ def _may_be_unmarked(param: Tensor, mesh: Mesh) -> bool:
 def _differing(params: dict[str, nn.Parameter], mesh: Mesh) -> list[str]:
     held = [getattr(param, "ds_tensor", param) for param in params.values()]
     sums = [0.0 if values.is_meta else values.sum(dtype=torch.float32).item() for values in held]
-    shared = mesh["tp"].all_gather_json(list(map(repr, sums)), _LABEL)
+    shared = control.all_gather_json(mesh["tp"], list(map(repr, sums)), _LABEL)
     ours = sum(1 << index for index, of_ranks in enumerate(zip(*shared, strict=True)) if len(set(of_ranks)) > 1)
-    differing = mesh.data.all_reduce_flags(ours, len(params), _LABEL)
+    differing = control.all_reduce_flags(mesh.data, ours, len(params), _LABEL)
     return [name for index, name in enumerate(params) if differing >> index & 1]

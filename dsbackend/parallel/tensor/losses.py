@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from dsbackend.distributed import control
 from dsbackend.distributed.group import Group
 from dsbackend.errors import ConfigError, UsageError
 from dsbackend.parallel.collectives import joined
@@ -42,7 +43,9 @@ def check_reduction(reduction: str) -> None:
 
 
 def class_counts(logits: Tensor, group: Group | None) -> list[int]:
-    return group.all_gather_json(logits.shape[-1], "a vocabulary-parallel loss") if group else [logits.shape[-1]]
+    return (
+        control.all_gather_json(group, logits.shape[-1], "a vocabulary-parallel loss") if group else [logits.shape[-1]]
+    )
 
 
 @torch.compiler.disable

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+from dsbackend.distributed import control
 from dsbackend.distributed.group import Group
 from dsbackend.errors import CommunicationError
 
@@ -132,7 +133,7 @@ class OrderCursor:
         for is_reduction, unit in needs:
             ballot |= 1 << 2 * unit + is_reduction
         target = f"{self._name} {len(self._order.entries)}"
-        result = self._group.all_reduce_flags_if_same(target, ballot, self._used_bits + need_bits, self._name)
+        result = control.all_reduce_flags_if_same(self._group, target, ballot, self._used_bits + need_bits, self._name)
         if result is None:
             raise CommunicationError(
                 f"The ranks have diverged: rank {self._group.global_ranks[self._group.rank]} is in {self._name}, and "

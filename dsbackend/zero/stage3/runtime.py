@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from dsbackend.device.memory import Memory
+from dsbackend.distributed import control
 from dsbackend.distributed.mesh import Mesh
 from dsbackend.errors import UsageError
 from dsbackend.zero.accumulation import Accumulation
@@ -196,7 +197,7 @@ class ShardedRuntime(Runtime):
         tape = self._orders[name, after]
         if self.has_siblings:
             # The check at the end of the pass would come after the ranks had exchanged shards of different models.
-            self.mesh.data.checked_barrier(self.qualified(name), SAME_CALLS_ADVICE)
+            control.checked_barrier(self.mesh.data, self.qualified(name), SAME_CALLS_ADVICE)
         self._cursor = OrderCursor(
             tape, name, self, self.mesh.data, self._numels, self._prefetch_numel, partial(self._unreduced, new)
         )
