@@ -66,8 +66,16 @@ class ZeroOptimization(Section):
         **_stage3("gather_16bit_weights_on_model_save", "stage3_gather_fp16_weights_on_model_save"),
     )
 
-    stage3_param_persistence_threshold: Count = tuning(100_000, _UNITS, **_stage3("param_persistence_threshold"))
-    stage3_model_persistence_threshold: Count = tuning(sys.maxsize, _UNITS, **_stage3("model_persistence_threshold"))
+    stage3_param_persistence_threshold: Count = honoured(
+        100_000,
+        "A parameter of at most this many elements is never partitioned, so programs can use it between steps.",
+        **_stage3("param_persistence_threshold"),
+    )
+    stage3_model_persistence_threshold: Count = honoured(
+        sys.maxsize,
+        "The most elements that such parameters may have together.",
+        **_stage3("model_persistence_threshold"),
+    )
     stage3_module_granularity_threshold: Integer = tuning(0, _UNITS, **_stage3("module_granularity_threshold"))
     stage3_use_all_reduce_for_fetch_params: bool = tuning(
         False, _TRANSPORT, **_stage3("use_all_reduce_for_fetch_params")

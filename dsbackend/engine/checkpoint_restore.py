@@ -294,7 +294,7 @@ class Restore:
             known = own.keys() & (self._match.saved.keys() | self._resized.keys())
             self._state.set_buffers(self._job["buffers"] | self._resized | {name: own[name] for name in known})
         extra_state = {name: saved_extra[name] for name in self._state.extra_state if name in saved_extra and not load}
-        self._state.finish_load(extra_state, weights_win=bool(load))
+        self._state.finish_load(extra_state)
 
     def _warn(self, message: str) -> None:
         if self._rank == 0:

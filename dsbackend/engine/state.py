@@ -151,8 +151,7 @@ class EngineState:
                         _make_room(own, saved(state.info), shard, position, self._update)
                     self._add_state(states, shard, own_states)
                 yield states
-            # A master of the weights' own dtype, kept in another place, follows them.
-            bucket.was_edited = bool(shard and not shard.has_master)
+            bucket.was_edited = True
         yield [self._whole(tensor) for tensor in self._loose]
 
     @torch.no_grad()
@@ -175,12 +174,11 @@ class EngineState:
         for name in values.keys() & owners.keys():
             checkpoint_buffers.set_buffer(*owners[name], values[name])
 
-    def finish_load(self, extra_state: dict[str, Any], weights_win: bool) -> None:
-        """With `weights_win`, a master is replaced wherever it does not round to the model's weight."""
+    def finish_load(self, extra_state: dict[str, Any]) -> None:
+        """A master is replaced wherever it does not round to the model's weight."""
         if state_dict := self._derived | extra_state:
             self._module.load_state_dict(state_dict, strict=False)
         for bucket in self._runtime.buckets:
-            bucket.was_edited |= weights_win
             self._catch_up(bucket)
 
     @property
@@ -223,9 +221,8 @@ class EngineState:
     def _catch_up(self, bucket: Bucket) -> None:
         """Take the program's own edits of the weights into the master."""
         bucket.notice_edits()
-        if bucket.was_edited and (shard := self._shard(bucket)):
-            with shard.opened_master():  # Opening it does that.
-                pass
+        if shard := self._shard(bucket):
+            shard.take_in_edits()
 
     def _open(self, bucket: Bucket, stack: ExitStack, write: bool) -> list[TensorState]:
         self._catch_up(bucket)

@@ -79,6 +79,7 @@ def safe_get_local_fp32_param(param: Tensor) -> Tensor:
         A flat copy, in fp32 or wider.
     """
     trained = _require(param)
+    trained.shard.take_in_edits(trained.span.in_shard)
     with trained.shard.opened_master() as master:
         return master[trained.span.in_shard].to(
             param.device, torch.promote_types(master.dtype, torch.float32), copy=True
@@ -113,6 +114,7 @@ def safe_set_local_fp32_param(param: Tensor, value: Tensor) -> None:
     if not sharded_slot_of(param) or trained.shard.bucket.sharding.replicas:
         raise UsageError("Other ranks hold copies of these weights. Use safe_set_full_fp32_param.")
     trained.optimizer.runtime.weights_will_change()
+    trained.shard.take_in_edits()
     with trained.shard.opened_master(write=True) as master:
         master[trained.span.in_shard] = value.reshape(-1)
     trained.shard.copy_master_to_weights()
@@ -127,6 +129,7 @@ def safe_set_full_fp32_param(param: Tensor, value: Tensor) -> None:
         value: A tensor of the parameter's full shape, the same on every rank.
     """
     if trained := _find(param):
+        trained.shard.bucket.notice_edits()
         with trained.shard.opened_master(write=True) as master:
             master[trained.span.in_shard] = trained.cut(value, trained.span)
         trained.shard.bucket.write(trained.position, value)

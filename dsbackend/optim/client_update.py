@@ -13,7 +13,7 @@ from dsbackend.device.targets import Tier
 from dsbackend.distributed.group import Group
 from dsbackend.errors import UnsupportedError
 from dsbackend.optim.nested import nested_optimizers, split_name, with_own_state
-from dsbackend.optim.shard import Shard
+from dsbackend.optim.shard import Shard, take_in_edits
 from dsbackend.optim.update import State, Update, is_step
 from dsbackend.sharding.layout import Span
 
@@ -63,6 +63,7 @@ class SliceUpdate(Update):
         self.after_move()
 
     def _apply(self, factor: Tensor) -> Iterator[Shard]:
+        take_in_edits(self.shards)
         for shard in self.shards:
             with shard.gradient.opened() as grad, shard.opened_master() as master:
                 scaled = grad.to(master.dtype, copy=True).mul_(factor.to(grad.device))

@@ -37,14 +37,14 @@ class Rule(ABC):
         grad_scale: Tensor | None = None,
         out: Tensor | None = None,
         seed: int = 0,
+        keep_edits: bool = False,
     ) -> None:
         """Update `param` and `state` in place. `step` counts from 1; the options are the kernels'."""
         if group.get("maximize"):
             grad_scale = grad.new_full((), -1, dtype=torch.float32) if grad_scale is None else -grad_scale
         lr, weight_decay = float(group["lr"]), float(group["weight_decay"])
-        self._call(
-            group, step, param, grad, state, lr=lr, weight_decay=weight_decay, grad_scale=grad_scale, out=out, seed=seed
-        )
+        options = {"grad_scale": grad_scale, "out": out, "seed": seed, "keep_edits": keep_edits}
+        self._call(group, step, param, grad, state, lr=lr, weight_decay=weight_decay, **options)
 
     @abstractmethod
     def _call(self, group: Group, step: int, param: Tensor, grad: Tensor, state: State, **common: Any) -> None:

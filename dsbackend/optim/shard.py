@@ -8,10 +8,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+import dsbackend_kernels.optimizers as kernels
 from dsbackend.device.targets import OffloadTarget, Tier
 from dsbackend.offload.buffer import Buffer
 from dsbackend.sharding.layout import Span
+from dsbackend.zero.checksum import checksum
 from dsbackend.zero.gradient import Gradient
+
+_ALL = slice(None)
 
 
 class Segment(NamedTuple):
@@ -31,6 +35,7 @@ class Shard:
         self.segments = list(self._find_segments())
         self.state: dict[str, Buffer] = {}
         self._master: Buffer | None = None  # None if the weights themselves will do.
+        self._checksum: Tensor | None = None  # Of device weights whose master is on the host, when the two last agreed.
         self._place_master()
 
     @property
@@ -70,6 +75,7 @@ class Shard:
 
     def move(self, target: OffloadTarget) -> None:
         """Call it also after the bucket's weights have moved."""
+        self.bucket.was_edited = True  # The weights may have left the device with edits.
         self.gradient.move(target)
         self._place_master()
         for name, buffer in self.state.items():
@@ -89,21 +95,40 @@ class Shard:
         for buffer in (self._master or self.bucket.weights, *self.state.values()):
             buffer.prefetch()
 
+    @property
+    def updates_weights_in_place(self) -> bool:
+        """Whether the update runs where the weights lie, so that its kernel can see what was written to them."""
+        return self.bucket.weights.on_device and (self.bucket.memory.host_is_device or self.target.tier is Tier.DEVICE)
+
+    def may_have_edits(self) -> Tensor | bool:
+        """Whether the weights may differ from the master, rounded. It does not wait for the device."""
+        if self._master is None:
+            return False
+        if not self.bucket.weights.on_device:
+            return self.bucket.was_edited
+        return self._checksum is None or (checksum(self._weights_on_device()) != self._checksum).any()
+
+    def take_in_edits(self, part: slice = _ALL) -> None:
+        """Let the master follow what the program has written to the weights. See Note [Writes to weights].
+
+        Where a weight is still its master rounded, the master keeps its extra digits.
+        """
+        self.bucket.notice_edits()
+        if self._master is None or not self.may_have_edits():
+            return
+        with self._master.opened(write=True) as master:
+            kernels.take_in_edits(master[part], self._weights_on_device()[part].to(master.device))
+        self.bucket.was_edited &= part != _ALL
+
     @contextmanager
     def opened_master(self, write: bool = False) -> Iterator[Tensor]:
-        """The master weights. After writing, bring the model's into line with `opened_weights`."""
-        self.bucket.notice_edits()
-        was_edited, self.bucket.was_edited = self.bucket.was_edited, False
+        """The master weights. First call `take_in_edits`, and after writing, `copy_master_to_weights`."""
         if self._master is None:
             with self.bucket.weights.opened(write=write) as weights:
                 yield weights[self.bucket.state_in_weights]
-            return
-        with self._master.opened(write=write or was_edited) as master:
-            if was_edited:
-                # Where a weight is still its master rounded, the master keeps its extra digits.
-                weights = self._weights_on_device().to(master.device)
-                torch.where(master.to(weights.dtype) == weights, master, weights.to(master.dtype), out=master)
-            yield master
+        else:
+            with self._master.opened(write=write) as master:
+                yield master
 
     @contextmanager
     def opened_weights(self, scratch: Tensor | None = None) -> Iterator[Tensor | None]:
@@ -127,6 +152,7 @@ class Shard:
                 scratch = memory.on_host(self.numel, weights.dtype, self.gradient.target.pinned)
             yield scratch
             memory.copy(weights.to_device()[part], scratch).wait_on_device()
+            self._checksum = checksum(self._weights_on_device())
 
     def copy_master_to_weights(self) -> None:
         with self.opened_master() as master, self.opened_weights() as weights:
@@ -137,6 +163,7 @@ class Shard:
         return self.bucket.weights.to_device()[self.bucket.state_in_weights]
 
     def _place_master(self) -> None:
+        self._checksum = None
         if not self.has_master and self.target.tier is self.bucket.weights.target.tier:
             self._master = None
         elif self._master:
@@ -161,3 +188,15 @@ class Shard:
         for group, (start, stop) in zip(starts, pairwise([*starts.values(), layout.numel]), strict=True):
             if (start := max(start, own.start)) < (stop := min(stop, own.stop)):
                 yield Segment(group, slice(start - own.start, stop - own.start))
+
+
+def take_in_edits(shards: Sequence[Shard]) -> None:
+    """`Shard.take_in_edits` for many, with one wait for the device."""
+    for shard in shards:
+        shard.bucket.notice_edits()
+    answers = [shard.may_have_edits() for shard in shards]
+    on_device = [answer for answer in answers if isinstance(answer, Tensor)]
+    arrived = iter(torch.stack(on_device).tolist() if on_device else ())
+    for shard, answer in zip(shards, answers, strict=True):
+        if next(arrived) if isinstance(answer, Tensor) else answer:
+            shard.take_in_edits()

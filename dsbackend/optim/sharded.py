@@ -19,7 +19,7 @@ from dsbackend.optim.client_update import FullTensorUpdate, SliceUpdate
 from dsbackend.optim.clipping import global_norm, gradient_factor, sum_shared_gradients
 from dsbackend.optim.nested import extra_state_dict, load_extra_state_dict
 from dsbackend.optim.rules import is_elementwise, rule_for
-from dsbackend.optim.shard import Shard
+from dsbackend.optim.shard import Shard, take_in_edits
 from dsbackend.optim.update import KernelUpdate, Update
 from dsbackend.zero.bucket import Bucket
 from dsbackend.zero.loss_scale import LossScaler
@@ -187,6 +187,7 @@ class ShardedOptimizer(DeepSpeedOptimizer, Optimizer):
         numbers = {param: number for number, param in enumerate(p for params in self._params for p in params)}
         state: dict[int, Any] = {}
         masters = []
+        take_in_edits(self.shards)
         for shard in self.shards:
             with self.update.opened_state(shard) as states, shard.opened_master() as master:
                 state |= {numbers[param]: dict(own) for param, own in zip(shard.bucket.params, states, strict=True)}

@@ -16,7 +16,7 @@ from dsbackend.device.node import share_of_cores
 from dsbackend.device.targets import Tier
 from dsbackend.optim.nested import split_name
 from dsbackend.optim.rules import Rule
-from dsbackend.optim.shard import Shard
+from dsbackend.optim.shard import Shard, take_in_edits
 from dsbackend.sharding.layout import Span
 
 State = dict[str, Any]
@@ -155,6 +155,7 @@ class KernelUpdate(Update):
         return all(shard.is_on_device for shard in self.shards)
 
     def _apply(self, factor: Tensor) -> Iterator[Shard]:
+        take_in_edits([shard for shard in self.shards if not shard.updates_weights_in_place])
         # The host's copy comes first, while the device has no updates queued to wait for.
         factors = {device: factor.to(device) for device in {shard.compute_device for shard in self.shards}}
         for shard, following in zip_longest(self.shards, self.shards[1:]):
@@ -212,13 +213,15 @@ class KernelUpdate(Update):
 
     def _update(self, shard: Shard, factor: Tensor) -> None:
         self._allocate_state(shard)  # A scheduler may have switched momentum on.
+        shard.bucket.notice_edits()
+        is_in_place = shard.updates_weights_in_place
         with ExitStack() as stack:
             grad = stack.enter_context(shard.gradient.opened())
             master = stack.enter_context(shard.opened_master(write=True))
             weights = stack.enter_context(shard.opened_weights(scratch=grad))
             state = {name: stack.enter_context(buffer.opened(write=True)) for name, buffer in shard.state.items()}
             segments = shard.segments_to_update()
-            if segments is not shard.segments and weights is not None:
+            if segments is not shard.segments and weights is not None and not is_in_place:
                 grad = grad.clone()  # It may be what the new weights are written to.
                 weights.copy_(master)
             for group, part in segments:
@@ -234,4 +237,5 @@ class KernelUpdate(Update):
                     grad_scale=factor,
                     out=None if weights is None else weights[part],
                     seed=zlib.crc32(f"{step} {name} {shard.bucket.state_range.start + part.start}".encode()),
+                    keep_edits=is_in_place,
                 )

@@ -1,4 +1,4 @@
-"""The `ds_*` attributes by which other libraries know a sharded parameter. They are views for clients, not state."""
+"""The `ds_*` attributes by which other libraries know a stage 3 parameter. dsbackend keeps no state in them."""
 
 from enum import Enum
 from functools import partial
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from dsbackend.distributed.group import Group
 from dsbackend.sharding.layout import Shape
+from dsbackend.zero.partitioned import parameter_type
 
 _ids = count()
 _ATTRIBUTES = (
@@ -37,23 +38,27 @@ class ZeroParamStatus(Enum):
 
 def full_shape(param: Tensor) -> Shape:
     """The shape that a parameter has when it is gathered."""
-    return tuple(getattr(param, "ds_shape", param.shape))
+    shape = vars(param).get("ds_shape")
+    return tuple(param.shape if shape is None else shape)
 
 
-def mark_sharded(param: Any, shape: Shape, group: Group) -> None:
+def mark_stage3(param: Any, shape: Shape, group: Group, is_persistent: bool) -> None:
     if not hasattr(param, "ds_id"):
         param.ds_id = next(_ids)
     param.ds_shape = torch.Size(shape)
     param.ds_numel = param.ds_shape.numel()
-    param.ds_persist = False
+    param.ds_status = ZeroParamStatus.AVAILABLE
+    param.ds_persist = is_persistent
     param.ds_process_group = group.process_group
     param.ds_active_sub_modules = set()
     param.partition_numel = partial(int, -(-param.ds_numel // group.size))
     param.ds_summary = partial(_summary, param)
 
 
-def unmark_sharded(param: Tensor) -> None:
-    for name in _ATTRIBUTES:
+def unmark(param: Tensor) -> None:
+    """Make it an ordinary parameter, which belongs to no bucket."""
+    param.__class__ = parameter_type(param)
+    for name in (*_ATTRIBUTES, "_ds_slot"):
         vars(param).pop(name, None)
 
 

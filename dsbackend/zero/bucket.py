@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from dsbackend._torch_private import storage_use_count, without_subclass_dispatch
 from dsbackend.device.memory import Memory
 from dsbackend.device.targets import DEVICE, OffloadTarget
 from dsbackend.distributed import control
@@ -21,15 +22,18 @@ from dsbackend.offload.buffer import Buffer
 from dsbackend.sharding.layout import FlatLayout
 from dsbackend.zero import attributes
 from dsbackend.zero.attributes import ZeroParamStatus, full_shape
+from dsbackend.zero.checksum import checksum
+from dsbackend.zero.kept_views import has_kept_views
+from dsbackend.zero.partitioned import guarded_type, parameter_type
 from dsbackend.zero.policy import Sharding
 from dsbackend.zero.weight_formats import PLAIN, WeightFormat
 
 
 class BufferState(Enum):
-    """Invariant: the flat buffer has storage exactly when the state is not SHARDED."""
+    """Invariant: the flat buffer has storage exactly when the state is not FREED."""
 
     FREED = auto()  # Only this rank's part of the weights exists.
-    GATHERING = auto()  # The transport owns the flat buffer: do not read or free it.
+    GATHERING = auto()  # An all-gather owns the flat buffer: do not read or free it.
     GATHERED = auto()  # The flat buffer holds the weights. Below stage 3 it always does.
 
 
@@ -54,6 +58,11 @@ class BucketRuntime(Protocol):
 
     @property
     def is_closed(self) -> bool: ...
+
+    @property
+    def in_pass(self) -> bool: ...
+
+    def drop_gathered(self) -> None: ...
 
     def hold_in_pass(self, bucket: "Bucket") -> bool: ...
 
@@ -83,11 +92,21 @@ def sharded_slot_of(param: Tensor) -> Slot | None:
     return slot if slot and slot.bucket.is_sharded else None
 
 
-class Bucket:
-    """The flat buffer keeps one storage and one set of views for life, because autograd saves those views.
+def stage3_slot_of(param: Tensor) -> Slot | None:
+    """The slot of a sharded or a persistent parameter."""
+    slot = slot_of(param)
+    return slot if slot and (slot.bucket.is_sharded or slot.bucket.sharding.is_persistent) else None
 
-    Releasing shrinks the storage to nothing and gathering grows it again. Gathering into any other buffer would
-    leave autograd reading the old one, and give wrong gradients with no error.
+
+class Bucket:
+    """Note [One storage for life]: autograd saves views of the gathered weights in forward, and reads them in backward.
+
+    So freeing the buffer shrinks its storage to nothing, and gathering grows that same storage again. Gathering into
+    any other would leave autograd reading the old one.
+
+    Note [Writes to weights]: a write through `param.data` leaves no trace. So wherever the program has had the weights,
+    their values are passed on: from the gathered buffer to the shard here, and from there to the master in
+    `optim/shard.py`. Every rank makes the same write, and each keeps its own range of it.
     """
 
     def __init__(
@@ -121,45 +140,60 @@ class Bucket:
         self.buffer_state = BufferState.GATHERED
         self.is_unsharded = False  # Whether the parameters are the views, and not empty.
         self.gather_counts: Counter[int] = Counter()  # By position, how many `GatheredParameters` hold a parameter.
-        self.was_edited = False  # Whether the weights have changed behind the optimizer's back.
+        self.was_edited = False  # Whether offloaded weights have been written since the master last saw them.
         self.runtime: Callable[[], BucketRuntime | None] = _nobody  # A weak reference.
         self._gather: _PendingGather | None = None
         self._is_own_shard = False  # Whether the flat buffer is this rank's shard itself, and so is never released.
         self._empty = self.flat.new_empty(0)
-        self._fingerprint: list[tuple[int, int]] = []
+        self._types = [parameter_type(param) for param in params]
+        self._guarded_types = [guarded_type(plain) for plain in self._types]
+        self._byte_offsets = [offset * dtype.itemsize for offset in self.layout.offsets]
+        self._may_be_written = False  # Whether a forward has seen the gathered buffer since the shard was last set.
+        self._checksum: Tensor | None = None  # Of this rank's range before that forward, unless it is always copied.
+        self._use_count = storage_use_count(self.flat)  # Before the program could make views.
 
     @property
-    def _weight_group(self) -> Group:
+    def weight_group(self) -> Group:
         assert self.sharding.weights is not None
         return self.sharding.weights
 
+    @property
+    def is_in_pass(self) -> bool:
+        runtime = self.runtime()
+        return runtime is not None and runtime.in_pass
+
     def adopt(self, target: OffloadTarget = DEVICE) -> None:
-        """Become the home of the parameters. A sharded bucket keeps only this rank's part, at `place`."""
-        for position, param in enumerate(self.params):
+        """Take the parameters over. A sharded bucket keeps only this rank's part, at `target`."""
+        group = self.sharding.weights or self.sharding.replicas
+        assert group is not None
+        for position, (param, shape) in enumerate(zip(self.params, self.layout.shapes, strict=True)):
+            if self.is_sharded or self.sharding.is_persistent:
+                attributes.mark_stage3(param, shape, group, self.sharding.is_persistent)
+                vars(param).update(all_gather=partial(_all_gather, param), partition=partial(_partition, param))
+                vars(param)["__deepcopy__"] = partial(_copy_sharded, param)
+            else:
+                attributes.unmark(param)
             param.grad = None
-            param._ds_slot = Slot(self, position)  # type: ignore[attr-defined]
-        if not self.is_sharded:
-            self.to_unsharded()
-            self._fingerprint = self._take_fingerprint()
-            return
-        for param, shape in zip(self.params, self.layout.shapes, strict=True):
-            attributes.mark_sharded(param, shape, self._weight_group)
-            vars(param).update(all_gather=partial(_all_gather, param), partition=partial(_partition, param))
-            vars(param)["__deepcopy__"] = partial(_copy_sharded, param)
-        self.move_weights(target)
-        self.to_sharded()
-        self.free_unsharded()
+            vars(param)["_ds_slot"] = Slot(self, position)
+        if self.is_sharded:
+            self.move_weights(target)
+            self.to_sharded()
+            self.free_unsharded()
+        else:
+            self._show_weights()
 
     def views_of(self, flat: Tensor) -> list[Tensor]:
         return [flat[self.layout.in_flat(position)].view(shape) for position, shape in enumerate(self.layout.shapes)]
 
     def move_weights(self, target: OffloadTarget) -> None:
+        self.notice_edits()
         self.weights = self.weights.moved(target)
         self._show_weights()
 
     def offload(self, pinned: bool) -> None:
         """Move this rank's weights to the host for a while. Below stage 3 the parameters go with them."""
         self.notice_edits()
+        self.was_edited = True
         self.weights.offload(pinned)
         if self.weights.is_offloaded:
             self._show_weights()
@@ -171,23 +205,25 @@ class Bucket:
             self._show_weights()
 
     def _show_weights(self) -> None:
-        if not self.is_sharded:
-            assert self.weights.tensor is not None
-            self.flat, self.views = self.weights.tensor, self.views_of(self.weights.tensor)
+        """Point the parameters, or their `ds_tensor`, at the place where the weights now lie."""
+        shard = self.weights.tensor
+        if self.is_sharded:
+            self._use_flat_as_shard()
+            shard, own = self.weights.tensor, self.weight_range
+        else:
+            assert shard is not None
+            self.flat, self.views = shard, self.views_of(shard)
             self.to_unsharded()
-            self._fingerprint = self._take_fingerprint()
-            return
-        self._use_flat_as_shard()
-        for position, param in enumerate(self.params):
-            own = self.layout.overlap(position, self.weight_range).in_shard
-            param.ds_tensor = self._empty if self.weights.tensor is None else self.weights.tensor[own]  # type: ignore[attr-defined]
+            shard, own = shard[self.state_range], self.state_range
+        for position, param in enumerate(self.params) if self.is_sharded or self.sharding.is_persistent else ():
+            vars(param)["ds_tensor"] = (
+                self._empty if shard is None else shard[self.layout.overlap(position, own).in_shard]
+            )
 
     def _use_flat_as_shard(self) -> None:
         """In a group of one rank, weights on the device need no gather: the shard is all of them."""
-        was_own_shard, self._is_own_shard = (
-            self._is_own_shard,
-            self._weight_group.size == 1 and self.weights.on_device,
-        )
+        was_own_shard = self._is_own_shard
+        self._is_own_shard = self.weight_group.size == 1 and self.weights.on_device
         if self._is_own_shard and self.weights.tensor is not self.flat:
             self._wait_for_unshard()
             if self.buffer_state is BufferState.FREED:
@@ -195,6 +231,7 @@ class Bucket:
             self.flat.copy_(self.weights.to_device())
             self.weights.tensor, self.buffer_state = self.flat, BufferState.GATHERED
         elif was_own_shard and not self.is_unsharded:
+            self._use_count = storage_use_count(self.flat)
             self.free_unsharded()
 
     def start_unshard(self) -> None:
@@ -203,6 +240,7 @@ class Bucket:
             return
         if self.buffer_state is BufferState.FREED:
             self.memory.refill(self.flat)
+            self._use_count = storage_use_count(self.flat)
             self._gather = self._gather_into(self.flat, self.format)
             self.buffer_state = BufferState.GATHERING
         else:
@@ -216,32 +254,53 @@ class Bucket:
         """Make the parameters views of the gathered weights."""
         self._wait_for_unshard()
         self.is_unsharded = True
-        for position, (param, view) in enumerate(zip(self.params, self.views, strict=True)):
+        for position, view in enumerate(self.views):
             if position not in self.gather_counts:
-                param.data = view
-                if self.is_sharded:
-                    param.ds_status = ZeroParamStatus.AVAILABLE  # type: ignore[attr-defined]
+                self._give_values(position, view)
 
     def to_sharded(self) -> None:
-        """Make the parameters empty. The weights may stay gathered behind them."""
+        """Make the parameters empty, and guard them. The weights may stay gathered behind them."""
         if not self.is_sharded:
             return
+        if self.is_unsharded and self._may_be_written:
+            self._take_in_replaced(self.views)
         self.is_unsharded = False
-        for position, param in enumerate(self.params):
-            if position not in self.gather_counts:
-                param.data = self._empty
-                param.ds_status = ZeroParamStatus.NOT_AVAILABLE  # type: ignore[attr-defined]
+        with without_subclass_dispatch():
+            for position, param in enumerate(self.params):
+                if position not in self.gather_counts:
+                    param.data = self._empty
+                    param.__class__ = self._guarded_types[position]
+                    param.ds_status = ZeroParamStatus.NOT_AVAILABLE  # type: ignore[attr-defined]
+
+    def expect_writes(self) -> None:
+        """A forward is about to run on the gathered weights. See Note [Writes to weights]."""
+        if not self._may_be_written and not self._is_own_shard:
+            # Copying back is cheap only on the device, and harmless only if the gather was exact.
+            is_always_copied = self.weights.on_device and self.format is PLAIN
+            self._checksum = None if is_always_copied else checksum(self.flat[self.weight_range])
+        self._may_be_written = True
 
     def free_unsharded(self) -> None:
-        if self.is_sharded and self.buffer_state is not BufferState.FREED and not self._is_own_shard:
-            self._wait_for_unshard()  # Even an unused prefetch: the transport would write to freed memory.
-            if not self.flat.untyped_storage().resizable():
-                raise UsageError(
-                    f"The gathered weights of {self.label} cannot be released, because NumPy shares their memory. At "
-                    "ZeRO stage 3, call .clone() on a weight before .numpy()."
-                )
-            self.memory.free(self.flat)
-            self.buffer_state = BufferState.FREED
+        if not self.is_sharded or self.buffer_state is BufferState.FREED or self._is_own_shard:
+            return
+        self._wait_for_unshard()  # Even an unused prefetch, which would write to freed memory.
+        self._write_back()
+        num_new_views = storage_use_count(self.flat) - self._use_count
+        is_shared_with_numpy = not self.flat.untyped_storage().resizable()
+        if is_shared_with_numpy or has_kept_views(self.flat, self.views, num_new_views, tuple(self.layout.shapes)):
+            # The old storage stays whole, for those views and for autograd's, until they have all gone.
+            with torch.inference_mode(False):
+                self.flat = self.memory.on_device(self.layout.numel, self.dtype)
+                self.views = self.views_of(self.flat)
+        self.memory.free(self.flat)
+        self.buffer_state = BufferState.FREED
+
+    def before_shard_access(self) -> None:
+        """The program is about to use `ds_tensor`, and may write to it. Weights that stay gathered would go stale."""
+        runtime = self.runtime()
+        if runtime and not runtime.in_pass and self.buffer_state is not BufferState.FREED:
+            runtime.drop_gathered()
+        self.was_edited = True
 
     def hold_in_pass(self) -> bool:
         """If a forward or backward is running, unshard the weights until it ends. Ranks may differ in calling it."""
@@ -255,16 +314,19 @@ class Bucket:
 
         They are never views of the bucket's buffer, because the program may keep them after that has been freed.
         """
+        if not self.is_sharded:
+            return
         if fresh := [position for position in positions if position not in self.gather_counts]:
             flat = self.flat if self.hold_in_pass() else self._gather_between_passes()
             for position in fresh:
                 view = flat[self.layout.in_flat(position)]
                 is_own = flat is not self.flat and view.numel() == flat.numel()
-                self.params[position].data = (view if is_own else view.clone()).view(self.layout.shapes[position])
-                self.params[position].ds_status = ZeroParamStatus.AVAILABLE  # type: ignore[attr-defined]
+                self._give_values(position, (view if is_own else view.clone()).view(self.layout.shapes[position]))
         self.gather_counts.update(positions)
 
     def drop_own_copies(self, positions: Sequence[int]) -> None:
+        if not self.is_sharded:
+            return
         self.gather_counts -= Counter(positions)
         if self.is_unsharded:
             self.to_unsharded()
@@ -274,12 +336,8 @@ class Bucket:
     @torch.no_grad()
     def keep_edit(self, position: int, modifier_rank: int) -> None:
         """Give every rank the values that `modifier_rank` has in its own copy of a parameter."""
-        param, shape = self.params[position], self.layout.shapes[position]
-        if param.shape != shape:
-            raise UsageError(
-                f"A gathered parameter of {self.label} changed its shape from {list(shape)} to {list(param.shape)}. "
-                "To resize a weight, assign a new Parameter to its module."
-            )
+        param = self.params[position]
+        self._check_shape(position)
         values = param.data = param.data.to(self.memory.device, self.dtype).contiguous()
         source = modifier_rank
         for group in filter(None, (self.sharding.weights, self.sharding.replicas)):
@@ -290,13 +348,14 @@ class Bucket:
     def _gather_between_passes(self) -> Tensor:
         call, runtime = f"GatheredParameters for {self.label}", self.runtime()
         control.checked_barrier(
-            self._weight_group, runtime.qualified(call) if runtime and not runtime.is_closed else call
+            self.weight_group, runtime.qualified(call) if runtime and not runtime.is_closed else call
         )
         return self.gather_copy()
 
     def write(self, position: int, values: Tensor) -> None:
         """Set one parameter from its whole `values`, which every rank passes alike."""
         self.was_edited = True
+        self._write_back()
         if self.buffer_state is not BufferState.FREED:
             self._wait_for_unshard()
             self.views[position].copy_(values)
@@ -306,17 +365,61 @@ class Bucket:
                 weights[span.in_shard] = values.reshape(-1)[span.start : span.stop]
 
     def notice_edits(self) -> None:
-        """Below stage 3, find weights that the program has loaded or replaced, and take them in."""
-        if self.is_sharded or (fingerprint := self._take_fingerprint()) == self._fingerprint:
-            return
-        if any(address != view.data_ptr() for view, (_, address) in zip(self.views, fingerprint, strict=True)):
+        """Bring what the program has written to the parameters into `weights`. See Note [Writes to weights]."""
+        if self.is_sharded:
+            self._write_back()
+        elif self._replaced_positions():
             # Into a new buffer: a program that swaps in averaged weights keeps the old views as its backup.
             with torch.inference_mode(False):
                 self.weights.tensor = self.flat.clone()
-            for view, param in zip(self.views_of(self.weights.tensor), self.params, strict=True):
-                view.copy_(param.detach())
+            self._take_in_replaced(self.views_of(self.weights.tensor))
             self._show_weights()
-        self.was_edited, self._fingerprint = True, self._take_fingerprint()
+
+    def _replaced_positions(self) -> list[int]:
+        """Those of the parameters whose `data` the program has replaced."""
+        base = self.flat.data_ptr()
+        return [
+            position
+            for position, (param, offset) in enumerate(zip(self.params, self._byte_offsets, strict=True))
+            if param.data_ptr() != base + offset and self.layout.numels[position] and position not in self.gather_counts
+        ]
+
+    def _take_in_replaced(self, views: Sequence[Tensor]) -> None:
+        for position in self._replaced_positions():
+            self._check_shape(position)
+            views[position].copy_(self.params[position].detach())
+
+    def _write_back(self) -> None:
+        """Keep this rank's range of what a forward may have written to the gathered weights."""
+        if not self._may_be_written:
+            return
+        if self.is_unsharded:
+            self._take_in_replaced(self.views)
+        self._may_be_written = self.is_unsharded
+        if self._is_own_shard:
+            return
+        own, before = self.flat[self.weight_range], self._checksum
+        if before is not None:
+            self._checksum = checksum(own)
+            if torch.equal(self._checksum, before):  # This waits for the device, so that nothing has to be sent back.
+                return
+            self.was_edited = True
+        self.weights.copy_from(own)
+
+    def _check_shape(self, position: int) -> None:
+        shape, new_shape = self.layout.shapes[position], self.params[position].shape
+        if new_shape != shape:
+            raise UsageError(
+                f"A parameter of {self.label} changed its shape from {list(shape)} to {list(new_shape)}. To resize a "
+                "weight, assign a new Parameter to its module, and then call `initialize`."
+            )
+
+    def _give_values(self, position: int, values: Tensor) -> None:
+        param = self.params[position]
+        param.__class__ = self._types[position]
+        param.data = values
+        if self.is_sharded:
+            param.ds_status = ZeroParamStatus.AVAILABLE  # type: ignore[attr-defined]
 
     def share_update(self) -> Callable[[], None]:
         """Start sending this rank's updated range of the weights to its replicas. Returns the wait."""
@@ -334,7 +437,8 @@ class Bucket:
         return _nobody
 
     def _gather_into(self, unsharded: Tensor, weight_format: WeightFormat) -> _PendingGather:
-        group = self._weight_group
+        group = self.weight_group
+        self._write_back()
         shard = self.weights.to_device()
         sent = weight_format.pre_all_gather(shard)
         gathered = unsharded if sent is shard else sent.new_empty(group.size * sent.numel())
@@ -346,15 +450,13 @@ class Bucket:
             self._gather.wait()
             self._gather, self.buffer_state = None, BufferState.GATHERED
 
-    def _take_fingerprint(self) -> list[tuple[int, int]]:
-        return [(param._version, param.data_ptr()) for param in self.params]
-
     def __deepcopy__(self, memo: dict[int, Any]) -> "Bucket":
         """A sharded copy, with new parameters. It needs no other rank, so `copy.deepcopy` of a module does not."""
         twins = [Parameter(self.flat.new_empty(0), param.requires_grad) for param in self.params]
         for twin, shape in zip(twins, self.layout.shapes, strict=True):
             twin.ds_shape = torch.Size(shape)  # type: ignore[attr-defined]
         copied = Bucket(twins, self.dtype, self.sharding, self.memory, self.label, self.tag, self.format)
+        self._write_back()
         copied.weights = self.weights
         copied.adopt(self.weights.target)
         return copied
@@ -363,14 +465,14 @@ class Bucket:
 def _all_gather(param: Tensor, param_list: Iterable[Tensor] | None = None) -> None:
     """`param.all_gather()`. These calls do not nest: one `partition` undoes any number."""
     for one in param_list or [param]:
-        if (slot := sharded_slot_of(one)) and not vars(one).get("_ds_awaits_partition"):
+        if (slot := stage3_slot_of(one)) and not vars(one).get("_ds_awaits_partition"):
             slot.bucket.gather_own_copies([slot.position])
             vars(one)["_ds_awaits_partition"] = True
 
 
 def _partition(param: Tensor, param_list: Iterable[Tensor] | None = None, has_been_updated: bool = False) -> None:
     for one in param_list or [param]:
-        if (slot := sharded_slot_of(one)) and vars(one).pop("_ds_awaits_partition", False):
+        if (slot := stage3_slot_of(one)) and vars(one).pop("_ds_awaits_partition", False):
             if has_been_updated:
                 slot.bucket.keep_edit(slot.position, modifier_rank=0)
             slot.bucket.drop_own_copies([slot.position])
@@ -379,7 +481,7 @@ def _partition(param: Tensor, param_list: Iterable[Tensor] | None = None, has_be
 def _copy_sharded(param: Any, memo: dict[int, Any]) -> Tensor:
     """Parameter's own `__deepcopy__` would copy the empty tensor and drop the shard."""
     bucket, position = param._ds_slot
-    if position in bucket.gather_counts:
+    if not bucket.is_sharded or position in bucket.gather_counts:
         return type(param).__deepcopy__(param, memo)
     return copy.deepcopy(bucket, memo).params[position]
 

@@ -108,7 +108,7 @@ def _working_bytes(buckets: Sequence[Bucket], gradients: Sequence[Gradient], pol
 def _sharding(plan: BucketPlan, policy: Policy, mesh: Mesh, node_groups: tuple[Group, Group] | None) -> Sharding:
     holders = mesh[spec_of(plan.params[0]).zero_axis]
     if not plan.is_sharded:
-        return Sharding(replicas=holders, splits_state=policy.stage > 0)
+        return Sharding(replicas=holders, splits_state=policy.stage > 0, is_persistent=plan.is_persistent)
     if node_groups and holders.global_ranks == mesh.data.global_ranks:
         return Sharding(*node_groups)
     return Sharding(weights=holders)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from dsbackend.errors import UsageError
-from dsbackend.zero.bucket import Bucket, sharded_slot_of
+from dsbackend.zero.bucket import Bucket, sharded_slot_of, stage3_slot_of
 from dsbackend.zero.regroup import cast_sharded
 
 
@@ -30,7 +30,7 @@ class GatheredParameters:
     ) -> None:
         given = () if params is None or not enabled else [params] if isinstance(params, Tensor) else params
         # Sorted, because a list made from a set has another order on each rank.
-        self._params: list[Any] = sorted(set(filter(sharded_slot_of, given)), key=lambda param: param.ds_id)
+        self._params: list[Any] = sorted(set(filter(stage3_slot_of, given)), key=lambda param: param.ds_id)
         self._modifier_rank = modifier_rank
 
     @torch.inference_mode(False)
@@ -38,7 +38,12 @@ class GatheredParameters:
     def __enter__(self) -> None:
         for param in self._params:
             bucket = param._ds_slot.bucket
-            if param.dtype != bucket.dtype and not bucket.gather_counts and bucket.runtime() is None:
+            if (
+                bucket.is_sharded
+                and param.dtype != bucket.dtype
+                and not bucket.gather_counts
+                and bucket.runtime() is None
+            ):
                 cast_sharded(param, param.dtype)  # The program has cast the model since `Init`.
         for bucket, positions in self._by_bucket().items():
             self._check_modifier(bucket)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from enum import Enum, auto
 from math import prod
 from typing import NamedTuple
@@ -33,6 +34,7 @@ class BucketPlan(NamedTuple):
     is_sharded: bool
     label: str
     format: WeightFormat
+    is_persistent: bool
 
     @property
     def numel(self) -> int:
@@ -52,7 +54,8 @@ def plan_buckets(
     """
     in_model = {param for block in blocks for param in block.params}
     outside = [param for param in groups if param not in in_model]  # Such as a loss's own temperature.
-    root = Block(blocks[0].name, None, [*blocks[0].params, *outside])
+    persistent = _persistent(blocks, policy) if policy.stage == 3 else {}
+    root = Block(blocks[0].name, None, list(dict.fromkeys([*blocks[0].params, *persistent, *outside])))
     uses_disk = Tier.DISK in (policy.weight_target.tier, policy.state_target.tier)
     max_numel = _MAX_DISK_SHARD_NUMEL * num_ranks if uses_disk else None
 
@@ -68,16 +71,34 @@ def plan_buckets(
         kinds = defaultdict(list)
         for param in sorted(filter(is_bucketed, block.params), key=lambda param: groups.get(param, 0)):
             alone = id(param) if block is root and _numel(param) >= LARGE_NUMEL else None
-            is_sharded = policy.stage == 3 and param in in_model
+            is_sharded = policy.stage == 3 and param in in_model and param not in persistent
             weight_format = format_of(param, policy.config) or PLAIN
             dtype = weight_format.storage_dtype(param, dtype_of(param))
-            kinds[dtype, role_of(param), is_sharded, weight_format, spec_of(param).bucket_key, alone].append(param)
-        for (dtype, role, is_sharded, weight_format, *_), params in kinds.items():
+            kinds[
+                dtype, role_of(param), is_sharded, weight_format, param in persistent, spec_of(param).bucket_key, alone
+            ].append(param)
+        for (dtype, role, is_sharded, weight_format, is_persistent, *_), params in kinds.items():
             for run in _runs(params, max_numel):
-                yield BucketPlan(run, dtype, role, is_sharded, block.name, weight_format)
+                yield BucketPlan(run, dtype, role, is_sharded, block.name, weight_format, is_persistent)
 
-    others = blocks[1:] if policy.stage == 3 else _join(blocks[1:], is_bucketed, min(LARGE_NUMEL, policy.reduce_numel))
+    if policy.stage == 3:
+        others = [replace(block, params=[p for p in block.params if p not in persistent]) for block in blocks[1:]]
+    else:
+        others = _join(blocks[1:], is_bucketed, min(LARGE_NUMEL, policy.reduce_numel))
     return [list(plan(block)) for block in (root, *others)]
+
+
+def _persistent(blocks: Sequence[Block], policy: Policy) -> dict[Parameter, None]:
+    """The parameters that stage 3 never partitions, in order. They join the root, and so share one reduction."""
+    persistent: dict[Parameter, None] = {}
+    room = policy.config.stage3_model_persistence_threshold
+    for param in (param for block in blocks for param in block.params):
+        if param in blocks[0].scripted:  # TorchScript reads its parameters where no hook can gather them.
+            persistent[param] = None
+        elif (numel := _even_numel(param)) <= min(policy.config.stage3_param_persistence_threshold, room):
+            persistent[param] = None
+            room -= numel
+    return persistent
 
 
 def _join(blocks: Sequence[Block], counts: Callable[[Parameter], bool], numel: int) -> list[Block]:

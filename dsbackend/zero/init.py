@@ -1,7 +1,7 @@
 """`Init`: build a model that no rank could hold, by sharding each module as its constructor ends."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ContextDecorator, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from dsbackend._torch_private import storage_use_count
 from dsbackend.config import load_config
 from dsbackend.device.current import select_device
 from dsbackend.device.memory import memory_for
@@ -23,8 +24,9 @@ from dsbackend.distributed.startup import init_distributed
 from dsbackend.errors import ConfigError, UnsupportedError
 from dsbackend.sharding.dims import DATA
 from dsbackend.sharding.spec import spec_of
-from dsbackend.zero.bucket import sharded_slot_of
+from dsbackend.zero.bucket import Bucket, sharded_slot_of
 from dsbackend.zero.gathered import GatheredParameters
+from dsbackend.zero.partitioned import gather_during_init, partitioned_among
 from dsbackend.zero.policy import Sharding
 from dsbackend.zero.precision import declared_fp32_names, fp32_norm_weights, kept_in_fp32
 from dsbackend.zero.regroup import cast_sharded, regroup
@@ -91,17 +93,19 @@ class Init(ContextDecorator):
                     stack.enter_context(_watching_constructors())
                     stack.enter_context(_watching_initializers())
                     stack.enter_context(_TensorDefaults())
+                    stack.enter_context(_gathering_on_use())
                 _entered.append(self)
                 stack.callback(_entered.pop)
             self._contexts.append(stack.pop_all())
         return self
 
-    def __exit__(self, *_: Any) -> None:
-        self._contexts.pop().close()
+    def __exit__(self, *error: Any) -> None:
+        self._contexts.pop().__exit__(*error)
 
     def _after_constructor(self, module: nn.Module, is_outermost: bool) -> None:
         kept: set[Tensor] = set()
         if is_outermost or declared_fp32_names(module, self.dtype):
+            _in_use.partition(everything=True)
             kept = kept_in_fp32(module, self._keep_in_fp32, self.dtype)
         if self.dtype.itemsize == 2 and (is_outermost or next(module.children(), None) is None):
             kept |= fp32_norm_weights(module)
@@ -130,12 +134,77 @@ class Init(ContextDecorator):
 def init_paused() -> Iterator[None]:
     """For an engine that is made within `Init`: its own tensors and modules are not the model's."""
     paused = Init(enabled=False)
+    _in_use.partition(everything=True)
+    token = gather_during_init.set(None)
     _entered.extend([paused] if _entered else [])
     try:
         yield
     finally:
+        gather_during_init.reset(token)
         if paused in _entered:
             _entered.remove(paused)
+
+
+class _ParametersInUse:
+    """Those that were gathered because a constructor used them, as `nn.init.zeros_(self.child.weight)` does.
+
+    The constructor may go on to write through a view, so each stays gathered until no view of it is left.
+    """
+
+    def __init__(self) -> None:
+        self._gathered: list[tuple[Tensor, int, Bucket, int]] = []  # Each with its use count, bucket and position.
+
+    def gather(self, tensors: Sequence[Tensor]) -> None:
+        self.partition(everything=False)
+        for param in dict.fromkeys(partitioned_among(tensors)):
+            slot = sharded_slot_of(param)
+            assert slot is not None
+            slot.bucket.gather_own_copies([slot.position])
+            self._gathered.append((param, storage_use_count(param), *slot))
+
+    def partition(self, everything: bool) -> None:
+        """Keep rank 0's values."""
+        gathered, self._gathered = self._gathered, []
+        for param, use_count, bucket, position in gathered:
+            has_views = storage_use_count(param) > use_count
+            if not everything and control.all_reduce_flags(bucket.weight_group, has_views, 1, "zero.Init"):
+                self._gathered.append((param, use_count, bucket, position))
+                continue
+            bucket.keep_edit(position, modifier_rank=0)
+            bucket.drop_own_copies([position])
+
+    def forget(self) -> None:
+        """After an error, when the other ranks may not be there to send anything."""
+        while self._gathered:
+            _, _, bucket, position = self._gathered.pop()
+            bucket.drop_own_copies([position])
+
+
+_in_use = _ParametersInUse()
+
+
+@contextmanager
+def _gathering_on_use() -> Iterator[None]:
+    plain_convert = nn.Module._apply
+
+    def convert(module: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
+        """`Module.to` and its kin only change a partitioned parameter's dtype, which needs no gather."""
+        _in_use.partition(everything=True)
+        token = gather_during_init.set(None)
+        try:
+            return plain_convert(module, *args, **kwargs)
+        finally:
+            gather_during_init.reset(token)
+
+    token = gather_during_init.set(_in_use.gather)
+    nn.Module._apply = convert  # type: ignore[method-assign, assignment]
+    try:
+        yield
+        _in_use.partition(everything=True)
+    finally:
+        nn.Module._apply = plain_convert  # type: ignore[method-assign]
+        gather_during_init.reset(token)
+        _in_use.forget()
 
 
 class _TensorDefaults(TorchFunctionMode):

@@ -23,6 +23,7 @@ class Sharding:
     weights: Group | None = None  # Each of these ranks holds one part of the weights.
     replicas: Group | None = None  # These ranks hold the same part of them.
     splits_state: bool = True  # Whether the replicas share out that part's reduced gradient and optimizer state.
+    is_persistent: bool = False  # Whether these are stage 3's small parameters, which lie as at stage 2.
 
     @property
     def state_parts(self) -> int:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.utils.parametrize import ParametrizationList
 
-from dsbackend.zero.bucket import sharded_slot_of
+from dsbackend.zero.bucket import stage3_slot_of
 
 
 def declared_fp32_names(module: nn.Module, dtype: torch.dtype) -> list[str]:
@@ -55,7 +55,7 @@ def fp32_norm_weights(model: nn.Module) -> set[Tensor]:
 
 def fp32_adapters(model: nn.Module) -> set[Tensor]:
     """What PEFT has added in fp32 to a base that `zero.Init` built in 16 bits. PEFT casts its adapters' inputs."""
-    if not any(sharded_slot_of(param) and param.itemsize == 2 for param in model.parameters()):
+    if not any(stage3_slot_of(param) and param.itemsize == 2 for param in model.parameters()):
         return set()
     from_peft = [module for module in model.modules() if _comes_from(module, "peft")]
     return {param for module in from_peft for param in module.parameters() if param.dtype == torch.float32}

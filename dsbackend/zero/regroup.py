@@ -9,7 +9,7 @@ from torch.nn import Parameter
 from dsbackend.device.memory import Memory
 from dsbackend.device.targets import OffloadTarget
 from dsbackend.distributed.group import Group
-from dsbackend.zero.attributes import unmark_sharded
+from dsbackend.zero.attributes import unmark
 from dsbackend.zero.bucket import Bucket, sharded_slot_of
 from dsbackend.zero.policy import Sharding
 from dsbackend.zero.weight_formats import PLAIN, WeightFormat, is_wrapper_subclass
@@ -34,9 +34,6 @@ def regroup(
     if not all(map(sharded_slot_of, params)):
         for group in filter(None, (sharding.weights, sharding.replicas)):
             group.broadcast(bucket.flat, f"the first weights of {label}").wait()
-    if not bucket.is_sharded:
-        for param in params:
-            unmark_sharded(param)
     bucket.adopt(target)
     return bucket
 
@@ -45,10 +42,11 @@ def regroup(
 @torch.no_grad()
 def replicate(param: Parameter, dtype: torch.dtype, replicas: Group, label: str) -> None:
     """Put a parameter that is in no bucket on the device, with the first rank's values."""
-    if sharded_slot_of(param):
-        param.data = next(_full_values([param])).to(dtype, copy=True)
-        unmark_sharded(param)
-        del param._ds_slot  # type: ignore[attr-defined]
+    was_sharded, values = sharded_slot_of(param), next(_full_values([param]))
+    if "ds_id" in vars(param):
+        unmark(param)
+    if was_sharded:
+        param.data = values.to(dtype, copy=True)
         return
     moved = param.to(replicas.device)  # The parameter's own method: quantized ones have more to move.
     if is_wrapper_subclass(param):
@@ -67,10 +65,11 @@ def replicate(param: Parameter, dtype: torch.dtype, replicas: Group, label: str)
 def replace_values(param: Parameter, change: Callable[[Tensor], Tensor], holders: Group) -> None:
     """Give a parameter values of another shape, made from its whole ones. A sharded one stays so, over `holders`."""
     slot = sharded_slot_of(param)
-    param.data, param.grad = change(next(_full_values([param]))), None
+    values = change(next(_full_values([param])))
+    unmark(param)
+    param.data = values
+    param.grad = None
     if slot:
-        unmark_sharded(param)
-        del param._ds_slot  # type: ignore[attr-defined]
         old = slot.bucket
         regroup([param], old.dtype, Sharding(weights=holders), old.memory, old.weights.target, old.label, 0, old.format)
 

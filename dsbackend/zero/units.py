@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from math import prod
 
+import torch
 from torch import nn
 
 from dsbackend.zero.attributes import full_shape
@@ -21,6 +22,7 @@ class Block:
     name: str
     module: nn.Module | None  # None for the root: all that lies in no block, and all that blocks share.
     params: list[nn.Parameter] = field(default_factory=list)
+    scripted: set[nn.Parameter] = field(default_factory=set)  # In the root: those of all TorchScript modules.
 
 
 def find_blocks(model: nn.Module, is_leaf: Callable[[nn.Module], bool] = lambda _: False) -> list[Block]:
@@ -40,6 +42,9 @@ def find_blocks(model: nn.Module, is_leaf: Callable[[nn.Module], bool] = lambda 
             assign(child, blocks.get(child, root) if block is root else block)
 
     assign(model, root)
+    root.scripted = {
+        p for inner in model.modules() if isinstance(inner, torch.jit.ScriptModule) for p in inner.parameters()
+    }
     for param, block in homes.items():
         block.params.append(param)
     return [root, *(block for block in blocks.values() if block.params)]

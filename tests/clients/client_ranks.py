@@ -54,7 +54,12 @@ def auto_config(stage, **zero):
         ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"),
         "auto",
     )
-    section = {"stage": stage, "reduce_bucket_size": "auto", "stage3_max_reuse_distance": 0}
+    section = {
+        "stage": stage,
+        "reduce_bucket_size": "auto",
+        "stage3_max_reuse_distance": 0,
+        "stage3_param_persistence_threshold": 0,
+    }
     section["stage3_gather_16bit_weights_on_model_save"] = True
     return {**auto, "bf16": {"enabled": "auto"}, "zero_optimization": section | zero}
 

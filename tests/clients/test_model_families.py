@@ -123,7 +123,10 @@ def train_both_ways(folder, family, recomputes):
         optimizer.step()
         optimizer.zero_grad()
 
-    config = {"train_micro_batch_size_per_gpu": 2, "zero_optimization": {"stage": 3, "stage3_max_reuse_distance": 0}}
+    config = {
+        "train_micro_batch_size_per_gpu": 2,
+        "zero_optimization": {"stage": 3, "stage3_max_reuse_distance": 0, "stage3_param_persistence_threshold": 0},
+    }
     if family in LOADED_WHOLE:
         model = kind.from_pretrained(folder).train()
         deepspeed.zero.Init(module=model, config_dict_or_path=config)

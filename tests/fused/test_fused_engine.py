@@ -40,7 +40,7 @@ def train_with_kernels(family, stage, reads_logits=False, backend=None):
         "gradient_clipping": 0,
         "optimizer": {"type": "SGD", "params": {"lr": 0.1}},
         "zero_allow_untested_optimizer": True,
-        "zero_optimization": {"stage": stage, "stage3_max_reuse_distance": 0},
+        "zero_optimization": {"stage": stage, "stage3_max_reuse_distance": 0, "stage3_param_persistence_threshold": 0},
         "dsbackend": {"fused_kernels": True},
     }
     model = tiny_model(family, use_cache=False, **NO_DROPOUT)

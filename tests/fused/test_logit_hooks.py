@@ -16,7 +16,7 @@ def compare_hooked_step(stage, is_fused):
         "gradient_clipping": 0,
         "log_level": "warning",
         "optimizer": {"type": "SGD", "params": {"lr": 0.5}},
-        "zero_optimization": {"stage": stage, "stage3_max_reuse_distance": 0},
+        "zero_optimization": {"stage": stage, "stage3_max_reuse_distance": 0, "stage3_param_persistence_threshold": 0},
         "dsbackend": {"fused_kernels": is_fused},
     }
     engine = dsbackend.initialize(model=model, config=config)[0]

@@ -90,7 +90,16 @@ def test_hybrid_sharding_of_tensor_parallel_slices():
 
 def sizes_of_gathering_groups():
     """In forward and backward. The update's exchange between nodes comes after them."""
-    engine = jobs.make_engine(Job(stage=3, zero={"zero_hpz_partition_size": 2, "stage3_max_reuse_distance": 0}))
+    engine = jobs.make_engine(
+        Job(
+            stage=3,
+            zero={
+                "zero_hpz_partition_size": 2,
+                "stage3_max_reuse_distance": 0,
+                "stage3_param_persistence_threshold": 0,
+            },
+        )
+    )
     transfers = []
     transport.listeners.append(lambda operation, _bytes, ranks, _seconds: transfers.append((operation, ranks)))
     try:

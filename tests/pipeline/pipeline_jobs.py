@@ -82,7 +82,12 @@ class Job:
             "gradient_accumulation_steps": self.micro_batches,
             "gradient_clipping": self.clipping,
             "log_level": "error",
-            "zero_optimization": {"stage": self.zero, "stage3_max_reuse_distance": 0, **self.zero_keys},
+            "zero_optimization": {
+                "stage": self.zero,
+                "stage3_max_reuse_distance": 0,
+                "stage3_param_persistence_threshold": 0,
+                **self.zero_keys,
+            },
             "dsbackend": {} if self.schedule == "dualpipev" else {"pipeline_schedule": self.schedule},
             **self.sections,
         }

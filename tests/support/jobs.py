@@ -75,7 +75,7 @@ class Job:
     extra: dict = field(default_factory=dict)
 
     def config(self, stage):
-        """Stage 3 keeps nothing gathered unless `zero` says so: a tiny model would otherwise be gathered only once."""
+        """Stage 3 keeps nothing gathered unless `zero` says so: a tiny model would otherwise never be partitioned."""
         return {
             "train_micro_batch_size_per_gpu": 1,
             "gradient_accumulation_steps": self.accumulation,
@@ -85,6 +85,7 @@ class Job:
             "zero_optimization": {
                 "stage": stage,
                 "stage3_max_reuse_distance": 0,
+                "stage3_param_persistence_threshold": 0,
                 "reduce_bucket_size": 600,
                 **self.zero,
             },

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from dsbackend._torch_private import will_engine_execute_node
 from dsbackend.zero.stage3.residency import Unit
 
 
@@ -44,7 +45,7 @@ class Call(NamedTuple):
 
 
 def _will_run_any(nodes: Sequence[Callable[[], Any]]) -> bool:
-    return any((node := reference()) is not None and torch._C._will_engine_execute_node(node) for reference in nodes)
+    return any((node := reference()) is not None and will_engine_execute_node(node) for reference in nodes)
 
 
 def nodes_behind_other_outputs(outputs: Any, first_node: int) -> set[Any]:

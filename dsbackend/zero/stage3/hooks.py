@@ -9,6 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from dsbackend._torch_private import (
+    current_graph_task_id,
+    is_in_function_transform,
+    next_sequence_number,
+    preserve_version_counter,
+)
+from dsbackend.errors import UnsupportedError
 from dsbackend.zero.bucket import sharded_slot_of
 from dsbackend.zero.stage3.backward_hooks import (
     BackwardHook,
@@ -44,7 +51,6 @@ class ModelHooks:
         self.runtime, self._model, self._blocks = runtime, weakref.ref(model), blocks
         self._frames: list[_Frame] = []
         self._is_bypassed = False
-        self._storages = {bucket.flat.untyped_storage()._cdata for bucket in runtime.buckets if bucket.is_sharded}
         self._patches: list[Any] = []
 
     def install(self) -> None:
@@ -71,16 +77,21 @@ class ModelHooks:
         if unit is None or unit.uses & FORWARD:
             return None
 
+        if is_in_function_transform():
+            raise UnsupportedError(
+                f"At ZeRO stage 3, torch.func and forward-mode differentiation cannot pass through {hooked.name}, "
+                "whose weights are partitioned. Use stage 2, or torch.autograd.grad."
+            )
         # A recomputation may stop half way, so it never releases: the unit's own backward does.
         entries: list[Any] = []
         inputs: dict[int, Any] = {}
         self._frames[-1] = _Frame(unit, entries, self._frames[-1].is_outermost, inputs)
-        runtime.acquire(unit, BACKWARD if runtime.in_backward else FORWARD)
+        runtime.acquire_to_run(unit, BACKWARD if runtime.in_backward else FORWARD)
         if not torch.is_grad_enabled():
             return None
         mark = partial(self._mark, partial(self._on_inputs_reached, unit), inputs, entries)
         marked = map_inputs(args, mark), {name: map_inputs(value, mark) for name, value in kwargs.items()}
-        self._frames[-1] = self._frames[-1]._replace(first_node=torch.autograd._get_sequence_nr())
+        self._frames[-1] = self._frames[-1]._replace(first_node=next_sequence_number())
         return marked
 
     def leave(self, output: Any) -> Any:
@@ -110,20 +121,20 @@ class ModelHooks:
 
     def _begin_outermost(self, hooked: HookedModule) -> None:
         runtime = self.runtime
-        if torch._C._current_graph_task_id() != -1:
+        if current_graph_task_id() != -1:
             runtime.notice_backward()  # A checkpoint is being recomputed.
         # Generating under GatheredParameters needs no other rank, so ranks may take different numbers of steps.
         self._is_bypassed = not (runtime.in_backward or torch.is_grad_enabled()) and runtime.is_all_gathered
         if runtime.in_backward or self._is_bypassed:
             return
         runtime.begin_forward(hooked.name)
-        self._frames[-1] = _Frame(is_outermost=True, first_node=torch.autograd._get_sequence_nr())
+        self._frames[-1] = _Frame(is_outermost=True, first_node=next_sequence_number())
 
     def _mark_outputs(self, frame: _Frame, output: Any) -> Any:
         for marked, original, boundary in frame.inputs.values():
             if marked is not original and marked.grad_fn is not boundary:
                 # Changed in place. The caller's tensor has the new values, and needs their history too.
-                with torch.autograd._unsafe_preserve_version_counter(original):
+                with preserve_version_counter(original):
                     original.copy_(marked)
         unit = frame.unit
         exits: list[Any] = []
@@ -132,9 +143,6 @@ class ModelHooks:
         inner = nodes_behind_other_outputs(output, frame.first_node) if torch.is_grad_enabled() else set()
 
         def mark(tensor: Tensor) -> Tensor:
-            # A view of the weights would dangle once they are released.
-            if tensor.layout is torch.strided and tensor.untyped_storage()._cdata in self._storages:
-                tensor = tensor.clone()
             if tensor.grad_fn in inner and tensor.device == self.runtime.memory.device:
                 watch_output(tensor, frame.first_node, on_backward)
                 return tensor

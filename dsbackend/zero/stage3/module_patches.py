@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
-from dsbackend.log import logger
 from dsbackend.zero.bucket import sharded_slot_of
+from dsbackend.zero.partitioned import Partitioned
 from dsbackend.zero.stage3.residency import Unit
 
 
@@ -52,14 +52,13 @@ def install_patches(model: nn.Module, units: Mapping[nn.Module | None, Unit], ho
         if slots:
             handles.extend(_watch_parameters(module, hooks))
         handles.extend(_watch_lists(module, hooks, own=unit or root))
-        if found:
+        if found or module is model:
             hooked = HookedModule(name, unit, (root,) if root in found else ())
             handles.extend(_wrap_call(module, hooked, hooks) if outer else _hook(module, hooked, hooks))
         return found
 
     visit(model, type(model).__name__, None)
     model.ds_external_parameters = _no_parameters  # type: ignore[assignment]
-    handles.append(model.register_state_dict_post_hook(_Hook(partial(_warn_once, []))))
     return handles
 
 
@@ -123,7 +122,7 @@ class _WatchedParameters(OrderedDict[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         param = OrderedDict.__getitem__(self, name)
-        if param is not None and not param.numel():
+        if isinstance(param, Partitioned):
             self.on_read(param)
         return param
 
@@ -137,7 +136,7 @@ def _watch_parameters(module: nn.Module, hooks: CallHooks) -> list[Any]:
     module._parameters = watched
     return [
         _Undo(lambda: setattr(module, "_parameters", dict(module._parameters.items()))),
-        module.register_state_dict_post_hook(_Hook(_copy_gathered_entries)),
+        module.register_load_state_dict_pre_hook(_Hook(_refuse_partitioned_load)),
     ]
 
 
@@ -149,7 +148,7 @@ class _WatchedList(list[Any]):
     def __getitem__(self, index: Any) -> Any:
         found = super().__getitem__(index)
         for item in found if isinstance(index, slice) else [found]:
-            if isinstance(item, nn.Parameter) and not item.numel():
+            if isinstance(item, Partitioned):
                 self.on_read(item)
         return found
 
@@ -175,26 +174,12 @@ def _unwatch_list(module: nn.Module, name: str) -> None:
         vars(module)[name] = items.copy()
 
 
-def _copy_gathered_entries(module: nn.Module, state: dict[str, Any], prefix: str, _metadata: Any) -> None:
-    """An alias of a unit's buffer would crash the process when read after the release."""
-    for name, param in module._parameters.items():
-        slot = None if param is None else sharded_slot_of(param)
-        is_view = slot and slot.bucket.is_unsharded and slot.position not in slot.bucket.gather_counts
-        if is_view and not isinstance(state.get(prefix + name), nn.Parameter | None):
-            state[prefix + name] = state[prefix + name].clone()
-
-
-def _warn_once(has_warned: list[bool], model: nn.Module, state: dict[str, Any], *_: Any) -> None:
-    if has_warned or not any(sharded_slot_of(param) and not param.numel() for param in model.parameters()):
-        return
-    if any(isinstance(value, nn.Parameter) for value in state.values()):
-        return  # With `keep_vars` the caller has the parameters themselves, and can gather them.
-    has_warned.append(True)
-    if torch.distributed.is_initialized() and torch.distributed.get_rank() == 0:
-        logger.warning(
-            "state_dict() of a ZeRO stage 3 model holds empty tensors, because its parameters are partitioned. For "
-            "whole weights call engine.save_16bit_model(), or call it under deepspeed.zero.GatheredParameters."
-        )
+@torch.no_grad()
+def _refuse_partitioned_load(module: nn.Module, state: Mapping[str, Any], prefix: str, *_: Any) -> None:
+    """Let the guard raise its error. torch would only report that the sizes differ."""
+    for name, param in module.named_parameters(recurse=False):
+        if isinstance(param, Partitioned) and prefix + name in state:
+            param.copy_(state[prefix + name])
 
 
 def _no_parameters() -> Iterator[tuple[str, nn.Parameter]]:

@@ -23,10 +23,12 @@ class Unit:
     uses: int = 0
     reservations: int = 0  # Gathers that the tape has started and not yet passed.
     is_unsharded: bool = False
+    sharded_buckets: list[Bucket] = field(init=False)
     numel: int = field(init=False)
 
     def __post_init__(self) -> None:
-        self.numel = sum(bucket.layout.numel for bucket in self.buckets if bucket.is_sharded)
+        self.sharded_buckets = [bucket for bucket in self.buckets if bucket.is_sharded]
+        self.numel = sum(bucket.layout.numel for bucket in self.sharded_buckets)
 
     @property
     def is_resident(self) -> bool:
@@ -52,7 +54,7 @@ class Residency:
         self._uncache(unit)
 
     def expose(self, unit: Unit) -> None:
-        for bucket in unit.buckets:
+        for bucket in unit.sharded_buckets:
             bucket.to_unsharded()
         unit.is_unsharded = True
 

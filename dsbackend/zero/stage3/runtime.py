@@ -11,10 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dsbackend._torch_private import without_subclass_dispatch
 from dsbackend.device.memory import Memory
 from dsbackend.distributed import control
 from dsbackend.distributed.mesh import Mesh
 from dsbackend.errors import UsageError
+from dsbackend.sharding.layout import Shape
 from dsbackend.zero.accumulation import Accumulation
 from dsbackend.zero.bucket import Bucket
 from dsbackend.zero.passes import BackwardPass, Pass, Phase
@@ -25,9 +27,8 @@ from dsbackend.zero.stage3.order import SAME_CALLS_ADVICE, CollectiveOrder, Entr
 from dsbackend.zero.stage3.residency import BACKWARD, FORWARD, HELD, Residency, Unit
 
 _PARTITIONED_ADVICE = (
-    "At ZeRO stage 3 a parameter is partitioned, and so empty, unless it is read as `module.weight` during the model's "
-    "forward. For any other way, such as `parameters()`, call deepspeed.zero.register_external_parameter(reader, "
-    "weight). Outside forward, read it under deepspeed.zero.GatheredParameters."
+    "At ZeRO stage 3 it was partitioned when a custom autograd function took it. Read it as `module.weight` during the "
+    "model's forward, or call deepspeed.zero.register_external_parameter(reader, weight)."
 )
 # What a CPU gathers further ahead than this has left the cache by the time that it is used.
 _MAX_CPU_PREFETCH_NUMEL = 8_000_000
@@ -98,12 +99,18 @@ class ShardedRuntime(Runtime):
             self._cursor.advance_to(Entry(False, unit.index))
         self._residency.expose(unit)
 
+    def acquire_to_run(self, unit: Unit, use: int) -> None:
+        """The program's own code is about to see the unit's weights, and may write to them."""
+        self.acquire(unit, use)
+        for bucket in unit.sharded_buckets:
+            bucket.expect_writes()
+
     def release_after_forward(self, unit: Unit) -> None:
         self._residency.release(unit, FORWARD)
 
     def hold(self, unit: Unit) -> None:
         """Gather a unit until the end of backward, or of a pass that will have none."""
-        self.acquire(unit, HELD)
+        self.acquire_to_run(unit, HELD)
         if self.in_forward and (self._pass.builds_graph or torch.is_grad_enabled()):
             self._borrowed[unit] = None
 
@@ -123,10 +130,11 @@ class ShardedRuntime(Runtime):
 
     def leave_backward_of(self, unit: Unit) -> None:
         self._residency.release(unit, BACKWARD)
-        if self._cursor and not self._pass.is_partial and any(gradient.has_unreduced for gradient in unit.gradients):
-            self._cursor.advance_to(Entry(True, unit.index))
-        for param in unit.untrained:
-            param.grad = None
+        with without_subclass_dispatch():  # The guard would slow every read of a `grad`.
+            if self._cursor and not self._pass.is_partial and any(each.has_unreduced for each in unit.gradients):
+                self._cursor.advance_to(Entry(True, unit.index))
+            for param in unit.untrained:
+                param.grad = None
 
     def notice_backward(self) -> None:
         super().notice_backward()
@@ -206,7 +214,8 @@ class ShardedRuntime(Runtime):
     def _finish_pass(self) -> None:
         replay, self._cursor = self._cursor, None
         if replay:
-            replay.finish()
+            with without_subclass_dispatch():
+                replay.finish()
             self._reductions.finish()
 
     def _unreduced(self, finished: Pass) -> Iterator[Entry]:
@@ -245,7 +254,7 @@ class ShardedRuntime(Runtime):
         if grad.shape != shape:
             raise UsageError(f"The loss depends on an empty parameter of {bucket.label}. {_PARTITIONED_ADVICE}")
         # Autograd gives a gradient the shape that its parameter has at that moment.
-        param.data = param.new_full((), torch.nan).expand(shape)
+        _give_shape(param, shape)
         self._reshaped.append(bucket)
 
     @contextmanager
@@ -255,7 +264,7 @@ class ShardedRuntime(Runtime):
             return
         for position, (param, shape) in enumerate(zip(bucket.params, bucket.layout.shapes, strict=True)):
             if position not in bucket.gather_counts:
-                param.data = param.new_full((), torch.nan).expand(shape)
+                _give_shape(param, shape)
         try:
             yield
         finally:
@@ -265,3 +274,9 @@ class ShardedRuntime(Runtime):
         self._residency.release_all(FORWARD | BACKWARD | HELD)
         self._residency.shrink_cache()
         self._borrowed.clear()
+
+
+def _give_shape(param: Tensor, shape: Shape) -> None:
+    """Give a partitioned parameter its full shape and no memory. It stays guarded."""
+    with without_subclass_dispatch():
+        param.data = param.new_full((), torch.nan).expand(shape)

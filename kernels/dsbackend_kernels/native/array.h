@@ -58,6 +58,13 @@ __attribute__((noinline)) void store(T* data, Tail place, Vec x) {
   std::memcpy(data + place.at, padded, place.count * sizeof(T));
 }
 
+template <class T>
+INLINE Vec round_trip(Vec x) {
+  T stored[kLanes];
+  store(stored, Whole{0}, x);
+  return load(stored, Whole{0});
+}
+
 // A prefetch past the end is harmless; only a pointer there would not be.
 template <class T>
 INLINE void prefetch(const T* data, int64_t at) { __builtin_prefetch((const void*)(uintptr_t(data) + at * sizeof(T))); }
@@ -96,6 +103,12 @@ struct Array {
   INLINE void store(Place place, Vec x) const {
     if (dtype == DType::kFloat) return ::store(as<float>(), place, x);
     return dtype == DType::kBFloat16 ? ::store(as<BFloat16>(), place, x) : ::store(as<Half>(), place, x);
+  }
+
+  // What `load` would give after a `store` of `x`.
+  INLINE Vec rounded(Vec x) const {
+    if (dtype == DType::kFloat) return x;
+    return dtype == DType::kBFloat16 ? round_trip<BFloat16>(x) : round_trip<Half>(x);
   }
 
   template <class Place>

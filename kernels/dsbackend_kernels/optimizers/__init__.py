@@ -6,10 +6,14 @@ All take contiguous tensors of one size, update `param` and the state in place, 
   changes nothing, and the host never waits to find out.
 - `out` also receives the new weights, rounded to nearest. It may be the same memory as `grad`.
 - `seed` drives the stochastic rounding of a 16-bit `param` or state. Give a new one at every step.
+
+All but Lamb also take `keep_edits`. With it `out` holds the model's weights on entry, and wherever one is not `param`
+rounded, the update starts from that weight: somebody has written to it since the last step.
 """
 
 import math
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -37,12 +41,13 @@ def adam_step(
     grad_scale: Tensor | None = None,
     out: Tensor | None = None,
     seed: int = 0,
+    keep_edits: bool = False,
 ) -> None:
     """torch.optim.AdamW's update, or Adam's if not `decoupled`. `step` counts from 1."""
     backend = _checked_backend(param, grad, out, grad_scale, exp_avg=exp_avg, exp_avg_sq=exp_avg_sq)
     correction1, correction2 = _corrections(beta1, beta2, step) if bias_correction else (1.0, 1.0)
     shrink, l2 = (1 - lr * weight_decay, 0.0) if decoupled else (1.0, weight_decay)
-    common = (param, grad, out, grad_scale, noise_key(seed, step))
+    common = (param, grad, out, grad_scale, noise_key(seed, step), keep_edits)
     step_size, root_scale = lr / correction1, 1 / math.sqrt(correction2)
     backend.adam_step(*common, exp_avg, exp_avg_sq, step_size, beta1, beta2, eps, root_scale, shrink, l2)
 
@@ -59,10 +64,13 @@ def lion_step(
     grad_scale: Tensor | None = None,
     out: Tensor | None = None,
     seed: int = 0,
+    keep_edits: bool = False,
 ) -> None:
     """Lion, with decoupled weight decay. As in the paper, the sign of zero is zero."""
     backend = _checked_backend(param, grad, out, grad_scale, exp_avg=exp_avg)
-    backend.lion_step(param, grad, out, grad_scale, noise_key(seed), exp_avg, lr, beta1, beta2, 1 - lr * weight_decay)
+    backend.lion_step(
+        param, grad, out, grad_scale, noise_key(seed), keep_edits, exp_avg, lr, beta1, beta2, 1 - lr * weight_decay
+    )
 
 
 def adagrad_step(
@@ -76,10 +84,11 @@ def adagrad_step(
     grad_scale: Tensor | None = None,
     out: Tensor | None = None,
     seed: int = 0,
+    keep_edits: bool = False,
 ) -> None:
     """torch.optim.Adagrad's update. The caller folds `lr_decay` into `lr`."""
     backend = _checked_backend(param, grad, out, grad_scale, sum=sum)
-    backend.adagrad_step(param, grad, out, grad_scale, noise_key(seed), sum, lr, eps, weight_decay)
+    backend.adagrad_step(param, grad, out, grad_scale, noise_key(seed), keep_edits, sum, lr, eps, weight_decay)
 
 
 def sgd_step(
@@ -96,6 +105,7 @@ def sgd_step(
     grad_scale: Tensor | None = None,
     out: Tensor | None = None,
     seed: int = 0,
+    keep_edits: bool = False,
 ) -> None:
     """torch.optim.SGD's update. At `step` 1 the momentum buffer is set to the gradient, whatever it held."""
     if momentum == 0:
@@ -104,8 +114,14 @@ def sgd_step(
         raise ValueError(f"momentum is {momentum}, so sgd_step needs a momentum_buffer.")
     state = {} if momentum_buffer is None else {"momentum_buffer": momentum_buffer}
     backend = _checked_backend(param, grad, out, grad_scale, **state)
-    common = (param, grad, out, grad_scale, noise_key(seed, step))
+    common = (param, grad, out, grad_scale, noise_key(seed, step), keep_edits)
     backend.sgd_step(*common, momentum_buffer, lr, momentum, dampening, weight_decay, bool(nesterov), bool(step == 1))
+
+
+def take_in_edits(param: Tensor, weights: Tensor) -> None:
+    """What `keep_edits` does, with no update: set `param` to `weights` wherever it does not round to them."""
+    options: dict[str, Any] = {"momentum": 0, "dampening": 0, "nesterov": False, "weight_decay": 0, "step": 1}
+    sgd_step(param, weights, None, lr=0, out=weights, keep_edits=True, **options)
 
 
 def lamb_step(

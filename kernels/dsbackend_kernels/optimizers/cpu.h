@@ -45,9 +45,15 @@ struct Step {
   Array param, grad, out;
   float scale;
   uint32_t key;
+  bool keep_edits;
 
-  Step(Array param, Array grad, Array out, Array grad_scale, int64_t key)
-      : param(param), grad(grad), out(out), scale(grad_scale ? *grad_scale.as<float>() : 1), key(uint32_t(key)) {}
+  Step(Array param, Array grad, Array out, Array grad_scale, int64_t key, bool keep_edits = false)
+      : param(param),
+        grad(grad),
+        out(out),
+        scale(grad_scale ? *grad_scale.as<float>() : 1),
+        key(uint32_t(key)),
+        keep_edits(keep_edits && out) {}
 
   bool skipped() const { return !std::isfinite(scale); }
 
@@ -55,6 +61,14 @@ struct Step {
   static INLINE Vec read(const Array& array, Place place) {
     array.prefetch(place);
     return array.load(place);
+  }
+
+  template <class Place>
+  INLINE Vec read_param(Place place) const {
+    const Vec x = read(param, place);
+    if (!keep_edits) return x;
+    const Vec current = out.load(place);
+    return out.rounded(x) == current ? x : current;
   }
 
   template <class Place>
@@ -92,13 +106,13 @@ INLINE Vec blend(Vec from, Vec to, float weight) {
   return weight < 0.5f ? from + (to - from) * weight : to - (to - from) * (1 - weight);
 }
 
-inline void adam_step(Array param, Array grad, Array out, Array grad_scale, int64_t key, Array exp_avg,
+inline void adam_step(Array param, Array grad, Array out, Array grad_scale, int64_t key, bool keep_edits, Array exp_avg,
                       Array exp_avg_sq, float step_size, double beta1, double beta2, float eps, float root_scale,
                       float shrink, float l2) {
-  const Step step(param, grad, out, grad_scale, key);
+  const Step step(param, grad, out, grad_scale, key, keep_edits);
   const float new1 = float(1 - beta1), old2 = float(beta2), new2 = float(1 - beta2);
   step.run(hides_denormals(eps), [=](auto place) {
-    const Vec weights = step.read(step.param, place);
+    const Vec weights = step.read_param(place);
     const Vec gradient = step.read_grad(place) + weights * l2;
     const Vec mean = blend(step.read(exp_avg, place), gradient, new1);
     const Vec square = step.read(exp_avg_sq, place) * old2 + gradient * new2 * gradient;
@@ -108,24 +122,24 @@ inline void adam_step(Array param, Array grad, Array out, Array grad_scale, int6
   });
 }
 
-inline void lion_step(Array param, Array grad, Array out, Array grad_scale, int64_t key, Array exp_avg, float lr,
-                      double beta1, double beta2, float shrink) {
-  const Step step(param, grad, out, grad_scale, key);
+inline void lion_step(Array param, Array grad, Array out, Array grad_scale, int64_t key, bool keep_edits, Array exp_avg,
+                      float lr, double beta1, double beta2, float shrink) {
+  const Step step(param, grad, out, grad_scale, key, keep_edits);
   const float new1 = float(1 - beta1), new2 = float(1 - beta2);
   step.run(true, [=](auto place) {
     const Vec gradient = step.read_grad(place), mean = step.read(exp_avg, place);
     const Vec direction = blend(mean, gradient, new1);
     const Vec change = direction > 0 ? splat(lr) : (direction < 0 ? splat(-lr) : Vec{});
     step.write_state(exp_avg, place, blend(mean, gradient, new2), 1);
-    step.write_param(place, step.read(step.param, place) * shrink - change);
+    step.write_param(place, step.read_param(place) * shrink - change);
   });
 }
 
-inline void adagrad_step(Array param, Array grad, Array out, Array grad_scale, int64_t key, Array square_sum, float lr,
-                         float eps, float l2) {
-  const Step step(param, grad, out, grad_scale, key);
+inline void adagrad_step(Array param, Array grad, Array out, Array grad_scale, int64_t key, bool keep_edits,
+                         Array square_sum, float lr, float eps, float l2) {
+  const Step step(param, grad, out, grad_scale, key, keep_edits);
   step.run(hides_denormals(eps), [=](auto place) {
-    const Vec weights = step.read(step.param, place);
+    const Vec weights = step.read_param(place);
     const Vec gradient = step.read_grad(place) + weights * l2;
     const Vec total = step.read(square_sum, place) + gradient * gradient;
     step.write_state(square_sum, place, total, 1);
@@ -133,12 +147,12 @@ inline void adagrad_step(Array param, Array grad, Array out, Array grad_scale, i
   });
 }
 
-inline void sgd_step(Array param, Array grad, Array out, Array grad_scale, int64_t key, Array buffer, float lr,
-                     float momentum, double dampening, float l2, bool nesterov, bool first) {
-  const Step step(param, grad, out, grad_scale, key);
+inline void sgd_step(Array param, Array grad, Array out, Array grad_scale, int64_t key, bool keep_edits, Array buffer,
+                     float lr, float momentum, double dampening, float l2, bool nesterov, bool first) {
+  const Step step(param, grad, out, grad_scale, key, keep_edits);
   const float undamped = float(1 - dampening);
   step.run(true, [=](auto place) {
-    const Vec weights = step.read(step.param, place);
+    const Vec weights = step.read_param(place);
     Vec direction = step.read_grad(place) + weights * l2;
     if (buffer) {
       const Vec velocity = first ? direction : step.read(buffer, place) * momentum + direction * undamped;

@@ -24,6 +24,15 @@ def _begin(grad_scale, size, BLOCK: tl.constexpr):
 
 
 @triton.jit
+def _read_param(param, out, at, mask, KEEP_EDITS: tl.constexpr):
+    values = load_float(param + at, mask)
+    if KEEP_EDITS:
+        current = load_float(out + at, mask)
+        values = tl.where(values.to(out.dtype.element_ty).to(tl.float32) == current, values, current)
+    return values
+
+
+@triton.jit
 def _write_state(tensor, at, mask, values, key, SLOT: tl.constexpr):
     """Returns the values as stored. noise.py defines the rounding."""
     if tensor.dtype.element_ty != tl.float32:
@@ -58,10 +67,10 @@ def _blend(start, end, weight):
 @triton.jit(do_not_specialize=["key"])
 def _adam_step_kernel(
     param, grad, out, grad_scale, key, size, exp_avg, exp_avg_sq,
-    step_size, new1, old2, new2, eps, root_scale, shrink, l2, BLOCK: tl.constexpr,
+    step_size, new1, old2, new2, eps, root_scale, shrink, l2, KEEP_EDITS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     at, mask, scale = _begin(grad_scale, size, BLOCK)
-    weights = load_float(param + at, mask)
+    weights = _read_param(param, out, at, mask, KEEP_EDITS)
     gradient = load_float(grad + at, mask) * scale + weights * l2
     mean = _blend(load_float(exp_avg + at, mask), gradient, new1)
     square = load_float(exp_avg_sq + at, mask) * old2 + gradient * new2 * gradient
@@ -72,9 +81,12 @@ def _adam_step_kernel(
 
 
 @triton.jit(do_not_specialize=["key"])
-def _lion_step_kernel(param, grad, out, grad_scale, key, size, exp_avg, lr, new1, new2, shrink, BLOCK: tl.constexpr):
+def _lion_step_kernel(
+    param, grad, out, grad_scale, key, size, exp_avg, lr, new1, new2, shrink,
+    KEEP_EDITS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
     at, mask, scale = _begin(grad_scale, size, BLOCK)
-    weights = load_float(param + at, mask)
+    weights = _read_param(param, out, at, mask, KEEP_EDITS)
     gradient = load_float(grad + at, mask) * scale
     mean = load_float(exp_avg + at, mask)
     direction = _blend(mean, gradient, new1)
@@ -84,9 +96,12 @@ def _lion_step_kernel(param, grad, out, grad_scale, key, size, exp_avg, lr, new1
 
 
 @triton.jit(do_not_specialize=["key"])
-def _adagrad_step_kernel(param, grad, out, grad_scale, key, size, square_sum, lr, eps, l2, BLOCK: tl.constexpr):
+def _adagrad_step_kernel(
+    param, grad, out, grad_scale, key, size, square_sum, lr, eps, l2,
+    KEEP_EDITS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
     at, mask, scale = _begin(grad_scale, size, BLOCK)
-    weights = load_float(param + at, mask)
+    weights = _read_param(param, out, at, mask, KEEP_EDITS)
     gradient = load_float(grad + at, mask) * scale + weights * l2
     total = load_float(square_sum + at, mask) + gradient * gradient
     _write_state(square_sum, at, mask, total, key, 1)
@@ -96,10 +111,10 @@ def _adagrad_step_kernel(param, grad, out, grad_scale, key, size, square_sum, lr
 @triton.jit(do_not_specialize=["key"])
 def _sgd_step_kernel(
     param, grad, out, grad_scale, key, size, buffer, lr, momentum, undamped, l2,
-    NESTEROV: tl.constexpr, FIRST: tl.constexpr, BLOCK: tl.constexpr,
+    NESTEROV: tl.constexpr, FIRST: tl.constexpr, KEEP_EDITS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     at, mask, scale = _begin(grad_scale, size, BLOCK)
-    weights = load_float(param + at, mask)
+    weights = _read_param(param, out, at, mask, KEEP_EDITS)
     direction = load_float(grad + at, mask) * scale + weights * l2
     if buffer is not None:
         velocity = direction if FIRST else load_float(buffer + at, mask) * momentum + direction * undamped
@@ -155,39 +170,51 @@ def _floats(*numbers: float) -> list[float]:
     return [float(number) for number in numbers]
 
 
+def _options(keep_edits: bool, out: Tensor | None) -> dict[str, int]:
+    return {"KEEP_EDITS": keep_edits and out is not None, "BLOCK": _BLOCK}
+
+
 def adam_step(
-    param: Tensor, grad: Tensor, out: Tensor | None, grad_scale: Tensor | None, key: int,
+    param: Tensor, grad: Tensor, out: Tensor | None, grad_scale: Tensor | None, key: int, keep_edits: bool,
     exp_avg: Tensor, exp_avg_sq: Tensor,
     step_size: float, beta1: float, beta2: float, eps: float, root_scale: float, shrink: float, l2: float,
 ) -> None:  # fmt: skip
     tensors = (param, grad, out, grad_scale, key, param.numel(), exp_avg, exp_avg_sq)
     numbers = _floats(step_size, 1 - beta1, beta2, 1 - beta2, eps, root_scale, shrink, l2)
-    launch(_adam_step_kernel, _grid(param), *tensors, *numbers, BLOCK=_BLOCK)
+    launch(_adam_step_kernel, _grid(param), *tensors, *numbers, **_options(keep_edits, out))
 
 
 def lion_step(
-    param: Tensor, grad: Tensor, out: Tensor | None, grad_scale: Tensor | None, key: int,
+    param: Tensor, grad: Tensor, out: Tensor | None, grad_scale: Tensor | None, key: int, keep_edits: bool,
     exp_avg: Tensor, lr: float, beta1: float, beta2: float, shrink: float,
 ) -> None:  # fmt: skip
     tensors = (param, grad, out, grad_scale, key, param.numel(), exp_avg)
-    launch(_lion_step_kernel, _grid(param), *tensors, *_floats(lr, 1 - beta1, 1 - beta2, shrink), BLOCK=_BLOCK)
+    launch(
+        _lion_step_kernel,
+        _grid(param),
+        *tensors,
+        *_floats(lr, 1 - beta1, 1 - beta2, shrink),
+        **_options(keep_edits, out),
+    )
 
 
 def adagrad_step(
-    param: Tensor, grad: Tensor, out: Tensor | None, grad_scale: Tensor | None, key: int,
+    param: Tensor, grad: Tensor, out: Tensor | None, grad_scale: Tensor | None, key: int, keep_edits: bool,
     square_sum: Tensor, lr: float, eps: float, l2: float,
 ) -> None:  # fmt: skip
     tensors = (param, grad, out, grad_scale, key, param.numel(), square_sum)
-    launch(_adagrad_step_kernel, _grid(param), *tensors, *_floats(lr, eps, l2), BLOCK=_BLOCK)
+    launch(_adagrad_step_kernel, _grid(param), *tensors, *_floats(lr, eps, l2), **_options(keep_edits, out))
 
 
 def sgd_step(
-    param: Tensor, grad: Tensor, out: Tensor | None, grad_scale: Tensor | None, key: int,
+    param: Tensor, grad: Tensor, out: Tensor | None, grad_scale: Tensor | None, key: int, keep_edits: bool,
     buffer: Tensor | None, lr: float, momentum: float, dampening: float, l2: float, nesterov: bool, first: bool,
 ) -> None:  # fmt: skip
     tensors = (param, grad, out, grad_scale, key, param.numel(), buffer)
     numbers = _floats(lr, momentum, 1 - dampening, l2)
-    launch(_sgd_step_kernel, _grid(param), *tensors, *numbers, NESTEROV=nesterov, FIRST=first, BLOCK=_BLOCK)
+    launch(
+        _sgd_step_kernel, _grid(param), *tensors, *numbers, NESTEROV=nesterov, FIRST=first, **_options(keep_edits, out)
+    )
 
 
 def lamb_step(

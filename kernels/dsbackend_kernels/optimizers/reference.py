@@ -25,6 +25,13 @@ class _Piece:
     def read(self, tensor: Tensor) -> Tensor:
         return tensor.view(-1)[self.span].to(torch.promote_types(self.param.dtype, torch.float32))
 
+    def read_param(self, keep_edits: bool) -> Tensor:
+        values = self.read(self.param)
+        if not keep_edits or self.out is None:
+            return values
+        current = self.out.view(-1)[self.span]
+        return torch.where(values.to(current.dtype) == current, values, current)
+
     def read_grad(self) -> Tensor:
         grad = self.read(self.grad)
         return grad if self.grad_scale is None else grad * self.grad_scale
@@ -66,6 +73,7 @@ def adam_step(
     out: Tensor | None,
     grad_scale: Tensor | None,
     key: int,
+    keep_edits: bool,
     exp_avg: Tensor,
     exp_avg_sq: Tensor,
     step_size: float,
@@ -77,7 +85,7 @@ def adam_step(
     l2: float,
 ) -> None:
     for piece in _pieces(param, grad, out, grad_scale, key):
-        weights, gradient = piece.read(param), piece.read_grad()
+        weights, gradient = piece.read_param(keep_edits), piece.read_grad()
         if l2 != 0:
             gradient = gradient.add(weights, alpha=l2)
         mean = piece.read(exp_avg).lerp(gradient, 1 - beta1)
@@ -95,6 +103,7 @@ def lion_step(
     out: Tensor | None,
     grad_scale: Tensor | None,
     key: int,
+    keep_edits: bool,
     exp_avg: Tensor,
     lr: float,
     beta1: float,
@@ -105,7 +114,7 @@ def lion_step(
         gradient, mean = piece.read_grad(), piece.read(exp_avg)
         direction = mean.lerp(gradient, 1 - beta1).sign_()
         piece.write_state(exp_avg, mean.lerp(gradient, 1 - beta2), slot=1)
-        piece.write_param((piece.read(param) * shrink).sub_(direction, alpha=lr))
+        piece.write_param((piece.read_param(keep_edits) * shrink).sub_(direction, alpha=lr))
 
 
 @torch.no_grad()
@@ -115,13 +124,14 @@ def adagrad_step(
     out: Tensor | None,
     grad_scale: Tensor | None,
     key: int,
+    keep_edits: bool,
     square_sum: Tensor,
     lr: float,
     eps: float,
     l2: float,
 ) -> None:
     for piece in _pieces(param, grad, out, grad_scale, key):
-        weights = piece.read(param)
+        weights = piece.read_param(keep_edits)
         gradient = piece.read_grad().add(weights, alpha=l2)
         total = piece.read(square_sum).addcmul(gradient, gradient)
         piece.write_state(square_sum, total, slot=1)
@@ -135,6 +145,7 @@ def sgd_step(
     out: Tensor | None,
     grad_scale: Tensor | None,
     key: int,
+    keep_edits: bool,
     buffer: Tensor | None,
     lr: float,
     momentum: float,
@@ -144,7 +155,7 @@ def sgd_step(
     first: bool,
 ) -> None:
     for piece in _pieces(param, grad, out, grad_scale, key):
-        weights = piece.read(param)
+        weights = piece.read_param(keep_edits)
         direction = piece.read_grad().add(weights, alpha=l2)
         if buffer is not None:
             velocity = direction if first else (piece.read(buffer) * momentum).add_(direction, alpha=1 - dampening)

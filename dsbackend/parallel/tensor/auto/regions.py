@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from torch import nn
 
 from dsbackend.config.tensor_parallel import LayerRule, PartitionRules
+from dsbackend.zero.partitioned import parameter_type
 
 _COLUMN_STYLES = ("colwise", "colwise_rep", "colwise_gather_output")
 _ROW_STYLES = ("rowwise", "rowwise_rep", "rowwise_split_input")
@@ -102,7 +103,7 @@ def linear_within(layer: nn.Module) -> nn.Module | None:
         is_plain_lora = not (getattr(layer, "lora_variant", None) or any(getattr(layer, "use_dora", {}).values()))
         return linear_within(layer.base_layer) if is_plain_lora else None  # type: ignore[arg-type]
     is_plain = type(layer).forward is nn.Linear.forward or is_transposed(layer)
-    return layer if is_plain and type(layer._parameters.get("weight")) is nn.Parameter else None
+    return layer if is_plain and parameter_type(layer._parameters.get("weight")) is nn.Parameter else None
 
 
 def is_transposed(linear: nn.Module) -> bool:

@@ -9,6 +9,7 @@ from dsbackend.config.tensor_parallel import TensorParallel
 from dsbackend.errors import UnsupportedError
 from dsbackend.parallel.tensor.auto.planning import widths
 from dsbackend.parallel.tensor.auto.regions import is_column_style, linear_within
+from dsbackend.zero.partitioned import parameter_type
 
 
 class VocabularyPlan(NamedTuple):
@@ -64,7 +65,7 @@ def _first_child(model: nn.Module, names: tuple[str, ...]) -> tuple[Any, Any]:
 def _is_plain_embedding(module: Any) -> bool:
     if not isinstance(module, nn.Embedding) or module.max_norm or module.scale_grad_by_freq:
         return False
-    return [type(param) for param in module.parameters()] == [nn.Parameter]
+    return [parameter_type(param) for param in module.parameters()] == [nn.Parameter]
 
 
 def _has_stock_causal_loss(module: Any) -> bool:

@@ -1,0 +1,44 @@
+"""Finding out whether the program has kept a view of gathered weights.
+
+Freeing a bucket shrinks its storage to nothing, and reading a view of that would crash the process. Autograd's saved
+views are safe, since backward gathers the weights again before it reads them. A view in a list or an attribute is
+not. The storage's use count says that there are more views than before the gather, but not whose. Only Python's
+collector can tell, which takes about 0.1 s, so its answer is remembered for each kind of bucket and count.
+"""
+
+import gc
+from collections.abc import Hashable, Sequence
+
+import torch
+from torch import Tensor
+
+from dsbackend._torch_private import storage_id, without_subclass_dispatch
+
+_answers: dict[Hashable, bool] = {}
+
+
+def has_kept_views(flat: Tensor, own: Sequence[Tensor], num_new_views: int, kind: Hashable) -> bool:
+    """Whether a Python object holds a tensor on the storage of `flat`, other than `flat` and those in `own`."""
+    if num_new_views <= 0:
+        return False
+    key = (kind, num_new_views, torch.is_grad_enabled())
+    if key not in _answers:
+        _answers[key] = _is_any_view_held(storage_id(flat), {id(flat), *map(id, own)})
+    return _answers[key]
+
+
+def _is_any_view_held(storage: int, own: set[int]) -> bool:
+    with without_subclass_dispatch():
+        views = tuple(
+            tensor
+            for tensor in gc.get_objects()
+            if type(tensor) in (Tensor, torch.nn.Parameter) and id(tensor) not in own and _lies_in(tensor, storage)
+        )
+    return bool(views) and any(holder is not views for holder in gc.get_referrers(*views))
+
+
+def _lies_in(tensor: Tensor, storage: int) -> bool:
+    try:
+        return storage_id(tensor) == storage
+    except (RuntimeError, NotImplementedError):  # Sparse tensors and those of `torch.func` have no storage.
+        return False
