@@ -159,7 +159,8 @@ def traffic_of_a_step(stage):
 @pytest.mark.parametrize("stage", [2, 3])
 def test_a_step_moves_only_16_bit_gradients_down_and_16_bit_weights_up(stage):
     uploaded, downloaded, sizes = run_on_standin(traffic_of_a_step, stage)[0]
-    assert downloaded == 2 * sum(sizes) + 8  # And two fp32 scalars: the norm, and the factor that clips.
+    # And two fp32 scalars (the norm, and the factor that clips), and a byte a bucket that says if it was written to.
+    assert downloaded == 2 * sum(sizes) + 8 + len(sizes)
     assert 0 <= uploaded - 2 * sum(sizes) <= 48 * len(sizes)  # And the addresses that the norm's kernel reads.
 
 

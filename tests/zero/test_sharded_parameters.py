@@ -157,9 +157,8 @@ def test_a_copy_of_the_model_is_a_plain_model(stage):
 
 def use_a_weight_in_the_loss():
     engine = Job().start(3)
-    loss = Job.loss(engine, 0, 0) + engine.blocks[0].up.weight.square().sum()
     with pytest.raises(UsageError, match="GatheredParameters"):
-        engine.backward(loss)
+        Job.loss(engine, 0, 0) + engine.blocks[0].up.weight.square().sum()
     engine.zero_grad()
     return train(engine, Job())
 

@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch import nn
 
 import dsbackend
-from dsbackend.errors import CommunicationError, UsageError
-from tests.support.jobs import Job, TinyModel, assert_same_run, batch, train, with_dsbackend, with_plain_torch
+from dsbackend.errors import CommunicationError
+from tests.support.jobs import Job, TinyModel, assert_same_run, with_dsbackend, with_plain_torch
 from tests.support.ranks import Ranks, run_on_ranks
 
 
@@ -36,8 +36,8 @@ class Penalized(TinyModel):
         return super().forward(tokens) * sum(param.square().mean() for param in self.blocks[1].parameters())
 
 
-@pytest.mark.parametrize("model", [Keeping, partial(Penalized, is_registered=True)])
-def test_listed_and_registered_parameters_are_gathered(model):
+@pytest.mark.parametrize("model", [Keeping, partial(Penalized, True), partial(Penalized, False)])
+def test_parameters_are_gathered_however_a_forward_reaches_them(model):
     job = Job(model=model, clipping=1.0)
     assert_same_run(run_on_ranks(with_dsbackend, job, 3)[0], with_plain_torch(job, 2))
 
@@ -53,27 +53,14 @@ def test_a_copy_and_a_freed_model_have_plain_lists():
     assert run_on_ranks(kinds_of_list)[0] == (list, list, True)
 
 
-def read_through_parameters():
-    with pytest.raises(UsageError, match=r"blocks\.1.*register_external_parameter"):
-        train(Job(model=partial(Penalized, is_registered=False)).start(3), Job())
-
-
-def share_with_numpy():
-    engine = Job().start(3)
-    engine.blocks[1].up.register_forward_hook(lambda layer, *_: print(layer.weight.detach().numpy().shape))
-    with pytest.raises(UsageError, match=r"blocks\.1.*\.clone\(\)"):
-        engine(batch(0, 0)[0])
-
-
 def build_different_shapes():
     with pytest.raises(CommunicationError, match=r"diverged.*Linear.weight.*shape"), dsbackend.zero.Init():
         nn.Linear(3, 9 - dist.get_rank())
 
 
-@pytest.mark.parametrize("mistake", [read_through_parameters, share_with_numpy, build_different_shapes])
-def test_what_cannot_work_is_named(mistake):
+def test_different_shapes_under_init_are_named():
     with Ranks(2) as ranks:
-        ranks.run(mistake)
+        ranks.run(build_different_shapes)
 
 
 def pool_after_a_forward():
