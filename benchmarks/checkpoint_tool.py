@@ -17,7 +17,7 @@ from pathlib import Path
 
 import numpy as np
 
-from dsbackend.checkpoint.shards import SafetensorsWriter
+from dsbackend.checkpoint.format.shards import SafetensorsWriter
 
 DSBACKEND = [sys.executable, "-m", "dsbackend", "checkpoint"]
 EMBEDDING, MATRIX, MATRICES = (50257, 768), (3072, 768), 36  # 124M parameters.

@@ -24,9 +24,9 @@ from transformers import LlamaConfig, LlamaForCausalLM
 import dsbackend
 from benchmarks.harness import report
 from benchmarks.harness.contenders import Job
-from dsbackend.checkpoint import manifest
-from dsbackend.checkpoint.contents import TRAINED, Array, Checkpoint, File, Piece, Tensor
-from dsbackend.checkpoint.shards import slots_of
+from dsbackend.checkpoint.format import manifest
+from dsbackend.checkpoint.format.contents import TRAINED, Array, Checkpoint, File, Piece, Tensor
+from dsbackend.checkpoint.format.shards import slots_of
 from dsbackend.device.memory import Memory
 from dsbackend.sharding.layout import boxes_of_range
 

@@ -6,9 +6,9 @@ Start reading at `contents`, the one description that every kind of checkpoint o
 `folder` are our format on disk; `saving` and `loading` are what the ranks of a job do together.
 """
 
-from dsbackend.checkpoint.deepspeed_format.export import export_deepspeed
-from dsbackend.checkpoint.merging import merge
-from dsbackend.checkpoint.reports import inspect, verify
-from dsbackend.checkpoint.splitting import import_deepspeed, split
+from dsbackend.checkpoint.tool.export import export_deepspeed
+from dsbackend.checkpoint.tool.merging import merge
+from dsbackend.checkpoint.tool.reports import inspect, verify
+from dsbackend.checkpoint.tool.splitting import import_deepspeed, split
 
 __all__ = ["export_deepspeed", "import_deepspeed", "inspect", "merge", "split", "verify"]

@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from dsbackend.checkpoint import background, folder, manifest, previous, sanity, trainer, weights
-from dsbackend.checkpoint.contents import Checkpoint, some
-from dsbackend.checkpoint.reader import Reader
+from dsbackend.checkpoint import background
+from dsbackend.checkpoint.format import folder, manifest, previous, sanity
+from dsbackend.checkpoint.format.contents import Checkpoint, some
+from dsbackend.checkpoint.format.reader import Reader
+from dsbackend.checkpoint.huggingface import trainer, weights
 from dsbackend.errors import CheckpointError
 from dsbackend.log import logger
 from dsbackend.sharding.layout import TensorShard

@@ -11,12 +11,14 @@ from typing import Any
 
 import torch
 
-from dsbackend.checkpoint import dtypes, manifest, merging, output, pickles, records, sources
-from dsbackend.checkpoint.contents import COUNTERS, Checkpoint, Tensor
+from dsbackend.checkpoint import sources
 from dsbackend.checkpoint.deepspeed_format.tag_folder import model_name
-from dsbackend.checkpoint.reader import Reader
+from dsbackend.checkpoint.format import dtypes, manifest, pickles, records
+from dsbackend.checkpoint.format.contents import COUNTERS, Checkpoint, Tensor
+from dsbackend.checkpoint.format.reader import Reader
+from dsbackend.checkpoint.format.tensors import as_numpy
 from dsbackend.checkpoint.sources import PathLike
-from dsbackend.checkpoint.tensors import as_numpy
+from dsbackend.checkpoint.tool import merging, output
 from dsbackend.errors import CheckpointError, DsbackendError
 
 

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dsbackend.checkpoint.job.rng import Generators
 from dsbackend.config import Config
 from dsbackend.engine import settings
 from dsbackend.engine.accessors import Accessors
 from dsbackend.engine.build import build_parts
-from dsbackend.engine.checkpoint_random import Generators
 from dsbackend.engine.dtype_clash import raise_if_dtypes_clash
 from dsbackend.engine.offloading import Offloader
 from dsbackend.engine.saving import Saving

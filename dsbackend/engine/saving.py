@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import nn
 
+from dsbackend.checkpoint.job.consolidation import full_state_dict
+from dsbackend.checkpoint.job.rng import Generators
+from dsbackend.checkpoint.job.schedule import SchedulerWatch
 from dsbackend.distributed.mesh import Mesh
-from dsbackend.engine.checkpoint_random import Generators
-from dsbackend.engine.checkpoint_schedule import SchedulerWatch
-from dsbackend.parallel.consolidation import full_state_dict
 from dsbackend.zero.gathered import GatheredParameters
 
 
@@ -109,7 +109,7 @@ class Saving:
 
     def _checkpointer(self) -> Any:
         if "_open_checkpointer" not in vars(self):
-            from dsbackend.engine.checkpointing import Checkpointer
+            from dsbackend.checkpoint.job.checkpointer import Checkpointer
 
             vars(self)["_open_checkpointer"] = Checkpointer(self)
         return vars(self)["_open_checkpointer"]

@@ -20,7 +20,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 import dsbackend
-from dsbackend.parallel.consolidation import full_state_dict
+from dsbackend.checkpoint.job.consolidation import full_state_dict
 from tests.support.ranks import Ranks
 
 DATA = Path(__file__).parent.parent / "data" / "format1"

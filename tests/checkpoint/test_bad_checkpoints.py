@@ -13,8 +13,8 @@ from safetensors.torch import load_file, save_file
 from xxhash import xxh3_64_hexdigest
 
 from dsbackend import checkpoint
-from dsbackend.checkpoint import manifest, previous
-from dsbackend.checkpoint.contents import Record
+from dsbackend.checkpoint.format import manifest, previous
+from dsbackend.checkpoint.format.contents import Record
 from dsbackend.checkpoint.zero_to_fp32 import (
     convert_zero_checkpoint_to_fp32_state_dict,
     get_fp32_state_dict_from_zero_checkpoint,

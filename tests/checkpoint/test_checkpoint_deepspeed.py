@@ -14,8 +14,9 @@ from click.testing import CliRunner
 from safetensors.torch import load_file
 
 from dsbackend import checkpoint
-from dsbackend.checkpoint import records, zero_to_fp32
-from dsbackend.checkpoint.reader import Reader
+from dsbackend.checkpoint import zero_to_fp32
+from dsbackend.checkpoint.format import records
+from dsbackend.checkpoint.format.reader import Reader
 from dsbackend.checkpoint.sources import open_checkpoint
 from dsbackend.cli.checkpoint import checkpoint as tool
 from dsbackend.errors import CheckpointError

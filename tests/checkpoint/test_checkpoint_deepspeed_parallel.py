@@ -9,7 +9,7 @@ from torch import nn
 
 import dsbackend
 from dsbackend import checkpoint
-from dsbackend.checkpoint.reader import Reader
+from dsbackend.checkpoint.format.reader import Reader
 from dsbackend.checkpoint.sources import open_checkpoint
 from dsbackend.checkpoint.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 from dsbackend.errors import CheckpointError

@@ -5,7 +5,7 @@ import torch
 from torch.optim.lr_scheduler import LambdaLR
 
 import dsbackend
-from dsbackend.checkpoint import folder as folders
+from dsbackend.checkpoint.format import folder as folders
 from dsbackend.errors import CheckpointError
 from tests.support.jobs import Job, TinyModel, sgd, train, whole_weights, with_plain_torch
 from tests.support.ranks import run_on_ranks

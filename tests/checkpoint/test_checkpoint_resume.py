@@ -18,7 +18,7 @@ from torch import nn
 
 import dsbackend
 from dsbackend import checkpoint
-from dsbackend.checkpoint import boxes
+from dsbackend.checkpoint.format import boxes
 from dsbackend.checkpoint.sources import open_checkpoint
 from dsbackend.errors import CheckpointError
 from tests.checkpoint.checkpoint_jobs import SLOTS, Job, Model, batch, plain_run, run, start_megatron, train, weights_of

@@ -18,7 +18,9 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from dsbackend import checkpoint
-from dsbackend.checkpoint import boxes, manifest, merging, zero_to_fp32
+from dsbackend.checkpoint import zero_to_fp32
+from dsbackend.checkpoint.format import boxes, manifest
+from dsbackend.checkpoint.tool import merging
 from dsbackend.cli.checkpoint import checkpoint as tool
 from dsbackend.errors import CheckpointError
 from dsbackend.sharding.layout import Box

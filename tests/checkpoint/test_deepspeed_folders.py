@@ -14,8 +14,8 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 
 import dsbackend
 from dsbackend import checkpoint
-from dsbackend.checkpoint import pickles, records
 from dsbackend.checkpoint.deepspeed_format.masters import Matcher
+from dsbackend.checkpoint.format import pickles, records
 from dsbackend.checkpoint.sources import open_checkpoint
 from dsbackend.checkpoint.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint as merged
 from dsbackend.errors import CheckpointError

@@ -14,7 +14,8 @@ import torch.distributed as dist
 
 import dsbackend
 from dsbackend import checkpoint
-from dsbackend.checkpoint import folder, saving
+from dsbackend.checkpoint.format import folder
+from dsbackend.checkpoint.job import saving
 from dsbackend.checkpoint.sources import open_checkpoint
 from dsbackend.errors import CheckpointError
 from tests.checkpoint.checkpoint_jobs import Job, by_rank_0, plain_run, train, weights_of
@@ -161,7 +162,7 @@ def count_reads(path, headroom):
     expected = train(engine, range(1, 3))
     pieces = [piece for t in open_checkpoint(path).tensors.values() for a in t.arrays.values() for piece in a.pieces]
     with (
-        mock.patch("dsbackend.engine.checkpointing.host_headroom", return_value=headroom),
+        mock.patch("dsbackend.checkpoint.job.checkpointer.host_headroom", return_value=headroom),
         mock.patch("os.preadv", wraps=os.preadv) as read,
         mock.patch("os.open", wraps=os.open) as opened,
     ):

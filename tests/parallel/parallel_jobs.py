@@ -11,8 +11,8 @@ from torch import nn
 
 import dsbackend
 from dsbackend import parallel
+from dsbackend.checkpoint.job.consolidation import full_state_dict
 from dsbackend.errors import DsbackendError
-from dsbackend.parallel.consolidation import full_state_dict
 from tests.support.ranks import DEVICE
 from tests.support.strict import strict_transport
 

@@ -11,8 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 import dsbackend
 from dsbackend import parallel
+from dsbackend.checkpoint.job.consolidation import full_state_dict
 from dsbackend.errors import ConfigError
-from dsbackend.parallel.consolidation import full_state_dict
 from dsbackend.parallel.moe import MoE, utils
 from dsbackend.parallel.sequence import UlyssesSPDataLoaderAdapter
 from dsbackend.parallel.sequence.cross_entropy import vocab_sequence_parallel_cross_entropy

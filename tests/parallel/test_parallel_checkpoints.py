@@ -11,7 +11,7 @@ from torch import nn
 
 import dsbackend
 from dsbackend import checkpoint, parallel
-from dsbackend.parallel.consolidation import full_state_dict
+from dsbackend.checkpoint.job.consolidation import full_state_dict
 from tests.parallel.parallel_jobs import (
     ACCUMULATION,
     VOCABULARY,

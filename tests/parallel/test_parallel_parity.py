@@ -9,8 +9,8 @@ from torch import nn
 
 import dsbackend
 from dsbackend import parallel
+from dsbackend.checkpoint.job.consolidation import full_state_dict
 from dsbackend.distributed import group as transport
-from dsbackend.parallel.consolidation import full_state_dict
 from tests.parallel import parallel_jobs as jobs
 from tests.parallel.parallel_jobs import Job, assert_same, expected, train
 from tests.support.ranks import run_on_ranks

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from dsbackend.checkpoint import dtypes, files, lfs, pickles
-from dsbackend.checkpoint.contents import Array, File, ZipMember
-from dsbackend.checkpoint.reader import check_member, crc32
+from dsbackend.checkpoint.format import dtypes, files, lfs, pickles
+from dsbackend.checkpoint.format.contents import Array, File, ZipMember
+from dsbackend.checkpoint.format.reader import check_member, crc32
 from dsbackend.errors import CheckpointError
 from dsbackend.sharding.layout import Box, Shape, boxes_of_range
 

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 
 import torch
 
-from dsbackend.checkpoint.contents import TIED, some
 from dsbackend.checkpoint.deepspeed_format.model import ends
-from dsbackend.checkpoint.placement import block_of
+from dsbackend.checkpoint.format.contents import TIED, some
+from dsbackend.checkpoint.tool.placement import block_of
 from dsbackend.log import logger
 
 

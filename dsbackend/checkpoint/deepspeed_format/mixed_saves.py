@@ -6,11 +6,11 @@ optimizer's state, so a second one has to agree.
 
 import torch
 
-from dsbackend.checkpoint import dtypes
-from dsbackend.checkpoint.contents import Group
 from dsbackend.checkpoint.deepspeed_format.archive import Archive
 from dsbackend.checkpoint.deepspeed_format.model import Weights, rounds_to
-from dsbackend.checkpoint.reader import Reader
+from dsbackend.checkpoint.format import dtypes
+from dsbackend.checkpoint.format.contents import Group
+from dsbackend.checkpoint.format.reader import Reader
 from dsbackend.errors import CheckpointError
 from dsbackend.log import logger
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from dsbackend.checkpoint.contents import BUFFER, FROZEN, TRAINED, WEIGHT, Tensor
 from dsbackend.checkpoint.deepspeed_format.archive import Archive, Stored
+from dsbackend.checkpoint.format.contents import BUFFER, FROZEN, TRAINED, WEIGHT, Tensor
 from dsbackend.errors import CheckpointError
 
 _CHECKPOINT_WRAPPER = "_checkpoint_wrapped_module."

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from dsbackend.checkpoint import dtypes
-from dsbackend.checkpoint.contents import BUFFER, FROZEN, TRAINED, Checkpoint, some
+from dsbackend.checkpoint.format import dtypes
+from dsbackend.checkpoint.format.contents import BUFFER, FROZEN, TRAINED, Checkpoint, some
 from dsbackend.checkpoint.sources import ParameterGroups, is_in_model_order
 from dsbackend.errors import CheckpointError
 

@@ -6,12 +6,12 @@ from collections import Counter, defaultdict
 import numpy as np
 import torch
 
-from dsbackend.checkpoint import dtypes
-from dsbackend.checkpoint.contents import BUFFER, FROZEN, MASTER, TIED, TRAINED, WEIGHT, Tensor
 from dsbackend.checkpoint.deepspeed_format.archive import Archive
 from dsbackend.checkpoint.deepspeed_format.model import Weights, rounds_to
 from dsbackend.checkpoint.deepspeed_format.tag_folder import TagFolder
-from dsbackend.checkpoint.reader import Reader
+from dsbackend.checkpoint.format import dtypes
+from dsbackend.checkpoint.format.contents import BUFFER, FROZEN, MASTER, TIED, TRAINED, WEIGHT, Tensor
+from dsbackend.checkpoint.format.reader import Reader
 from dsbackend.errors import CheckpointError
 from dsbackend.sharding.spec import copy_name
 

@@ -7,8 +7,6 @@ from collections import ChainMap, defaultdict
 from pathlib import Path
 from typing import Any
 
-from dsbackend.checkpoint import manifest, records, values
-from dsbackend.checkpoint.contents import BUFFER, COUNTERS, LOSS_SCALER_DEFAULTS, TRAINED, Checkpoint, Group
 from dsbackend.checkpoint.deepspeed_format import (
     experts,
     masters,
@@ -22,6 +20,8 @@ from dsbackend.checkpoint.deepspeed_format import (
 from dsbackend.checkpoint.deepspeed_format.archive import Archive
 from dsbackend.checkpoint.deepspeed_format.model import Weights
 from dsbackend.checkpoint.deepspeed_format.tag_folder import TagFolder, stage_of
+from dsbackend.checkpoint.format import manifest, records, values
+from dsbackend.checkpoint.format.contents import BUFFER, COUNTERS, LOSS_SCALER_DEFAULTS, TRAINED, Checkpoint, Group
 from dsbackend.checkpoint.sources import Hints
 from dsbackend.errors import CheckpointError
 from dsbackend.sharding.layout import Box

@@ -6,8 +6,8 @@ The Trainer always makes two groups, for decayed and undecayed parameters. With 
 from pathlib import Path
 from typing import Any
 
-from dsbackend.checkpoint import pickles
-from dsbackend.checkpoint.contents import Checkpoint
+from dsbackend.checkpoint.format import pickles
+from dsbackend.checkpoint.format.contents import Checkpoint
 
 _PER_GROUP = ("base_lrs", "_last_lr", "lr_lambdas", "min_lrs")
 

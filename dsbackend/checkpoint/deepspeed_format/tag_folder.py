@@ -5,9 +5,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from dsbackend.checkpoint import values
 from dsbackend.checkpoint.deepspeed_format.archive import Archive
 from dsbackend.checkpoint.deepspeed_format.zero import STATE
+from dsbackend.checkpoint.format import values
 from dsbackend.errors import CheckpointError
 
 _SHARD = re.compile(r"(bf16_)?zero_pp_rank_(\d+)_mp_rank_(\d+)_?optim_states\.pt")

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from dsbackend.checkpoint import boxes
-from dsbackend.checkpoint.contents import BUFFER, Array, Checkpoint
+from dsbackend.checkpoint.format import boxes
+from dsbackend.checkpoint.format.contents import BUFFER, Array, Checkpoint
 from dsbackend.errors import CheckpointError
 from dsbackend.sharding.layout import Box, Shape
 

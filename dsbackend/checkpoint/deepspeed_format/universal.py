@@ -4,11 +4,11 @@ from math import prod
 
 import torch
 
-from dsbackend.checkpoint import values
-from dsbackend.checkpoint.contents import FROZEN, MASTER, WEIGHT, Array, Group, Tensor
 from dsbackend.checkpoint.deepspeed_format import zero
 from dsbackend.checkpoint.deepspeed_format.model import Weights
 from dsbackend.checkpoint.deepspeed_format.tag_folder import TagFolder
+from dsbackend.checkpoint.format import values
+from dsbackend.checkpoint.format.contents import FROZEN, MASTER, WEIGHT, Array, Group, Tensor
 from dsbackend.errors import CheckpointError
 from dsbackend.sharding.layout import Shape
 

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dsbackend.checkpoint.contents import MASTER, TIED, Group
 from dsbackend.checkpoint.deepspeed_format import zero
 from dsbackend.checkpoint.deepspeed_format.archive import Archive
 from dsbackend.checkpoint.deepspeed_format.masters import Master, Matcher, UnnamedStateError
 from dsbackend.checkpoint.deepspeed_format.model import Weights
+from dsbackend.checkpoint.format.contents import MASTER, TIED, Group
 
 Names = Sequence[Sequence[str]]
 

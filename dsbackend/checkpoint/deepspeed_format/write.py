@@ -7,8 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dsbackend.checkpoint import pickles, records
-from dsbackend.checkpoint.contents import (
+from dsbackend.checkpoint.deepspeed_format import schedulers
+from dsbackend.checkpoint.deepspeed_format.archive import Blank
+from dsbackend.checkpoint.deepspeed_format.tag_folder import model_name, shard_name
+from dsbackend.checkpoint.format import pickles, records
+from dsbackend.checkpoint.format.contents import (
     BUFFER,
     COUNTERS,
     FROZEN,
@@ -19,9 +22,6 @@ from dsbackend.checkpoint.contents import (
     Checkpoint,
     Group,
 )
-from dsbackend.checkpoint.deepspeed_format import schedulers
-from dsbackend.checkpoint.deepspeed_format.archive import Blank
-from dsbackend.checkpoint.deepspeed_format.tag_folder import model_name, shard_name
 from dsbackend.checkpoint.sources import ParameterGroups
 from dsbackend.errors import CheckpointError
 from dsbackend.version import DEEPSPEED_VERSION

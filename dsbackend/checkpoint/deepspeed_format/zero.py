@@ -9,10 +9,20 @@ from typing import Any
 
 import torch
 
-from dsbackend.checkpoint import values
-from dsbackend.checkpoint.contents import BUFFER, FROZEN, MASTER, TORCH_SCALARS, TRAINED, WEIGHT, Array, Group, Tensor
 from dsbackend.checkpoint.deepspeed_format.archive import Archive, Run, Stored, array_of_runs
 from dsbackend.checkpoint.deepspeed_format.model import Weights
+from dsbackend.checkpoint.format import values
+from dsbackend.checkpoint.format.contents import (
+    BUFFER,
+    FROZEN,
+    MASTER,
+    TORCH_SCALARS,
+    TRAINED,
+    WEIGHT,
+    Array,
+    Group,
+    Tensor,
+)
 from dsbackend.errors import CheckpointError
 from dsbackend.sharding.layout import Shape
 

@@ -1,0 +1,227 @@
+"""Reading any box of any array from its pieces, checking each piece as it is read."""
+
+import os
+import resource
+import weakref
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+from xxhash import xxh3_64_hexdigest as checksum
+
+from dsbackend.checkpoint.format import boxes, dtypes, lfs
+from dsbackend.checkpoint.format.contents import Array, File, Piece, some
+from dsbackend.errors import CheckpointError
+from dsbackend.sharding.layout import Box
+
+_RESTORE = "Restore it from a copy, or use another checkpoint."
+_MAX_OPEN_FILES = 1024
+
+
+def locate(array: Array, box: Box, what: str) -> Iterator[tuple[Piece, list[Box]]]:
+    """The pieces that make up `box`, each with the parts of the box that it supplies."""
+    wanted = [box] if box.numel else []
+    for piece in array.near(box):
+        taken, wanted = boxes.take(wanted, piece.box)
+        if taken:
+            yield piece, taken
+    if wanted:
+        raise CheckpointError(
+            f"The checkpoint has no values for {what} at offset {list(wanted[0].offsets)}, so it is incomplete. "
+            "Use another checkpoint."
+        )
+
+
+class Reader:
+    """Holds one piece's worth of scratch memory, and remembers which files it has checked."""
+
+    def __init__(self, check_members: bool = True) -> None:
+        self._check_members = check_members
+        self._checked: set[File] = set()
+        self._scratch = np.empty(0, np.uint8)
+        self._in_scratch: Piece | None = None
+        self._cached: dict[Piece, np.ndarray] = {}
+        self._files = _OpenFiles()
+
+    def close(self) -> None:
+        """Give back descriptors and cached pieces now, and not when the reader is collected."""
+        self._files.close()
+        self._cached.clear()
+
+    def check_pieces(self, pieces: list[tuple[Array, Piece, str]], cache_bytes: int) -> None:
+        """Verify checksums in the order of the files. Up to `cache_bytes` stay in memory for the reads that follow."""
+        pieces = sorted(pieces, key=lambda entry: (str(getattr(entry[1].source, "path", "")), entry[1].offset))
+        sizes = [self._checked_size(array, piece, what) for array, piece, what in pieces]
+        free = np.empty(min(sum(map(_aligned, sizes)), cache_bytes), np.uint8)  # One block gets huge pages.
+        for (array, piece, what), nbytes in zip(pieces, sizes, strict=True):
+            if nbytes > len(free):
+                self.piece(array, piece, what)
+                continue
+            self._fill(free[:nbytes].data, piece, what)
+            self._cached[piece], free = free[:nbytes], free[_aligned(nbytes) :]
+
+    def read(self, array: Array, what: str, box: Box | None = None, out: np.ndarray | None = None) -> np.ndarray:
+        """The values of `box` (by default all). `out` must have the array's dtype."""
+        box = box or Box.whole(array.shape)
+        dtype = dtypes.numpy_dtype(array.dtype)
+        located = list(locate(array, box, what))
+        if out is None:
+            for piece, _ in located:  # Only a size that the files can hold is allocated.
+                self._checked_size(array, piece, what)
+            out = np.empty(box.sizes, dtype)
+        for piece, parts in located:
+            target = boxes.view(out, parts[0], box)
+            if parts == [piece.stored or piece.box] and target.flags.c_contiguous and piece not in self._cached:
+                self._fill(dtypes.bytes_of(target), piece, what)
+                continue
+            values = self.piece(array, piece, what)
+            for part in parts:
+                out[part.slices(box)] = values[part.slices(piece.box)]
+        return out
+
+    def in_order(self, array: Array, what: str) -> Iterator[np.ndarray]:
+        """All values in row-major order, as runs that are each valid until the next."""
+        pieces = sorted(array.pieces, key=lambda piece: piece.box)
+        if not boxes.follow_each_other([piece.box for piece in pieces], array.shape):
+            yield self.read(array, what)
+            return
+        for piece in pieces:
+            yield self.piece(array, piece, what)
+
+    def piece(self, array: Array, piece: Piece, what: str) -> np.ndarray:
+        """One piece's values, valid until the next call."""
+        stored = piece.stored or piece.box
+        data = self._cached.get(piece)
+        if data is None:
+            data = self._through_scratch(piece, self._checked_size(array, piece, what), what)
+        return boxes.view(data.view(dtypes.numpy_dtype(array.dtype)).reshape(stored.sizes), piece.box, stored)
+
+    def check_files(self, files: Iterable[File]) -> None:
+        """Check sizes and headers, and name all the files that are missing at once."""
+        unchecked = [file for file in dict.fromkeys(files) if file not in self._checked]
+        if missing := sorted({str(file.path) for file in unchecked if not file.path.is_file()}):
+            raise CheckpointError(
+                f"The checkpoint is missing {some(missing)}. If nodes saved to their own disks, copy their files "
+                "into one folder. If another save has just replaced this tag, load again. Otherwise restore what is "
+                "missing, or use another checkpoint."
+            )
+        for file in unchecked:
+            status = file.path.stat()
+            _check_unchanged(file, status)
+            if (size := status.st_size) != file.size:
+                lfs.refuse_pointer(file.path)
+                cause = "cut short" if size < file.size else "replaced or added to"
+                raise CheckpointError(f"{file.path} has {size:,} bytes, not {file.size:,}: it was {cause}. {_RESTORE}")
+            if file.header_checksum is not None and not self._has_own_header(file):
+                raise CheckpointError(f"{file.path} belongs to another save, or its header was altered. {_RESTORE}")
+            if self._check_members:
+                check_member(file)
+            self._checked.add(file)
+
+    def _has_own_header(self, file: File) -> bool:
+        if not 0 <= file.header_size <= file.size:
+            return False
+        header = memoryview(bytearray(file.header_size))
+        self._files.read_into(header, file, 0)
+        return checksum(header) == file.header_checksum
+
+    def _checked_size(self, array: Array, piece: Piece, what: str) -> int:
+        """The piece's bytes, once it is known that its file has room for them."""
+        nbytes = (piece.stored or piece.box).numel * dtypes.itemsize(array.dtype)
+        if isinstance(file := piece.source, File):
+            if file not in self._checked:
+                self.check_files([file])
+            if not 0 <= piece.offset <= piece.offset + nbytes <= file.size:
+                raise CheckpointError(
+                    f"{file.path} has {file.size:,} bytes, so it cannot hold the {nbytes:,} of {what} at byte "
+                    f"{piece.offset:,}: the checkpoint is damaged. {_RESTORE}"
+                )
+        return nbytes
+
+    def _through_scratch(self, piece: Piece, nbytes: int, what: str) -> np.ndarray:
+        if piece is not self._in_scratch:
+            self._in_scratch = None
+            if len(self._scratch) < nbytes:
+                self._scratch = np.empty(max(nbytes, boxes.MAX_PIECE_BYTES), np.uint8)
+            self._fill(self._scratch[:nbytes].data, piece, what)
+            self._in_scratch = piece
+        return self._scratch[:nbytes]
+
+    def _fill(self, buffer: memoryview, piece: Piece, what: str) -> None:
+        if not isinstance(piece.source, File):
+            buffer[:] = memoryview(piece.source)[piece.offset : piece.offset + len(buffer)]
+            return
+        if piece.source not in self._checked:
+            self.check_files([piece.source])
+        self._files.read_into(buffer, piece.source, piece.offset)
+        if piece.checksum is not None and checksum(buffer) != piece.checksum:
+            raise CheckpointError(f"{piece.source.path} is damaged: {what} does not match its checksum. {_RESTORE}")
+
+
+def check_member(file: File) -> None:
+    """Check a storage of a torch.save file against the zip's checksum, which torch.load does not look at."""
+    if file.member is None or not file.member.crc32:  # Zero: the writer had checksums turned off.
+        return
+    if crc32(file, file.member.offset, file.member.size) != file.member.crc32:
+        raise CheckpointError(f"{file.path} is damaged: its data does not match its checksum. {_RESTORE}")
+
+
+def crc32(file: File, offset: int, size: int) -> int:
+    buffer, crc, files = memoryview(bytearray(min(size, 1 << 20))), 0, _OpenFiles()
+    for done in range(0, size, 1 << 20):
+        files.read_into(buffer[: size - done], file, offset + done)
+        crc = zlib.crc32(buffer[: size - done], crc)
+    return crc
+
+
+class _OpenFiles:
+    """The descriptors of the files that were read last. On a network file system each open is a round trip."""
+
+    def __init__(self) -> None:
+        self._descriptors: dict[Path, int] = {}
+        soft_limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        self._limit = _MAX_OPEN_FILES if soft_limit < 0 else min(soft_limit // 4, _MAX_OPEN_FILES)
+        weakref.finalize(self, _close_all, self._descriptors)
+
+    def read_into(self, buffer: memoryview, file: File, offset: int) -> None:
+        # Not mmap: mapped pages count as resident memory, and a file that shrinks would end the process.
+        try:
+            descriptor = self._descriptor(file.path)
+            while buffer and (count := os.preadv(descriptor, [buffer], offset)):
+                buffer, offset = buffer[count:], offset + count
+            if file.mtime_ns:
+                _check_unchanged(file, os.fstat(descriptor))
+        except OSError as error:
+            raise CheckpointError(f"Cannot read {file.path}: {error.strerror}.") from error
+        if buffer:
+            raise CheckpointError(f"{file.path} ends at byte {offset:,}: it was cut short. {_RESTORE}")
+
+    def close(self) -> None:
+        _close_all(self._descriptors)
+
+    def _descriptor(self, path: Path) -> int:
+        descriptor = self._descriptors.pop(path, None)
+        if descriptor is None:
+            if len(self._descriptors) >= self._limit:
+                os.close(self._descriptors.pop(next(iter(self._descriptors))))
+            descriptor = os.open(path, os.O_RDONLY)
+        self._descriptors[path] = descriptor
+        return descriptor
+
+
+def _close_all(descriptors: dict[Path, int]) -> None:
+    while descriptors:
+        os.close(descriptors.popitem()[1])
+
+
+def _check_unchanged(file: File, status: os.stat_result) -> None:
+    if file.mtime_ns and status.st_mtime_ns != file.mtime_ns:
+        raise CheckpointError(
+            f"{file.path} changed while it was being read: another save is being written to it. Try again once that "
+            "has ended."
+        )
+
+
+def _aligned(nbytes: int) -> int:
+    return -(-nbytes // 64) * 64

@@ -1,0 +1,229 @@
+"""`merge`: a checkpoint's weights as Hugging Face style safetensors files."""
+
+import glob
+import json
+import re
+from contextlib import suppress
+from math import prod
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from dsbackend.checkpoint.format import dtypes
+from dsbackend.checkpoint.format.contents import BUFFER, FROZEN, TRAINED, Checkpoint, File, Tensor, some
+from dsbackend.checkpoint.format.reader import Reader
+from dsbackend.checkpoint.format.shards import SafetensorsWriter
+from dsbackend.checkpoint.huggingface import weights
+from dsbackend.checkpoint.sources import (
+    Hints,
+    ParameterGroups,
+    PathLike,
+    is_in_model_order,
+    is_unnamed,
+    open_description,
+)
+from dsbackend.checkpoint.tool import output
+from dsbackend.errors import CheckpointError
+from dsbackend.log import logger
+
+_WROTE_CONFIG_KEY = "dsbackend.wrote_config"  # In the metadata of weights whose config.json is from the same merge.
+_WEIGHT_FILES = ["model-*-of-*.safetensors", weights.SINGLE_NAME, weights.INDEX_NAME]
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+
+
+def merge(
+    source: PathLike,
+    out: PathLike,
+    *,
+    tag: str | None = None,
+    dtype: object = None,
+    max_shard_size: int | str = "5GB",
+    exclude_frozen: bool = False,
+    groups: ParameterGroups | None = None,
+    overwrite: bool = False,
+    trust: bool = False,
+    progress: bool = False,
+) -> list[Path]:
+    """Write the weights into the folder `out`, or into one file if its name ends in .safetensors.
+
+    Without `dtype` each tensor keeps the highest precision that was saved. `groups` names the optimizer's parameters,
+    for masters of DeepSpeed's stage 0 that cannot be told apart. Returns the files that hold weights.
+    """
+    precision, limit = None if dtype is None else dtypes.parse_precision(dtype), parse_size(max_shard_size)
+    checkpoint = open_for_merging(source, tag, precision, trust, groups)
+    return write_merged(checkpoint, Path(out).expanduser(), precision, limit, exclude_frozen, overwrite, progress)
+
+
+def write_merged(
+    checkpoint: Checkpoint,
+    out: Path,
+    precision: str | None,
+    limit: int,
+    exclude_frozen: bool,
+    overwrite: bool,
+    progress: bool = False,
+    keeps_users_config: bool = False,
+) -> list[Path]:
+    """With `keeps_users_config`, `overwrite` replaces a config.json only if an earlier merge wrote it."""
+    tensors = tensors_to_merge(checkpoint, exclude_frozen)
+    entries = {
+        alias: (output_dtype(tensor, precision), tensor.shape)
+        for name, tensor in tensors.items()
+        for alias in (name, *tensor.aliases)
+    }
+    sizes = {name: prod(shape) * dtypes.itemsize(kind) for name, (kind, shape) in entries.items()}
+
+    config = None
+    metadata = {"format": "pt"}
+    if out.suffix == ".safetensors":
+        directory, shards, claims = out.parent, {out.name: list(entries)}, [glob.escape(out.name)]
+    else:
+        directory, shards = out, name_shards(sizes, limit, "model", ".safetensors")
+        claims, is_from_a_merge = _WEIGHT_FILES, _has_merged_config(out)
+        if overwrite and (is_from_a_merge or not keeps_users_config):
+            config = checkpoint.job.get("model_config") or (None if is_from_a_merge else weights.model_config(out))
+            claims = [weights.CONFIG_NAME, *claims] if config or is_from_a_merge else claims
+        elif not (out / weights.CONFIG_NAME).exists():
+            config = checkpoint.job.get("model_config")
+        if config and "model_config" in checkpoint.job:
+            metadata[_WROTE_CONFIG_KEY] = "true"
+
+    with output.staged(directory, claims, checkpoint, overwrite, sum(sizes.values())) as folder:
+        writers: dict[str, SafetensorsWriter] = {}
+        notes = _notes(tensors, is_in_model_order(checkpoint))
+        for file, names in shards.items():
+            noted = {key: json.dumps({n: note[n] for n in names if n in note}) for key, note in notes.items()}
+            writer = SafetensorsWriter(folder / file, {n: entries[n] for n in names}, metadata | noted)
+            writers |= dict.fromkeys(names, writer)
+        _copy(tensors, precision, writers, progress)
+        if len(shards) > 1:
+            write_index(folder / weights.INDEX_NAME, shards, sum(sizes.values()))
+        if config:
+            if dtype := _widest_dtype(tensors, precision):
+                config = _with_dtype(config, dtype) | {"dtype": dtype}
+            (folder / weights.CONFIG_NAME).write_text(json.dumps(config, indent=2) + "\n")
+    return [directory / file for file in shards]
+
+
+def open_for_merging(
+    source: PathLike, tag: str | None, precision: str | None, trust: bool = False, groups: ParameterGroups | None = None
+) -> Checkpoint:
+    needs_masters = precision is None or dtypes.itemsize(precision) > 2
+    checkpoint = open_description(source, tag, trust, Hints(groups, needs_masters=needs_masters))
+    if groups is not None:
+        if not is_unnamed(checkpoint):
+            raise CheckpointError(f"{checkpoint.path} records the names of its weights. Leave --groups out.")
+        checkpoint.require_optimizer()
+    # Only the weights' files: a merge also rescues a checkpoint that has lost its optimizer's.
+    pieces = (piece for tensor in checkpoint.tensors.values() for piece in tensor.best.pieces)
+    Reader(check_members=False).check_files(piece.source for piece in pieces if isinstance(piece.source, File))
+    _name_tied_head(checkpoint)
+    return checkpoint
+
+
+def _name_tied_head(checkpoint: Checkpoint) -> None:
+    """Format 1 checkpoints of pipelines and of tensor-parallel jobs may have only the first name of a tied weight."""
+    config, embedding = checkpoint.job.get("model_config") or {}, checkpoint.tensors.get("model.embed_tokens.weight")
+    has_head = str((config.get("architectures") or [""])[0]).endswith("ForCausalLM") and "ranks" in checkpoint.job
+    if has_head and config.get("tie_word_embeddings") and embedding and not embedding.aliases:
+        embedding.aliases = [] if "lm_head.weight" in checkpoint.tensors else ["lm_head.weight"]
+
+
+def tensors_to_merge(checkpoint: Checkpoint, exclude_frozen: bool) -> dict[str, Tensor]:
+    if checkpoint.job.get("frozen_excluded") and not exclude_frozen:
+        logger.warning(f"{checkpoint.path} was saved with exclude_frozen_parameters, so it has no frozen weights.")
+    warn_of_recorded_buffers(checkpoint)
+    tensors = {name: t for name, t in checkpoint.tensors.items() if not (exclude_frozen and t.kind == FROZEN)}
+    if not tensors:
+        raise CheckpointError(f"{checkpoint.path} holds no weights to merge. Check the path.")
+    return tensors
+
+
+def warn_of_recorded_buffers(checkpoint: Checkpoint) -> None:
+    if names := checkpoint.job.get("recorded_buffers"):
+        logger.warning(
+            f"The buffers {some(names)} are left out: they are not in the model's state dict, or are not plain "
+            "tensors. Only load_checkpoint restores them."
+        )
+
+
+def output_dtype(tensor: Tensor, precision: str | None) -> str:
+    return precision if precision and tensor.best.dtype in dtypes.CASTABLE else tensor.best.dtype
+
+
+def parse_size(size: int | str) -> int:
+    match = re.fullmatch(r"(\d+\.?\d*(?:e\d+)?) *([kmgt]i?)?b?", str(size).strip().lower())
+    nbytes = float(match[1]) * _UNITS[match[2] or ""] if match else 0
+    if not 1 <= nbytes < float("inf"):
+        raise CheckpointError(f"{size!r} is not a size. Give a positive number of bytes, or text like 500MB or 5GiB.")
+    return int(nbytes)
+
+
+def name_shards(sizes: dict[str, int], limit: int, stem: str, suffix: str) -> dict[str, list[str]]:
+    """Deal tensors into files in order. One that is over the limit gets a file to itself."""
+    shards: list[list[str]] = [[]]
+    used = 0
+    for name, size in sizes.items():
+        if shards[-1] and size and used + size > limit:
+            shards.append([])
+            used = 0
+        shards[-1].append(name)
+        used += size
+    if len(shards) == 1:
+        return {stem + suffix: shards[0]}
+    return {f"{stem}-{number:05d}-of-{len(shards):05d}{suffix}": names for number, names in enumerate(shards, 1)}
+
+
+def write_index(path: Path, shards: dict[str, list[str]], total_size: int) -> None:
+    weight_map = {name: file for file, names in shards.items() for name in names}
+    path.write_text(json.dumps({"metadata": {"total_size": total_size}, "weight_map": weight_map}, indent=2) + "\n")
+
+
+def _notes(tensors: dict[str, Tensor], is_ordered: bool) -> dict[str, dict[str, Any]]:
+    return {
+        weights.ORDER_KEY: {name: position for position, name in enumerate(tensors) if is_ordered},
+        weights.TIED_KEY: {alias: name for name, tensor in tensors.items() for alias in tensor.aliases},
+        weights.KINDS_KEY: {name: tensor.kind for name, tensor in tensors.items() if tensor.kind != TRAINED},
+    }
+
+
+def _copy(tensors: dict[str, Tensor], precision: str | None, writers: dict[str, SafetensorsWriter], show: bool) -> None:
+    reader = Reader()
+    with output.progress_bar("merge", sum(tensor.best.nbytes for tensor in tensors.values()), show) as bar:
+        for name, tensor in tensors.items():
+            array, dtype, done = tensor.best, output_dtype(tensor, precision), 0
+            targets = {alias: writers[alias] for alias in (name, *tensor.aliases)}
+            try:
+                for values in reader.in_order(array, repr(name)):
+                    data = dtypes.bytes_of(dtypes.cast(values, array.dtype, dtype, name))
+                    for alias, writer in targets.items():
+                        writer.write(alias, data, done)
+                    done += len(data)
+                    bar.update(values.nbytes)
+            finally:
+                for writer in targets.values():
+                    writer.close()
+
+
+def _widest_dtype(tensors: dict[str, Tensor], precision: str | None) -> str | None:
+    """The dtype in which from_pretrained, which goes by the config, rounds none of the parameters."""
+    found = {output_dtype(tensor, precision) for tensor in tensors.values() if tensor.kind != BUFFER}
+    if {"float16", "bfloat16"} <= found:
+        found.add("float32")
+    return next((dtype for dtype in dtypes.CASTABLE if dtype in found), None)
+
+
+def _has_merged_config(out: Path) -> bool:
+    """Whether the config.json in a folder came with its weights, and so is wrong for those of another run."""
+    for path in (path for pattern in _WEIGHT_FILES[:2] for path in out.glob(pattern)):
+        with suppress(SafetensorError, OSError), safe_open(path, "numpy") as file:
+            return _WROTE_CONFIG_KEY in (file.metadata() or {})
+    return False
+
+
+def _with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
+    """The parts of a multimodal model have configs of their own. Older releases call the key torch_dtype."""
+    changed = {key: dtype for key in ("dtype", "torch_dtype") if config.get(key)}
+    parts = {key: part for key, part in config.items() if isinstance(part, dict) and "model_type" in part}
+    return config | changed | {key: _with_dtype(part, dtype) for key, part in parts.items()}

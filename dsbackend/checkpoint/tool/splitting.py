@@ -1,0 +1,112 @@
+"""`split` and `import`: any checkpoint, written anew in our format with one file per rank."""
+
+from collections import defaultdict
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from dsbackend.checkpoint.format import boxes, folder, manifest
+from dsbackend.checkpoint.format.contents import Array, Checkpoint, label
+from dsbackend.checkpoint.format.reader import Reader
+from dsbackend.checkpoint.format.shards import ShardWriter, Slot, slots_of
+from dsbackend.checkpoint.sources import ParameterGroups, PathLike, open_checkpoint
+from dsbackend.checkpoint.tool import client_files, output
+from dsbackend.checkpoint.tool.placement import Layout, Placement
+from dsbackend.errors import CheckpointError
+
+
+def split(
+    source: PathLike,
+    out: PathLike,
+    world_size: int,
+    stage: int | None = None,
+    *,
+    tp: int = 1,
+    pp: int = 1,
+    ep: int = 1,
+    tag: str | None = None,
+    overwrite: bool = False,
+    trust: bool = False,
+    progress: bool = False,
+) -> Path:
+    """Write a save directory whose files divide the state as the given job would. Returns the folder of its tag.
+
+    `stage` defaults to the source's, or to 3 for plain weights.
+    """
+    layout = Layout(world_size, 3 if stage is None else stage, tp, pp, ep)
+    checkpoint = open_checkpoint(source, tag, trust=trust)
+    checkpoint.require_optimizer()
+    if stage is None:
+        layout = replace(layout, zero_stage=checkpoint.layout.get("zero_stage", 3))
+    return _rewrite(Path(source), checkpoint, Path(out), layout, overwrite, progress)
+
+
+def import_deepspeed(
+    source: PathLike,
+    out: PathLike,
+    *,
+    tag: str | None = None,
+    groups: ParameterGroups | None = None,
+    without_optimizer: bool = False,
+    overwrite: bool = False,
+    trust: bool = False,
+    progress: bool = False,
+) -> Path:
+    """Write a checkpoint of DeepSpeed's as a save directory in our format. Returns the folder of its tag.
+
+    `groups` names the optimizer's parameters, group by group, for a stage 0 checkpoint where they cannot be told.
+    """
+    checkpoint = open_checkpoint(source, tag, trust=trust, groups=groups)
+    if not checkpoint.format.startswith("deepspeed"):
+        raise CheckpointError(f"{checkpoint.path} is in the {checkpoint.format} format, not DeepSpeed's. Use split.")
+    if without_optimizer:
+        checkpoint.drop_optimizer()
+    checkpoint.require_optimizer()
+    layout = Layout(checkpoint.layout["world_size"], checkpoint.layout["zero_stage"])
+    return _rewrite(Path(source), checkpoint, Path(out), layout, overwrite, progress)
+
+
+def _rewrite(path: Path, source: Checkpoint, out: Path, layout: Layout, overwrite: bool, progress: bool) -> Path:
+    save_id, placement = folder.new_save_id(), Placement(source, layout)
+    slots: dict[int, dict[Slot, str]] = defaultdict(dict)
+    plan: dict[tuple[str, str], list[tuple[int, Slot]]] = defaultdict(list)
+    for name, tensor in source.tensors.items():
+        for role, array in tensor.arrays.items():
+            for rank, box in placement.place(name, role):
+                for slot in slots_of(name, role, box, array.dtype):
+                    slots[rank][slot] = array.dtype
+                    plan[name, role].append((rank, slot))
+
+    reader, nbytes = Reader(), sum(array.nbytes for _, array in source.arrays())
+    records = {
+        name: (reader.read(data, name).tobytes(), reader.read(pickled, name).tobytes() if pickled else None)
+        for name, (data, pickled) in source.records.items()
+    }
+    with (
+        client_files.converted(path, source, out, layout.world_size, overwrite) as tag,
+        output.progress_bar("write", nbytes, progress) as bar,
+    ):
+        writers = {}
+        for rank in range(layout.world_size):
+            shard = folder.shard_path(tag, rank, save_id)
+            writers[rank] = ShardWriter(shard, save_id, slots[rank], {} if rank else records)
+        result = replace(source, format=manifest.FORMAT, save_id=save_id, layout=asdict(layout), tensors={})
+        result.records = writers[0].records
+        for name, tensor in source.tensors.items():
+            arrays = {}
+            for role, array in tensor.arrays.items():
+                arrays[role] = _copy(array, label(name, role), reader, [(writers[r], s) for r, s in plan[name, role]])
+                bar.update(array.nbytes)
+            result.tensors[name] = replace(tensor, arrays=arrays)
+        (tag / manifest.NAME).write_bytes(manifest.dumps(result))
+        folder.publish(tag.parent, tag.name, save_id)
+    return out.expanduser() / tag.name
+
+
+def _copy(array: Array, what: str, reader: Reader, targets: list[tuple[ShardWriter, Slot]]) -> Array:
+    values, pieces = reader.read(array, what), []
+    for writer, slot in targets:
+        try:
+            pieces.append(writer.write(slot, boxes.view(values, slot.box)))
+        finally:
+            writer.close()  # There may be more ranks than a process can have open files.
+    return Array(array.dtype, array.shape, pieces)
