@@ -2,34 +2,18 @@
 
 import os
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from dsbackend.checkpoint import background
+from dsbackend.checkpoint.deepspeed_format.hints import Hints, ParameterGroups
 from dsbackend.checkpoint.format import folder, manifest, previous, sanity
 from dsbackend.checkpoint.format.contents import Checkpoint, some
 from dsbackend.checkpoint.format.reader import Reader
 from dsbackend.checkpoint.huggingface import trainer, weights
 from dsbackend.errors import CheckpointError
 from dsbackend.log import logger
-from dsbackend.sharding.layout import TensorShard
 
 PathLike = str | os.PathLike[str]
-ParameterGroups = Sequence[Sequence[str]]
-
-
-@dataclass(frozen=True)
-class Hints:
-    """What a job knows about itself and DeepSpeed's files may not record."""
-
-    groups: ParameterGroups | None = None  # The names of the optimizer's parameters.
-    tensor_rank: int = 0
-    tensor_degree: int = 1
-    slices: dict[str, TensorShard] = field(default_factory=dict)
-    names: frozenset[str] = frozenset()
-    tied_layers: dict[int, str] = field(default_factory=dict)  # The keys of a pipeline's tied layers, by index.
-    needs_masters: bool = False  # If so, masters that cannot be named are an error and are not left out.
 
 
 def open_checkpoint(
@@ -116,19 +100,6 @@ def looks_like_a_tag(path: Path) -> bool:
     """Whether a save has begun to write into this folder."""
     is_named_so = re.fullmatch(r"global_step\d+", path.name) and not weights.find(path)
     return path.is_dir() and bool(is_named_so or any(path.glob("shard-*.safetensors")) or _deepspeed_files(path))
-
-
-def is_unnamed(checkpoint: Checkpoint) -> bool:
-    """Whether its optimizer's state was stored by position alone."""
-    return checkpoint.format == "deepspeed" and checkpoint.layout["zero_stage"] == 0
-
-
-def is_in_model_order(checkpoint: Checkpoint) -> bool:
-    """Whether the tensors are listed as in the model's state dict. Stages and experts are joined in another order."""
-    ranks = checkpoint.job.get("ranks")
-    if ranks is None:
-        return bool(checkpoint.job.get("in_model_order"))
-    return ranks.get("pipeline", 1) == 1 and not any("deepspeed_moe." in name for name in checkpoint.tensors)
 
 
 def open_tag(directory: Path, tag: str, trust: bool, hints: Hints) -> Checkpoint:

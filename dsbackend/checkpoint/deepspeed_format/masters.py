@@ -12,8 +12,7 @@ from dataclasses import dataclass
 import torch
 
 from dsbackend.checkpoint.deepspeed_format.model import ends
-from dsbackend.checkpoint.format.contents import TIED, some
-from dsbackend.checkpoint.tool.placement import block_of
+from dsbackend.checkpoint.format.contents import TIED, block_of, some
 from dsbackend.log import logger
 
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
+from dsbackend.checkpoint.deepspeed_format.hints import ParameterGroups
 from dsbackend.checkpoint.format import dtypes
-from dsbackend.checkpoint.format.contents import BUFFER, FROZEN, TRAINED, Checkpoint, some
-from dsbackend.checkpoint.sources import ParameterGroups, is_in_model_order
+from dsbackend.checkpoint.format.contents import BUFFER, FROZEN, TRAINED, Checkpoint, is_in_model_order, some
 from dsbackend.errors import CheckpointError
 
 _IN_A_SEQUENTIAL = re.compile(r"(\d+\.)*(weight|bias)")

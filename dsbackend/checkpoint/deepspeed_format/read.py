@@ -18,11 +18,11 @@ from dsbackend.checkpoint.deepspeed_format import (
     zero,
 )
 from dsbackend.checkpoint.deepspeed_format.archive import Archive
+from dsbackend.checkpoint.deepspeed_format.hints import Hints
 from dsbackend.checkpoint.deepspeed_format.model import Weights
 from dsbackend.checkpoint.deepspeed_format.tag_folder import TagFolder, stage_of
 from dsbackend.checkpoint.format import manifest, records, values
 from dsbackend.checkpoint.format.contents import BUFFER, COUNTERS, LOSS_SCALER_DEFAULTS, TRAINED, Checkpoint, Group
-from dsbackend.checkpoint.sources import Hints
 from dsbackend.errors import CheckpointError
 from dsbackend.sharding.layout import Box
 

@@ -9,6 +9,7 @@ import torch
 
 from dsbackend.checkpoint.deepspeed_format import schedulers
 from dsbackend.checkpoint.deepspeed_format.archive import Blank
+from dsbackend.checkpoint.deepspeed_format.hints import ParameterGroups
 from dsbackend.checkpoint.deepspeed_format.tag_folder import model_name, shard_name
 from dsbackend.checkpoint.format import pickles, records
 from dsbackend.checkpoint.format.contents import (
@@ -22,7 +23,6 @@ from dsbackend.checkpoint.format.contents import (
     Checkpoint,
     Group,
 )
-from dsbackend.checkpoint.sources import ParameterGroups
 from dsbackend.errors import CheckpointError
 from dsbackend.version import DEEPSPEED_VERSION
 

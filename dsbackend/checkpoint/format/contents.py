@@ -39,6 +39,8 @@ LOSS_SCALER_DEFAULTS = {
     "consecutive_hysteresis": False,
 }
 
+_BLOCK = re.compile(r"(?:.*?\.)??\d+(?=\.)")
+
 
 class ZipMember(NamedTuple):
     offset: int
@@ -197,6 +199,25 @@ class Checkpoint:
     def names(self) -> dict[str, str]:
         """Every name in the model's state dict, and the name under which its tensor is stored."""
         return {alias: name for name, tensor in self.tensors.items() for alias in (name, *tensor.aliases)}
+
+
+def is_unnamed(checkpoint: Checkpoint) -> bool:
+    """Whether its optimizer's state was stored by position alone."""
+    return checkpoint.format == "deepspeed" and checkpoint.layout["zero_stage"] == 0
+
+
+def is_in_model_order(checkpoint: Checkpoint) -> bool:
+    """Whether the tensors are listed as in the model's state dict. Stages and experts are joined in another order."""
+    ranks = checkpoint.job.get("ranks")
+    if ranks is None:
+        return bool(checkpoint.job.get("in_model_order"))
+    return ranks.get("pipeline", 1) == 1 and not any("deepspeed_moe." in name for name in checkpoint.tensors)
+
+
+def block_of(name: str) -> str:
+    """The numbered module that a tensor is in, such as "model.layers.3", or ""."""
+    match = _BLOCK.match(name)
+    return match[0] if match else ""
 
 
 def original_name(name: str) -> str:

@@ -10,8 +10,7 @@ from torch import Tensor, nn
 from dsbackend.checkpoint.job.names import names_in_model, state_dict_of_modules
 from dsbackend.distributed import control
 from dsbackend.distributed.mesh import Mesh
-from dsbackend.parallel.tensor.shards import put
-from dsbackend.sharding.layout import TensorShard
+from dsbackend.sharding.layout import Box, TensorShard
 from dsbackend.sharding.spec import spec_of
 from dsbackend.zero.bucket import sharded_slot_of
 from dsbackend.zero.gathered import GatheredParameters
@@ -56,7 +55,8 @@ def full_state_dict(module: nn.Module, mesh: Mesh, exclude_frozen_parameters: bo
                 cut = TensorShard(tuple(cut[0]), tuple(tuple(map(tuple, ranges)) for ranges in cut[1]))
                 if aliases[0] not in started:
                     started[aliases[0]] = values.new_empty(cut.full_shape)
-                put(started[aliases[0]], cut, values)
+                for local, in_full in cut.locate(Box.whole(cut.local_shape)):
+                    started[aliases[0]][in_full.slices()] = values[local.slices()]
                 values = started[aliases[0]]
             whole |= dict.fromkeys(aliases, values)
     return whole

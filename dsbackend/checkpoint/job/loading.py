@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from dsbackend.checkpoint import sources
+from dsbackend.checkpoint.deepspeed_format.hints import Hints
 from dsbackend.checkpoint.format import boxes, dtypes, folder, manifest, previous
 from dsbackend.checkpoint.format.contents import Array, Checkpoint, File
 from dsbackend.checkpoint.format.reader import Reader, check_member, locate
@@ -24,7 +25,7 @@ def find_tag(peers: Peers, directory: Path, tag: str | None, pointers: list[str]
     return peers.agree(lambda: previous.resolve(directory, chosen, is_asked_for=tag is not None), lambda tags: tags)
 
 
-def open_together(peers: Peers, directory: Path, tag: str, trust: bool, hints: sources.Hints) -> Checkpoint:
+def open_together(peers: Peers, directory: Path, tag: str, trust: bool, hints: Hints) -> Checkpoint:
     """Open the save that some rank sees committed, and that all hold at least as staged."""
     path = directory / tag
     found: dict[str, Checkpoint] = {}

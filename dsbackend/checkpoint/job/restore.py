@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from dsbackend.checkpoint.deepspeed_format.hints import Hints
 from dsbackend.checkpoint.format import records
 from dsbackend.checkpoint.format.contents import GRADIENT, OWN_ROLES, Array, Checkpoint, File, label
 from dsbackend.checkpoint.job.capture import layout_of
@@ -21,7 +22,6 @@ from dsbackend.checkpoint.job.schedule import (
     write_settings,
 )
 from dsbackend.checkpoint.job.sharded_state import EngineState
-from dsbackend.checkpoint.sources import Hints
 from dsbackend.errors import CheckpointError
 from dsbackend.log import logger
 from dsbackend.optim.nested import load_extra_state_dict

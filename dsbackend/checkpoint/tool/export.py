@@ -2,10 +2,11 @@
 
 from pathlib import Path
 
+from dsbackend.checkpoint.deepspeed_format.hints import ParameterGroups
 from dsbackend.checkpoint.format import dtypes, folder
-from dsbackend.checkpoint.format.contents import TRAINED, Checkpoint, label
+from dsbackend.checkpoint.format.contents import TRAINED, Checkpoint, is_unnamed, label
 from dsbackend.checkpoint.format.reader import Reader
-from dsbackend.checkpoint.sources import ParameterGroups, PathLike, is_unnamed, open_checkpoint
+from dsbackend.checkpoint.sources import PathLike, open_checkpoint
 from dsbackend.checkpoint.tool import client_files, merging, output
 from dsbackend.checkpoint.tool.placement import Layout
 from dsbackend.errors import CheckpointError

@@ -10,19 +10,23 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
+from dsbackend.checkpoint.deepspeed_format.hints import Hints, ParameterGroups
 from dsbackend.checkpoint.format import dtypes
-from dsbackend.checkpoint.format.contents import BUFFER, FROZEN, TRAINED, Checkpoint, File, Tensor, some
+from dsbackend.checkpoint.format.contents import (
+    BUFFER,
+    FROZEN,
+    TRAINED,
+    Checkpoint,
+    File,
+    Tensor,
+    is_in_model_order,
+    is_unnamed,
+    some,
+)
 from dsbackend.checkpoint.format.reader import Reader
 from dsbackend.checkpoint.format.shards import SafetensorsWriter
 from dsbackend.checkpoint.huggingface import weights
-from dsbackend.checkpoint.sources import (
-    Hints,
-    ParameterGroups,
-    PathLike,
-    is_in_model_order,
-    is_unnamed,
-    open_description,
-)
+from dsbackend.checkpoint.sources import PathLike, open_description
 from dsbackend.checkpoint.tool import output
 from dsbackend.errors import CheckpointError
 from dsbackend.log import logger

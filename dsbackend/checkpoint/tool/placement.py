@@ -10,14 +10,13 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 
 from dsbackend.checkpoint.format import boxes
-from dsbackend.checkpoint.format.contents import BUFFER, WEIGHT, Checkpoint, Tensor
+from dsbackend.checkpoint.format.contents import BUFFER, WEIGHT, Checkpoint, Tensor, block_of
 from dsbackend.errors import CheckpointError
 from dsbackend.sharding.layout import Box, FlatLayout, Shape, boxes_of_range
 
 # One file per rank: beyond this the number is a typing mistake.
 MAX_WORLD_SIZE = 1 << 16
 
-_BLOCK = re.compile(r"(?:.*?\.)??\d+(?=\.)")
 _EXPERT = re.compile(r"(.*experts)\.(\d+)\.")
 _CUT_DIMS = (
     (0, re.compile(r"(?:^|\.)(?:[qkv]_proj|gate_proj|up_proj|fc1|w1|w3|lm_head|embed_tokens)\.(?:weight|bias)$")),
@@ -96,12 +95,6 @@ class Placement:
         for box in boxes.cut(local, 4):
             yield ranks[self._turn % len(ranks)], box
             self._turn += 1
-
-
-def block_of(name: str) -> str:
-    """The numbered module that a tensor is in, such as "model.layers.3", or ""."""
-    match = _BLOCK.match(name)
-    return match[0] if match else ""
 
 
 def _pipeline_stages(tensors: dict[str, Tensor], num_stages: int) -> dict[str, int]:

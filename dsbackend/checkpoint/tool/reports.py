@@ -7,12 +7,13 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
+from dsbackend.checkpoint.deepspeed_format.hints import Hints
 from dsbackend.checkpoint.format import lfs, values
 from dsbackend.checkpoint.format.contents import BUFFER, COUNTERS, FROZEN, TRAINED, Checkpoint
 from dsbackend.checkpoint.format.folder import LATEST
 from dsbackend.checkpoint.format.reader import Reader, locate
 from dsbackend.checkpoint.huggingface import adapters, trainer, weights
-from dsbackend.checkpoint.sources import Hints, PathLike, open_checkpoint, open_description
+from dsbackend.checkpoint.sources import PathLike, open_checkpoint, open_description
 from dsbackend.checkpoint.tool import output
 from dsbackend.errors import CheckpointError
 from dsbackend.sharding.layout import Box

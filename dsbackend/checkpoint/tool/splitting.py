@@ -4,11 +4,12 @@ from collections import defaultdict
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from dsbackend.checkpoint.deepspeed_format.hints import ParameterGroups
 from dsbackend.checkpoint.format import boxes, folder, manifest
 from dsbackend.checkpoint.format.contents import Array, Checkpoint, label
 from dsbackend.checkpoint.format.reader import Reader
 from dsbackend.checkpoint.format.shards import ShardWriter, Slot, slots_of
-from dsbackend.checkpoint.sources import ParameterGroups, PathLike, open_checkpoint
+from dsbackend.checkpoint.sources import PathLike, open_checkpoint
 from dsbackend.checkpoint.tool import client_files, output
 from dsbackend.checkpoint.tool.placement import Layout, Placement
 from dsbackend.errors import CheckpointError
