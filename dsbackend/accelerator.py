@@ -4,21 +4,25 @@ import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
-from importlib.util import find_spec
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from dsbackend.device.current import device_type
+from dsbackend.device import cuda
+from dsbackend.device.current import default_generator, device_type, empty_cache, is_accelerator, module_of
 
 
 class Accelerator:
     """On a CPU there is one device, nothing to wait for, and no allocator with statistics: those read 0."""
 
     def __init__(self, name: str) -> None:
-        self._name, self._is_cuda, self._torch = name, name == "cuda", torch.get_device_module(name)
-        self.Stream, self.Event = self._torch.Stream, self._torch.Event
+        self._name = name
+        self._device = torch.device(name)
+        self._is_accelerator = is_accelerator(self._device)
+        self._module = module_of(self._device)
+        self.Stream, self.Event = self._module.Stream, self._module.Event
         self.FloatTensor, self.DoubleTensor = self._maker(torch.float32), self._maker(torch.float64)
         self.HalfTensor, self.BFloat16Tensor = self._maker(torch.float16), self._maker(torch.bfloat16)
         self.IntTensor, self.LongTensor = self._maker(torch.int32), self._maker(torch.int64)
@@ -28,72 +32,70 @@ class Accelerator:
         raise AttributeError(f"dsbackend's accelerator does not have {name!r}. Call torch's device module directly.")
 
     def device_name(self, device_index: int | str | None = None) -> str:
-        return f"cuda:{device_index}" if self._is_cuda and device_index is not None else self._name
+        return f"{self._name}:{device_index}" if self._is_accelerator and device_index is not None else self._name
 
     def device(self, device_index: int | None = None) -> AbstractContextManager[Any]:
-        return torch.cuda.device(device_index) if self._is_cuda else nullcontext()
+        return self._module.device(device_index) if self._is_accelerator else nullcontext()
 
     def current_device(self) -> int | str:
         """Something that `tensor.to` takes."""
-        return self._torch.current_device()
+        return self._module.current_device()
 
     def current_device_name(self) -> str:
         return self.device_name(self.current_device())
 
     def set_device(self, device_index: int) -> None:
-        self._torch.set_device(device_index)
+        self._module.set_device(device_index)
 
     def device_count(self) -> int:
-        return self._torch.device_count()
+        return self._module.device_count()
 
     def is_available(self) -> bool:
-        return self._torch.is_available()
+        return self._module.is_available()
 
     def on_accelerator(self, tensor: Tensor) -> bool:
         return tensor.device.type == self._name
 
     def communication_backend_name(self) -> str:
-        return "nccl" if self._is_cuda else "gloo"
+        return dist.get_default_backend_for_device(self._device)
 
     def is_synchronized_device(self) -> bool:
-        return not self._is_cuda
+        return not self._is_accelerator
 
     def is_bf16_supported(self) -> bool:
-        return not self._is_cuda or torch.cuda.is_bf16_supported()
+        return not self._is_accelerator or self._module.is_bf16_supported()
 
     def is_fp16_supported(self) -> bool:
         return True
 
     def is_triton_supported(self) -> bool:
-        return self._is_cuda and torch.cuda.get_device_capability()[0] >= 8 and find_spec("triton") is not None
+        return cuda.supports_triton(self._device)
 
     def supported_dtypes(self) -> list[torch.dtype]:
         return [torch.float32, torch.float16, *[torch.bfloat16] * self.is_bf16_supported()]
 
     def synchronize(self, device_index: int | None = None) -> None:
-        self._torch.synchronize(device_index)
+        self._module.synchronize(device_index)
 
     def current_stream(self, device_index: int | None = None) -> Any:
-        return self._torch.current_stream(device_index)
+        return self._module.current_stream(device_index)
 
     def default_stream(self, device_index: int | None = None) -> Any:
-        return torch.cuda.default_stream(device_index) if self._is_cuda else self.current_stream()
+        return self._module.default_stream(device_index) if self._is_accelerator else self.current_stream()
 
     def stream(self, stream: Any) -> Any:
-        return self._torch.stream(stream)
+        return self._module.stream(stream)
 
     def range_push(self, msg: str) -> None:
-        if self._is_cuda:
-            torch.cuda.nvtx.range_push(msg)
+        cuda.push_nvtx_range(self._device, msg)
 
     def range_pop(self) -> None:
-        if self._is_cuda:
-            torch.cuda.nvtx.range_pop()
+        cuda.pop_nvtx_range(self._device)
 
     def lazy_call(self, callback: Callable[[], None]) -> None:
         """Call it once the device is initialized."""
-        if self._is_cuda:
-            torch.cuda._lazy_call(callback)
+        if self._is_accelerator:
+            self._module._lazy_call(callback)
         else:
             callback()
 
@@ -104,64 +106,67 @@ class Accelerator:
         return "inductor"
 
     def default_generator(self, device_index: int) -> torch.Generator:
-        return torch.cuda.default_generators[device_index] if self._is_cuda else torch.default_generator
+        return default_generator(torch.device(self.device_name(device_index)))
 
     def manual_seed(self, seed: int) -> None:
-        (torch.cuda if self._is_cuda else torch).manual_seed(seed)
+        (self._module if self._is_accelerator else torch).manual_seed(seed)
 
     def manual_seed_all(self, seed: int) -> None:
-        (torch.cuda.manual_seed_all if self._is_cuda else torch.manual_seed)(seed)
+        (self._module.manual_seed_all if self._is_accelerator else torch.manual_seed)(seed)
 
     def initial_seed(self) -> int:
-        return (torch.cuda if self._is_cuda else torch).initial_seed()
+        return (self._module if self._is_accelerator else torch).initial_seed()
 
     def get_rng_state(self, device_index: int | None = None) -> Tensor:
-        return torch.cuda.get_rng_state(self.device_name(device_index)) if self._is_cuda else torch.get_rng_state()
+        return (
+            self._module.get_rng_state(self.device_name(device_index))
+            if self._is_accelerator
+            else torch.get_rng_state()
+        )
 
     def set_rng_state(self, new_state: Tensor, device_index: int | None = None) -> None:
-        if self._is_cuda:
-            torch.cuda.set_rng_state(new_state, self.device_name(device_index))
+        if self._is_accelerator:
+            self._module.set_rng_state(new_state, self.device_name(device_index))
         else:
             torch.set_rng_state(new_state)
 
     def pin_memory(self, tensor: Tensor) -> Tensor:
-        return tensor.pin_memory() if self._is_cuda else tensor
+        return tensor.pin_memory() if self._is_accelerator else tensor
 
     def is_pinned(self, tensor: Tensor) -> bool:
-        return self._is_cuda and tensor.is_pinned()
+        return self._is_accelerator and tensor.is_pinned()
 
     def empty_cache(self) -> None:
-        if self._is_cuda:
-            torch.cuda.empty_cache()
+        empty_cache(self._device)
 
     def reset_peak_memory_stats(self, device_index: int | None = None) -> None:
-        if self._is_cuda:
-            torch.cuda.reset_peak_memory_stats(device_index)
+        if self._is_accelerator:
+            self._module.reset_peak_memory_stats(device_index)
 
     def memory_allocated(self, device_index: int | None = None) -> int:
-        return torch.cuda.memory_allocated(device_index) if self._is_cuda else 0
+        return self._module.memory_allocated(device_index) if self._is_accelerator else 0
 
     def max_memory_allocated(self, device_index: int | None = None) -> int:
-        return torch.cuda.max_memory_allocated(device_index) if self._is_cuda else 0
+        return self._module.max_memory_allocated(device_index) if self._is_accelerator else 0
 
     def memory_reserved(self, device_index: int | None = None) -> int:
-        return torch.cuda.memory_reserved(device_index) if self._is_cuda else 0
+        return self._module.memory_reserved(device_index) if self._is_accelerator else 0
 
     def max_memory_reserved(self, device_index: int | None = None) -> int:
-        return torch.cuda.max_memory_reserved(device_index) if self._is_cuda else 0
+        return self._module.max_memory_reserved(device_index) if self._is_accelerator else 0
 
     # torch's older names, which DeepSpeed keeps.
     memory_cached, max_memory_cached = memory_reserved, max_memory_reserved
     reset_max_memory_allocated = reset_max_memory_cached = reset_peak_memory_stats
 
     def memory_stats(self, device_index: int | None = None) -> dict[str, Any]:
-        return torch.cuda.memory_stats(device_index) if self._is_cuda else {}
+        return self._module.memory_stats(device_index) if self._is_accelerator else {}
 
     def total_memory(self, device_index: int | None = None) -> int:
-        return torch.cuda.mem_get_info(device_index)[1] if self._is_cuda else _host_bytes("SC_PHYS_PAGES")
+        return self._module.mem_get_info(device_index)[1] if self._is_accelerator else _host_bytes("SC_PHYS_PAGES")
 
     def available_memory(self, device_index: int | None = None) -> int:
-        return torch.cuda.mem_get_info(device_index)[0] if self._is_cuda else _host_bytes("SC_AVPHYS_PAGES")
+        return self._module.mem_get_info(device_index)[0] if self._is_accelerator else _host_bytes("SC_AVPHYS_PAGES")
 
     def _maker(self, dtype: torch.dtype) -> Callable[..., Tensor]:
         return partial(torch.tensor, dtype=dtype, device=self._name)

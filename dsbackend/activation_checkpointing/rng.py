@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from dsbackend.activation_checkpointing.options import options
-from dsbackend.device.current import device_type
+from dsbackend.device.current import default_generator, device_type
 from dsbackend.errors import UsageError
 
 MODEL_PARALLEL_STREAM = "model-parallel-rng"
@@ -81,14 +81,6 @@ def _model_parallel_seed(seed: int, tensor_rank: int | None) -> int:
     if tensor_rank is None:
         tensor_rank = options.tensor_group.rank if options.tensor_group else 0
     return seed + _MODEL_PARALLEL_OFFSET + tensor_rank
-
-
-def default_generator(device: torch.device) -> torch.Generator:
-    """The one that dropout on `device` draws from."""
-    if device.type == "cpu":
-        return torch.default_generator
-    torch.cuda.init()  # It makes the generators.
-    return torch.cuda.default_generators[torch.cuda.current_device() if device.index is None else device.index]
 
 
 def _generator() -> torch.Generator:

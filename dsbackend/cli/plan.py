@@ -88,6 +88,7 @@ def _plan(
 ) -> None:
     import torch
 
+    from dsbackend.device.current import accelerator_properties
     from dsbackend.plan.activations import Batch, activation_bytes, micro_batches_in_flight
     from dsbackend.plan.choices import USABLE_SHARE, Limits, Planner, base_config
     from dsbackend.plan.models import load_model
@@ -105,7 +106,7 @@ def _plan(
     blocks = blocks_of_one_rank(model.module, degrees, cuts)
     planner = Planner(blocks, source, degrees, nvme_path)
     if gpu_memory is None:
-        gpu_memory = torch.cuda.get_device_properties(0).total_memory if torch.cuda.is_available() else 80 * _GIB
+        gpu_memory = next((gpu.total_memory for gpu in accelerator_properties()), 80 * _GIB)
     itemsize = getattr(torch, planner.config.model_dtype).itemsize
     in_flight = micro_batches_in_flight(given.dsbackend.pipeline_schedule, degrees.pipeline, planner.accumulation_steps)
     activations = activation_bytes(model, blocks, Batch(tokens, checkpointing, in_flight), degrees, itemsize, cuts)

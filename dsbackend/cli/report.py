@@ -53,7 +53,9 @@ def _torch_facts() -> dict[str, str]:
     import torch
     import torch.distributed as dist
 
-    gpus = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
+    from dsbackend.device.current import accelerator_properties
+
+    gpus = list(accelerator_properties())
     backends = [name for name in ("nccl", "gloo", "mpi") if dist.is_available() and dist.is_backend_available(name)]
     return {
         "torch": f"{torch.__version__} (CUDA {torch.version.cuda})" if torch.version.cuda else torch.__version__,

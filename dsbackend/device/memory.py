@@ -1,7 +1,5 @@
 """One engine's memory: allocation on the device and the host, and the copies between them."""
 
-import mmap
-import os
 from collections import deque
 from contextlib import suppress
 from pathlib import Path
@@ -10,14 +8,14 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from dsbackend.device import cuda
+from dsbackend.device.current import is_accelerator, module_of
 from dsbackend.device.node import kernel_figure, ranks_on_this_node
-from dsbackend.device.pages import StagingPool, bytes_of, use_huge_pages
+from dsbackend.device.pages import StagingPool, use_huge_pages
 from dsbackend.device.pool import Pool
 from dsbackend.device.targets import DEVICE, OffloadTarget, Tier
-from dsbackend.errors import OffloadError
 
 _MIN_REGISTERED_BYTES = 1 << 20
-_REGISTER_PORTABLE = 1  # cudaHostRegisterPortable
 _DOWNLOADS_IN_FLIGHT = 2
 
 
@@ -35,7 +33,7 @@ class Copy(Protocol):
 
 
 class Memory:
-    """On a CPU the host is the device, so nothing is copied. `CudaMemory` is the general case."""
+    """On a CPU the host is the device, so nothing is copied. `AcceleratorMemory` is the general case."""
 
     host_is_device = True
 
@@ -110,14 +108,15 @@ class Memory:
             Path("/proc/self/clear_refs").write_text("5")
 
 
-class CudaMemory(Memory):
+class AcceleratorMemory(Memory):
     """Device memory is allocated and freed on the compute stream; copies run beside it, one stream per direction."""
 
     host_is_device = False
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
-        self._upload, self._download = torch.cuda.Stream(device), torch.cuda.Stream(device)
+        self._module = module_of(device)
+        self._upload, self._download = self._module.Stream(device), self._module.Stream(device)
         self._downloading: deque[Copy] = deque()
 
     def trim(self) -> None:
@@ -126,8 +125,9 @@ class CudaMemory(Memory):
 
     def on_host(self, numel: int, dtype: torch.dtype, pinned: bool, is_lasting: bool = False) -> Tensor:
         # torch's pinned allocator rounds up to a power of two and never frees, which can double the host's memory.
-        if pinned and is_lasting and numel * dtype.itemsize >= _MIN_REGISTERED_BYTES:
-            return _registered(numel * dtype.itemsize, self.device).view(dtype)
+        nbytes = numel * dtype.itemsize
+        if pinned and is_lasting and nbytes >= _MIN_REGISTERED_BYTES and cuda.is_cuda(self.device):
+            return cuda.registered_bytes(nbytes, self.device).view(dtype)
         return _allocate(numel, dtype, torch.device("cpu"), pinned)
 
     def staging(self, nbytes: int, pinned: bool) -> Tensor:
@@ -135,12 +135,13 @@ class CudaMemory(Memory):
         return self.on_host(nbytes, torch.uint8, pinned) if pinned else super().staging(nbytes, pinned)
 
     def copy(self, out: Tensor, tensor: Tensor) -> Copy:
-        compute, stream = torch.cuda.current_stream(self.device), self._upload if out.is_cuda else self._download
+        compute = self._module.current_stream(self.device)
+        stream = self._download if out.is_cpu else self._upload
         stream.wait_stream(compute)  # For an upload too: earlier work may still be using the target's memory.
-        with torch.cuda.stream(stream):
+        with self._module.stream(stream):
             out.copy_(tensor, non_blocking=True)
-        copy = _StreamCopy(stream.record_event(), compute, out if out.is_cuda else tensor)
-        if not out.is_cuda:
+        copy = _StreamCopy(stream.record_event(), compute, tensor if out.is_cpu else out)
+        if out.is_cpu:
             self._downloading.append(copy)
             self._release_sources(keep=_DOWNLOADS_IN_FLIGHT)
         return copy
@@ -151,53 +152,29 @@ class CudaMemory(Memory):
         self._release_sources(keep=0)
 
     def capacity(self) -> int:
-        return torch.cuda.mem_get_info(self.device)[0] + torch.cuda.memory_reserved(self.device)
+        return self._module.mem_get_info(self.device)[0] + self._module.memory_reserved(self.device)
 
     def used(self) -> int:
-        return torch.cuda.memory_allocated(self.device)
+        return self._module.memory_allocated(self.device)
 
     def peak(self) -> int:
-        return torch.cuda.max_memory_allocated(self.device)
+        return self._module.max_memory_allocated(self.device)
 
     def reset_peak(self) -> None:
-        torch.cuda.reset_peak_memory_stats(self.device)
+        self._module.reset_peak_memory_stats(self.device)
 
     def _release_sources(self, keep: int) -> None:
         while len(self._downloading) > keep:
             self._downloading.popleft().wait_on_device()
 
 
-MEMORY_BY_DEVICE_TYPE: dict[str, type[Memory]] = {"cpu": Memory, "cuda": CudaMemory}
-
-
 def memory_for(device: torch.device) -> Memory:
-    return MEMORY_BY_DEVICE_TYPE[device.type](device)
+    return AcceleratorMemory(device) if is_accelerator(device) else Memory(device)
 
 
 def _allocate(numel: int, dtype: torch.dtype, device: torch.device, pinned: bool = False) -> Tensor:
     with torch.inference_mode(False):  # Buffers outlive the call, and inference tensors cannot be written to later.
         return use_huge_pages(torch.empty(numel, dtype=dtype, device=device, pin_memory=pinned))
-
-
-def _registered(nbytes: int, device: torch.device) -> Tensor:
-    """Pinned bytes of just this size. The mapping is shared, so that forking a data loader does not copy it."""
-    runtime, pid = torch.cuda.cudart(), os.getpid()
-
-    def unregister(_region: mmap.mmap) -> None:
-        if is_registered and os.getpid() == pid:
-            torch.cuda.synchronize(device)  # A copy may still be using it.
-            runtime.cudaHostUnregister(address)
-
-    tensor = bytes_of(mmap.mmap(-1, nbytes, flags=mmap.MAP_SHARED), unregister)
-    address = tensor.data_ptr()
-    status = int(runtime.cudaHostRegister(address, nbytes, _REGISTER_PORTABLE))
-    is_registered = status == 0
-    if not is_registered:
-        raise OffloadError(
-            f"Cannot pin {nbytes:,} more bytes of host memory (CUDA error {status}). "
-            'Set "pin_memory" to false, or offload to "nvme".'
-        )
-    return tensor
 
 
 class _Done:
@@ -211,12 +188,12 @@ class _Done:
 class _StreamCopy:
     """It holds the device's tensor until a wait, because the allocator would hand a dropped one out again at once."""
 
-    def __init__(self, event: torch.cuda.Event, compute: torch.cuda.Stream, on_device: Tensor) -> None:
+    def __init__(self, event: torch.Event, compute: torch.Stream, on_device: Tensor) -> None:
         self._event, self._compute = event, compute
         self._held: Tensor | None = on_device
 
     def wait_on_device(self) -> None:
-        current = torch.cuda.current_stream(self._compute.device)
+        current = module_of(self._compute.device).current_stream(self._compute.device)
         if current != self._compute:
             current.wait_event(self._event)
         self._release()

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from dsbackend.device.cuda import uses_nccl
 from dsbackend.distributed import tags
 from dsbackend.distributed.shm import ShmChannel
 from dsbackend.errors import ConfigError
@@ -38,7 +39,7 @@ class Collectives:
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         self.group, self.rank, self.size = group, group.rank(), group.size()
-        self.is_nccl = device.type == "cuda" and "cuda:nccl" in dist.get_backend_config(group)
+        self.is_nccl = uses_nccl(group, device)
 
     def all_gather(self, full: Tensor, shard: Tensor, tag: int) -> Wait:
         return _all_gather(full, shard, group=self.group, async_op=True).wait

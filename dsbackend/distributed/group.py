@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from dsbackend.device.current import synchronize_current_stream
 from dsbackend.distributed import backends
 from dsbackend.distributed.failure import explain
 from dsbackend.distributed.host import host_group
@@ -39,8 +40,7 @@ class Work:
             return
         self._attempt(finish)
         if listeners:
-            if self._tensor.is_cuda:
-                torch.cuda.current_stream().synchronize()
+            synchronize_current_stream(self._tensor.device)
             for listener in listeners:
                 listener(self._operation, self._tensor.nbytes, self._size, time.perf_counter() - self._began)
 

@@ -44,7 +44,7 @@ def init_distributed(
     if init_method is None:
         discover(distributed_port, auto_mpi_discovery)
     device = select_device()
-    backend = dist_backend or ("nccl" if device.type == "cuda" else "gloo")
+    backend = dist_backend or dist.get_default_backend_for_device(device)
     timeout = timeout or _default_timeout()
     store, rank, world_size = _rendezvous(init_method or "env://", rank, world_size, timeout)
     dist.init_process_group(backend, store=store, timeout=timeout, rank=rank, world_size=world_size)

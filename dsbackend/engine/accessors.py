@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from dsbackend.comm import get_local_rank
 from dsbackend.config import Config
 from dsbackend.config.root import BatchSizes
+from dsbackend.device.current import empty_cache
 from dsbackend.distributed.mesh import Mesh
 from dsbackend.engine.config_view import DeepSpeedConfig
 from dsbackend.engine.data import build_loader
@@ -260,8 +261,7 @@ class Accessors:
         """Free the weights that stage 3 keeps gathered in case they are needed again, and idle buffers."""
         self.runtime.drop_gathered()
         self.runtime.trim()
-        if self.device.type == "cuda":
-            torch.cuda.empty_cache()
+        empty_cache(self.device)
 
     def autotp_size(self) -> int:
         return self.settings.tensor_parallel.autotp_size

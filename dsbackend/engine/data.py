@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
+from dsbackend.device.current import device_type
 from dsbackend.errors import ConfigError, UnsupportedError
 
 _ROUTES = ("train", "eval", "predict", "encode")
@@ -75,7 +75,7 @@ class DeepSpeedDataLoader:
             sampler=self.data_sampler,
             collate_fn=self.collate_fn,
             num_workers=self.num_local_io_workers,
-            pin_memory=self.pin_memory and torch.cuda.is_available(),
+            pin_memory=self.pin_memory and device_type() != "cpu",
             drop_last=self.dataloader_drop_last,
         )
 

@@ -1,7 +1,6 @@
 """Translating a config into what the engine's parts take."""
 
 import gc
-import os
 from collections.abc import Callable
 
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import Parameter
 
 from dsbackend.config import Config
+from dsbackend.device.cuda import use_deterministic_libraries
 from dsbackend.distributed.mesh import Mesh
 from dsbackend.log import logger
 from dsbackend.zero.loss_scale import LossScaler
@@ -58,7 +58,5 @@ def apply_process_settings(config: Config) -> None:
     if config.disable_python_gc:
         gc.disable()
     if config.deterministic_mode:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        use_deterministic_libraries()
         torch.use_deterministic_algorithms(True)
-        torch.backends.cudnn.benchmark = False
-        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 import dsbackend_kernels as kernels
+from dsbackend.device.current import set_device_index
 from dsbackend.errors import ConfigError, UnsupportedError
 
 
@@ -80,8 +81,8 @@ class DeepSpeedTransformerLayer(nn.Module):
         self.config = config
         config.layer_id = DeepSpeedTransformerLayer.layer_id
         DeepSpeedTransformerLayer.layer_id += 1
-        if config.local_rank >= 0 and torch.cuda.is_available():
-            torch.cuda.set_device(config.local_rank)
+        if config.local_rank >= 0:
+            set_device_index(config.local_rank)
 
         hidden, inner = config.hidden_size, config.intermediate_size
         self.attn_qkvw, self.attn_qkvb = _weight_and_bias(3 * hidden, hidden)

@@ -30,9 +30,9 @@ def this_machine(include: str, num_gpus: int | None) -> Node:
     """What there is to choose from without a hostfile: the GPUs, or else as many CPU ranks as are asked for."""
     devices, count = granted(), 0
     if devices != []:
-        import torch
+        from dsbackend.device import cuda  # This imports torch, which takes seconds.
 
-        count = torch.cuda.device_count()
+        count = cuda.device_count()
     if count == 0:
         return Node(LOCALHOST, first_slots(MAX_SLOTS if ":" in include else num_gpus or 1))
     if num_gpus and num_gpus > count:

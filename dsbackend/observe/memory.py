@@ -4,8 +4,7 @@ import resource
 import sys
 from pathlib import Path
 
-import torch
-
+from dsbackend.device.current import device_in_use, is_accelerator, module_of
 from dsbackend.observe.output import global_rank, show
 from dsbackend.observe.units import size_to_string
 
@@ -15,10 +14,10 @@ _STATM = Path("/proc/self/statm")
 def memory_usage() -> str:
     """The GPU allocator's figures, if a GPU is in use, and the process's resident memory. It waits for nothing."""
     figures = {}
-    if torch.cuda.is_initialized():
-        figures["GPU allocated"] = torch.cuda.memory_allocated()
-        figures["GPU peak"] = torch.cuda.max_memory_allocated()
-        figures["GPU reserved"] = torch.cuda.memory_reserved()
+    if is_accelerator(device := device_in_use()):
+        figures["GPU allocated"] = module_of(device).memory_allocated()
+        figures["GPU peak"] = module_of(device).max_memory_allocated()
+        figures["GPU reserved"] = module_of(device).memory_reserved()
     if _STATM.exists():
         figures["host resident"] = int(_STATM.read_text().split()[1]) * resource.getpagesize()
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
@@ -30,5 +29,5 @@ def see_memory_usage(message: str, force: bool = False) -> None:
     """DeepSpeed's helper: with `force`, rank 0 prints its memory and starts the GPU's peak afresh."""
     if force and global_rank() == 0:
         show(f"{message}: {memory_usage()}")
-        if torch.cuda.is_initialized():
-            torch.cuda.reset_peak_memory_stats()
+        if is_accelerator(device := device_in_use()):
+            module_of(device).reset_peak_memory_stats()

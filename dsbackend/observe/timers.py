@@ -1,35 +1,15 @@
 """Named stopwatches, in milliseconds. On a GPU they record events on the stream, so only reading one waits."""
 
-import time
 from collections import deque
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 
+from dsbackend.device.current import device_in_use, record_timing_event
 from dsbackend.errors import UsageError
 from dsbackend.observe.memory import memory_usage
 from dsbackend.observe.output import global_rank, show
-
-
-class _HostEvent:
-    """The part of `torch.cuda.Event` that a timer uses, on the host's clock."""
-
-    def __init__(self) -> None:
-        self.seconds = time.perf_counter()
-
-    def query(self) -> bool:
-        return True
-
-    def synchronize(self) -> None:
-        pass
-
-    def elapsed_time(self, end: "_HostEvent") -> float:
-        return (end.seconds - self.seconds) * 1000
-
-
-def _now(on_gpu: bool) -> Any:
-    return torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True)) if on_gpu else _HostEvent()
 
 
 class Timer:
@@ -54,13 +34,14 @@ class Timer:
     def start(self) -> None:
         if self.is_running:
             raise UsageError(f"The timer {self.name!r} is already running. Call stop() or reset() first.")
-        self._start = _now(torch.cuda.is_initialized() if self._device is None else self._device.type == "cuda")
+        self._timed_device = self._device or device_in_use()
+        self._start = record_timing_event(self._timed_device)
 
     def stop(self, reset: bool = False, record: bool = False) -> None:
         """End an interval. The arguments are DeepSpeed's, which reads neither."""
         if not self.is_running:
             raise UsageError(f"The timer {self.name!r} is not running. Call start() first.")
-        self._unread.append((self._start, _now(not isinstance(self._start, _HostEvent))))
+        self._unread.append((self._start, record_timing_event(self._timed_device)))
         self._start = None
         self.num_intervals += 1
         self._collect(wait=False)

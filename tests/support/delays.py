@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from dsbackend.device.memory import CudaMemory
+from dsbackend.device.memory import AcceleratorMemory
 
 _MAX_CYCLES = 4_000_000  # About 2 ms, which is far longer than the host takes to launch what follows.
 # Methods of a process group. torch 2.13 renamed the last three.
@@ -29,7 +29,7 @@ def delayed_transfers():
         with torch.cuda.stream(stream):
             torch.cuda._sleep(generator.randrange(_MAX_CYCLES))
 
-    def delayed_copy(memory, out, tensor, copy=CudaMemory.copy):
+    def delayed_copy(memory, out, tensor, copy=AcceleratorMemory.copy):
         spin(memory._upload if out.is_cuda else memory._download)
         started = copy(memory, out, tensor)
         spin(torch.cuda.current_stream())
@@ -51,7 +51,7 @@ def delayed_transfers():
 
     collectives = [(dist.ProcessGroup, name) for name in _COLLECTIVES if hasattr(dist.ProcessGroup, name)]
     with ExitStack() as patches:
-        patches.enter_context(mock.patch.object(CudaMemory, "copy", delayed_copy))
+        patches.enter_context(mock.patch.object(AcceleratorMemory, "copy", delayed_copy))
         for owner, name in [*collectives, (dist, "batch_isend_irecv")]:
             patches.enter_context(mock.patch.object(owner, name, delayed(getattr(owner, name))))
         yield

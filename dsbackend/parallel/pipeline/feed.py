@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from dsbackend.device.current import is_accelerator
 from dsbackend.errors import UsageError
 
 
@@ -68,7 +69,7 @@ class Feed:
         return tree_map_only(Tensor, self._copy, value)
 
     def _copy(self, tensor: Tensor) -> Tensor:
-        if self._device.type == "cuda" and tensor.is_cpu and tensor.layout is torch.strided:
+        if is_accelerator(self._device) and tensor.is_cpu and tensor.layout is torch.strided:
             # Through pinned memory of our own, so that the host need not wait until the device has read it.
             return torch.empty_like(tensor, pin_memory=True).copy_(tensor.detach()).to(self._device, non_blocking=True)
         return tensor.detach().to(self._device, copy=True)

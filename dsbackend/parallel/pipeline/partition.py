@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from dsbackend.device.current import fork_generators, synchronize
 from dsbackend.distributed import control
 from dsbackend.distributed.group import Group
 from dsbackend.errors import ConfigError
@@ -102,7 +103,7 @@ def _time_layers(
         raise ConfigError(f"sample_batch must be a pair (inputs, labels), and is a {type(sample_batch).__name__}.")
     value, labels = tree_map_only(Tensor, lambda tensor: tensor.to(device), sample_batch[:2])
     seconds = []
-    with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.enable_grad():
+    with fork_generators(device), torch.enable_grad():
         for layer in layers:
             elapsed, value = _time(_scratch_copy(layer, device), value, device)
             seconds.append(elapsed)
@@ -134,6 +135,5 @@ def _time(function: Callable[[Any], Any], value: Any, device: torch.device) -> t
 
 
 def _clock(device: torch.device) -> float:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
+    synchronize(device)
     return time.perf_counter()

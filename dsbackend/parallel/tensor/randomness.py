@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 import torch
 
-from dsbackend.activation_checkpointing.rng import default_generator
+from dsbackend.device.current import default_generator
 from dsbackend.distributed.group import Group
 from dsbackend.parallel.groups import tensor_group
 
