@@ -10,11 +10,12 @@ from dsbackend_kernels.dropout import bias_dropout_add
 from dsbackend_kernels.losses import cross_entropy, linear_cross_entropy
 from dsbackend_kernels.norms import layer_norm, rms_norm
 from dsbackend_kernels.optimizers import adagrad_step, adam_step, lamb_step, lion_step, sgd_step
-from dsbackend_kernels.reductions import accumulate, sum_of_squares
+from dsbackend_kernels.reductions import Segments, accumulate, segment_norms, sum_of_squares
 from dsbackend_kernels.rope import rotary
 from dsbackend_kernels.softmax import scaled_causal_softmax, scaled_masked_softmax
 
 __all__ = [
+    "Segments",
     "accumulate",
     "adagrad_step",
     "adam_step",
@@ -32,6 +33,7 @@ __all__ = [
     "rotary",
     "scaled_causal_softmax",
     "scaled_masked_softmax",
+    "segment_norms",
     "sgd_step",
     "sum_of_squares",
     "swiglu",

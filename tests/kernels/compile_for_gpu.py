@@ -58,6 +58,7 @@ def call_everything(dtype, width, names):
     kernels.adagrad_step(param, grad, state, eps=1e-8, lr=0.1, weight_decay=0)
     kernels.sgd_step(param, grad, state, momentum=0.9, dampening=0, nesterov=True, step=2, **common)
     kernels.sum_of_squares([grad, state])
+    kernels.segment_norms([grad], kernels.Segments([[slice(0, width)]], grad.device))
     kernels.accumulate(param, [grad, state], add=True)
 
 

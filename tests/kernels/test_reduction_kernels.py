@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 
-from dsbackend_kernels import accumulate, backend_name, sum_of_squares
+from dsbackend_kernels import Segments, accumulate, backend_name, segment_norms, sum_of_squares
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
@@ -27,6 +27,33 @@ def test_sum_of_squares_reports_overflow(dtype, device):
     assert sum_of_squares([values]).item() == math.inf
     values[3] = math.nan
     assert sum_of_squares([values]).isnan()
+
+
+@pytest.mark.parametrize("shift", [0, 3])
+def test_segment_norms_of_mixed_tensors(shift, device):
+    bounds = [(0, 0), (0, 1), (16, 117), (128, 70_000), (70_016, 70_016)]
+    parts = [slice(start + shift, stop + shift) for start, stop in bounds]
+    values = torch.randn(70_100, generator=torch.Generator().manual_seed(0))
+    tensors = [values.to(device, dtype) for dtype in (torch.float32, torch.bfloat16, torch.float16)]
+    found = segment_norms(tensors, Segments([parts] * 3, tensors[0].device)).cpu()
+    segments = [tensor[part].cpu().double() for tensor in tensors for part in parts]
+    wanted = [[one.square().sum(), one.abs().max() if len(one) else 0] for one in segments]
+    torch.testing.assert_close(found, torch.tensor(wanted).float(), rtol=1e-5, atol=0)
+
+
+def test_segment_norms_tell_large_values_from_inf_and_nan(device):
+    values = torch.ones(4, 40_000, device=device)
+    values[0, 5], values[1, 39_999], values[2, 7], values[2, 39_000] = -1e30, -math.inf, -math.nan, math.inf
+    segments = Segments([[slice(at, at + 40_000) for at in range(0, 160_000, 40_000)]], values.device)
+    wanted = torch.tensor([[math.inf, 1e30], [math.inf, math.inf], [math.nan, math.nan], [40_000, 1]])
+    torch.testing.assert_close(segment_norms([values], segments).cpu(), wanted, equal_nan=True)
+
+
+def test_segments_must_lie_within_their_tensors():
+    with pytest.raises(ValueError, match="9 elements"):
+        segment_norms([torch.ones(8)], Segments([[slice(0, 9)]], torch.device("cpu")))
+    with pytest.raises(ValueError, match="start <= stop"):
+        Segments([[slice(-1, 3)]], torch.device("cpu"))
 
 
 def test_sum_of_squares_of_nothing_is_zero():

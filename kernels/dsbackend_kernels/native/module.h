@@ -47,6 +47,7 @@ inline PyObject* create_module(const char* name) {
       KERNEL(sgd_step),
       KERNEL(lamb_step),
       KERNEL(sum_of_squares),
+      KERNEL(segment_norms),
       KERNEL(accumulate),
       KERNEL(norm_forward),
       KERNEL(norm_backward),

@@ -1,6 +1,7 @@
-"""Sums over gradients: the squared norm of many tensors, and the elementwise sum of a few."""
+"""Sums over gradients: the norms of many tensors or of their segments, and the elementwise sum of a few."""
 
 from collections.abc import Iterable, Sequence
+from itertools import accumulate as running_sums
 
 import torch
 from torch import Tensor
@@ -10,6 +11,31 @@ from dsbackend_kernels.checks import check_flat, check_float, check_same_or_apar
 from dsbackend_kernels.reductions import reference
 
 MAX_SOURCES = 8
+CHUNK = 32768  # The most elements that one thread or Triton program sums at a time.
+
+
+class Segments:
+    """Ranges of some flat tensors. Make it once, since it copies its tables to the device.
+
+    Args:
+        ranges: For each tensor, the slices of it. They may be empty, and need not cover it.
+        device: Where the tensors will be.
+    """
+
+    def __init__(self, ranges: Sequence[Sequence[slice]], device: torch.device) -> None:
+        self.ranges = [[(part.start, part.stop) for part in parts] for parts in ranges]
+        flat = [(index, start, stop) for index, parts in enumerate(self.ranges) for start, stop in parts]
+        if any(not 0 <= start <= stop for _, start, stop in flat):
+            raise ValueError(f"Each range needs 0 <= start <= stop, but they are {self.ranges}.")
+        self.count = len(flat)
+        self.least_sizes = [max((stop for _, stop in parts), default=0) for parts in self.ranges]
+        self.is_aligned = all(start % 8 == 0 for _, start, _ in flat)
+        chunks = [
+            [(index, at, min(CHUNK, stop - at)) for at in range(start, stop, CHUNK)] for index, start, stop in flat
+        ]
+        rows = [chunk for own in chunks for chunk in own]
+        self.chunks = torch.tensor(rows, dtype=torch.int64, device=device).view(-1, 3)  # Tensor, start and size.
+        self.first_chunks = torch.tensor(list(running_sums(map(len, chunks), initial=0)), device=device)
 
 
 def sum_of_squares(tensors: Iterable[Tensor]) -> Tensor:
@@ -27,6 +53,34 @@ def sum_of_squares(tensors: Iterable[Tensor]) -> Tensor:
     backend = reference if has_double else implementation(__name__, total)
     backend.sum_of_squares(dense, total)
     return total
+
+
+def segment_norms(tensors: Sequence[Tensor], segments: Segments) -> Tensor:
+    """Measure each segment in one pass.
+
+    Args:
+        tensors: Contiguous tensors of any float dtypes, on the device of `segments`.
+        segments: Their ranges.
+
+    Returns:
+        An fp32 tensor with a row for each segment: the sum of its squares, and its largest magnitude. A NaN in the
+        segment makes both NaN, and an empty one has zeros.
+    """
+    if len(tensors) != len(segments.ranges):
+        raise ValueError(f"There are {len(tensors)} tensors, but the segments are those of {len(segments.ranges)}.")
+    device, has_double = segments.chunks.device, False
+    for tensor, size in zip(tensors, segments.least_sizes, strict=True):
+        check_float("each of tensors", tensor, device)
+        if tensor.numel() < size or not tensor.is_contiguous():
+            raise ValueError(f"A tensor must be contiguous and hold its segments' {size} elements: {tensor.shape}.")
+        has_double = has_double or tensor.dtype is torch.float64
+    out = torch.zeros(segments.count, 2, dtype=torch.float32, device=device)
+    backend = reference if has_double else implementation(__name__, out)
+    if backend is reference:
+        reference.segment_norms(tensors, segments.ranges, out)
+    else:
+        backend.segment_norms(list(tensors), segments.chunks, segments.first_chunks, segments.is_aligned, out)
+    return out
 
 
 def accumulate(out: Tensor, sources: Sequence[Tensor], *, scale: float = 1.0, add: bool = False) -> None:

@@ -44,6 +44,73 @@ inline void sum_of_squares(std::vector<Array> arrays, Array total) {
   *total.as<float>() = float(total_of(sums));
 }
 
+// Without their signs, floats are in the order of their bits, and a NaN is above infinity. So an integer maximum keeps it.
+INLINE Ints larger_magnitude(Ints largest, Vec x) {
+  const Ints magnitude = (Ints)x & 0x7FFFFFFF;
+  return magnitude > largest ? magnitude : largest;
+}
+
+struct Norms {
+  double squares = 0;
+  int32_t largest = 0;  // The bits of a float.
+};
+
+template <class T>
+INLINE Norms chunk_norms(const T* data, int64_t size) {
+  Norms norms;
+  Ints largest{};
+  for (int64_t block = 0; block < size; block += kSumBlock) {
+    const int64_t end = std::min(block + kSumBlock, size);
+    int64_t at = block;
+    Vec sums[4] = {};
+    for (; at + 4 * kLanes <= end; at += 4 * kLanes) {
+#pragma GCC unroll 4
+      for (int chain = 0; chain < 4; ++chain) {
+        const Vec x = stream(data, Whole{at + chain * kLanes});
+        sums[chain] += x * x;
+        largest = larger_magnitude(largest, x);
+      }
+    }
+    for_vectors(at, end, [&](auto place) {
+      const Vec x = load(data, place);
+      sums[0] += x * x;
+      largest = larger_magnitude(largest, x);
+    });
+    norms.squares += sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
+  }
+  for (int lane = 0; lane < kLanes; ++lane) norms.largest = std::max(norms.largest, int32_t(largest[lane]));
+  return norms;
+}
+
+inline void segment_norms(std::vector<Array> arrays, Array chunk_table, Array first_chunks, bool, Array out) {
+  struct Chunk { int64_t array, start, size; };
+  const Chunk* chunks = chunk_table.as<Chunk>();
+  std::vector<Norms> partial(chunk_table.size / 3);
+  int64_t elements = 0;
+  for (size_t index = 0; index < partial.size(); ++index) elements += chunks[index].size;
+  Split(partial.size(), elements / std::max<int64_t>(partial.size(), 1)).run([&](int64_t begin, int64_t end, int) {
+    for (int64_t index = begin; index < end; ++index) {
+      const Chunk chunk = chunks[index];
+      const Array array = arrays[chunk.array];
+      with_dtype(array, [&](auto element) {
+        partial[index] = chunk_norms(array.as<decltype(element)>() + chunk.start, chunk.size);
+      });
+    }
+  });
+
+  const int64_t* first = first_chunks.as<int64_t>();
+  for (int64_t segment = 0; segment < out.size / 2; ++segment) {
+    Norms norms;
+    for (int64_t index = first[segment]; index < first[segment + 1]; ++index) {
+      norms.squares += partial[index].squares;
+      norms.largest = std::max(norms.largest, partial[index].largest);
+    }
+    float* row = out.as<float>() + 2 * segment;
+    row[0] = float(norms.squares);
+    std::memcpy(row + 1, &norms.largest, sizeof(float));
+  }
+}
+
 inline void accumulate(Array out, std::vector<Array> arrays, float scale, bool add) {
   const Array* sources = arrays.data();
   const size_t count = arrays.size();
