@@ -27,7 +27,7 @@ from benchmarks.harness.contenders import Job
 from dsbackend.checkpoint.format import manifest
 from dsbackend.checkpoint.format.contents import TRAINED, Array, Checkpoint, File, Piece, Tensor
 from dsbackend.checkpoint.format.shards import slots_of
-from dsbackend.device.memory import Memory
+from dsbackend.distributed.group import Group
 from dsbackend.sharding.layout import boxes_of_range
 
 META = torch.device("meta")
@@ -37,9 +37,9 @@ ROLES = {"weight": "bfloat16", "master": "float32", "exp_avg": "float32", "exp_a
 
 @contextmanager
 def simulated(world: int, counts: Counter[str]) -> Iterator[None]:
-    def echo(_group: Any, ours: bytearray, theirs: bytearray, *_: Any, **__: Any) -> None:
-        counts["host messages"] += 1
-        theirs[:] = ours
+    def count_rounds(group: Group) -> list[tuple[int, int]]:
+        counts["host messages"] += (group.size - 1).bit_length()
+        return []
 
     def copy_norm(_memory: Any, out: torch.Tensor, _norm: torch.Tensor) -> Any:
         counts["host waits"] += 1
@@ -50,10 +50,9 @@ def simulated(world: int, counts: Counter[str]) -> Iterator[None]:
         pass
 
     stand_ins = {
-        "dsbackend.engine.engine.select_device": lambda: META,
-        "dsbackend.device.memory.MEMORY_BY_DEVICE_TYPE": {"meta": Memory},
+        "dsbackend.engine.build.select_device": lambda: META,
         "dsbackend.zero.build._check_parameters": nothing,  # It refuses meta tensors.
-        "dsbackend.distributed.group.Group._pass_on": echo,
+        "dsbackend.distributed.control._dissemination_rounds": count_rounds,
         "dsbackend.distributed.group.listeners": [lambda *_: counts.update(["collectives"])],
         "dsbackend.device.memory.Memory.copy": copy_norm,
         "dsbackend.optim.clipping.sum_of_squares": lambda parts: list(parts).pop().new_zeros((), dtype=torch.float32),

@@ -1,17 +1,65 @@
-"""The private names of torch that dsbackend relies on. tests/test_torch_private.py pins what each must do."""
+"""The private names of torch that dsbackend relies on.
+
+Any release of torch may change them, so they are used nowhere else. tests/test_torch_private.py pins what each must do,
+and fails if another file uses one.
+"""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from datetime import timedelta
+from types import ModuleType
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
-from torch.autograd import forward_ad
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
+from torch.autograd import Variable, forward_ad
+from torch.autograd.graph import Node
+from torch.nn.modules.batchnorm import _NormBase
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils import _pytree
+from torch.utils.data._utils import signal_handling
+
+_TensorT = TypeVar("_TensorT", bound=Tensor)
+
+# Nested containers. These also know the types that libraries register, such as transformers' outputs.
+
+tree_flatten = _pytree.tree_flatten
+tree_unflatten = _pytree.tree_unflatten
+tree_leaves = _pytree.tree_leaves
+tree_map = _pytree.tree_map
+tree_map_only = _pytree.tree_map_only
+
+# Tensors and storages.
+
+flatten_dense_tensors = _flatten_dense_tensors
+unflatten_dense_tensors = _unflatten_dense_tensors
+cpu_flash_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 
 # Within it, a tensor subclass's `__torch_function__` is not called.
 without_subclass_dispatch = torch._C.DisableTorchFunctionSubclass
+# The `__torch_function__` of a subclass that wants only `__torch_dispatch__`.
+disabled_torch_function: Any = torch._C._disabled_torch_function_impl
 
-# The sequence number of the next autograd node that this thread makes.
-next_sequence_number = torch.autograd._get_sequence_nr
-current_graph_task_id = torch._C._current_graph_task_id  # -1 outside a backward.
-will_engine_execute_node = torch._C._will_engine_execute_node
-preserve_version_counter = torch.autograd._unsafe_preserve_version_counter
+CAN_SWAP_STORAGE_MEMORY = hasattr(torch.UntypedStorage, "_swap_data_ptr_")  # Older releases of torch cannot.
+
+
+def make_wrapper_subclass(cls: type[_TensorT], shape: torch.Size, dtype: torch.dtype, device: torch.device) -> _TensorT:
+    """A tensor of a `__torch_dispatch__` subclass that has no memory of its own."""
+    return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)  # type: ignore[return-value,arg-type]
+
+
+def version_of(tensor: Tensor) -> int:
+    """A counter that a tensor shares with its views, and that every change in place raises."""
+    return tensor._version
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    """The tensor that this one is a view of."""
+    return tensor._base
 
 
 def storage_id(tensor: Tensor) -> int:
@@ -24,6 +72,190 @@ def storage_use_count(tensor: Tensor) -> int:
     return torch._C._storage_Use_Count(storage_id(tensor))
 
 
+def _calibrate_use_count() -> int:
+    """The count of a storage that has one tensor. If a view does not raise it, 0, so that no tensor seems alone."""
+    tensor = torch.empty(2, device="cpu")
+    alone = storage_use_count(tensor)
+    return alone if storage_use_count(tensor[1:]) > alone else 0
+
+
+_SOLE_USE_COUNT = _calibrate_use_count()
+
+
+def is_sole_user_of_storage(tensor: Tensor) -> bool:
+    """Whether no other tensor shares this one's memory, so that overwriting it changes nothing else."""
+    return 0 < storage_use_count(tensor) <= _SOLE_USE_COUNT
+
+
+def swap_storage_memory(first: Tensor, second: Tensor) -> None:
+    """Exchange the memory of two storages. Each tensor and its views stay on their own storage."""
+    first.untyped_storage()._swap_data_ptr_(second.untyped_storage())  # type: ignore[attr-defined]
+
+
+# Autograd.
+
+next_sequence_number = torch.autograd._get_sequence_nr  # That of the next node that this thread makes.
+current_graph_task_id = torch._C._current_graph_task_id  # -1 outside a backward.
+will_engine_execute_node = torch._C._will_engine_execute_node
+preserve_version_counter = torch.autograd._unsafe_preserve_version_counter
+
+
+def sequence_number_of(node: Node) -> int:
+    """Nodes that a thread makes later have higher numbers."""
+    return node._sequence_nr()
+
+
+def call_at_end_of_backward(callback: Callable[[], None]) -> None:
+    """Call this during a backward. If that backward fails, the callback is dropped without being called."""
+    Variable._execution_engine.queue_callback(callback)
+
+
 def is_in_function_transform() -> bool:
     """Whether a `torch.func` transform or forward-mode differentiation is running."""
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def num_post_accumulate_grad_hooks(param: Tensor) -> int:
+    return len(param._post_accumulate_grad_hooks or ())
+
+
+# Modules.
+
+NormWithRunningStats = _NormBase  # The base of the batch and instance norms.
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """The table from which `module.weight` is read. A parameter that was registered as None has an entry too."""
+    return module._parameters
+
+
+def set_own_parameters(module: nn.Module, table: dict[str, Any]) -> None:
+    module._parameters = table
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def non_persistent_buffer_names(module: nn.Module) -> set[str]:
+    return module._non_persistent_buffers_set
+
+
+def own_children(module: nn.Module) -> dict[str, Any]:
+    """Unlike `named_children`, it lists a child under each of its names. It is empty before `Module.__init__`."""
+    return vars(module).get("_modules", {})
+
+
+def set_own_children(module: nn.Module, table: dict[str, Any]) -> None:
+    module._modules = table
+
+
+def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    """Those that run before the module's forward, and those that run after it."""
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def has_backward_hooks(module: nn.Module) -> bool:
+    return bool(module._backward_hooks or module._backward_pre_hooks)
+
+
+def call_override(module: nn.Module) -> Callable[..., Any] | None:
+    """What `module(...)` runs in place of `default_call`. `Module.compile` sets it, and copies leave it out."""
+    return module._compiled_call_impl
+
+
+def set_call_override(module: nn.Module, call: Callable[..., Any] | None) -> None:
+    module._compiled_call_impl = call
+
+
+def default_call(module: nn.Module) -> Callable[..., Any]:
+    """The module's forward with its hooks."""
+    return module._call_impl
+
+
+def has_own_state_dict_loader(module: nn.Module) -> bool:
+    """Whether a class from outside `torch.nn` decides how this module's entries of a state dict are loaded."""
+    return not type(module)._load_from_state_dict.__module__.startswith("torch.nn.")
+
+
+def state_dict_without_overrides(module: nn.Module) -> dict[str, Any]:
+    """What `state_dict(keep_vars=True)` would give if no module overrode that method. Hooks still run."""
+    state: Any = OrderedDict()
+    state._metadata = OrderedDict()
+    _collect_state(module, state, "")
+    return state
+
+
+def _collect_state(module: nn.Module, state: Any, prefix: str) -> None:
+    metadata = state._metadata[prefix[:-1]] = {"version": module._version}
+    for hook in module._state_dict_pre_hooks.values():
+        hook(module, prefix, True)
+    module._save_to_state_dict(state, prefix, True)
+    for name, child in module._modules.items():
+        if child is not None:
+            _collect_state(child, state, f"{prefix}{name}.")
+    for hook in module._state_dict_hooks.values():
+        replacement = hook(module, state, prefix, metadata)
+        if replacement is not None and replacement is not state and not prefix:  # As in torch, only the root's counts.
+            entries = dict(replacement)
+            state.clear()
+            state.update(entries)
+
+
+# Optimizers and schedulers.
+
+OPTIMIZER_UPDATE_METHODS = ("step", "_init_group")  # A subclass changes the update by overriding one of these.
+
+
+def has_step_hooks(optimizer: Optimizer) -> bool:
+    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    return bool(own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks)
+
+
+def is_scheduler_wrapper(step: Callable[..., Any]) -> bool:
+    """Whether this is the wrapper that a scheduler puts around an optimizer's step, to notice that it was called."""
+    return getattr(step, "_wrapped_by_lr_sched", False)
+
+
+def mark_as_stepped(optimizer: Optimizer) -> None:
+    """Tell the schedulers that the optimizer has stepped. They warn if they step first."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def last_learning_rates(scheduler: LRScheduler) -> list[Any]:
+    """One for each group. It is empty for a subclass that does not record them, whose `get_last_lr` would raise."""
+    return getattr(scheduler, "_last_lr", [])
+
+
+# Process groups, devices and data loaders.
+
+
+def default_process_group() -> dist.ProcessGroup:
+    """Unlike `dist.group.WORLD`, it raises torch's own advice if there is none."""
+    return dist.distributed_c10d._get_default_group()
+
+
+def default_store() -> Any:
+    """The job's key-value store. torch 2.6 does not have `ProcessGroup.get_group_store`."""
+    return dist.distributed_c10d._get_default_store()
+
+
+def timeout_of(group: dist.ProcessGroup) -> timedelta:
+    options = getattr(group._get_backend(group._device_types[0]), "options", None)
+    return options._timeout if options else dist.default_pg_timeout
+
+
+def call_when_initialized(device_module: ModuleType, callback: Callable[[], None]) -> None:
+    """Call back once a device module such as `torch.cuda` is initialized, which may be now."""
+    device_module._lazy_call(callback)
+
+
+def call_in_new_loader_workers(callback: Callable[[], None]) -> None:
+    """Have every DataLoader worker that this process forks call back, just after it has set its signal handlers."""
+    set_handlers = signal_handling._set_worker_signal_handlers
+
+    def set_handlers_and_call_back() -> None:
+        set_handlers()
+        callback()
+
+    signal_handling._set_worker_signal_handlers = set_handlers_and_call_back

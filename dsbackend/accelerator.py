@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from dsbackend._torch_private import call_when_initialized
 from dsbackend.device import cuda
 from dsbackend.device.current import default_generator, device_type, empty_cache, is_accelerator, module_of
 
@@ -95,7 +96,7 @@ class Accelerator:
     def lazy_call(self, callback: Callable[[], None]) -> None:
         """Call it once the device is initialized."""
         if self._is_accelerator:
-            self._module._lazy_call(callback)
+            call_when_initialized(self._module, callback)
         else:
             callback()
 

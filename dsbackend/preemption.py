@@ -18,16 +18,14 @@ def shield_loader_workers() -> None:
     """
     if not hasattr(signal, "sigtimedwait"):  # macOS
         return
-    from torch.utils.data._utils import signal_handling
+    from dsbackend._torch_private import call_in_new_loader_workers  # The launcher imports this file without torch.
 
-    set_handlers = signal_handling._set_worker_signal_handlers  # Every worker calls it first.
+    call_in_new_loader_workers(_shield_this_worker)
 
-    def set_handlers_and_shield() -> None:
-        set_handlers()
-        signal.pthread_sigmask(signal.SIG_BLOCK, PREEMPTION_SIGNALS)
-        threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
 
-    signal_handling._set_worker_signal_handlers = set_handlers_and_shield
+def _shield_this_worker() -> None:
+    signal.pthread_sigmask(signal.SIG_BLOCK, PREEMPTION_SIGNALS)
+    threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
 
 
 def _exit_with_parent(parent: int) -> None:

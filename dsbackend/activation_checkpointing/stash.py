@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter, functional
 
+from dsbackend._torch_private import version_of
 from dsbackend.activation_checkpointing.options import options
 from dsbackend.device.memory import Memory, memory_for
 from dsbackend.device.targets import OffloadTarget, Tier
@@ -47,7 +48,7 @@ class _Stashed:
 
     def __init__(self, tensor: Tensor, group: Group | None, on_host: bool) -> None:
         # Hooks turn off autograd's check for changes in place. This shares the tensor's version, but not its memory.
-        self._witness, self._version = tensor.detach(), tensor._version
+        self._witness, self._version = tensor.detach(), version_of(tensor)
         self._witness.data = tensor.new_empty(0)
         self._order = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride()[dim])
         in_memory_order = tensor.permute(self._order)
@@ -64,7 +65,7 @@ class _Stashed:
         self._previous, _Stashed._latest = _Stashed._latest, weakref.ref(self)
 
     def restore(self) -> Tensor:
-        if not self._group and self._witness._version != self._version:  # A partition is a copy, and so is safe.
+        if not self._group and version_of(self._witness) != self._version:  # A partition is a copy, and so is safe.
             raise UsageError(
                 "An input of a checkpoint was changed in place, so it cannot be used to recompute. "
                 "Write `x = x + checkpoint(f, x)`, and not `x += checkpoint(f, x)`."

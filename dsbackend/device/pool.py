@@ -5,7 +5,7 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
-_CAN_MOVE_STORAGE = hasattr(torch.UntypedStorage, "_swap_data_ptr_")  # Not in older releases of torch.
+from dsbackend._torch_private import CAN_SWAP_STORAGE_MEMORY, swap_storage_memory
 
 Kind = tuple[int, torch.dtype]
 
@@ -31,9 +31,9 @@ class Pool:
 
     def fill(self, tensor: Tensor) -> bool:
         """Move an idle tensor's memory into this one's storage, which has none. False if there is no such memory."""
-        source = self.pop(tensor.numel(), tensor.dtype) if _CAN_MOVE_STORAGE else None
+        source = self.pop(tensor.numel(), tensor.dtype) if CAN_SWAP_STORAGE_MEMORY else None
         if source is not None:
-            _swap_memory(source, tensor)
+            swap_storage_memory(source, tensor)
             self._emptied[tensor.numel(), tensor.dtype].append(source)
         return source is not None
 
@@ -41,15 +41,15 @@ class Pool:
         """Keep the tensor's memory, and leave its storage without any. False if there is no room for it."""
         emptied = self._emptied[tensor.numel(), tensor.dtype]
         heir = emptied.pop() if emptied else None
-        if not (_CAN_MOVE_STORAGE and self._has_room_for(tensor)):
+        if not (CAN_SWAP_STORAGE_MEMORY and self._has_room_for(tensor)):
             return False
         if heir is None:
             with torch.inference_mode(False):
                 heir = tensor.new_empty(0)
-                _swap_memory(tensor, heir)
+                swap_storage_memory(tensor, heir)
                 heir.resize_(tensor.numel())
         else:
-            _swap_memory(tensor, heir)
+            swap_storage_memory(tensor, heir)
         self.put(heir)
         return True
 
@@ -60,7 +60,3 @@ class Pool:
 
     def _has_room_for(self, tensor: Tensor) -> bool:
         return 0 < tensor.nbytes <= self.limit - self.nbytes
-
-
-def _swap_memory(first: Tensor, second: Tensor) -> None:
-    first.untyped_storage()._swap_data_ptr_(second.untyped_storage())  # type: ignore[attr-defined]

@@ -5,7 +5,6 @@ Each call starts an operation and returns the function that waits for it. That f
 
 import os
 from collections.abc import Callable, Sequence
-from datetime import timedelta
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -14,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from dsbackend._torch_private import timeout_of
 from dsbackend.device.cuda import uses_nccl
 from dsbackend.distributed import tags
 from dsbackend.distributed.shm import ShmChannel
@@ -264,11 +264,6 @@ def close_shm_channels() -> None:
     """Make the ranks that wait for this one through shared memory fail at once."""
     for mailbox in filter(None, _shm_channels.values()):
         mailbox.close()
-
-
-def timeout_of(group: dist.ProcessGroup) -> timedelta:
-    options = getattr(group._get_backend(group._device_types[0]), "options", None)
-    return options._timeout if options else dist.default_pg_timeout
 
 
 def chosen_transport() -> str:

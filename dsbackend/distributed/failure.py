@@ -4,10 +4,10 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
 
 import torch.distributed as dist
 
+from dsbackend._torch_private import default_store
 from dsbackend.errors import CommunicationError
 
 _ROLL_CALL_SECONDS = 2.0
@@ -47,19 +47,19 @@ def explained(operation: str) -> Iterator[None]:
 def report(operation: str) -> None:
     """Tell the other ranks, for their messages, which operation has failed on this one."""
     with suppress(RuntimeError):
-        store: Any = dist.distributed_c10d._get_default_store()
+        store = default_store()
         store.append(_ROLL_CALL_KEY, f"{dist.get_rank()} {operation}\n")
 
 
 def announce(cause: str) -> None:
     """Tell the other ranks why this one gives up, before it hangs up on them. The first cause stands."""
     with suppress(RuntimeError):
-        dist.distributed_c10d._get_default_store().compare_set(_CAUSE_KEY, "", cause)
+        default_store().compare_set(_CAUSE_KEY, "", cause)
 
 
 def announced_cause() -> str | None:
     with suppress(RuntimeError):
-        store = dist.distributed_c10d._get_default_store()
+        store = default_store()
         if store.check([_CAUSE_KEY]):
             return store.get(_CAUSE_KEY).decode()
     return None
@@ -69,7 +69,7 @@ def linger() -> None:
     """Wait a little for all ranks to have read the cause, because the store may go down with this one."""
     deadline = time.monotonic() + _LINGER_SECONDS
     with suppress(RuntimeError):
-        store = dist.distributed_c10d._get_default_store()
+        store = default_store()
         count = store.add(_INFORMED_KEY, 1)
         while count < dist.get_world_size() and time.monotonic() < deadline:
             time.sleep(0.05)
@@ -90,7 +90,7 @@ def _roll_call(rank: int, size: int, operation: str) -> dict[int, str]:
     reports = {rank: operation}
     deadline = time.monotonic() + _ROLL_CALL_SECONDS
     with suppress(RuntimeError):  # The store goes down with the rank that hosts it.
-        store: Any = dist.distributed_c10d._get_default_store()
+        store = default_store()
         while len(reports) < size and time.monotonic() < deadline:
             time.sleep(0.1)
             for line in store.get(_ROLL_CALL_KEY).decode().splitlines():

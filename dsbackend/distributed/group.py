@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from dsbackend._torch_private import default_process_group, timeout_of
 from dsbackend.device.current import synchronize_current_stream
 from dsbackend.distributed import backends
 from dsbackend.distributed.failure import explain
@@ -78,7 +79,7 @@ class Group:
     @classmethod
     def world(cls, device: torch.device) -> "Group":
         """All ranks. Every rank makes this one before any other."""
-        return cls(dist.distributed_c10d._get_default_group(), device)
+        return cls(default_process_group(), device)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Group":
         return self
@@ -135,7 +136,7 @@ class Group:
 
 def job_timeout() -> timedelta:
     """The timeout of torch's default group. Every group that the library makes has the same."""
-    return backends.timeout_of(dist.distributed_c10d._get_default_group())
+    return timeout_of(default_process_group())
 
 
 def _is_device_error(error: RuntimeError) -> bool:

@@ -9,8 +9,8 @@ from weakref import WeakKeyDictionary
 import psutil
 import torch.distributed as dist
 
+from dsbackend._torch_private import default_process_group, timeout_of
 from dsbackend.device.node import counted_shares
-from dsbackend.distributed.backends import timeout_of
 from dsbackend.distributed.failure import explained
 from dsbackend.distributed.node_share import gather_node_share
 from dsbackend.environment import local_world_size
@@ -23,12 +23,12 @@ _twins: WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = WeakKeyDiction
 
 
 def is_on_host(group: dist.ProcessGroup) -> bool:
-    return "cpu" in {device.type for device in group._device_types}
+    return "cpu:" in dist.get_backend_config(group)
 
 
 def host_group() -> dist.ProcessGroup:
     """The default group if it has gloo, else a twin of it. All ranks make their first call together."""
-    world = dist.distributed_c10d._get_default_group()
+    world = default_process_group()
     if is_on_host(world):
         if world.size() > 1 and world not in counted_shares:
             with explained("the ranks' first exchange"):

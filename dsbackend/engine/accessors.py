@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from dsbackend._torch_private import call_override
 from dsbackend.comm import get_local_rank
 from dsbackend.config import Config
 from dsbackend.config.root import BatchSizes
@@ -279,7 +280,7 @@ class Accessors:
 
     @property
     def is_compiled(self) -> bool:
-        return self.module._compiled_call_impl is not None
+        return call_override(self.module) is not None
 
     @property
     def monitor(self) -> Any:

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
+from dsbackend._torch_private import tree_leaves
 from dsbackend.errors import DsbackendError, UsageError
 
 _ABOUT_DTYPES = re.compile(r".*mixed dtype|(?=.*(half|float16))(?=.*float(?!16))", re.IGNORECASE | re.DOTALL)

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
+from dsbackend._torch_private import disabled_torch_function, make_wrapper_subclass, tree_map_only, version_of
 from dsbackend.errors import UsageError
 from dsbackend_kernels.operators import autocast_dtype, first_order
 
@@ -37,11 +37,11 @@ class _Snapshot:
     """
 
     def __init__(self, tensor: Tensor) -> None:
-        self._tensor, self._version, self._shape = tensor, tensor._version, tensor.shape
+        self._tensor, self._version, self._shape = tensor, version_of(tensor), tensor.shape
         self._sample = self._columns().clone()
 
     def is_current(self) -> bool:
-        if (self._tensor._version, self._tensor.shape) != (self._version, self._shape):
+        if (version_of(self._tensor), self._tensor.shape) != (self._version, self._shape):
             return False
         columns = self._columns()
         return columns.dtype == self._sample.dtype and torch.allclose(columns, self._sample, 0, 0, equal_nan=True)
@@ -89,11 +89,11 @@ class DeferredLogits(Tensor):
     """Stands in below autograd: the first operation on it computes the values."""
 
     _recipe: _Recipe
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = disabled_torch_function
 
     @staticmethod
     def __new__(cls: Any, recipe: _Recipe) -> "DeferredLogits":
-        tensor = Tensor._make_wrapper_subclass(cls, recipe.shape, dtype=recipe.dtype, device=recipe.device)
+        tensor = make_wrapper_subclass(cls, recipe.shape, recipe.dtype, recipe.device)
         tensor._recipe = recipe
         return tensor
 

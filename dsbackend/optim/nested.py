@@ -10,7 +10,8 @@ from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_leaves
+
+from dsbackend._torch_private import tree_leaves
 
 _MEMBERS = ("params", "param_names")
 _PLAIN = (bool, int, float, str, type(None))

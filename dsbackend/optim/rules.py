@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import optim
 from torch.optim import Optimizer
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
+from dsbackend._torch_private import OPTIMIZER_UPDATE_METHODS, has_step_hooks, is_scheduler_wrapper
 from dsbackend.optim.kernel_rules import AdagradRule, AdamRule, Rule, SgdRule
 from dsbackend.optim.optimizers import ElementwiseOptimizer
 
@@ -33,7 +33,7 @@ _ELEMENTWISE: tuple[type[Optimizer], ...] = (
     optim.RMSprop,
     optim.Rprop,
 )
-_UPDATE_METHODS = ("step", "_init_group", "_update")
+_UPDATE_METHODS = (*OPTIMIZER_UPDATE_METHODS, "_update")
 _OPTIONS_WITHOUT_KERNEL = ("amsgrad", "differentiable")
 
 
@@ -53,10 +53,10 @@ def is_elementwise(optimizer: Optimizer) -> bool:
 
 def _steps_like(optimizer: Optimizer, known: type[Optimizer]) -> bool:
     """Whether `optimizer` is a `known` whose step no subclass, patch or hook has changed."""
-    if not isinstance(optimizer, known) or _has_step_hooks(optimizer):
+    if not isinstance(optimizer, known) or has_step_hooks(optimizer):
         return False
     # torch's schedulers wrap the instance's step only to notice that it was called.
-    if "step" in vars(optimizer) and not getattr(optimizer.step, "_wrapped_by_lr_sched", False):
+    if "step" in vars(optimizer) and not is_scheduler_wrapper(optimizer.step):
         return False
     for name in _UPDATE_METHODS:
         if hasattr(known, name):
@@ -75,8 +75,3 @@ def _definition(method: Any) -> object:
 def _is_library_code(function: object) -> bool:
     # Not by `__module__`, which `functools.wraps` copies.
     return getattr(function, "__globals__", {}).get("__name__", "").startswith(("torch.", "dsbackend."))
-
-
-def _has_step_hooks(optimizer: Optimizer) -> bool:
-    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-    return bool(own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks)

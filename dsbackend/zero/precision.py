@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.utils.parametrize import ParametrizationList
 
+from dsbackend._torch_private import NormWithRunningStats
 from dsbackend.zero.bucket import stage3_slot_of
 
 
@@ -44,7 +44,7 @@ def fp32_norm_weights(model: nn.Module) -> set[Tensor]:
 
     torch's kernels take 16-bit inputs with both in fp32, but not with weights in one dtype and statistics in another.
     """
-    norms = (module for module in model.modules() if isinstance(module, _NormBase))
+    norms = (module for module in model.modules() if isinstance(module, NormWithRunningStats))
     return {
         param
         for norm in norms

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from dsbackend._torch_private import timeout_of
 from dsbackend.distributed import backends
 from dsbackend.distributed.group import Group
 from dsbackend.distributed.shm import _WINDOW_BYTES, ShmChannel
@@ -75,7 +76,7 @@ def test_a_mean_in_fp16_does_not_overflow_on_the_way(wire):
 
 
 def open_shm_channels():
-    group, timeout = dist.group.WORLD, backends.timeout_of(dist.group.WORLD)
+    group, timeout = dist.group.WORLD, timeout_of(dist.group.WORLD)
     with mock.patch("os.readlink", return_value=f"machine {group.rank()}"):
         assert ShmChannel.open(group, timeout) is None
     with mock.patch.object(ShmChannel, "_connect", side_effect=[PermissionError if group.rank() else None]):
@@ -114,7 +115,7 @@ def test_messages_are_read_in_place_or_copied_wherever_they_lie():
 def flood_then_trim():
     """More notices than a pipe holds, from both sides at once."""
     group = dist.group.WORLD
-    mailbox, peer, out = ShmChannel.open(group, backends.timeout_of(group)), 1 - group.rank(), torch.empty(1)
+    mailbox, peer, out = ShmChannel.open(group, timeout_of(group)), 1 - group.rank(), torch.empty(1)
     for number in range(4000):
         mailbox.send(torch.tensor([float(number)]), [peer], 0)
     for number in range(4000):

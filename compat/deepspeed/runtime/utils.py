@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy
 import torch
-from torch.utils._pytree import tree_map_only
 
+from dsbackend._torch_private import tree_map_only
 from dsbackend.accelerator import get_accelerator
 from dsbackend.observe.memory import see_memory_usage  # noqa: F401
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy
 import torch
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from dsbackend._torch_private import tree_flatten, tree_unflatten
 from dsbackend.checkpointing import non_reentrant_checkpoint
 
 

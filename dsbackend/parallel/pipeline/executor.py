@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from dsbackend._torch_private import tree_map_only
 from dsbackend.errors import UsageError
 from dsbackend.parallel.pipeline.backward_weight import BackwardWeights
 from dsbackend.parallel.pipeline.feed import Feed

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from dsbackend._torch_private import tree_map_only
 from dsbackend.device.current import is_accelerator
 from dsbackend.errors import UsageError
 

@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional
 
+from dsbackend._torch_private import own_children, set_own_children
 from dsbackend.errors import UnsupportedError
 from dsbackend.parallel.pipeline.module import PipelineModule
 from dsbackend.parallel.pipeline.ties import named_tensors
@@ -64,7 +65,7 @@ class Embedding(nn.Module):
         self._calls: list[dict[str, Any]] = []
         self.decoder = copy.copy(decoder)
         stand_ins = nn.ModuleList(_StandIn(layer, self._calls) for layer in decoder.layers)
-        self.decoder._modules = {**decoder._modules, "layers": stand_ins, "norm": nn.Identity()}
+        set_own_children(self.decoder, {**own_children(decoder), "layers": stand_ins, "norm": nn.Identity()})
 
     def forward(self, inputs: Tensor | tuple[Tensor, ...]) -> State:
         input_ids, attention_mask = (inputs, None) if isinstance(inputs, Tensor) else inputs

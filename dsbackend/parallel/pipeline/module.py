@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dsbackend._torch_private import own_children
 from dsbackend.checkpointing import checkpoint
 from dsbackend.comm import get_local_rank
 from dsbackend.device.current import select_device
@@ -122,7 +123,7 @@ class PipelineModule(nn.Module):
     def module_at(self, index: int) -> nn.Module | None:
         """The module of one of this stage's layers; None if the layer is a function."""
         layer = self._layer_specs[index]
-        return self.tied_modules[layer.key] if isinstance(layer, TiedLayerSpec) else self._modules.get(str(index))
+        return self.tied_modules[layer.key] if isinstance(layer, TiedLayerSpec) else own_children(self).get(str(index))
 
     def set_checkpoint_interval(self, interval: int) -> None:
         if not isinstance(interval, int) or interval < 0:
@@ -182,7 +183,9 @@ class PipelineModule(nn.Module):
 
     def _build_own_layers(self) -> None:
         """What an earlier placement has built stays if it is still this stage's."""
-        earlier = {index: self._modules.pop(str(index), None) for own in self.chunks.values() for index in own.indices}
+        earlier = {
+            index: own_children(self).pop(str(index), None) for own in self.chunks.values() for index in own.indices
+        }
         self.chunks, self.tied_weight_attrs = {}, {}
         for number, (start, stop) in enumerate(pairwise(self.parts)):
             if self.owners[number] == self.stage_id:

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from dsbackend._torch_private import tree_leaves, tree_map_only
 from dsbackend.device.current import fork_generators, synchronize
 from dsbackend.distributed import control
 from dsbackend.distributed.group import Group

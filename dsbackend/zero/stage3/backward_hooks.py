@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dsbackend._torch_private import will_engine_execute_node
+from dsbackend._torch_private import base_of, sequence_number_of, will_engine_execute_node
 from dsbackend.zero.stage3.residency import Unit
 
 
@@ -62,13 +62,13 @@ def nodes_behind_other_outputs(outputs: Any, first_node: int) -> set[Any]:
 
     map_outputs(outputs, note)
     nodes: set[Any] = {tensor.grad_fn for tensor in tensors} - {None}
-    nodes = {node for node in nodes if node._sequence_nr() >= first_node}
+    nodes = {node for node in nodes if sequence_number_of(node) >= first_node}
     if len(nodes) < 2:
         return set()
-    oldest, pending, reached = min(node._sequence_nr() for node in nodes), list(nodes), set()
+    oldest, pending, reached = min(sequence_number_of(node) for node in nodes), list(nodes), set()
     while pending:
         for node, _ in pending.pop().next_functions:
-            if node is not None and node not in reached and node._sequence_nr() >= oldest:
+            if node is not None and node not in reached and sequence_number_of(node) >= oldest:
                 reached.add(node)
                 pending.append(node)
     return nodes & reached
@@ -77,8 +77,8 @@ def nodes_behind_other_outputs(outputs: Any, first_node: int) -> set[Any]:
 def watch_output(output: Tensor, first_node: int, on_backward: Callable[[], None]) -> None:
     """Call back when backward reaches `output`, which stays the tensor that it is."""
     # A view that is changed in place loses its own node.
-    for tensor in (output, output._base):
-        if tensor is not None and tensor.grad_fn is not None and tensor.grad_fn._sequence_nr() >= first_node:
+    for tensor in (output, base_of(output)):
+        if tensor is not None and tensor.grad_fn is not None and sequence_number_of(tensor.grad_fn) >= first_node:
             tensor.grad_fn.register_prehook(lambda _grads: on_backward())
 
 

@@ -2,9 +2,8 @@
 
 from types import SimpleNamespace
 
-from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
-
 from deepspeed.ops.op_builder.builder import OpBuilder
+from dsbackend._torch_private import flatten_dense_tensors, unflatten_dense_tensors
 
 
 class CPUAdamBuilder(OpBuilder):
@@ -47,7 +46,7 @@ class UtilsBuilder(OpBuilder):
     NAME, PROVIDED_BY = "utils", "torch"
 
     def load(self, verbose: bool = False) -> SimpleNamespace:
-        return SimpleNamespace(flatten=_flatten_dense_tensors, unflatten=_unflatten_dense_tensors)
+        return SimpleNamespace(flatten=flatten_dense_tensors, unflatten=unflatten_dense_tensors)
 
 
 # Features that dsbackend lacks. Programs import these builders to find that out.

@@ -1,0 +1,285 @@
+"""Each private name of torch behaves as the library expects. A new release of torch that changes one fails here."""
+
+import copy
+import os
+import warnings
+from datetime import timedelta
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.autograd import forward_ad
+from torch.utils.data import DataLoader
+from torch.utils.data._utils import signal_handling
+from torch.utils.flop_counter import FlopCounterMode
+
+from dsbackend import _torch_private as private
+from tests.support.ranks import run_on_ranks
+
+
+def test_trees_are_walked_and_rebuilt():
+    tree = {"a": (torch.ones(1), 2), "b": [None]}
+    leaves, structure = private.tree_flatten(tree)
+    assert leaves == private.tree_leaves(tree) == [torch.ones(1), 2, None]
+    assert private.tree_unflatten([1, 2, 3], structure) == {"a": (1, 2), "b": [3]}
+    assert private.tree_map(type, tree) == {"a": (torch.Tensor, int), "b": [type(None)]}
+    assert private.tree_map_only(torch.Tensor, len, tree) == {"a": (1, 2), "b": [None]}
+
+
+def test_dense_tensors_are_flattened_and_restored():
+    tensors = [torch.rand(2, 3), torch.rand(4)]
+    flat = private.flatten_dense_tensors(tensors)
+    assert flat.shape == (10,)
+    assert all(map(torch.equal, private.unflatten_dense_tensors(flat, tensors), tensors))
+
+
+def test_attention_on_a_cpu_runs_the_operator_that_we_count():
+    query = torch.rand(1, 2, 4, 8)
+    with FlopCounterMode(display=False, custom_mapping={private.cpu_flash_attention: lambda *_, **__: 7}) as counter:
+        nn.functional.scaled_dot_product_attention(query, query, query)
+    assert counter.get_total_flops() == 7
+
+
+def test_subclass_dispatch_can_be_turned_off():
+    class Loud(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, *_, **__):
+            return "dispatched"
+
+    tensor = torch.ones(3).as_subclass(Loud)
+    assert tensor.numel() == "dispatched"
+    with private.without_subclass_dispatch():
+        assert tensor.numel() == 3
+
+
+def test_a_wrapper_subclass_sees_operators_and_does_not_wrap_their_results():
+    class Lazy(torch.Tensor):
+        __torch_function__ = private.disabled_torch_function
+
+        @classmethod
+        def __torch_dispatch__(cls, function, types, args=(), kwargs=None):
+            return torch.full(args[0].shape, 5.0)
+
+    result = private.make_wrapper_subclass(Lazy, torch.Size([2]), torch.float32, torch.device("cpu")).neg()
+    assert type(result) is torch.Tensor
+    assert result.tolist() == [5, 5]
+
+
+def test_views_share_a_version_and_know_their_base():
+    tensor = torch.zeros(4)
+    view, before = tensor[1:], private.version_of(tensor)
+    with private.preserve_version_counter(tensor):
+        tensor.add_(1)
+    assert private.version_of(tensor) == before
+    view.add_(1)
+    assert private.version_of(tensor) > before
+    assert private.base_of(view) is tensor
+    assert private.base_of(tensor) is None
+
+
+def test_a_storage_keeps_its_id_without_memory():
+    tensor = torch.zeros(4)
+    view = tensor[1:]
+    tensor.untyped_storage().resize_(0)
+    assert private.storage_id(view) == private.storage_id(tensor) != private.storage_id(torch.zeros(0))
+
+
+@pytest.mark.parametrize("share", [lambda t: t[1:], lambda t: t.detach(), lambda t: t.data])
+def test_every_tensor_on_a_storage_is_counted(share):
+    tensor = torch.zeros(4)
+    alone = private.storage_use_count(tensor)
+    other = share(tensor)
+    assert private.storage_use_count(tensor) == alone + 1
+    assert not private.is_sole_user_of_storage(tensor)
+    assert not private.is_sole_user_of_storage(other)
+    del other
+    assert private.is_sole_user_of_storage(tensor)
+
+
+def test_no_tensor_seems_alone_if_views_are_not_counted(monkeypatch):
+    monkeypatch.setattr(private, "storage_use_count", lambda _tensor: 2)
+    monkeypatch.setattr(private, "_SOLE_USE_COUNT", private._calibrate_use_count())
+    assert not private.is_sole_user_of_storage(torch.zeros(1))
+
+
+def test_storages_swap_their_memory_where_torch_can():
+    assert private.CAN_SWAP_STORAGE_MEMORY or torch.__version__ < "2.13"
+    if private.CAN_SWAP_STORAGE_MEMORY:
+        full, empty = torch.ones(4), torch.zeros(4)
+        view = empty[2:]
+        empty.untyped_storage().resize_(0)
+        private.swap_storage_memory(full, empty)
+        assert view.tolist() == [1, 1]
+        assert full.untyped_storage().nbytes() == 0
+
+
+def test_nodes_are_numbered_in_order():
+    first = private.next_sequence_number()
+    early = torch.ones(1, requires_grad=True).exp()
+    late = early.exp()
+    assert first == private.sequence_number_of(early.grad_fn) < private.sequence_number_of(late.grad_fn)
+
+
+def test_a_hook_can_look_into_its_backward():
+    leaf, seen = torch.ones(1, requires_grad=True), []
+    used, unused = leaf.exp(), leaf.sin()
+    loss = used.sum()
+
+    def look(_grad):
+        private.call_at_end_of_backward(lambda: seen.append(leaf.grad is not None))
+        seen.append(private.current_graph_task_id() >= 0)
+        seen.append([private.will_engine_execute_node(tensor.grad_fn) for tensor in (used, unused)])
+
+    loss.register_hook(look)
+    loss.backward()
+    assert seen == [True, [True, False], True]
+    assert private.current_graph_task_id() == -1
+
+
+def test_a_backward_that_fails_drops_its_callbacks():
+    leaf, callback = torch.ones(1, requires_grad=True), mock.Mock()
+    leaf.register_hook(lambda _grad: 1 / 0)
+    loss = leaf.sum()
+    loss.register_hook(lambda _grad: private.call_at_end_of_backward(callback))
+    with pytest.raises(ZeroDivisionError):
+        loss.backward()
+    callback.assert_not_called()
+
+
+def test_function_transforms_are_noticed():
+    seen = [private.is_in_function_transform()]
+    torch.func.vmap(lambda x: seen.append(private.is_in_function_transform()) or x)(torch.ones(2))
+    with forward_ad.dual_level():
+        seen.append(private.is_in_function_transform())
+    assert seen == [False, True, True]
+
+
+def test_hooks_are_listed():
+    module, before, after = nn.Linear(1, 1), mock.Mock(), mock.Mock()
+    assert private.num_post_accumulate_grad_hooks(module.weight) == 0
+    module.weight.register_post_accumulate_grad_hook(after)
+    assert private.num_post_accumulate_grad_hooks(module.weight) == 1
+    module.register_forward_hook(after)
+    module.register_forward_pre_hook(before)
+    assert private.forward_hooks(module) == [before, after]
+    for register in module.register_full_backward_hook, module.register_full_backward_pre_hook:
+        assert not private.has_backward_hooks(module)
+        with register(after):
+            assert private.has_backward_hooks(module)
+
+
+def test_batch_and_instance_norms_have_one_base():
+    kinds = nn.BatchNorm1d, nn.SyncBatchNorm, nn.InstanceNorm2d, nn.LayerNorm
+    assert [issubclass(kind, private.NormWithRunningStats) for kind in kinds] == [True, True, True, False]
+
+
+def test_attributes_are_read_from_the_modules_tables():
+    class Watched(dict):
+        def __getitem__(self, name):
+            return "watched"
+
+    module, child = nn.Linear(1, 1, bias=False), nn.ReLU()
+    module.register_buffer("scratch", torch.ones(1), persistent=False)
+    assert list(private.own_parameters(module)) == ["weight", "bias"]
+    assert private.own_buffers(module)["scratch"] is module.scratch
+    assert private.non_persistent_buffer_names(module) == {"scratch"}
+    private.set_own_parameters(module, Watched(private.own_parameters(module)))
+    private.set_own_children(module, {"first": child, "second": child})
+    assert module.weight == "watched"
+    assert module.second is private.own_children(module)["second"] is child
+    assert private.own_children(nn.Module.__new__(nn.Module)) == {}
+
+
+def test_a_call_override_replaces_the_call_and_is_not_copied():
+    module = nn.Identity()
+    module.register_forward_hook(lambda _module, _args, output: output + 1)
+    private.set_call_override(module, lambda x: 10 * private.default_call(module)(x))
+    assert module(1) == 20
+    twin = copy.deepcopy(module)
+    assert private.call_override(twin) is None
+    with mock.patch("torch.compile", return_value=abs):
+        twin.compile()
+    assert private.call_override(twin) is abs
+
+
+def test_a_state_dict_is_torchs_own_whatever_overrides_it():
+    class Custom(nn.Sequential):
+        def _load_from_state_dict(self, *_):
+            pass
+
+    model = Custom(nn.Linear(1, 1), nn.BatchNorm1d(1))
+    model[0].register_state_dict_post_hook(lambda _module, state, prefix, _: state.update({f"{prefix}extra": 1}))
+    expected = model.state_dict(keep_vars=True)
+    model[1].state_dict = lambda **_: {}
+    state = private.state_dict_without_overrides(model)
+    assert list(state) == list(expected)
+    assert all(state[name] is expected[name] for name in expected)
+    assert state._metadata == expected._metadata
+    assert [private.has_own_state_dict_loader(module) for module in model.modules()] == [True, False, False]
+
+
+def test_step_hooks_are_noticed():
+    from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+    optimizer = torch.optim.Adam([torch.ones(1)])
+    assert all(callable(getattr(optimizer, name)) for name in private.OPTIMIZER_UPDATE_METHODS)
+    own = optimizer.register_step_pre_hook, optimizer.register_step_post_hook
+    for register in *own, register_optimizer_step_pre_hook, register_optimizer_step_post_hook:
+        assert not private.has_step_hooks(optimizer)
+        with register(print):
+            assert private.has_step_hooks(optimizer)
+
+
+def test_a_scheduler_accepts_our_word_that_the_optimizer_has_stepped():
+    optimizer = torch.optim.SGD([torch.ones(1)], lr=1.0)
+    assert not private.is_scheduler_wrapper(optimizer.step)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    assert private.is_scheduler_wrapper(optimizer.step)
+    private.mark_as_stepped(optimizer)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        scheduler.step()
+    assert private.last_learning_rates(scheduler) == [0.5]
+
+
+def test_autograd_names_the_shape_that_an_emptied_parameter_had():
+    """zero/stage3/runtime.py reads the shape from this text, to name the parameter."""
+    param = nn.Parameter(torch.ones(2, 3))
+    full_sized = param.sum()  # While it lives, autograd remembers the full shape.
+    param.data = torch.empty(0)
+    with pytest.raises(RuntimeError, match=r"got \[0\] but expected .*\[2, 3\]"):
+        (param.sum() + full_sized).backward()
+
+
+def ask_the_job():
+    private.default_store().set(f"test/{dist.get_rank()}", str(dist.get_rank()))
+    group = dist.new_group(backend="gloo", timeout=timedelta(seconds=77))
+    other = int(private.default_store().get(f"test/{1 - dist.get_rank()}"))
+    return private.default_process_group() is dist.group.WORLD, other, private.timeout_of(group).total_seconds()
+
+
+def test_the_jobs_group_store_and_timeouts_are_found():
+    assert run_on_ranks(ask_the_job) == [(True, 1, 77), (True, 0, 77)]
+
+
+def test_a_call_waits_for_the_device_to_be_initialized():
+    callback = mock.Mock()
+    with mock.patch("torch.cuda.is_initialized", return_value=False), mock.patch("torch.cuda._queued_calls", []):
+        private.call_when_initialized(torch.cuda, callback)
+    callback.assert_not_called()
+    with mock.patch("torch.cuda.is_initialized", return_value=True):
+        private.call_when_initialized(torch.cuda, callback)
+    callback.assert_called_once()
+
+
+def test_loader_workers_call_back(monkeypatch):
+    monkeypatch.setattr(signal_handling, "_set_worker_signal_handlers", signal_handling._set_worker_signal_handlers)
+    callers = []
+    private.call_in_new_loader_workers(lambda: callers.append(os.getpid()))
+    loader = DataLoader(
+        [0], num_workers=1, collate_fn=lambda _: callers == [os.getpid()], multiprocessing_context="fork"
+    )
+    assert list(loader) == [True]
+    assert not callers
