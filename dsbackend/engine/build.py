@@ -16,19 +16,22 @@ from dsbackend.device.memory import memory_for
 from dsbackend.device.targets import Tier
 from dsbackend.distributed import control
 from dsbackend.distributed.group import Group
-from dsbackend.distributed.mesh import Mesh
+from dsbackend.distributed.mesh import Mesh, set_current_mesh
 from dsbackend.engine import settings
 from dsbackend.engine.agreement import check_same_config, check_same_model
 from dsbackend.engine.auto_offload import AutoOffload
 from dsbackend.engine.out_of_memory import MemoryAdvice
 from dsbackend.engine.summary import log_config_warnings, log_summary
 from dsbackend.errors import ConfigError
+from dsbackend.fused.transform import FusedKernels
 from dsbackend.observe.observer import Observer
 from dsbackend.offload.space import check_disk_space
 from dsbackend.optim.factory import build_optimizer, build_scheduler
 from dsbackend.optim.sharded import ShardedOptimizer, group_of_each_parameter
-from dsbackend.parallel.preparation import Parallelism
+from dsbackend.parallel.job_layout import choose_layout
+from dsbackend.patching.transform import Job
 from dsbackend.plan.footprint import Training, count_states, footprint_of
+from dsbackend.transforms import apply_transforms, plan_transforms
 from dsbackend.zero.accumulation import Accumulation
 from dsbackend.zero.build import build_runtime, check_parameters, retire_earlier_engines
 from dsbackend.zero.policy import Policy, optimizer_dtypes, zero_policy
@@ -44,7 +47,7 @@ class Parts:
     micro_batch_size: int
     accumulation: Accumulation
     runtime: Runtime
-    basic_optimizer: Optimizer | None  # The program's own, or the config's.
+    basic_optimizer: Optimizer | None  # The user's, or the one that the config describes.
     sharded_optimizer: ShardedOptimizer | None
     lr_scheduler: Any
     observer: Observer
@@ -60,16 +63,17 @@ def build_parts(
     lr_scheduler: Any,
     mpu: Any,
 ) -> Parts:
-    """Every rank calls it. All that can be refused is checked before the model is changed."""
+    """Check the job, transform the model and shard it. Every rank calls it, and the checks come before any change."""
     settings.apply_process_settings(config)
     world = Group.world(select_device())
     if world.rank == 0:
         log_config_warnings(config)
     check_same_config(config, world)
-    parallelism = Parallelism(model, config, mpu, world.device)
-    mesh = parallelism.mesh
-    _, micro_batch_size, accumulation_steps = config.batch_sizes(parallelism.batch_ranks)
-    policy = zero_policy(config, mesh.data.size, parallelism.gradient_divisor)
+    layout = choose_layout(model, config, mpu, world.device)
+    mesh = layout.mesh
+    plans = plan_transforms(model, Job(config, mesh.dims, mesh.device))
+    _, micro_batch_size, accumulation_steps = config.batch_sizes(layout.batch_ranks)
+    policy = zero_policy(config, mesh.data.size, layout.gradient_divisor)
     loss_scaler = settings.loss_scaler(config, mesh)
     retire_earlier_engines(model, only_if_sharded=optimizer is None and not config.optimizer and policy.stage < 3)
     optimizer = _choose_optimizer(model, config, optimizer, model_parameters)
@@ -80,8 +84,9 @@ def build_parts(
     observer = Observer(config, model, mesh.device, mesh.world.rank)
 
     mesh.connect()
-    parallelism.apply(optimizer)
-    fused = _fuse(model, config)
+    if mesh.is_model_parallel:
+        set_current_mesh(mesh)
+    changes = apply_transforms(model, plans, mesh, optimizer)
     dtype_of = settings.prepare_model(model, config, mesh.device)
     accumulation = Accumulation(accumulation_steps, config.managed_gradient_accumulation, loss_scaler)
     training = Training(config, policy, mesh.dims, count_states(optimizer), accumulation_steps)
@@ -92,10 +97,10 @@ def build_parts(
         options = (loss_scaler, config.gradient_clipping, optimizer_dtypes(config))
         sharded_optimizer = ShardedOptimizer(optimizer, model, runtime, *options) if optimizer else None
     if mesh.world.rank == 0:
-        log_summary(config, model, runtime, sharded_optimizer, fused)
+        log_summary(config, model, runtime, sharded_optimizer, changes.get(FusedKernels.name, {}))
     return Parts(
         mesh=mesh,
-        mpu=parallelism.mpu,
+        mpu=layout.mpu,
         policy=training.policy,
         micro_batch_size=micro_batch_size,
         accumulation=accumulation,
@@ -125,9 +130,9 @@ def _choose_offload(
         memory.reset_peak()
     if uses_disk:
         needs: Counter[Path] = Counter()
-        for place, nbytes in footprint_of(find_blocks(model), groups, training).by_target().items():
-            if place.folder:
-                needs[place.folder] += nbytes
+        for target, nbytes in footprint_of(find_blocks(model), groups, training).by_target().items():
+            if target.folder:
+                needs[target.folder] += nbytes
         check_disk_space(needs, mesh.world)
     return training, auto_offload
 
@@ -157,11 +162,3 @@ def _choose_scheduler(config: Config, given: Any, optimizer: Optimizer | None) -
     if given is not None:
         return given(optimizer) if isinstance(given, type) or not hasattr(given, "step") else given
     return build_scheduler(config.scheduler.type, config.scheduler.params, optimizer) if config.scheduler else None
-
-
-def _fuse(model: nn.Module, config: Config) -> dict[str, int]:
-    if not config.dsbackend.fused_kernels:
-        return {}
-    from dsbackend.fused import apply_fused_kernels
-
-    return apply_fused_kernels(model, config.dsbackend.fused_kernels)

@@ -4,14 +4,17 @@ The projections are still called as modules, or read only when they are plain, s
 """
 
 import re
+from functools import partial
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 import dsbackend_kernels as kernels
+from dsbackend.fused.candidate import Candidate, layer
 from dsbackend.fused.source import forward_expression, match
-from dsbackend.patching.replacement import Replacement, can_bypass, full_name, layer
+from dsbackend.patching.forwards import can_bypass
+from dsbackend.patching.transformers import full_name, is_conv1d
 
 # An activation's kind is "silu", or GELU's `approximate`.
 _GELUS = ("none", "tanh")
@@ -27,19 +30,21 @@ _ACTIVATIONS = {
 }
 
 
-def recognise_gated(module: nn.Module) -> Replacement | None:
+def recognise_gated(module: nn.Module) -> Candidate | None:
     expression = forward_expression(module)
     if names := match("self.DOWN(self.ACT(self.GATE(x)) * self.UP(x))", expression):
         kind = _kind_of(getattr(module, names["act"], None))
     else:
-        names, kind = match("self.DOWN(torch.nn.functional.silu(self.GATE(x)) * self.UP(x))", expression), "silu"
+        names = match("self.DOWN(torch.nn.functional.silu(self.GATE(x)) * self.UP(x))", expression)
+        kind = "silu"
     if names is None or kind is None or names["gate"] == names["up"]:
         return None
     kernel = "swiglu" if kind == "silu" else "geglu"
-    return layer(kernel, _gated, names["gate"], names["up"], names["down"], names.get("act"))
+    projections = (names["gate"], names["up"], names["down"])
+    return layer(kernel, partial(_gated, *projections, names.get("act")), called=projections)
 
 
-def recognise_gelu_chain(module: nn.Module) -> Replacement | None:
+def recognise_gelu_chain(module: nn.Module) -> Candidate | None:
     """A module that only calls several children in turn, of which one is a GELU."""
     names = None
     if type(module).forward is not nn.Sequential.forward:
@@ -47,15 +52,18 @@ def recognise_gelu_chain(module: nn.Module) -> Replacement | None:
         if not re.fullmatch(r"(self\.\w+\(){2,}x\)+", expression):
             return None
         names = tuple(reversed(re.findall(r"self\.(\w+)", expression)))
-    has_gelu = any(_kind_of(step) in _GELUS for step in _steps(names, module))
-    return layer("bias_gelu", _gelu_chain, names) if has_gelu else None
+    if not any(_kind_of(step) in _GELUS for step in _steps(names, module)):
+        return None
+    others = [name for name, child in module.named_children() if _kind_of(child) not in _GELUS]
+    return layer("bias_gelu", partial(_gelu_chain, names), called=others)
 
 
-def recognise_dropout_add(module: nn.Module) -> Replacement | None:
+def recognise_dropout_add(module: nn.Module) -> Candidate | None:
     names = match("self.NORM(self.DROPOUT(self.DENSE(x)) + y)", forward_expression(module, "self, x, y"))
     if names is None or type(getattr(module, names["dropout"], None)) is not nn.Dropout:
         return None
-    return layer("bias_dropout_add", _dropout_add, names["dense"], names["dropout"], names["norm"])
+    fused = partial(_dropout_add, names["dense"], names["dropout"], names["norm"])
+    return layer("bias_dropout_add", fused, called=(names["dense"], names["norm"]), num_inputs=2)
 
 
 def _kind_of(activation: Any) -> str | None:
@@ -85,10 +93,11 @@ def _steps(names: tuple[str, ...] | None, module: Any) -> list[Any]:
 
 
 def _gelu_chain(names: tuple[str, ...] | None, module: nn.Module, x: Any) -> Any:
-    steps, bias = _steps(names, module), None
+    steps = _steps(names, module)
+    bias = None
     kinds = [_kind_of(step) for step in steps]
     for step, kind, next_kind in zip(steps, kinds, [*kinds[1:], None], strict=True):
-        if kind in _GELUS and (bias is not None or _is_rows(x)):
+        if kind in _GELUS and (bias is not None or _is_contiguous(x)):
             x, bias = kernels.bias_gelu(x, bias, approximate=kind), None
         elif next_kind in _GELUS:
             x, bias = _without_bias(step, x)
@@ -97,8 +106,8 @@ def _gelu_chain(names: tuple[str, ...] | None, module: nn.Module, x: Any) -> Any
     return x
 
 
-def _is_rows(x: Tensor) -> bool:
-    """The kernel would copy any other layout, and so take a convolutional network out of channels-last order."""
+def _is_contiguous(x: Tensor) -> bool:
+    """Whether `x` is contiguous. The kernel would copy any other layout, and so undo channels-last order."""
     return x.dim() > 0 and not x.is_nested and x.is_contiguous()
 
 
@@ -106,7 +115,7 @@ def _dropout_add(dense: str, dropout_name: str, norm: str, module: Any, x: Tenso
     dropout = getattr(module, dropout_name)
     if type(dropout) is not nn.Dropout or not can_bypass(dropout):
         return None
-    # The reference has no use for the bias: the matrix product adds it for less.
+    # Only the Triton kernel gains by adding the bias. Elsewhere the matrix product adds it at less cost.
     is_fused = kernels.backend_name(x.device.type) == "triton"
     x, bias = _without_bias(getattr(module, dense), x) if is_fused else (getattr(module, dense)(x), None)
     if x.shape != residual.shape:
@@ -118,7 +127,7 @@ def _dropout_add(dense: str, dropout_name: str, norm: str, module: Any, x: Tenso
 
 def _without_bias(linear: Any, x: Any) -> tuple[Tensor, Tensor | None]:
     """The layer's output and the bias that is still to be added. Any but a plain linear layer is simply called."""
-    is_transposed = full_name(type(linear)) == "transformers.pytorch_utils.Conv1D"
+    is_transposed = is_conv1d(linear)
     if not (is_transposed or type(linear) is nn.Linear) or not can_bypass(linear) or x.is_nested:
         return linear(x), None
     return x @ linear.weight if is_transposed else F.linear(x, linear.weight), linear.bias

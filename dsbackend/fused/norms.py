@@ -1,13 +1,14 @@
 """torch's LayerNorm and RMSNorm, and RMSNorm as the model families write it out."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 import dsbackend_kernels as kernels
+from dsbackend.fused.candidate import Candidate, layer
 from dsbackend.fused.source import forward_expression, match
-from dsbackend.patching.replacement import Replacement, layer
 from dsbackend_kernels.operators import autocast_dtype
 
 _NORMAL = "(x.float() * torch.rsqrt(x.float().pow(2).mean(-1, keepdim=True) + self.EPS))"
@@ -21,20 +22,21 @@ _RMS_NORMS = {
 }
 
 
-def recognise_layer_norm(module: Any) -> Replacement | None:
+def recognise_layer_norm(module: Any) -> Candidate | None:
     is_known = type(module).forward is nn.LayerNorm.forward and len(module.normalized_shape) == 1
-    return layer("layer_norm", _layer_norm) if is_known else None
+    return layer("layer_norm", _layer_norm, width=module.normalized_shape[0]) if is_known else None
 
 
-def recognise_rms_norm(module: Any) -> Replacement | None:
+def recognise_rms_norm(module: Any) -> Candidate | None:
     if type(module).forward is nn.RMSNorm.forward:
         # With no eps, torch picks one by dtype, and differently from release to release.
         is_known = len(module.normalized_shape) == 1 and module.eps is not None
-        return layer("rms_norm", _rms_norm, "weight", "eps", 0.0) if is_known else None
+        fused = partial(_rms_norm, "weight", "eps", 0.0)
+        return layer("rms_norm", fused, width=module.normalized_shape[0]) if is_known else None
     for template, offset in _RMS_NORMS.items():
         names = match(template, forward_expression(module))
         if names and isinstance(getattr(module, names["eps"], None), float | int):
-            return layer("rms_norm", _rms_norm, names["weight"], names["eps"], offset)
+            return layer("rms_norm", partial(_rms_norm, names["weight"], names["eps"], offset), width=names["weight"])
     return None
 
 
@@ -51,7 +53,7 @@ def _rms_norm(weight_name: str, eps_name: str, offset: float, module: nn.Module,
 
 
 def _is_ordinary(x: Tensor, weight: Any) -> bool:
-    """Otherwise the output's dtype or shape depends on the form, so the module's own code decides."""
+    """Whether the kernel applies. Otherwise the output's dtype or shape depends on how the norm is written."""
     if x.is_nested or x.dim() == 0 or not x.is_floating_point():
         return False
     if x.dtype is not torch.float32 and autocast_dtype(x) is not None:

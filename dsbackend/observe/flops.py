@@ -26,6 +26,7 @@ from dsbackend.observe.units import (
     params_to_string,
     table,
 )
+from dsbackend.patching.forwards import skippable_hook
 
 ModuleTypes = Collection[type[nn.Module]]
 _COLUMNS = ("parameters", "flops", "time")
@@ -128,11 +129,13 @@ class FlopsProfiler:
     def _count(self) -> int:
         return self._counter.get_total_flops() - self._left_out
 
+    @skippable_hook
     def _enter(self, module: nn.Module, args: object) -> None:
         self._calls.append((module, self._count()))
         if not self._timers[module].is_running:
             self._timers[module].start()
 
+    @skippable_hook
     def _leave(self, module: nn.Module, args: object, output: object) -> None:
         if not self._calls or self._calls[-1][0] is not module:
             return  # An earlier pre-hook raised, or the profile was reset during this call.

@@ -1,8 +1,14 @@
-"""Collectives with gradients. Each one's backward is its mirror image."""
+"""Collectives on activations, with gradients. The backward of each is another of them.
 
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+Note [Compiling collectives]: the compiler cannot trace a `Group`, so a compiled graph calls a custom operator that
+names its group by a string. An operator costs more to call than an autograd function and may not return its input, so
+eager code uses an autograd function. Both run the same functions below. A group that has not been given to
+`make_traceable` breaks the graph.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -12,99 +18,148 @@ from dsbackend.errors import UsageError
 
 _LABEL = "a parallel layer's activations"
 
+_traceable_groups: WeakKeyDictionary[Group, str] = WeakKeyDictionary()
+
+
+def make_traceable(group: Group) -> Group:
+    """Let compiled graphs hold this group's collectives, and return it. See Note [Compiling collectives]."""
+    # Groups over one process group get one name, so that blocks which each made their own still share a graph.
+    _traceable_groups[group] = vars(group)["traced_name"] = group.process_group.group_name
+    return group
+
 
 def copy_to(tensor: Tensor, group: Group) -> Tensor:
-    """For a tensor that all ranks hold alike and each uses in its own way: the gradient is the sum of theirs."""
-    if not tensor.requires_grad:
-        return tensor
-    return _mirrored(Tensor.detach, partial(_sum_of_copy, group=group), tensor)
+    """Pass a replicated tensor to code that differs by rank. Its gradient is the sum of the ranks' gradients."""
+    return _collective(tensor, "identity", "all_reduce", group) if tensor.requires_grad else tensor
 
 
 def sum_over(tensor: Tensor, group: Group, in_place: bool = False) -> Tensor:
-    """The sum of the ranks' terms. Ask for it `in_place` only if nothing else, autograd included, needs `tensor`."""
-    return _mirrored(partial(_sum if in_place else _sum_of_copy, group=group), Tensor.detach, tensor)
+    """All-reduce the ranks' terms. Ask for it `in_place` only if nothing else, autograd included, needs `tensor`."""
+    return _collective(tensor, "all_reduce_" if in_place else "all_reduce", "identity", group)
 
 
 def gather_along(tensor: Tensor, dim: int, group: Group, sizes: Sequence[int] | None = None) -> Tensor:
-    """Join the ranks' parts, for a use that is the same on every rank. The parts are equal unless `sizes` says so."""
-    place: dict[str, Any] = {"dim": dim, "group": group, "sizes": sizes}
-    return _mirrored(partial(joined, **place), partial(_own_part, **place), tensor)
+    """All-gather shards, for a use that is the same on every rank. The shards are equal unless `sizes` is given."""
+    return _collective(tensor, "all_gather", "split", group, dim, sizes)
 
 
 def split_along(tensor: Tensor, dim: int, group: Group, sizes: Sequence[int] | None = None) -> Tensor:
-    """This rank's part of a tensor that all ranks hold alike."""
-    place: dict[str, Any] = {"dim": dim, "group": group, "sizes": sizes}
-    return _mirrored(partial(_own_part, **place), partial(joined, **place), tensor)
+    """This rank's shard of a replicated tensor."""
+    return _collective(tensor, "split", "all_gather", group, dim, sizes)
 
 
 def sum_and_split(tensor: Tensor, dim: int, group: Group) -> Tensor:
-    """This rank's part of the sum of the ranks' terms."""
-    return _mirrored(partial(_part_of_sum, dim=dim, group=group), partial(joined, dim=dim, group=group), tensor)
+    """Reduce-scatter the ranks' terms."""
+    return _collective(tensor, "reduce_scatter", "all_gather", group, dim)
 
 
 def gather_for_own_use(tensor: Tensor, dim: int, group: Group) -> Tensor:
-    """Join the ranks' parts, for a use that differs by rank."""
-    return _mirrored(partial(joined, dim=dim, group=group), partial(_part_of_sum, dim=dim, group=group), tensor)
+    """All-gather shards, for a use that differs by rank."""
+    return _collective(tensor, "all_gather", "reduce_scatter", group, dim)
+
+
+def all_to_all_dims(tensors: Sequence[Tensor], split_dim: int, join_dim: int, group: Group) -> tuple[Tensor, ...]:
+    """Go from shards along `join_dim` to shards along `split_dim`. One all-to-all moves all the tensors."""
+    if name := _name_in_graph(group):
+        return tuple(_all_to_all_operator(list(tensors), split_dim, join_dim, name))
+    return _apply_eagerly(_AllToAll, split_dim, join_dim, group, *tensors)
+
+
+def all_gather(tensor: Tensor, dim: int, group: Group, sizes: Sequence[int] | None = None) -> Tensor:
+    """The ranks' shards side by side, outside autograd."""
+    sizes = sizes or [tensor.shape[dim]] * group.size
+    if missing := max(sizes) - tensor.shape[dim]:
+        tensor = torch.cat([tensor, tensor.new_zeros(_resized(tensor, dim, missing))], dim)
+    shards = tensor.new_empty(group.size, *tensor.shape)
+    group.all_gather(shards.view(-1), tensor.detach().contiguous().view(-1), _LABEL).wait()
+    if dim % tensor.dim() == 0 and min(sizes) == max(sizes):
+        return shards.flatten(0, 1)
+    return torch.cat([shard.narrow(dim, 0, size) for shard, size in zip(shards, sizes, strict=True)], dim)
+
+
+class PendingSum(NamedTuple):
+    """A reduction in flight, outside autograd."""
+
+    work: Work
+    result: Tensor
+
+    def wait(self) -> Tensor:
+        self.work.wait()
+        return self.result
+
+
+def start_all_reduce(tensor: Tensor, group: Group) -> PendingSum:
+    """It may overwrite `tensor`."""
+    total = tensor.detach().contiguous()
+    return PendingSum(group.all_reduce(total, _LABEL), total)
+
+
+def start_reduce_scatter(tensor: Tensor, dim: int, group: Group) -> PendingSum:
+    """It leaves `tensor` as it is."""
+    terms = torch.stack(tensor.split(_shard_size(tensor, dim, group), dim)).contiguous()
+    shard = tensor.new_empty(terms.shape[1:])
+    return PendingSum(group.reduce_scatter(shard.view(-1), terms.view(-1), _LABEL), shard)
+
+
+def _collective(
+    tensor: Tensor, forward: str, backward: str, group: Group, dim: int = 0, sizes: Sequence[int] | None = None
+) -> Tensor:
+    if name := _name_in_graph(group):
+        return _collective_operator(tensor, forward.rstrip("_"), backward, name, dim, list(sizes) if sizes else None)
+    return _apply_eagerly(_Collective, tensor, forward, backward, group, dim, sizes)
+
+
+def _name_in_graph(group: Group) -> str | None:
+    return getattr(group, "traced_name", None) if torch.compiler.is_compiling() else None
+
+
+def _group_named(name: str) -> Group:
+    return [group for group, its_name in _traceable_groups.items() if its_name == name][-1]
 
 
 @torch.compiler.disable
-def all_to_all_dims(tensors: Sequence[Tensor], split_dim: int, join_dim: int, group: Group) -> tuple[Tensor, ...]:
-    """Go from holding a part of `join_dim` to holding a part of `split_dim`. One all-to-all moves all the tensors."""
-    return _AllToAll.apply(split_dim, join_dim, group, *tensors)
+def _apply_eagerly(function: type[torch.autograd.Function], *args: Any) -> Any:
+    return function.apply(*args)
 
 
-def joined(tensor: Tensor, dim: int, group: Group, sizes: Sequence[int] | None = None) -> Tensor:
-    """The ranks' parts side by side, outside autograd."""
-    sizes = sizes or [tensor.shape[dim]] * group.size
-    if missing := max(sizes) - tensor.shape[dim]:
-        shape = list(tensor.shape)
-        shape[dim] = missing
-        tensor = torch.cat([tensor, tensor.new_zeros(shape)], dim)
-    parts = tensor.new_empty(group.size, *tensor.shape)
-    group.all_gather(parts.view(-1), tensor.detach().contiguous().view(-1), _LABEL).wait()
-    if dim % tensor.dim() == 0 and min(sizes) == max(sizes):
-        return parts.flatten(0, 1)
-    return torch.cat([part.narrow(dim, 0, size) for part, size in zip(parts, sizes, strict=True)], dim)
+def _run(operation: str, tensor: Tensor, group: Group, dim: int, sizes: Sequence[int] | None) -> Tensor:
+    match operation:
+        case "all_reduce_":
+            return start_all_reduce(tensor, group).wait()
+        case "all_reduce":
+            return start_all_reduce(_contiguous_copy(tensor), group).wait()
+        case "all_gather":
+            return all_gather(tensor, dim, group, sizes)
+        case "reduce_scatter":
+            return start_reduce_scatter(tensor, dim, group).wait()
+        case "split":
+            shards = tensor.split(list(sizes) if sizes else _shard_size(tensor, dim, group), dim)
+            return _contiguous_copy(shards[group.rank])
+    return tensor
 
 
-def start_sum(tensor: Tensor, group: Group) -> Callable[[], Tensor]:
-    """Start an all-reduce in place, outside autograd. Returns what waits for it and gives the result."""
-    total = tensor.detach().contiguous()
-    return partial(_after, group.all_reduce(total, _LABEL), total)
+def _all_to_all(tensors: Sequence[Tensor], split_dim: int, join_dim: int, group: Group) -> list[Tensor]:
+    by_rank = [
+        tensor.unflatten(split_dim, (group.size, _shard_size(tensor, split_dim, group))).movedim(split_dim, 0)
+        for tensor in tensors
+    ]
+    widths = [shards[0].numel() for shards in by_rank]
+    # Under autocast a rotary embedding may have left queries and keys in a wider dtype than values.
+    widest = max(tensors, key=Tensor.element_size)
+    sent = widest.new_empty(group.size, sum(widths))
+    received = torch.empty_like(sent)
+    for columns, shards in zip(sent.split(widths, 1), by_rank, strict=True):
+        columns.view(shards.shape).copy_(shards)
+    group.all_to_all(received, sent, _LABEL).wait()
+    return [
+        columns.view(shards.shape).movedim(0, join_dim).flatten(join_dim, join_dim + 1).to(shards.dtype)
+        for columns, shards in zip(received.split(widths, 1), by_rank, strict=True)
+    ]
 
 
-def start_part_of_sum(tensor: Tensor, dim: int, group: Group) -> Callable[[], Tensor]:
-    """The same for a reduce-scatter, which leaves `tensor` as it is."""
-    terms = torch.stack(tensor.split(_equal_size(tensor, dim, group), dim)).contiguous()
-    part = tensor.new_empty(terms.shape[1:])
-    return partial(_after, group.reduce_scatter(part.view(-1), terms.view(-1), _LABEL), part)
-
-
-def _after(transfer: Work, result: Tensor) -> Tensor:
-    transfer.wait()
-    return result
-
-
-def _part_of_sum(tensor: Tensor, dim: int, group: Group) -> Tensor:
-    return start_part_of_sum(tensor, dim, group)()
-
-
-def _sum(tensor: Tensor, group: Group) -> Tensor:
-    return start_sum(tensor, group)()
-
-
-def _sum_of_copy(tensor: Tensor, group: Group) -> Tensor:
-    return _sum(tensor.clone(memory_format=torch.contiguous_format), group)
-
-
-def _own_part(tensor: Tensor, dim: int, group: Group, sizes: Sequence[int] | None) -> Tensor:
-    part = tensor.split(list(sizes) if sizes else _equal_size(tensor, dim, group), dim)[group.rank]
-    return part.clone(memory_format=torch.contiguous_format)
-
-
-def _equal_size(tensor: Tensor, dim: int, group: Group) -> int:
-    size, remainder = divmod(tensor.shape[dim], group.size)
-    if remainder:
+def _shard_size(tensor: Tensor, dim: int, group: Group) -> int:
+    size = tensor.shape[dim] // group.size
+    if tensor.shape[dim] % group.size:
         raise UsageError(
             f"Dimension {dim} of a tensor of shape {list(tensor.shape)} cannot be shared equally among {group.size} "
             f"ranks. Pad it to {(size + 1) * group.size}."
@@ -112,42 +167,84 @@ def _equal_size(tensor: Tensor, dim: int, group: Group) -> int:
     return size
 
 
-@torch.compiler.disable
-def _mirrored(forward: Callable[[Tensor], Tensor], backward: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
-    return _Mirrored.apply(forward, backward, tensor)
+def _resized(tensor: Tensor, dim: int, size: int) -> list[int]:
+    shape = list(tensor.shape)
+    shape[dim] = size
+    return shape
 
 
-class _Mirrored(torch.autograd.Function):
+def _contiguous_copy(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+class _Collective(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, forward: Any, backward: Any, tensor: Tensor) -> Tensor:
-        ctx.mirror = (backward, forward)
-        return forward(tensor).detach()  # A view would forbid in-place operations on the result.
+    def forward(
+        ctx: Any, tensor: Tensor, forward: str, backward: str, group: Group, dim: int, sizes: Sequence[int] | None
+    ) -> Tensor:
+        ctx.reverse = (backward, forward.rstrip("_"), group, dim, sizes)
+        return _run(forward, tensor, group, dim, sizes).detach()  # A view would forbid in-place operations on it.
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        return None, None, _Mirrored.apply(*ctx.mirror, grad)
+        return _Collective.apply(grad, *ctx.reverse), None, None, None, None, None
 
 
 class _AllToAll(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, split_dim: int, join_dim: int, group: Group, *tensors: Tensor) -> tuple[Tensor, ...]:
-        ctx.mirror = (join_dim, split_dim, group)
-        by_rank = [
-            tensor.unflatten(split_dim, (group.size, _equal_size(tensor, split_dim, group))).movedim(split_dim, 0)
-            for tensor in tensors
-        ]
-        widths = [parts[0].numel() for parts in by_rank]
-        # Under autocast a rotary embedding may have left queries and keys wider than values.
-        widest = max(tensors, key=Tensor.element_size)
-        sent, received = widest.new_empty(group.size, sum(widths)), widest.new_empty(group.size, sum(widths))
-        for columns, parts in zip(sent.split(widths, 1), by_rank, strict=True):
-            columns.view(parts.shape).copy_(parts)
-        group.all_to_all(received, sent, _LABEL).wait()
-        return tuple(
-            columns.view(parts.shape).movedim(0, join_dim).flatten(join_dim, join_dim + 1).to(parts.dtype).detach()
-            for columns, parts in zip(received.split(widths, 1), by_rank, strict=True)
-        )
+        ctx.reverse = (join_dim, split_dim, group)
+        return tuple(tensor.detach() for tensor in _all_to_all(tensors, split_dim, join_dim, group))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
-        return None, None, None, *_AllToAll.apply(*ctx.mirror, *grads)
+        return None, None, None, *_AllToAll.apply(*ctx.reverse, *grads)
+
+
+@torch.library.custom_op("dsbackend::collective", mutates_args=())
+def _collective_operator(
+    tensor: Tensor, forward: str, backward: str, group: str, dim: int, sizes: list[int] | None
+) -> Tensor:
+    if forward == "identity":
+        return _contiguous_copy(tensor)
+    return _run(forward, tensor, _group_named(group), dim, sizes).contiguous()
+
+
+@_collective_operator.register_fake
+def _collective_shape(
+    tensor: Tensor, forward: str, backward: str, group: str, dim: int, sizes: list[int] | None
+) -> Tensor:
+    ranks = _group_named(group)
+    if forward == "all_gather":
+        return tensor.new_empty(_resized(tensor, dim, sum(sizes) if sizes else tensor.shape[dim] * ranks.size))
+    if forward in ("split", "reduce_scatter"):
+        return tensor.new_empty(_resized(tensor, dim, sizes[ranks.rank] if sizes else _shard_size(tensor, dim, ranks)))
+    return tensor.new_empty(tensor.shape)
+
+
+@torch.library.custom_op("dsbackend::all_to_all", mutates_args=())
+def _all_to_all_operator(tensors: list[Tensor], split_dim: int, join_dim: int, group: str) -> list[Tensor]:
+    return [_contiguous_copy(each) for each in _all_to_all(tensors, split_dim, join_dim, _group_named(group))]
+
+
+@_all_to_all_operator.register_fake
+def _all_to_all_shapes(tensors: list[Tensor], split_dim: int, join_dim: int, group: str) -> list[Tensor]:
+    ranks = _group_named(group)
+    shapes = [_resized(tensor, split_dim, _shard_size(tensor, split_dim, ranks)) for tensor in tensors]
+    for shape in shapes:
+        shape[join_dim] *= ranks.size
+    return [tensor.new_empty(shape) for tensor, shape in zip(tensors, shapes, strict=True)]
+
+
+def _save_reverse(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
+    """Either operator's backward is the operator itself, with its second and third arguments exchanged."""
+    _, second, third, *rest = inputs
+    ctx.reverse = (third, second, *rest)
+
+
+def _run_in_reverse(operator: Any) -> Any:
+    return lambda ctx, grad: (operator(grad, *ctx.reverse), *[None] * len(ctx.reverse))
+
+
+_collective_operator.register_autograd(_run_in_reverse(_collective_operator), setup_context=_save_reverse)
+_all_to_all_operator.register_autograd(_run_in_reverse(_all_to_all_operator), setup_context=_save_reverse)

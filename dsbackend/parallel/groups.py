@@ -1,4 +1,4 @@
-"""Where parallel layers find their groups while they are built, and clients find those of the experts."""
+"""Where parallel layers find their groups while they are built, and integrations find those of the experts."""
 
 from typing import Any
 
@@ -7,13 +7,14 @@ from dsbackend.distributed.group import Group
 from dsbackend.distributed.mesh import Mesh, current_mesh, set_current_mesh
 from dsbackend.distributed.mpu_adapter import mesh_of
 from dsbackend.distributed.startup import init_distributed
+from dsbackend.parallel.collectives import make_traceable
 
 # By a name such as "ep_size_2": the ranks that share a layer's experts, and those with the same experts.
 expert_groups: dict[str, tuple[Group, Group]] = {}
 
 
 def use_mpu(mpu: Any) -> None:
-    """Have the parallel layers that are built from now on use the groups of a client's own model-parallel unit.
+    """Have the parallel layers that are built from now on use the groups of your own model-parallel unit.
 
     Every rank calls it.
 
@@ -32,4 +33,4 @@ def job_mesh() -> Mesh:
 def tensor_group() -> Group | None:
     """The ranks that share each layer, or None if this rank has its layers to itself."""
     mesh = current_mesh()
-    return mesh["tp"] if mesh and mesh["tp"].size > 1 else None
+    return make_traceable(mesh["tp"]) if mesh and mesh["tp"].size > 1 else None

@@ -11,8 +11,6 @@ from typing import Any
 
 from torch import nn
 
-from dsbackend.patching.replacement import Replacement
-
 
 def global_used_by_forward(module: nn.Module, name: str) -> Any:
     """The value of the global `name`, or None if the module's forward does not use it."""
@@ -21,23 +19,24 @@ def global_used_by_forward(module: nn.Module, name: str) -> Any:
     return forward.__globals__.get(name) if is_used else None
 
 
-def with_global(kernel: str, module: nn.Module, name: str, value: Any) -> Replacement | None:
+def forward_with_global(module: nn.Module, name: str, value: Any) -> Callable[..., Any] | None:
+    """The forward of the module's class with the global `name` set to `value`, or None if it cannot be copied."""
     forward = _rebound(type(module).forward, name, value)
-    return None if forward is None else Replacement(kernel, _ReboundForward(type(module), name, value))
+    return None if forward is None else _ReboundForward(type(module), name, value)
 
 
 class _ReboundForward:
-    """A copied function cannot be pickled by name, so this pickles as the recipe for it."""
+    """A copied function cannot be pickled by name, so this pickles as the arguments that make it."""
 
     def __init__(self, kind: type[nn.Module], name: str, value: Any) -> None:
-        self._recipe = (kind, name, value)
+        self._arguments = (kind, name, value)
         self._forward: Any = _rebound(kind.forward, name, value)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._forward(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _ReboundForward, self._recipe
+        return _ReboundForward, self._arguments
 
 
 @functools.cache

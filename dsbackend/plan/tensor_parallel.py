@@ -23,10 +23,12 @@ def tensor_cuts(model: Model, options: TensorParallel, degree: int) -> dict[nn.P
     plan = plan_model(model.module, options, degree)
     cuts: dict[nn.Parameter, Cut] = {}
     for split in plan.split:
-        for name, layer in split.region.columns.items():
-            cuts |= dict.fromkeys(layer.parameters(), Cut(degree // split.copies.get(name, 1), split.stays_split))
-        for layer in split.region.rows.values():
-            cuts[layer.get_parameter("weight")] = Cut(degree, split.stays_split)
+        for name, layer in split.pair.columns.items():
+            cuts |= dict.fromkeys(
+                layer.parameters(), Cut(degree // split.copies.get(name, 1), split.shards_activations)
+            )
+        for layer in split.pair.rows.values():
+            cuts[layer.get_parameter("weight")] = Cut(degree, split.shards_activations)
     for layer in filter(None, (plan.vocabulary.embedding, plan.vocabulary.head)):
         cuts |= dict.fromkeys(layer.parameters(), Cut(degree))
     return cuts

@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 import dsbackend
 from dsbackend.log import logger
+from dsbackend.patching.forwards import list_patches
 from tests.fused.tiny_models import batch, tiny_model
 from tests.support.ranks import DEVICE, Ranks, run_on_ranks
 
@@ -45,7 +46,7 @@ def train_with_kernels(family, stage, reads_logits=False, backend=None):
     }
     model = tiny_model(family, use_cache=False, **NO_DROPOUT)
     engine, *_ = dsbackend.initialize(model=model, model_parameters=model.parameters(), config=config)
-    assert any(hasattr(module.forward, "fused_kernel") for module in model.modules())
+    assert ["fused kernels"] in list_patches(model).values()
     graphs = []
     if backend is not None:
         torch.compiler.reset()

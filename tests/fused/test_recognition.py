@@ -1,6 +1,9 @@
 """Plain torch modules: what is the same computation is fused, whatever its names, and what only looks so is not."""
 
 import copy
+import inspect
+import random
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -8,6 +11,8 @@ import torch.nn.functional as functional
 from torch import nn
 
 from dsbackend.fused import apply_fused_kernels
+from dsbackend.fused.candidate import why_rejected
+from dsbackend.fused.transform import plan_fusion
 
 
 class Norm(nn.Module):
@@ -147,3 +152,29 @@ def test_the_loss_module_in_all_its_forms(options, shape, labels):
     assert apply_fused_kernels(fused, True) == {"cross_entropy": 1}
     inputs = torch.randn(shape), torch.tensor(labels)
     torch.testing.assert_close(fused(*inputs), plain(*inputs))
+
+
+def test_a_class_whose_file_was_edited_after_import_is_left_alone(tmp_path):
+    path = tmp_path / "edited.py"
+    source = "import torch\nfrom torch import nn\n" + inspect.getsource(Norm)
+    path.write_text(source)
+    running = {"__name__": __name__}
+    exec(compile(source.replace("+ self.tiny", "+ self.tiny / 2"), str(path), "exec"), running)
+    model = nn.Sequential(running["Norm"](), Norm())
+
+    plan = plan_fusion(model, True)
+    assert [module for module, _ in plan.accepted] == [model[1]]
+    assert plan.rejected == [("0", "rms_norm", "its result differs from that of the module's own code")]
+
+
+def test_the_check_runs_once_a_class_and_disturbs_nothing():
+    with torch.device("meta"):
+        model = nn.Sequential(*(Gated() for _ in range(3)), nn.LayerNorm(8), nn.LayerNorm(8, eps=0.1))
+    calls = []
+    model[3].register_forward_hook(lambda *_: calls.append("hook"))
+    states = torch.get_rng_state().tolist(), random.getstate()
+
+    with patch("dsbackend.fused.transform.why_rejected", wraps=why_rejected) as check:
+        assert apply_fused_kernels(model, True) == {"layer_norm": 2, "swiglu": 3}
+    assert (check.call_count, calls) == (3, [])
+    assert states == (torch.get_rng_state().tolist(), random.getstate())

@@ -11,6 +11,7 @@ from torch import nn
 import dsbackend
 from dsbackend import checkpoint
 from dsbackend.parallel.pipeline.huggingface import MODEL_TYPES, causal_lm_layers, causal_lm_loss
+from dsbackend.patching.forwards import list_patches
 from dsbackend.pipe import from_causal_lm
 from tests.pipeline.pipeline_jobs import Job, assert_same, loss_fn, make_layers, on_plain_torch, weights_of
 from tests.support.ranks import Ranks, run_on_ranks, run_on_redirected_ranks
@@ -185,7 +186,7 @@ def fine_tune(job, is_tied, folder):
     engine, *_ = dsbackend.initialize(model=module, optimizer=optimizer, config=job.config())
     for step in range(2):
         engine.train_batch(padded_batches(step))
-    is_fused = any(hasattr(layer.forward, "fused_kernel") for layer in module.modules())
+    is_fused = ["fused kernels"] in list_patches(module).values()
     assert is_fused == ("fused_kernels" in job.config()["dsbackend"])
     engine.save_checkpoint(folder)
 

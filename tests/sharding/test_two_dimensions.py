@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from dsbackend.distributed.mesh import Mesh, set_current_mesh
-from dsbackend.parallel.tensor.shards import mark, own_part
+from dsbackend.parallel.tensor.shards import local_shard, record_spec
 from dsbackend.sharding.dims import ParallelDims
 from dsbackend.sharding.spec import Shard, ShardingSpec
 from tests.support.jobs import Job
@@ -26,9 +26,9 @@ class Grid(nn.Module):
         torch.manual_seed(0)
         for name, shape in SHAPES.items():
             spec, values = ShardingSpec(None, shape, PLACEMENTS[name]), torch.randn(shape)
-            self.register_parameter(name, nn.Parameter(own_part(values, spec, mesh) if mesh else values))
+            self.register_parameter(name, nn.Parameter(local_shard(values, spec, mesh) if mesh else values))
             if mesh:
-                mark(self, name, spec)
+                record_spec(self, name, spec)
 
     def forward(self):
         return sum(param.sin().sum() for param in (self.both, self.rows))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dsbackend.distributed.group import Group
 from dsbackend.errors import ConfigError, UnsupportedError, UsageError
-from dsbackend.parallel.collectives import joined
+from dsbackend.parallel.collectives import all_gather
 from dsbackend.parallel.mpu import ModelParallelUnit, initialize_model_parallel
 from dsbackend.parallel.sequence.layer import check_heads, to_heads, to_sequence
 
@@ -121,7 +121,7 @@ class _Positions:
 
     def __init__(self, own: Tensor, group: Group) -> None:
         self._own, self._version = own, _version_of(own)
-        self.whole = joined(own, -1, group)
+        self.whole = all_gather(own, -1, group)
         self._documents: list[list[int]] | None = None
 
     def come_from(self, own: Tensor) -> bool:

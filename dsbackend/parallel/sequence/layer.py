@@ -11,8 +11,9 @@ from dsbackend.device.current import select_device
 from dsbackend.distributed import control
 from dsbackend.distributed.group import Group
 from dsbackend.errors import ConfigError, UnsupportedError, UsageError
-from dsbackend.parallel.collectives import all_to_all_dims
+from dsbackend.parallel.collectives import all_to_all_dims, make_traceable
 from dsbackend.sharding.dims import divisors
+from dsbackend_kernels.rope.reference import rotate_half
 
 HEADS = 2  # The dimension, in all that follows.
 
@@ -43,6 +44,7 @@ class DistributedAttention(nn.Module):
         self.local_attn, self.validate_shards = local_attention, validate_shards
         device = select_device()
         self.group = Group(sequence_process_group, device) if sequence_process_group else Group.world(device)
+        make_traceable(self.group)
         if num_kv_heads:
             check_heads(self.group.size, None, num_kv_heads)
 
@@ -98,6 +100,5 @@ def check_heads(degree: int, heads: int | None, key_heads: int) -> None:
 
 def _rotated(tensor: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     turning, rest = tensor[..., : cos.shape[-1]], tensor[..., cos.shape[-1] :]
-    first, second = turning.chunk(2, -1)
-    turned = turning * cos + torch.cat([-second, first], -1) * sin
+    turned = turning * cos + rotate_half(turning) * sin
     return torch.cat([turned, rest], -1) if rest.numel() else turned

@@ -1,4 +1,4 @@
-"""The slices of a model that does its own tensor parallelism, with the groups of its own mpu."""
+"""The shards of a model that does its own tensor parallelism, with the groups of its own mpu."""
 
 from dataclasses import replace
 
@@ -8,23 +8,25 @@ from torch import Tensor, nn
 from dsbackend.distributed import control
 from dsbackend.distributed.mesh import Mesh
 from dsbackend.log import logger
-from dsbackend.sharding.spec import Owned, Shard, set_global_name, set_spec, spec_of
+from dsbackend.patching import megatron
+from dsbackend.sharding.dims import SubAxis
+from dsbackend.sharding.spec import Owned, set_global_name, set_spec, spec_of
 from dsbackend.zero.attributes import full_shape
 from dsbackend.zero.bucket import sharded_slot_of
 
-_LABEL = "the search for tensor-parallel slices"
+_LABEL = "the search for tensor-parallel shards"
 
 
-def describe_foreign_slices(model: nn.Module, mesh: Mesh, known: set[Tensor]) -> None:
-    """Make sure that the norm counts, and a checkpoint keeps, every rank's slice.
+def describe_foreign_shards(model: nn.Module, mesh: Mesh) -> None:
+    """Make sure that the norm counts, and a checkpoint keeps, every rank's shard.
 
-    Megatron's attributes say how a slice was cut. One that says less is saved under a name of its own for each rank,
+    Megatron's attributes say how a shard was cut. A shard without them is saved under a separate name for each rank,
     and resumes at the same degree only.
     """
     group = mesh["tp"]
-    params = {name: param for name, param in model.named_parameters() if param not in known}
+    params = {name: param for name, param in model.named_parameters() if not _is_placed_expert(param)}
     is_marked = any(spec_of(param).is_tensor_parallel for param in model.parameters())
-    # In a model with no marks, equal values prove nothing: slices may start as zeros, or from one seed.
+    # In a model with no marks, equal values prove nothing: shards may start as zeros, or from one seed.
     has_marks = control.all_reduce_flags(mesh.world, is_marked, 1, _LABEL)
     unmarked = _differing({name: param for name, param in params.items() if _may_be_unmarked(param, mesh)}, mesh)
     if unmarked and group.rank == 0 and mesh.data.rank == 0:
@@ -37,17 +39,23 @@ def describe_foreign_slices(model: nn.Module, mesh: Mesh, known: set[Tensor]) ->
         set_spec(params[name], spec_of(params[name]).placed("tp", Owned()))
 
     for name, param in params.items():
-        spec, dim = spec_of(param), getattr(param, "partition_dim", -1)
+        spec = spec_of(param)
         if (has_marks and not spec.is_tensor_parallel) or spec.shards:
             continue
-        if dim < 0:
+        shape = list(full_shape(param))
+        shard = megatron.placement_of(param, tuple(shape), group.size)
+        if shard is None:
             suffix = f".tensor_rank_{group.rank}_of_{group.size}"
             set_global_name(param, (spec.global_name or name).removesuffix(suffix) + suffix)
             continue
-        shape, stride = list(full_shape(param)), getattr(param, "partition_stride", 1)
-        shape[dim] *= group.size
-        shard = Shard(dim, sections=(shape[dim] // stride,) * stride)
+        shape[shard.dim] *= group.size
         set_spec(param, replace(spec.placed("tp", shard), global_shape=tuple(shape)))
+
+
+def _is_placed_expert(param: Tensor) -> bool:
+    """Whether expert parallelism has already said what each tensor-parallel rank holds."""
+    placements = spec_of(param).placements.items()
+    return any(isinstance(axis, SubAxis) and "tp" in axis.parent and isinstance(how, Owned) for axis, how in placements)
 
 
 def _may_be_unmarked(param: Tensor, mesh: Mesh) -> bool:

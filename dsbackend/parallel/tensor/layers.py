@@ -12,13 +12,13 @@ from typing import Any, TypeVar
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
 from dsbackend.distributed.group import Group
 from dsbackend.errors import ConfigError
 from dsbackend.parallel import collectives
 from dsbackend.parallel.groups import job_mesh, tensor_group
-from dsbackend.parallel.tensor.shards import mark, own_part
+from dsbackend.parallel.linear import column_linear, plain_linear, reduce_terms, row_linear
+from dsbackend.parallel.tensor.shards import local_shard, record_ranks, record_spec
 from dsbackend.sharding.dims import check_degree
 from dsbackend.sharding.layout import part_sizes
 from dsbackend.sharding.spec import Partial, Shard, ShardingSpec, spec_of
@@ -31,7 +31,10 @@ Initializer = Callable[[Tensor], Any]
 class ParallelLayer(nn.Module):
     def __init__(self, sequence_dim: int | None) -> None:
         super().__init__()
-        self.group, self.sequence_dim = tensor_group(), sequence_dim
+        self.group = tensor_group()
+        self.sequence_dim = sequence_dim
+        if self.group:
+            record_ranks(self, self.group)
 
     def _keep(self, name: str, whole: Tensor | None, dim: int | None, sections: Sequence[int] = ()) -> None:
         """Register this rank's slice of `whole` along `dim`, or all of it."""
@@ -44,14 +47,8 @@ class ParallelLayer(nn.Module):
                 f"Use a tensor-parallel degree of at most {whole.shape[dim]}."
             )
         spec = ShardingSpec(None, tuple(whole.shape), {"tp": Shard(dim, tuple(sections))})
-        self.register_parameter(name, nn.Parameter(own_part(whole.detach(), spec, job_mesh())))
-        mark(self, name, spec)
-
-    def _summed(self, terms: Tensor) -> Tensor:
-        assert self.group is not None
-        if self.sequence_dim is None:
-            return collectives.sum_over(terms, self.group, in_place=True)
-        return collectives.sum_and_split(terms, self.sequence_dim, self.group)
+        self.register_parameter(name, nn.Parameter(local_shard(whole.detach(), spec, job_mesh())))
+        record_spec(self, name, spec)
 
 
 class ColumnParallelLinear(ParallelLayer):
@@ -77,7 +74,8 @@ class ColumnParallelLinear(ParallelLayer):
         init_method: Initializer | None = None,
     ) -> None:
         super().__init__(sequence_dim)
-        self.in_features, self.out_features, self.gather_output = in_features, out_features, gather_output
+        self.in_features, self.out_features = in_features, out_features
+        self.gather_output = gather_output
         if sections and sum(sections) != out_features:
             raise ConfigError(f"The sections {list(sections)} do not add up to out_features, {out_features}.")
         for section in sections or [out_features]:
@@ -92,8 +90,8 @@ class ColumnParallelLinear(ParallelLayer):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.group is None:
-            return F.linear(x, self.weight, self.bias)
-        output = _column_product(x, self.weight, self.bias, self.group, self.sequence_dim)
+            return plain_linear(self, x)
+        output = column_linear(self, x, self.group, self.sequence_dim)
         if not self.gather_output:
             return output
         return collectives.gather_along(output, -1, self.group, part_sizes(self.out_features, self.group.size))
@@ -119,7 +117,8 @@ class RowParallelLinear(ParallelLayer):
         init_method: Initializer | None = None,
     ) -> None:
         super().__init__(sequence_dim)
-        self.in_features, self.out_features, self.input_is_parallel = in_features, out_features, input_is_parallel
+        self.in_features, self.out_features = in_features, out_features
+        self.input_is_parallel = input_is_parallel
         whole = _drawn(lambda: nn.Linear(in_features, out_features, bias), init_method)
         self._keep("weight", whole.weight, 1)
         self._keep("bias", whole.bias, None)
@@ -128,11 +127,9 @@ class RowParallelLinear(ParallelLayer):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.group is None:
-            return F.linear(x, self.weight, self.bias)
-        if not self.input_is_parallel:
-            x = collectives.split_along(x, -1, self.group, part_sizes(self.in_features, self.group.size))
-        output = self._summed(F.linear(x, self.weight))
-        return output if self.bias is None else output + self.bias.to(output.dtype)
+            return plain_linear(self, x)
+        input_sizes = None if self.input_is_parallel else part_sizes(self.in_features, self.group.size)
+        return row_linear(self, x, self.group, self.sequence_dim, input_sizes)
 
 
 class VocabParallelEmbedding(ParallelLayer):
@@ -155,10 +152,11 @@ class VocabParallelEmbedding(ParallelLayer):
     def forward(self, ids: Tensor) -> Tensor:
         if self.group is None:
             return F.embedding(ids, self.weight)
-        return self._summed(own_rows(lambda own: F.embedding(own, self.weight), ids, self.num_embeddings, self.group))
+        terms = local_rows(lambda local: F.embedding(local, self.weight), ids, self.num_embeddings, self.group)
+        return reduce_terms(terms, self.group, self.sequence_dim)
 
 
-def own_rows(look_up: Callable[[Tensor], Tensor], ids: Tensor, vocabulary_size: int, group: Group) -> Tensor:
+def local_rows(look_up: Callable[[Tensor], Tensor], ids: Tensor, vocabulary_size: int, group: Group) -> Tensor:
     """The embeddings of the ids that lie in this rank's share of the vocabulary, and zeros for the others."""
     sizes = part_sizes(vocabulary_size, group.size)
     own = ids - sum(sizes[: group.rank])
@@ -177,7 +175,7 @@ def mark_sequence_sharded(module: AnyModule) -> AnyModule:
     for inner in module.modules():
         for name, param in inner.named_parameters(recurse=False):
             if group and not (spec := spec_of(param)).is_tensor_parallel:
-                mark(inner, name, spec.placed("tp", Partial()))
+                record_spec(inner, name, spec.placed("tp", Partial()))
     return module
 
 
@@ -199,38 +197,3 @@ def _drawn(build: Callable[[], Any], init_method: Initializer | None) -> Any:
         if init_method:
             init_method(layer.weight)
     return layer
-
-
-@torch.compiler.disable
-def _column_product(x: Tensor, weight: Tensor, bias: Tensor | None, group: Group, sequence_dim: int | None) -> Tensor:
-    if torch.is_autocast_enabled(x.device.type):
-        dtype = torch.get_autocast_dtype(x.device.type)
-        x, weight, bias = x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
-    return _ColumnProduct.apply(x, weight, bias, group, sequence_dim)
-
-
-class _ColumnProduct(torch.autograd.Function):
-    """The input's gradient travels while the weight's is computed. Of a split sequence only the own part is kept."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, group: Group, dim: int | None) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        ctx.group, ctx.dim = group, dim
-        return F.linear(x if dim is None else collectives.joined(x, dim, group), weight, bias).detach()
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        (x, weight), group, dim = ctx.saved_tensors, ctx.group, ctx.dim
-        needs_x, needs_weight, needs_bias, *_ = ctx.needs_input_grad
-        if needs_weight and dim is not None:
-            x = collectives.joined(x, dim, group)
-        finish = None
-        if needs_x and dim is None:
-            finish = collectives.start_sum(grad @ weight, group)
-        elif needs_x:
-            finish = collectives.start_part_of_sum(grad @ weight, dim, group)
-        rows = grad.reshape(-1, grad.shape[-1])
-        grad_weight = rows.T @ x.reshape(-1, x.shape[-1]) if needs_weight else None
-        grad_bias = rows.sum(0) if needs_bias else None
-        return finish() if finish else None, grad_weight, grad_bias, None, None

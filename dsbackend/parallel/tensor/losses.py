@@ -10,7 +10,7 @@ from torch.autograd.function import once_differentiable
 from dsbackend.distributed import control
 from dsbackend.distributed.group import Group
 from dsbackend.errors import ConfigError, UsageError
-from dsbackend.parallel.collectives import joined
+from dsbackend.parallel.collectives import all_gather
 from dsbackend.parallel.groups import tensor_group
 from dsbackend.sharding.layout import part_sizes
 
@@ -85,7 +85,7 @@ class _SplitCrossEntropy(torch.autograd.Function):
 
         parts = torch.stack([peak + powers.sum(1, keepdim=True).log_(), aimed_at]).unsqueeze(0)
         if group:
-            parts = joined(parts, 0, group)
+            parts = all_gather(parts, 0, group)
         log_sum = parts[:, 0].logsumexp(0)
         ctx.save_for_backward(powers, (peak - log_sum).exp_(), labels, is_own)
         ctx.smoothing, ctx.total = smoothing, total

@@ -1,4 +1,4 @@
-"""Slices of parameters: making them, marking them for the engine, and putting them together again."""
+"""Tensor-parallel shards of parameters: cutting them, recording their specs, and gathering them again."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from dsbackend.distributed.group import Group
 from dsbackend.distributed.mesh import Mesh
 from dsbackend.parallel.groups import job_mesh
 from dsbackend.sharding.dims import names_in
@@ -13,61 +14,79 @@ from dsbackend.sharding.layout import Box, TensorShard
 from dsbackend.sharding.spec import ShardingSpec, set_spec, spec_of
 from dsbackend.zero.gathered import GatheredParameters
 
+_SPECS = "_ds_sharding_specs"
+_RANKS = "_ds_tensor_parallel_ranks"
 
-def take(whole: Tensor, shard: TensorShard) -> Tensor:
-    local = whole.new_empty(shard.local_shape)
-    for part, in_whole in shard.locate(Box.whole(shard.local_shape)):
-        local[part.slices()] = whole[in_whole.slices()]
+
+def take(full: Tensor, shard: TensorShard) -> Tensor:
+    local = full.new_empty(shard.local_shape)
+    for in_local, in_full in shard.locate(Box.whole(shard.local_shape)):
+        local[in_local.slices()] = full[in_full.slices()]
     return local
 
 
-def put(whole: Tensor, shard: TensorShard, local: Tensor) -> None:
-    for part, in_whole in shard.locate(Box.whole(shard.local_shape)):
-        whole[in_whole.slices()] = local[part.slices()]
+def put(full: Tensor, shard: TensorShard, local: Tensor) -> None:
+    for in_local, in_full in shard.locate(Box.whole(shard.local_shape)):
+        full[in_full.slices()] = local[in_local.slices()]
 
 
-def own_part(whole: Tensor, spec: ShardingSpec, mesh: Mesh) -> Tensor:
+def local_shard(full: Tensor, spec: ShardingSpec, mesh: Mesh) -> Tensor:
     shard = mesh.shard_of(spec)
-    return whole if shard is None else take(whole, shard)
+    return full if shard is None else take(full, shard)
 
 
-def mark(module: nn.Module, name: str, spec: ShardingSpec) -> None:
-    """Give one of the module's parameters its spec. The module keeps it too: a deep copy of a parameter forgets."""
+def record_spec(module: nn.Module, name: str, spec: ShardingSpec) -> None:
+    """Give one of the module's parameters its spec. The module keeps it too, since a parameter's deep copy loses it."""
     set_spec(module._parameters[name], spec)
-    vars(module).setdefault("_ds_sharding_specs", {})[name] = spec
+    vars(module).setdefault(_SPECS, {})[name] = spec
 
 
-def restore_marks(model: nn.Module) -> None:
+def restore_specs(model: nn.Module) -> None:
     for module in model.modules():
-        for name, spec in vars(module).get("_ds_sharding_specs", {}).items():
+        for name, spec in vars(module).get(_SPECS, {}).items():
             param = module._parameters.get(name)
             if param is not None and not hasattr(param, "ds_sharding_spec"):
                 set_spec(param, spec)
 
 
+def record_ranks(module: nn.Module, group: Group) -> None:
+    """Record the group over which we have sharded the module, so that no engine runs it on another."""
+    vars(module)[_RANKS] = group.global_ranks
+
+
+def ranks_sharded_over(model: nn.Module) -> list[int] | None:
+    """The ranks of the model's parallel layers, hand-written or automatic. None if it has none."""
+    return next((vars(module)[_RANKS] for module in model.modules() if _RANKS in vars(module)), None)
+
+
 @contextmanager
 def gathered_slices(params: Tensor | Iterable[Tensor]) -> Iterator[None]:
-    """Within this context tensor-parallel parameters are whole, at every ZeRO stage. Every rank enters it.
+    """Give tensor-parallel parameters their full values within this context, at any ZeRO stage.
 
-    Edits are kept, and every rank must make the same ones.
+    Every rank enters it. Edits are kept, and every rank must make the same ones.
+
+    Args:
+        params: One parameter or several. Those that are not sharded are left as they are.
     """
     params = list(dict.fromkeys([params] if isinstance(params, Tensor) else params))
-    mesh, own = job_mesh(), []
+    mesh = job_mesh()
+    gathered = []
     with GatheredParameters(params, modifier_rank=0):
         for param in params:
             spec = spec_of(param)
             if mesh["tp"].size > 1 and (shard := mesh.shard_of(spec)):
-                whole = param.new_zeros(shard.full_shape)
+                full = param.new_zeros(shard.full_shape)
                 # Ranks that share a key head have the same shard, and only one of them may add it.
                 if not any(mesh[axis].rank for axis in spec.copy_axes(mesh.dims) if "pp" not in names_in(axis)):
-                    put(whole, shard, param.data)
-                mesh["tp"].all_reduce(whole, "a tensor-parallel weight").wait()
-                own.append((param, shard, param.data))
-                param.data = whole
+                    put(full, shard, param.data)
+                mesh["tp"].all_reduce(full, "a tensor-parallel weight").wait()
+                gathered.append((param, shard, param.data))
+                param.data = full
         try:
             yield
         finally:
-            for param, shard, data in own:
-                values, param.data = take(param.data, shard), data
+            for param, shard, local in gathered:
+                edited = take(param.data, shard)
+                param.data = local
                 with torch.no_grad():
-                    param.copy_(values)  # Through the parameter, so that the engine notices the edit.
+                    param.copy_(edited)  # The engine notices an edit that is made through the parameter.

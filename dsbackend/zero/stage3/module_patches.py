@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
+from dsbackend.patching.forwards import skippable_hook
 from dsbackend.zero.bucket import sharded_slot_of
 from dsbackend.zero.partitioned import Partitioned
 from dsbackend.zero.stage3.residency import Unit
@@ -62,6 +63,7 @@ def install_patches(model: nn.Module, units: Mapping[nn.Module | None, Unit], ho
     return handles
 
 
+@skippable_hook
 class _Hook:
     """A module hook whose copies do nothing.
 

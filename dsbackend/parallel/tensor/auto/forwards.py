@@ -1,68 +1,85 @@
-"""The forwards that split layers get. A layer keeps its class, its parameters' identity and its hooks."""
+"""The forwards of automatically sharded layers. A layer keeps its class, its parameters' identity and its hooks."""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dsbackend.distributed.group import Group
 from dsbackend.parallel import collectives
-from dsbackend.parallel.tensor.auto.regions import is_transposed
-from dsbackend.parallel.tensor.layers import own_rows
+from dsbackend.parallel.linear import reduce_terms, row_linear
+from dsbackend.parallel.tensor.layers import local_rows
 from dsbackend.parallel.tensor.losses import token_losses
 from dsbackend.parallel.tensor.randomness import independent_randomness
+from dsbackend.patching.forwards import Forward
+from dsbackend.patching.transformers import next_tokens
 
-Forward = Callable[..., Tensor]
+
+class _SharedInput(NamedTuple):
+    source: Tensor
+    version: int
+    copy: Tensor
 
 
-class RegionPass:
-    """One call of a region's module, from its first column to its row.
+class PairCall:
+    """The state of one call of a column-row pair, from its first column layer to its row layer.
 
-    Columns that read one tensor share one sum of its gradient: a Llama layer's backward has two all-reduces, not five.
-    If there is dropout on the way, it differs by rank.
+    Columns that read one tensor share one all-reduce of its gradient, so a Llama layer's backward has two and not five.
+    Dropout between the layers acts on sharded activations, so it draws from a random stream that differs by rank.
     """
 
     def __init__(self, group: Group, has_dropout: bool = False) -> None:
-        self.group, self._has_dropout = group, has_dropout
-        self._is_called = self._wants_randomness = self._is_independent = False
-        self._inputs: list[tuple[Tensor, int, Tensor]] = []
+        self.group = group
+        self._has_dropout = has_dropout
+        self._is_called = False
+        self._wants_randomness = False
+        self._is_independent = False
+        self._inputs: list[_SharedInput] = []
         self._randomness = ExitStack()
 
-    def follow(self, module: nn.Module) -> None:
-        module.register_forward_pre_hook(self._begin)
-        module.register_forward_hook(self._end, always_call=True)
+    def run(self, module: nn.Module, inner: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        """The forward of the module that calls the pair."""
+        self._is_called = True
+        self._wants_randomness = self._has_dropout and module.training
+        try:
+            return inner(*args, **kwargs)
+        finally:
+            self._is_called = self._wants_randomness = False
+            self.leave()
 
-    @torch.compiler.disable
     def enter(self, x: Tensor) -> Tensor:
+        """A column layer's input."""
         if self._wants_randomness:
             self._wants_randomness = False
             self._set_independent(True)
         if not (self._is_called and x.requires_grad and torch.is_grad_enabled()):
             return collectives.copy_to(x, self.group)
-        for source, version, copied in self._inputs:
-            if source is x and version == x._version:
-                return copied
-        self._inputs.append((x, x._version, collectives.copy_to(x, self.group)))
-        return self._inputs[-1][2]
+        version = 0 if torch.compiler.is_compiling() else x._version
+        for shared in self._inputs:
+            if shared.source is x and shared.version == version:
+                return shared.copy
+        copy = collectives.copy_to(x, self.group)
+        self._inputs = [*self._inputs, _SharedInput(x, version, copy)]
+        return copy
 
-    @torch.compiler.disable
     def leave(self) -> None:
-        self._inputs.clear()
-        self._set_independent(False)
+        self._inputs = []
+        if self._is_independent:
+            self._set_independent(False)
 
     @torch.compiler.disable
-    def drop_out(self, inner: Forward, is_split: bool, x: Tensor) -> Tensor:
-        """An adapter's dropout, which acts on its layer's input. The mask differs by rank just if that is split."""
+    def drop_out(self, is_sharded: bool, inner: Forward, x: Tensor) -> Tensor:
+        """An adapter's dropout, which acts on its layer's input. The mask differs by rank only if that is sharded."""
         before = self._is_independent
-        self._set_independent(is_split)
+        self._set_independent(is_sharded)
         try:
             return inner(x)
         finally:
             self._set_independent(before)
 
+    @torch.compiler.disable
     def _set_independent(self, is_independent: bool) -> None:
         if not is_independent:
             self._randomness.close()
@@ -70,42 +87,29 @@ class RegionPass:
             self._randomness.enter_context(independent_randomness(self.group))
         self._is_independent = is_independent
 
-    def _begin(self, module: nn.Module, _args: Any) -> None:
-        self._is_called, self._wants_randomness = True, self._has_dropout and module.training
 
-    def _end(self, *_: Any) -> None:
-        self._is_called = self._wants_randomness = False
-        self.leave()
-
-
-def column(
-    inner: Forward, call: RegionPass, sizes: Sequence[int] | None, x: Tensor, *args: Any, **kwargs: Any
-) -> Tensor:
+def column(call: PairCall, sizes: Sequence[int] | None, inner: Forward, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """With `sizes`, the ranks' outputs are gathered."""
     output = inner(call.enter(x), *args, **kwargs)
     return collectives.gather_along(output, -1, call.group, sizes) if sizes else output
 
 
-def row(linear: Any, call: RegionPass, sizes: Sequence[int] | None, x: Tensor) -> Tensor:
-    """With `sizes`, the input is whole."""
-    if sizes:
-        x = collectives.split_along(x, -1, call.group, sizes)
+def row(call: PairCall, sizes: Sequence[int] | None, is_transposed: bool, layer: nn.Module, x: Tensor) -> Tensor:
+    """With `sizes`, the input has all the features."""
     call.leave()
-    terms = x @ linear.weight if is_transposed(linear) else F.linear(x, linear.weight)
-    output = collectives.sum_over(terms, call.group, in_place=True)
-    return output if linear.bias is None else output + linear.bias.to(output.dtype)
+    return row_linear(layer, x, call.group, input_sizes=sizes, is_transposed=is_transposed)
 
 
-def embedding(inner: Forward, group: Group, vocabulary_size: int, ids: Tensor) -> Tensor:
-    return collectives.sum_over(own_rows(inner, ids, vocabulary_size, group), group, in_place=True)
+def embedding(group: Group, vocabulary_size: int, inner: Forward, ids: Tensor) -> Tensor:
+    return reduce_terms(local_rows(inner, ids, vocabulary_size, group), group, sequence_dim=None)
 
 
-def head(inner: Forward, group: Group, sizes: Sequence[int], gathers: bool, x: Tensor) -> Tensor:
+def head(group: Group, sizes: Sequence[int], gathers: bool, inner: Forward, x: Tensor) -> Tensor:
     own = inner(collectives.copy_to(x, group))
     if not gathers:
         return own
     logits = collectives.gather_along(own, -1, group, sizes)
-    if logits.requires_grad:
+    if logits.requires_grad and not torch.compiler.is_compiling():
         logits._ds_own_logits = (own, logits._version)  # type: ignore[attr-defined]
     return logits
 
@@ -131,9 +135,7 @@ def causal_loss(
         return original(logits, labels, vocab_size, **options, **kwargs)
     else:
         del logits._ds_own_logits  # type: ignore[attr-defined]
-    if shift_labels is None:
-        shift_labels = F.pad(labels, (0, 1), value=ignore_index)[..., 1:]
-    shift_labels = shift_labels.to(own.device).reshape(own.shape[:-1])
+    shift_labels = next_tokens(labels, shift_labels, ignore_index).to(own.device).reshape(own.shape[:-1])
     count = (shift_labels != ignore_index).sum() if num_items_in_batch is None else num_items_in_batch
     total = token_losses(own, shift_labels, group, sizes, ignore_index).sum()
     return total / (count.to(total.device) if isinstance(count, Tensor) else count)

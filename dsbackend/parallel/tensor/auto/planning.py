@@ -1,9 +1,10 @@
-"""Deciding how a region is cut. It reads only shapes, and changes nothing.
+"""Deciding how a pair is cut. It reads only shapes, and changes nothing.
 
 Activations stay split between the columns and the row only where all that lies between is understood. Anywhere else the
 columns gather their outputs and the row picks its part, which is right whatever the code does.
 """
 
+import copy
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -12,20 +13,20 @@ from math import prod
 from torch import nn
 
 from dsbackend.errors import ConfigError
-from dsbackend.parallel.tensor.auto.regions import FUSED_NAMES, Region, is_transposed, linear_within
+from dsbackend.parallel.tensor.auto.pairs import FUSED_NAMES, Pair, linear_within
+from dsbackend.patching.transformers import head_size_of, is_conv1d, shard_head_counts
 from dsbackend.sharding.dims import divisors
 from dsbackend.zero.attributes import full_shape
 
-_HEAD_SIZES = ("head_dim", "head_size", "attention_head_size")
 _QUERY_NAMES = ("q_proj", "wq", "self.query", "query_key_value", "qkv_proj", "c_attn")
 # The only attention classes whose fused weight is known to hold all queries, then all keys, then all values.
 _STACKED_QKV = ("Phi3Attention", "Phi4MultimodalAttention", "GPT2Attention")
 
 
 @dataclass
-class RegionPlan:
-    region: Region
-    stays_split: bool = False
+class PairPlan:
+    pair: Pair
+    shards_activations: bool = False
     head_size: int | None = None
     sections: dict[str, list[int]] = field(default_factory=dict)  # Of the fused columns.
     copies: dict[str, int] = field(default_factory=dict)  # How many ranks hold each key or value head, if several.
@@ -37,43 +38,56 @@ def widths(layer: nn.Module) -> tuple[int, int]:
     linear = linear_within(layer)
     assert linear is not None
     first, second = full_shape(linear._parameters["weight"])  # type: ignore[arg-type]
-    return (first, second) if is_transposed(linear) else (second, first)
+    return (first, second) if is_conv1d(linear) else (second, first)
 
 
-def plan_region(region: Region, degree: int) -> RegionPlan | None:
-    """None if the region stays whole: its layers are quantized, of an unknown kind, or too narrow."""
-    if not all(map(linear_within, (region.columns | region.rows).values())):
+def plan_pair(pair: Pair, degree: int) -> PairPlan | None:
+    """None if the pair stays replicated: its layers are quantized, of an unknown kind, or too narrow."""
+    if not all(map(linear_within, (pair.columns | pair.rows).values())):
         return None
-    outputs = {name: widths(layer)[1] for name, layer in region.columns.items()}
-    inputs = [widths(layer)[0] for layer in region.rows.values()]
+    outputs = {name: widths(layer)[1] for name, layer in pair.columns.items()}
+    inputs = [widths(layer)[0] for layer in pair.rows.values()]
     if min(*outputs.values(), *inputs) < degree:
         return None
 
-    gathering, parent = RegionPlan(region), region.parent
-    sizes = (getattr(parent, name, None) for name in _HEAD_SIZES)
-    head_size = next((size for size in sizes if isinstance(size, int)), None)
+    gathering = PairPlan(pair)
+    parent = pair.parent
+    head_size = head_size_of(parent)
     has_query = any(name in _QUERY_NAMES for name in outputs)
     is_attention = (
         has_query or len(outputs) > 2 or re.search("attention|attn", type(parent).__name__.lower()) is not None
     )
-    plan = RegionPlan(region, True, head_size if is_attention else None)
+    plan = PairPlan(pair, True, head_size if is_attention else None)
     if len(inputs) > 1 or (is_attention and not head_size):
         return gathering
     if fused := next((name for name in outputs if name in FUSED_NAMES), None):
         if len(outputs) > 1 or not (sections := _sections(fused, outputs[fused], inputs[0], parent)):
             return gathering
         plan.sections[fused] = sections
-    elif region.needs_whole_values or (not is_attention and set(outputs.values()) != set(inputs)):
+    elif pair.needs_full_activations or (not is_attention and set(outputs.values()) != set(inputs)):
         return gathering
-    if (summed := _summed_bystanders(plan, {*outputs.values(), *inputs}, is_attention)) is None:
+    if (summed := _summed_modules(plan, {*outputs.values(), *inputs}, is_attention)) is None:
         return gathering
     plan.summed = summed
     if plan.head_size:
         parts = {name: plan.sections.get(name, [width]) for name, width in outputs.items()}
         if any(width % plan.head_size for sections in (inputs, *parts.values()) for width in sections):
             return gathering
-        plan.copies = _share_heads(region.name, inputs[0] // plan.head_size, parts, plan.head_size, degree)
+        plan.copies = _share_heads(pair.name, inputs[0] // plan.head_size, parts, plan.head_size, degree)
     return plan
+
+
+def make_head_counts_local(plan: PairPlan, attention: nn.Module, degree: int) -> None:
+    """Attention modules reshape by their own attributes, which must describe one rank's heads once they are sharded."""
+    if not plan.head_size:
+        return
+    width = widths(next(iter(plan.pair.rows.values())))[0]
+    narrowest = min(min(plan.sections.get(name, [widths(layer)[1]])) for name, layer in plan.pair.columns.items())
+    counts = (width // plan.head_size, min(narrowest, width) // plan.head_size)
+    shard_head_counts(attention, *counts, plan.head_size, degree)
+    if "qkv_proj" in plan.sections:  # Phi-3 finds the keys in its fused output by the config's count.
+        attention.config = copy.copy(attention.config)
+        shard_head_counts(attention.config, *counts, plan.head_size, degree)
 
 
 def _sections(name: str, width: int, row_width: int, parent: nn.Module) -> list[int] | None:
@@ -84,21 +98,22 @@ def _sections(name: str, width: int, row_width: int, parent: nn.Module) -> list[
     return [row_width, (width - row_width) // 2, (width - row_width) // 2]
 
 
-def _summed_bystanders(plan: RegionPlan, split_widths: set[int], is_attention: bool) -> list[nn.Module] | None:
-    """The other modules whose parameters act on each head alike. None if any might need the whole activations."""
+def _summed_modules(plan: PairPlan, split_widths: set[int], is_attention: bool) -> list[nn.Module] | None:
+    """The other modules whose parameters act on each head alike. None if any might need the full activations."""
     summed = []
-    for module in _bystanders(plan.region, is_attention):
+    for module in _modules_between(plan.pair, is_attention):
         sizes = {prod(full_shape(param)) for param in module.parameters()}
-        is_norm = module is not plan.region.parent and "Norm" in type(module).__name__
-        if module in plan.region.summed or (is_norm and sizes == {plan.head_size} and not sizes & split_widths):
+        is_norm = module is not plan.pair.parent and "Norm" in type(module).__name__
+        if module in plan.pair.summed or (is_norm and sizes == {plan.head_size} and not sizes & split_widths):
             summed.append(module)
         elif is_attention or not is_norm or not sizes or sizes & split_widths:
             return None
     return summed
 
 
-def _bystanders(region: Region, is_attention: bool) -> Iterator[nn.Module]:
-    parent, layers = region.parent, set((region.columns | region.rows).values())
+def _modules_between(pair: Pair, is_attention: bool) -> Iterator[nn.Module]:
+    parent = pair.parent
+    layers = set((pair.columns | pair.rows).values())
     if next(parent.parameters(recurse=False), None) is not None:
         yield parent
     for child in parent.children():

@@ -7,8 +7,9 @@ from torch import nn
 
 from dsbackend.config.tensor_parallel import TensorParallel
 from dsbackend.errors import UnsupportedError
+from dsbackend.parallel.tensor.auto.pairs import is_column_style, linear_within
 from dsbackend.parallel.tensor.auto.planning import widths
-from dsbackend.parallel.tensor.auto.regions import is_column_style, linear_within
+from dsbackend.patching.transformers import is_causal_loss
 from dsbackend.zero.partitioned import parameter_type
 
 
@@ -71,6 +72,4 @@ def _is_plain_embedding(module: Any) -> bool:
 def _has_stock_causal_loss(module: Any) -> bool:
     if "CausalLM" not in type(module).__name__ and "LMHead" not in type(module).__name__:
         return False
-    loss = getattr(module, "loss_function", None)
-    name = f"{getattr(loss, '__module__', '')}.{getattr(loss, '__name__', '')}"
-    return name in ("transformers.loss.loss_utils.ForCausalLMLoss", "dsbackend.fused.losses.causal_loss")
+    return is_causal_loss(getattr(module, "loss_function", None))

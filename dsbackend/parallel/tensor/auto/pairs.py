@@ -1,4 +1,4 @@
-"""Finding a model's regions: column layers that read one input, and the row layer that joins what comes of them."""
+"""Finding a model's column-row pairs: the column layers that read one input, and the row layer that follows them."""
 
 import re
 from collections.abc import Iterator
@@ -7,13 +7,17 @@ from dataclasses import dataclass, field
 from torch import nn
 
 from dsbackend.config.tensor_parallel import LayerRule, PartitionRules
+from dsbackend.patching import peft
+from dsbackend.patching.forwards import foreign_forward
+from dsbackend.patching.transformers import is_conv1d, tp_plan_of
 from dsbackend.zero.partitioned import parameter_type
 
 _COLUMN_STYLES = ("colwise", "colwise_rep", "colwise_gather_output")
 _ROW_STYLES = ("rowwise", "rowwise_rep", "rowwise_split_input")
-_SUMMED_STYLE, _WHOLE_STYLE = "replicated_with_grad_allreduce", "replicated"
+_SUMMED_STYLE = "replicated_with_grad_allreduce"
+_REPLICATED_STYLE = "replicated"
 
-# For models without a plan: the usual names of a region's columns and of its row, relative to one module.
+# For models without a plan: the usual names of a pair's columns and of its row, relative to one module.
 _USUAL_NAMES = (
     (("q_proj", "k_proj", "v_proj"), "o_proj"),
     (("q_proj", "k_proj", "v_proj"), "out_proj"),
@@ -38,13 +42,13 @@ FUSED_NAMES = ("qkv_proj", "gate_up_proj", "c_attn")
 
 
 @dataclass
-class Region:
+class Pair:
     name: str
-    module: nn.Module  # Whose forward runs all of it.
+    module: nn.Module  # Its forward calls all the layers.
     columns: dict[str, nn.Module] = field(default_factory=dict)
     rows: dict[str, nn.Module] = field(default_factory=dict)
-    summed: list[nn.Module] = field(default_factory=list)  # Within it, and the same for every head.
-    needs_whole_values: bool = False  # Whether the plan says that the code between the layers does.
+    summed: list[nn.Module] = field(default_factory=list)  # Modules between the layers that all heads share.
+    needs_full_activations: bool = False  # Whether the model's plan says so of the code between the layers.
 
     @property
     def parent(self) -> nn.Module:
@@ -60,7 +64,7 @@ def styles_of(model: nn.Module, rules: PartitionRules) -> dict[nn.Module, str]:
         if not rule.model_types or model_type in map(str.lower, rule.model_types):
             for name, module in model.named_modules():
                 is_named = any(pattern.match(f"{name}.weight") for pattern in rule.patterns)
-                if is_named and ("weight" in module._parameters or hasattr(module, "base_layer")):
+                if is_named and ("weight" in module._parameters or peft.base_layer_of(module) is not None):
                     styles[module] = _style_of(rule)
     return styles
 
@@ -70,14 +74,13 @@ def _style_of(rule: LayerRule) -> str:
         return "colwise_gather_output" if rule.gather_output or rule.shape else "colwise"
     if rule.partition_type == "row":
         return "rowwise_split_input" if rule.shape else "rowwise"
-    return _SUMMED_STYLE if rule.grad_allreduce else _WHOLE_STYLE
+    return _SUMMED_STYLE if rule.grad_allreduce else _REPLICATED_STYLE
 
 
 def _own_styles(model: nn.Module) -> dict[nn.Module, str]:
     """What the `_tp_plan` of a transformers model, at any depth, says of each module. Any model may have one."""
     for holder in model.modules():
-        plan = vars(holder).get("_tp_plan") or getattr(type(holder), "_tp_plan", None)
-        if plan:
+        if plan := tp_plan_of(holder):
             patterns = {re.compile(re.escape(key).replace(r"\*", r"[^.]+")): style for key, style in plan.items()}
             return {
                 module: style
@@ -88,7 +91,7 @@ def _own_styles(model: nn.Module) -> dict[nn.Module, str]:
     return {}
 
 
-def find_regions(model: nn.Module, styles: dict[nn.Module, str]) -> list[Region]:
+def find_pairs(model: nn.Module, styles: dict[nn.Module, str]) -> list[Pair]:
     has_plan = any(style in _ROW_STYLES for style in styles.values())
     return list(_planned(model, styles) if has_plan else _by_usual_names(model, styles))
 
@@ -99,32 +102,29 @@ def is_column_style(style: str | None) -> bool:
 
 def linear_within(layer: nn.Module) -> nn.Module | None:
     """The plain linear layer that `layer` is, or that it wraps with LoRA adapters. None for anything else."""
-    if hasattr(layer, "base_layer") and hasattr(layer, "lora_A"):
-        is_plain_lora = not (getattr(layer, "lora_variant", None) or any(getattr(layer, "use_dora", {}).values()))
-        return linear_within(layer.base_layer) if is_plain_lora else None  # type: ignore[arg-type]
-    is_plain = type(layer).forward is nn.Linear.forward or is_transposed(layer)
-    return layer if is_plain and parameter_type(layer._parameters.get("weight")) is nn.Parameter else None
+    if (base_layer := peft.base_layer_of(layer)) is not None:
+        return linear_within(base_layer) if peft.is_plain_lora(layer) else None
+    is_plain = type(layer).forward is nn.Linear.forward or is_conv1d(layer)
+    if not is_plain or foreign_forward(layer):
+        return None
+    return layer if parameter_type(layer._parameters.get("weight")) is nn.Parameter else None
 
 
-def is_transposed(linear: nn.Module) -> bool:
-    return (type(linear).__module__, type(linear).__name__) == ("transformers.pytorch_utils", "Conv1D")
-
-
-def _planned(model: nn.Module, styles: dict[nn.Module, str]) -> Iterator[Region]:
+def _planned(model: nn.Module, styles: dict[nn.Module, str]) -> Iterator[Pair]:
     for name, module in model.named_modules():
         columns, rows = _children(module, styles, _COLUMN_STYLES), _children(module, styles, _ROW_STYLES)
         if columns and rows:
-            is_whole = any(styles[layer] not in ("colwise", "rowwise") for layer in (columns | rows).values())
+            needs_full = any(styles[layer] not in ("colwise", "rowwise") for layer in (columns | rows).values())
             summed = list(_children(module, styles, (_SUMMED_STYLE,)).values())
-            yield Region(name, module, columns, rows, summed, needs_whole_values=is_whole)
+            yield Pair(name, module, columns, rows, summed, needs_full_activations=needs_full)
 
 
 def _children(module: nn.Module, styles: dict[nn.Module, str], wanted: tuple[str, ...]) -> dict[str, nn.Module]:
     return {name: child for name, child in module.named_children() if styles.get(child) in wanted}
 
 
-def _by_usual_names(model: nn.Module, styles: dict[nn.Module, str]) -> Iterator[Region]:
-    taken = {module for module, style in styles.items() if style == _WHOLE_STYLE}
+def _by_usual_names(model: nn.Module, styles: dict[nn.Module, str]) -> Iterator[Pair]:
+    taken = {module for module, style in styles.items() if style == _REPLICATED_STYLE}
     for name, module in model.named_modules():
         for column_names, row_name in _USUAL_NAMES:
             try:
@@ -134,4 +134,4 @@ def _by_usual_names(model: nn.Module, styles: dict[nn.Module, str]) -> Iterator[
                 continue
             if taken.isdisjoint([*columns.values(), row]):
                 taken.update([*columns.values(), row])
-                yield Region(name, module, columns, {row_name: row})
+                yield Pair(name, module, columns, {row_name: row})

@@ -1,0 +1,76 @@
+"""Making the ranks of a tensor-parallel group agree on all that is replicated: weights, random numbers and inputs."""
+
+import zlib
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from dsbackend.distributed import control
+from dsbackend.distributed.group import Group
+from dsbackend.distributed.mesh import Mesh
+from dsbackend.errors import UsageError
+from dsbackend.parallel.tensor.auto.request import request_of
+from dsbackend.parallel.tensor.foreign import describe_foreign_shards
+from dsbackend.parallel.tensor.randomness import share_random_stream
+from dsbackend.parallel.tensor.shards import ranks_sharded_over
+from dsbackend.patching.probe import tensors_in
+from dsbackend.patching.transform import Job, Transform
+from dsbackend.sharding.spec import spec_of
+from dsbackend.zero.bucket import sharded_slot_of
+
+
+class ReplicasPlan(NamedTuple):
+    is_automatic: bool
+
+
+class TensorParallelReplicas(Transform[ReplicasPlan]):
+    name = "tensor-parallel replicas"
+
+    def plan(self, model: nn.Module, job: Job) -> ReplicasPlan | None:
+        return ReplicasPlan(request_of(model, job.config).size > 1) if job.dims.size("tp") > 1 else None
+
+    def apply(self, model: nn.Module, plan: ReplicasPlan, mesh: Mesh, optimizer: Optimizer | None) -> None:
+        # A pipeline stage may hold only the plain layers of a model that has parallel ones.
+        by_stage = control.all_gather_json(mesh["pp"], ranks_sharded_over(model), "the search for parallel layers")
+        if any(by_stage):
+            _broadcast_replicated(model, mesh["tp"])
+            share_random_stream(mesh["tp"])
+        if plan.is_automatic:
+            _InputCheck(model, mesh["tp"])
+        else:
+            describe_foreign_shards(model, mesh)
+
+
+@torch.no_grad()
+def _broadcast_replicated(model: nn.Module, group: Group) -> None:
+    """Replicated parameters start with the first rank's values, as they do across data-parallel ranks."""
+    for name, param in model.named_parameters():
+        is_sharded = spec_of(param).is_tensor_parallel or sharded_slot_of(param)
+        if not (is_sharded or param.is_meta) and type(param) is nn.Parameter:
+            values = param.detach().to(group.device, memory_format=torch.contiguous_format, copy=True)
+            group.broadcast(values, f"the first values of {name}").wait()
+            param.copy_(values)
+
+
+class _InputCheck:
+    """On the first forward, checks that the ranks were given the same batch. Otherwise they would train on a blend."""
+
+    def __init__(self, model: nn.Module, group: Group) -> None:
+        self._group = group
+        self._handle = model.register_forward_pre_hook(self._check, prepend=True, with_kwargs=True)
+
+    @torch.compiler.disable
+    def _check(self, _model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        digest = 0
+        for tensor in tensors_in([args, [kwargs[name] for name in sorted(kwargs)]]):
+            if tensor.layout is torch.strided:
+                as_bytes = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8)
+                digest = zlib.crc32(as_bytes.numpy().data, digest)
+        if len(set(control.all_gather_json(self._group, digest, "the first forward"))) > 1:
+            raise UsageError(
+                f"The tensor-parallel ranks {self._group.global_ranks} were given different inputs. Shard the data by "
+                "engine.mpu.get_data_parallel_rank() and get_data_parallel_world_size(), not by the global rank."
+            )
+        self._handle.remove()

@@ -1,0 +1,134 @@
+"""The registry of replaced `forward` methods. Nothing else in the library assigns to a module's `forward`.
+
+Several transforms may change one module, and none should have to know of the others. So a module has at most one
+replacement of its class's `forward` and any number of wrappers around that, and they may be added and undone in any
+order. The module keeps its class, its parameters and its hooks, and still works with `copy.deepcopy`, `pickle` and
+`inspect.signature`. For pickling, give module-level functions or partials of them.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from types import MethodType
+from typing import Any, NamedTuple, TypeVar
+
+from torch import nn
+
+from dsbackend.errors import UsageError
+
+Forward = Callable[..., Any]
+Hook = TypeVar("Hook")
+_RECORD = "_ds_forward_patches"
+
+
+class Patch(NamedTuple):
+    owner: str  # The feature that made it.
+    function: Forward
+    is_wrapper: bool
+
+
+class _Record:
+    """One module's patches, composed into `call`.
+
+    Note [The patched forward is a method]: the compiler guards on the identity of any other callable in a module's
+    `forward`, and would compile each block of a model anew. For a bound method it guards on the code. The method is
+    bound to this record because pickle stores a method as an attribute lookup, which on the module would find the
+    class's own forward.
+    """
+
+    def __init__(self, module: nn.Module, foreign: Forward | None, patches: Sequence[Patch]) -> None:
+        self.module_class = type(module)
+        self.foreign = foreign  # What other code had assigned to `forward` before the first patch.
+        self.patches = tuple(patches)
+        self.call: Forward = foreign or MethodType(type(module).forward, module)
+        for patch in patches:
+            self.call = functools.partial(patch.function, self.call if patch.is_wrapper else module)
+
+    @property
+    def forward(self) -> Forward:
+        return MethodType(_forward_like(self.module_class.forward), self)
+
+
+def replace_forward(module: nn.Module, owner: str, function: Forward) -> None:
+    """Run `function(module, *args, **kwargs)` in place of the class's `forward`, beneath any wrappers."""
+    if not can_replace_forward(module, owner):
+        raise UsageError(f"The forward of this {type(module).__name__} is already replaced, so {owner} cannot do so.")
+    wrappers = [patch for patch in _record_of(module).patches if patch.is_wrapper]
+    _install(module, [Patch(owner, function, is_wrapper=False), *wrappers])
+
+
+def wrap_forward(module: nn.Module, owner: str, function: Forward) -> None:
+    """Run `function(inner, *args, **kwargs)`, where `inner` is the forward that the module would otherwise have."""
+    _install(module, [*_record_of(module).patches, Patch(owner, function, is_wrapper=True)])
+
+
+def can_replace_forward(module: nn.Module, owner: str) -> bool:
+    """Whether a replacement by `owner` would discard nobody else's."""
+    record = _record_of(module)
+    return record.foreign is None and all(patch.is_wrapper or patch.owner == owner for patch in record.patches)
+
+
+def foreign_forward(module: nn.Module) -> Forward | None:
+    """What code outside this library has assigned to the module's `forward`."""
+    return _record_of(module).foreign
+
+
+def list_patches(model: nn.Module) -> dict[str, list[str]]:
+    """The owners of each patched module's patches, innermost first, by the module's name."""
+    owners = {name: [patch.owner for patch in _record_of(module).patches] for name, module in model.named_modules()}
+    return {name: found for name, found in owners.items() if found}
+
+
+def undo_patches(model: nn.Module, owner: str) -> None:
+    """Remove `owner`'s patches from every module, and keep all others."""
+    for module in model.modules():
+        patches = _record_of(module).patches
+        if any(patch.owner == owner for patch in patches):
+            _install(module, [patch for patch in patches if patch.owner != owner])
+
+
+def forget_patches(module: nn.Module) -> None:
+    """Give a shallow copy of a module its class's `forward`. The one that it inherited would call the original."""
+    vars(module).pop("forward", None)
+    vars(module).pop(_RECORD, None)
+
+
+def skippable_hook(hook: Hook) -> Hook:
+    """Mark a hook function or class whose work is not needed when a fused kernel reads the module's weights itself."""
+    hook.ds_is_skippable = True  # type: ignore[attr-defined]
+    return hook
+
+
+def can_bypass(module: nn.Module, skip_marked_hooks: bool = False) -> bool:
+    """Whether a kernel may do a module's work without calling it, because no patch and no hook would be missed."""
+    if "forward" in module.__dict__ or module._backward_hooks or module._backward_pre_hooks:
+        return False
+    hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+    return all(skip_marked_hooks and getattr(hook, "ds_is_skippable", False) for hook in hooks)
+
+
+def _record_of(module: nn.Module) -> _Record:
+    forward = vars(module).get("forward")
+    record = getattr(forward, "__self__", None)
+    # If other code has wrapped our patches since, they have become part of its forward.
+    return record if isinstance(record, _Record) else _Record(module, forward, ())
+
+
+def _install(module: nn.Module, patches: Sequence[Patch]) -> None:
+    record = _Record(module, foreign_forward(module), patches)
+    forget_patches(module)
+    if patches:
+        vars(module).update({_RECORD: record, "forward": record.forward})
+    elif record.foreign:
+        module.forward = record.foreign
+
+
+@functools.cache
+def _forward_like(original: Forward) -> Forward:
+    """A function with the signature of `original` that runs a record. See Note [The patched forward is a method]."""
+
+    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # Accelerate binds a forward's function to the module again, to wrap it in autocast.
+        record = self if isinstance(self, _Record) else getattr(self, _RECORD)
+        return record.call(*args, **kwargs)
+
+    return functools.update_wrapper(forward, original, assigned=("__doc__",), updated=())

@@ -1,0 +1,95 @@
+"""What we know of the transformers library. It is never imported here, because a job may not have it."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+Function = TypeVar("Function")
+
+IGNORE_INDEX = -100  # The label of a token that has no loss.
+_CAUSAL_LOSS = "transformers.loss.loss_utils.ForCausalLMLoss"
+
+# The attributes by which attention modules reshape their activations.
+_HEAD_SIZES = ("head_dim", "head_size", "attention_head_size")
+_HEAD_COUNTS = ("num_heads", "num_attention_heads", "n_heads", "n_head", "n_local_heads")
+_KEY_VALUE_HEAD_COUNTS = ("num_key_value_heads", "num_kv_heads", "n_kv_heads", "n_local_kv_heads")
+_HEADS_PER_KEY = ("num_key_value_groups", "n_rep")
+_WIDTHS = ("split_size", "all_head_size", "embed_dim", "hidden_size")
+
+
+def full_name(kind: object) -> str:
+    """The dotted name of a class or function, by which it is recognised without importing its library."""
+    return f"{getattr(kind, '__module__', '')}.{getattr(kind, '__name__', '')}"
+
+
+def is_conv1d(module: nn.Module) -> bool:
+    """Whether it is GPT-2's linear layer, whose weight is stored as (inputs, outputs)."""
+    return full_name(type(module)) == "transformers.pytorch_utils.Conv1D"
+
+
+def is_pretrained_model(module: nn.Module) -> bool:
+    return any(full_name(kind) == "transformers.modeling_utils.PreTrainedModel" for kind in type(module).__mro__)
+
+
+def is_config(value: object) -> bool:
+    return any(kind.__module__ == "transformers.configuration_utils" for kind in type(value).__mro__)
+
+
+def tp_plan_of(module: nn.Module) -> Mapping[str, str]:
+    """The module's own tensor-parallel plan. Any module may be given a `_tp_plan`.
+
+    The public `tp_plan` is not read: wrappers forward it to the model within, whose names are not theirs.
+    """
+    return vars(module).get("_tp_plan") or getattr(type(module), "_tp_plan", None) or {}
+
+
+def attention_implementation(config: Any) -> str | None:
+    return config._attn_implementation
+
+
+def portable_config(config: Any) -> Any:
+    """A copy of a model's config that selects code which runs on any device, in any dtype."""
+    config = copy.copy(config)
+    if attention_implementation(config) not in (None, "eager"):
+        config._attn_implementation_internal = "sdpa"
+    config._experts_implementation_internal = "eager"
+    return config
+
+
+def head_size_of(attention: nn.Module) -> int | None:
+    sizes = (getattr(attention, name, None) for name in _HEAD_SIZES)
+    return next((size for size in sizes if isinstance(size, int)), None)
+
+
+def shard_head_counts(holder: object, heads: int, key_heads: int, head_size: int, degree: int) -> None:
+    """Make the attributes of an attention module, or of its config, describe one of `degree` ranks' heads."""
+    local_heads = heads // degree
+    local_key_heads = max(key_heads // degree, 1)
+    changes = {
+        _HEAD_COUNTS: (heads, local_heads),
+        _KEY_VALUE_HEAD_COUNTS: (key_heads, local_key_heads),
+        _HEADS_PER_KEY: (heads // key_heads, local_heads // local_key_heads),
+        _WIDTHS: (heads * head_size, local_heads * head_size),
+    }
+    for names, (full, local) in changes.items():
+        for name in names:
+            if vars(holder).get(name) == full:
+                setattr(holder, name, local)
+
+
+def computes_causal_loss(function: Function) -> Function:
+    """Mark a function as equal to transformers' next-token loss, so that other transforms treat it as that."""
+    function.ds_is_causal_loss = True  # type: ignore[attr-defined]
+    return function
+
+
+def is_causal_loss(function: object) -> bool:
+    return full_name(function) == _CAUSAL_LOSS or getattr(function, "ds_is_causal_loss", False)
+
+
+def next_tokens(labels: Tensor, shift_labels: Tensor | None = None, ignore_index: int = IGNORE_INDEX) -> Tensor:
+    """What each position of a causal model is to predict. transformers' `labels` are not shifted yet."""
+    return F.pad(labels[..., 1:], (0, 1), value=ignore_index) if shift_labels is None else shift_labels

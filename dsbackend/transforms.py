@@ -1,0 +1,43 @@
+"""The model transforms, in the order in which `initialize` applies them.
+
+A new one is a subclass of `patching.transform.Transform` in a file of its own, and a line in this list. A pipeline is
+cut before all of them, when its `PipelineModule` is built. ZeRO shards what they leave.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from torch import nn
+from torch.optim import Optimizer
+
+from dsbackend.distributed.mesh import Mesh
+from dsbackend.fused.transform import FusedKernels
+from dsbackend.parallel.moe.placement import ExpertParallel
+from dsbackend.parallel.tensor.auto.splitting import AutoTensorParallel
+from dsbackend.parallel.tensor.replicas import TensorParallelReplicas
+from dsbackend.patching.transform import Job, Transform
+
+TRANSFORMS: list[Transform[Any]] = [
+    AutoTensorParallel(),
+    ExpertParallel(),
+    TensorParallelReplicas(),  # After all that shards a parameter, since it makes the others equal across ranks.
+    FusedKernels(),
+]
+
+
+class Planned(NamedTuple):
+    transform: Transform[Any]
+    plan: object
+
+
+def plan_transforms(model: nn.Module, job: Job) -> list[Planned]:
+    """The plans of the transforms that the job uses. Any of them may refuse, and the model is not changed."""
+    plans = [Planned(transform, transform.plan(model, job)) for transform in TRANSFORMS]
+    return [planned for planned in plans if planned.plan is not None]
+
+
+def apply_transforms(
+    model: nn.Module, plans: list[Planned], mesh: Mesh, optimizer: Optimizer | None
+) -> dict[str, Mapping[str, int]]:
+    """Change the model, on every rank. Returns each transform's counts of changed modules, by its name."""
+    return {transform.name: transform.apply(model, plan, mesh, optimizer) or {} for transform, plan in plans}
