@@ -166,6 +166,7 @@ def with_plain_torch(job, world, dtype=torch.float32, loss_scale=1.0, steps=None
         for param, full in pairs:
             # As in DeepSpeed, an unused parameter has a gradient of zero, so decay and momentum still move it.
             full.grad = torch.zeros_like(full) if param.grad is None else param.grad.to(full.dtype) / loss_scale
+            full.data.copy_(full.where(full.to(param.dtype) == param, param))  # What the job wrote to a weight stays.
         run.norms.append(nn.utils.clip_grad_norm_(master.parameters(), job.clipping or torch.inf).item())
         optimizer.step()
         for param, full in pairs:
