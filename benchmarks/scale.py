@@ -55,7 +55,7 @@ def simulated(world: int, counts: Counter[str]) -> Iterator[None]:
         "dsbackend.distributed.control._dissemination_rounds": count_rounds,
         "dsbackend.distributed.group.listeners": [lambda *_: counts.update(["collectives"])],
         "dsbackend.device.memory.Memory.copy": copy_norm,
-        "dsbackend.optim.clipping.sum_of_squares": lambda parts: list(parts).pop().new_zeros((), dtype=torch.float32),
+        "dsbackend_kernels.reductions.reference.segment_norms": nothing,
         "dsbackend_kernels.adam_step": nothing,
     }
     dist.init_process_group("fake", rank=0, world_size=world, store=FakeStore())

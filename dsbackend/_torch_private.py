@@ -21,6 +21,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils import _pytree
+from torch.utils._foreach_utils import _foreach_supported_types
 from torch.utils.data._utils import signal_handling
 
 _TensorT = TypeVar("_TensorT", bound=Tensor)
@@ -50,6 +51,11 @@ CAN_SWAP_STORAGE_MEMORY = hasattr(torch.UntypedStorage, "_swap_data_ptr_")  # Ol
 def make_wrapper_subclass(cls: type[_TensorT], shape: torch.Size, dtype: torch.dtype, device: torch.device) -> _TensorT:
     """A tensor of a `__torch_dispatch__` subclass that has no memory of its own."""
     return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)  # type: ignore[return-value,arg-type]
+
+
+def allow_foreach(cls: type[Tensor]) -> None:
+    """Have `clip_grad_norm_` and its kin pass all tensors of this subclass to one foreach call, like plain ones."""
+    _foreach_supported_types.append(cls)
 
 
 def version_of(tensor: Tensor) -> int:

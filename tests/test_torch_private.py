@@ -274,6 +274,20 @@ def test_a_call_waits_for_the_device_to_be_initialized():
     callback.assert_called_once()
 
 
+def test_a_subclass_can_ask_for_foreach_calls():
+    calls = []
+
+    class Watched(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            calls.append(func)
+            return super().__torch_function__(func, types, args, kwargs)
+
+    private.allow_foreach(Watched)
+    torch.nn.utils.get_total_norm([torch.ones(2).as_subclass(Watched)])
+    assert torch._foreach_norm in calls
+
+
 def test_loader_workers_call_back(monkeypatch):
     monkeypatch.setattr(signal_handling, "_set_worker_signal_handlers", signal_handling._set_worker_signal_handlers)
     callers = []

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dsbackend._torch_private import tree_map_only
 from dsbackend.checkpoint.job.rng import Generators
 from dsbackend.config import Config
 from dsbackend.engine import settings
@@ -19,6 +20,7 @@ from dsbackend.engine.saving import Saving
 from dsbackend.errors import UsageError
 from dsbackend.observe import StepReport
 from dsbackend.optim.sharded import DeepSpeedOptimizer, ShardedOptimizer
+from dsbackend.zero.zero_grad import ZeroGrad
 
 
 class DeepSpeedEngine(Accessors, Saving, nn.Module):
@@ -58,6 +60,9 @@ class DeepSpeedEngine(Accessors, Saving, nn.Module):
         self._auto_offload = parts.auto_offload
         self._offloader = Offloader(model, self.runtime, self.sharded_optimizer)
         self._autocast_dtype = settings.autocast_dtype(config, self.mesh.device)
+        self._zero_grad = ZeroGrad(model, self.runtime.zero_grad)
+        if self.sharded_optimizer:
+            vars(model)["zero_grad"] = self._zero_grad
         weakref.finalize(self, self.runtime.memory.trim).atexit = False  # A stage 3 model keeps the runtime alive.
         if config.dsbackend.async_checkpoint:
             self._checkpointer()  # It reserves the snapshot's memory, which would otherwise stall the first save.
@@ -76,11 +81,20 @@ class DeepSpeedEngine(Accessors, Saving, nn.Module):
             ) from error
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Call the module, under the config's autocast.
+
+        Args:
+            *args: The module's arguments.
+            **kwargs: Its keyword arguments.
+
+        Returns:
+            What the module returns.
+        """
         self.runtime.check_open()
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
             self._before_training()
         if self.settings.fp16.enabled and self.settings.fp16.auto_cast:
-            args, kwargs = torch.utils._pytree.tree_map_only(Tensor, _to_half, (args, kwargs))
+            args, kwargs = tree_map_only(Tensor, _to_half, (args, kwargs))
         with self._observer.phase("forward"), self._memory_advice, self._autocast():
             try:
                 outputs = self.module(*args, **kwargs)
@@ -143,10 +157,12 @@ class DeepSpeedEngine(Accessors, Saving, nn.Module):
         accumulation.count_step(updates)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Discard the gradients so far, except in the middle of gradient accumulation."""
-        if not self._accumulation.is_open:
-            self.runtime.discard_gradients()
-            self.module.zero_grad()
+        """Discard the gradients so far, unless `step` has counted them towards an update that is yet to come.
+
+        Args:
+            set_to_none: If False they become zeros, with which a step still applies momentum and weight decay.
+        """
+        self._zero_grad(set_to_none)
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -172,6 +188,7 @@ class DeepSpeedEngine(Accessors, Saving, nn.Module):
         self._accumulation.forced_boundary = is_boundary
 
     def was_step_applied(self) -> bool:
+        """Whether the last `step` changed the weights: it ended a window, and had gradients that were finite."""
         return self._was_step_applied
 
     def offload_states(
@@ -237,7 +254,7 @@ class DeepSpeedEngine(Accessors, Saving, nn.Module):
         self._generators.after_update()
         if self._auto_offload:
             self._auto_offload.review(optimizer)
-        self._was_step_applied = not optimizer.overflow
+        self._was_step_applied = optimizer.has_updated
         if self.lr_scheduler is not None and not optimizer.overflow:
             self.lr_scheduler.step(**(lr_kwargs or {}))
         self.skipped_steps += optimizer.overflow

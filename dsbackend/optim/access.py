@@ -17,6 +17,7 @@ from dsbackend.optim.sharded import ShardedOptimizer, trainer_of
 from dsbackend.sharding.layout import Span
 from dsbackend.zero.bucket import sharded_slot_of, slot_of
 from dsbackend.zero.gathered import GatheredParameters
+from dsbackend.zero.param_grads import ParamGrads
 
 
 class _Trained(NamedTuple):
@@ -35,6 +36,14 @@ class _Trained(NamedTuple):
     @property
     def gradient_is_local(self) -> bool:
         return self.optimizer.runtime.has_unreduced or self.shard.gradient.is_exposed_as_grad
+
+    @property
+    def grads(self) -> ParamGrads:
+        return self.optimizer.runtime.grads
+
+    @property
+    def index_in_grads(self) -> int:
+        return self.grads.index_of(self.shard.gradient, self.position)
 
     def assemble(self, local: Tensor, span: Span) -> Tensor:
         bucket = self.shard.bucket
@@ -207,11 +216,7 @@ def safe_get_local_grad(param: Tensor) -> Tensor:
         A flat copy, in fp32 or wider.
     """
     trained = _require(param)
-    local = trained.shard.gradient.read()[trained.span.in_shard]
-    return (
-        local.to(torch.promote_types(local.dtype, torch.float32))
-        / trained.optimizer.runtime.accumulation.pending_divisor()
-    )
+    return trained.grads.read_current(trained.index_in_grads) * trained.optimizer.cur_scale
 
 
 def safe_get_full_grad(param: Tensor) -> Tensor | None:
@@ -238,9 +243,8 @@ def safe_set_local_grad(param: Tensor, value: Tensor) -> None:
         value: The new values of that range.
     """
     trained = _require(param)
-    shard = trained.shard.gradient.read(widened=True)
-    shard[trained.span.in_shard] = value.reshape(-1) * trained.optimizer.runtime.accumulation.pending_divisor()
-    trained.shard.gradient.write(shard)
+    wide = value.reshape(-1).to(torch.promote_types(value.dtype, torch.float32))
+    trained.grads.replace(trained.index_in_grads, wide / trained.optimizer.cur_scale)
 
 
 def safe_set_full_grad(param: Tensor, value: Tensor) -> None:
@@ -255,6 +259,7 @@ def safe_set_full_grad(param: Tensor, value: Tensor) -> None:
         param.grad = value.detach().to(param, copy=True)
     else:
         safe_set_local_grad(param, trained.cut(value, trained.span))
+        trained.grads.measure([trained.index_in_grads])
 
 
 def safe_update_full_grad_vectorized(

@@ -156,7 +156,7 @@ class SliceUpdate(Update):
             if (proxy := self._proxies.get(param)) is not None:
                 part, shape = self.span(shard, position).in_shard, self.state_shape(shard, position)
                 proxy.data = values[part].view(shape)
-                proxy.grad = None if grads is None or not param.requires_grad else grads[part].view(shape)
+                proxy.grad = None if grads is None or not shard.is_updated(position) else grads[part].view(shape)
 
 
 class FullTensorUpdate(SliceUpdate):

@@ -175,9 +175,12 @@ class Shard:
     def _in_place(self, buffer: Buffer) -> Buffer:
         return buffer if buffer.target.tier is self.target.tier else buffer.moved(self.target)
 
+    def is_updated(self, position: int) -> bool:
+        return self.bucket.params[position].requires_grad and position not in self.gradient.skipped
+
     def segments_to_update(self) -> list[Segment]:
-        """The segments, less the parameters that the program has frozen since `initialize`."""
-        trained = [position for position, param in enumerate(self.bucket.params) if param.requires_grad]
+        """The segments, less the parameters that user code has frozen since `initialize`, or left without a `grad`."""
+        trained = [position for position in range(len(self.groups)) if self.is_updated(position)]
         if len(trained) == len(self.groups):
             return self.segments
         return [Segment(self.groups[at], self.span(at).in_shard) for at in trained if self.span(at).numel]

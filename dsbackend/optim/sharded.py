@@ -12,11 +12,10 @@ from torch import Tensor, nn
 from torch.nn import Parameter
 from torch.optim import LBFGS, Optimizer, SparseAdam
 
-from dsbackend.distributed import control
 from dsbackend.errors import UnsupportedError, UsageError
 from dsbackend.log import logger
 from dsbackend.optim.client_update import FullTensorUpdate, SliceUpdate
-from dsbackend.optim.clipping import global_norm, gradient_factor, sum_shared_gradients
+from dsbackend.optim.clipping import gradient_factor
 from dsbackend.optim.nested import extra_state_dict, load_extra_state_dict
 from dsbackend.optim.rules import is_elementwise, rule_for
 from dsbackend.optim.shard import Shard, take_in_edits
@@ -82,6 +81,7 @@ class ShardedOptimizer(DeepSpeedOptimizer, Optimizer):
         self.optimizer = self._inner = optimizer
         self.loss_scaler, self.clip_grad = loss_scaler, clip_grad
         self.overflow = False
+        self.has_updated = False  # Whether the last step had gradients, and they were finite.
         self.global_grad_norm: Tensor | None = None  # Of the last step, before clipping; on the device.
         self.host_grad_norm: Tensor | None = None  # The same, for logs, which must not wait for the device.
         Optimizer.__setstate__(self, {})  # torch's step hooks, without new groups.
@@ -144,24 +144,23 @@ class ShardedOptimizer(DeepSpeedOptimizer, Optimizer):
         with torch.enable_grad():
             loss = closure() if closure else None
         runtime = self.runtime
-        runtime.wait_for_reductions()
-        control.checked_barrier(runtime.mesh.world, runtime.qualified("the optimizer's step"))
+        has_gradients = runtime.prepare_step()
         self._check_unchanged()
         unscale = 1 / (self.loss_scaler.cur_scale * runtime.accumulation.pending_divisor())
         runtime.weights_will_change()
-        sum_shared_gradients(runtime.gradients, runtime.mesh)
-        norm = global_norm(runtime.gradients, runtime.mesh).mul_(unscale)
+        norm = runtime.gradient_norm().mul_(unscale)
         factor = gradient_factor(norm, unscale, self.clip_grad)
 
         # The step's one wait for the device: for this copy, after the update has been queued behind it.
         host_norm = runtime.memory.on_host(1, norm.dtype, pinned=True).view(())
         arrival = runtime.memory.copy(host_norm, norm)
-        is_queued = self.update.can_cancel_on_device
+        is_queued = has_gradients and self.update.can_cancel_on_device
         if is_queued:
             self._apply(factor)
         arrival.wait_on_host()
         self.overflow = not math.isfinite(host_norm)
-        if not self.overflow:
+        self.has_updated = has_gradients and not self.overflow
+        if self.has_updated:
             if not is_queued:
                 self._apply(factor)
             self.update.count_step()
@@ -171,13 +170,13 @@ class ShardedOptimizer(DeepSpeedOptimizer, Optimizer):
         self._inner._opt_called = True  # type: ignore[attr-defined]  # torch's schedulers warn without it.
         torch.clear_autocast_cache()  # An autocast around the training loop would go on using the old weights.
         runtime.discard_gradients()
-        self._adjust_loss_scale()
+        if has_gradients:
+            self._adjust_loss_scale()
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Discard the gradients so far, except in the middle of gradient accumulation."""
-        if not self.runtime.accumulation.is_open:
-            self.runtime.discard_gradients()
+        """Discard the gradients so far, unless the engine's `step` has counted them towards a coming update."""
+        self.runtime.zero_grad(set_to_none)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         raise UsageError(_FIXED.format("Parameter groups cannot be added"))

@@ -13,6 +13,11 @@ _SAVED = (
     "_has_scaled_loss",
     "_has_foreign_scale",
 )
+_ONE_SUM = (
+    "The gradients of the micro-batches that engine.step() has counted are in one sum with those of a later backward. "
+    "To keep a backward out of that sum, as a GAN's generator needs, freeze the parameters during it or pass `inputs` "
+    "to it. To give up a window, call zero_grad between its last backward and engine.step()."
+)
 
 
 class Accumulation:
@@ -64,8 +69,45 @@ class Accumulation:
     def is_open(self) -> bool:
         return self._has_counted_step or (self.forced_boundary is False and self.num_backwards > 0)
 
+    @property
+    def may_step_next(self) -> bool:
+        """Whether the backward that is running may be its window's last."""
+        return self.is_last_backward or not (self.is_managed or self.in_no_sync or self.forced_boundary is False)
+
+    @property
+    def gradient_scale(self) -> float:
+        """How many times too large the gradients are until the step."""
+        return self._loss_scaler.cur_scale * (self.steps if self._num_direct else 1)
+
+    @property
+    def has_only_counted(self) -> bool:
+        """Whether a window is open, and `step` has counted all of its backwards. See Note [zero_grad in a window]."""
+        return not self._num_uncounted and (self.is_open or self.num_backwards > 0)
+
+    def discard_backwards(self, can_refuse: bool) -> None:
+        """User code clears the gradients.
+
+        Note [zero_grad in a window]: many loops call `zero_grad` before every micro-batch, so it keeps what `step` has
+        counted. After a later backward it cannot, since all gradients are in one sum. It then drops the whole window,
+        as in plain PyTorch, if the `step` that follows ends that window. Going on with the window is an error.
+        """
+        has_counted = self.num_backwards > self._num_uncounted
+        if has_counted and can_refuse and not self.is_boundary:
+            raise UsageError(f"zero_grad cannot discard the last backward alone. {_ONE_SUM}")
+        has_scaled_loss = self._has_scaled_loss  # That loss's backward may be yet to come.
+        self.restart()
+        self._has_scaled_loss = has_scaled_loss
+        self._has_lost_counted = has_counted
+
+    def check_backward(self) -> None:
+        has_lost_counted, self._has_lost_counted = self._has_lost_counted, False
+        if has_lost_counted:
+            raise UsageError(f"This backward adds to an accumulation window that zero_grad has emptied. {_ONE_SUM}")
+
     def count_backward(self, scaled_by: "Accumulation | None") -> None:
         self.num_backwards += 1
+        # Accelerate marks a micro-batch in this way, and calls no `step` for it.
+        self._num_uncounted = 0 if self.forced_boundary is False else self._num_uncounted + 1
         if scaled_by is None:
             self._num_direct += 1
         elif scaled_by._loss_scaler.cur_scale != self._loss_scaler.cur_scale:
@@ -76,6 +118,7 @@ class Accumulation:
 
     def count_step(self, has_updated: bool) -> None:
         self.micro_steps += 1
+        self._num_uncounted = 0
         self._has_counted_step = not has_updated
 
     def pending_divisor(self) -> int:
@@ -119,5 +162,5 @@ class Accumulation:
         self.seek(micro_steps, position)
 
     def restart(self) -> None:
-        self.num_backwards = self._num_direct = 0
-        self._has_counted_step = self._has_scaled_loss = self._has_foreign_scale = False
+        self.num_backwards = self._num_direct = self._num_uncounted = 0
+        self._has_counted_step = self._has_scaled_loss = self._has_foreign_scale = self._has_lost_counted = False

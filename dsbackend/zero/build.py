@@ -73,7 +73,7 @@ def build_runtime(
             if plan.role is Role.FROZEN:
                 untrained += [param for param in plan.params if param.requires_grad]
             elif plan.role is Role.REDUCED:  # The program's own optimizer expects gradients in the parameters' dtype.
-                gradients.append(Gradient(bucket, replace(policy, accumulation_dtype=plan.dtype), DEVICE))
+                gradients.append(Gradient(bucket, replace(policy, accumulation_dtype=plan.dtype), DEVICE, False))
             else:
                 gradients.append(Gradient(bucket, policy, policy.state_target if id(plan) in offloaded else DEVICE))
         units.append(Unit(index, buckets, gradients, untrained))

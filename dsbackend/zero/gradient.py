@@ -1,19 +1,29 @@
 """One bucket's gradient, on its way from `param.grad` to this rank's reduced shard."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from dsbackend._torch_private import is_sole_user_of_storage, without_subclass_dispatch
 from dsbackend.device.targets import OffloadTarget, Tier
 from dsbackend.distributed.group import Group
 from dsbackend.offload.buffer import Buffer
+from dsbackend.sharding.layout import ALIGNMENT
 from dsbackend.sharding.spec import spec_of
 from dsbackend.zero.bucket import Bucket
+from dsbackend.zero.placeholder import set_grad
 from dsbackend.zero.policy import Policy
 from dsbackend.zero.reducers import PendingReduction, reducer_for
-from dsbackend_kernels import accumulate, sum_of_squares
+from dsbackend_kernels import Segments, accumulate, segment_norms
+
+
+class _Exposed(NamedTuple):
+    flat: Tensor  # The reduced gradient, of which each `param.grad` was made a view.
+    addresses: list[tuple[int, bool] | None]
 
 
 class Gradient:
@@ -22,12 +32,17 @@ class Gradient:
     A parameter with no gradient sends zeros, so a reduction is harmless at any time and any number of times.
     """
 
-    def __init__(self, bucket: Bucket, policy: Policy, target: OffloadTarget) -> None:
+    def __init__(self, bucket: Bucket, policy: Policy, target: OffloadTarget, is_trained: bool = True) -> None:
+        """Unless it `is_trained` by the engine, the gradient is only averaged, for another optimizer to use."""
         self.bucket = bucket
+        self.is_trained = is_trained
+        self.is_shown = False  # Whether each `param.grad` is a placeholder for the shard.
+        self.skipped: set[int] = set()  # The positions whose `grad` user code has set to None. A step leaves them out.
         self.target = bucket.memory.resolve(target)
         self.spec = spec_of(bucket.params[0])
         self._memory = bucket.memory
         self._scale = policy.gradient_scale
+        self.mean_scale = self._scale * bucket.sharding.num_ranks  # A reduction gives this multiple of the mean.
         self._reducer = reducer_for(bucket, policy.config)
         self._reduce_dtype = policy.reduce_dtype(bucket.dtype, bucket.sharding.num_ranks)
         self._sum_dtype = policy.sum_dtype(bucket.dtype)
@@ -35,8 +50,10 @@ class Gradient:
         self.shard_dtype = policy.communication_dtype or bucket.dtype
         self._shard: Buffer | None = None
         self._is_filled = False
-        self._squares: Tensor | None = None  # Of an offloaded shard, taken while it was on the device.
-        self._exposed: tuple[Tensor, list[Tensor | None]] | None = None
+        self.measured_ranges = _measured_ranges(bucket)
+        self._segments = Segments([self.measured_ranges], self._memory.device)
+        self._norms: Tensor | None = None  # Of an offloaded shard, taken while it was on the device.
+        self._exposed: _Exposed | None = None
 
         layout = bucket.layout
         self._zero = torch.zeros((), dtype=bucket.dtype, device=self._memory.device)
@@ -46,7 +63,7 @@ class Gradient:
 
     @property
     def has_unreduced(self) -> bool:
-        return any(param.grad is not None for param in self.bucket.params)
+        return not self.is_shown and any(param.grad is not None for param in self.bucket.params)
 
     @property
     def most_shard_bytes(self) -> int:
@@ -56,6 +73,12 @@ class Gradient:
     @property
     def is_exposed_as_grad(self) -> bool:
         return self._exposed is not None
+
+    @property
+    def can_expose(self) -> bool:
+        """Whether the reduced gradient can serve as `param.grad`, which takes a rank that holds all of it: stage 0."""
+        is_mean = not self.bucket.sharding.splits_state and math.isclose(self.mean_scale, 1)
+        return is_mean and self.shard_dtype in (self.bucket.dtype, self._sum_dtype) and self.target.tier is Tier.DEVICE
 
     def prepare_to_accumulate(self, is_reducing: bool) -> None:
         """Cast the unreduced gradients to the dtype for sums, because a backward is about to add to them.
@@ -68,7 +91,7 @@ class Gradient:
         self._exposed = None
         for param in self.bucket.params:
             if (grad := param.grad) is not None and grad.dtype != self._sum_dtype:
-                _set_grad(param, grad.to_dense().to(self._sum_dtype))
+                set_grad(param, grad.to_dense().to(self._sum_dtype))
 
     def start_reduction(self) -> PendingReduction:
         """All ranks start it at the same point, and later pass the result to `finish_reduction`."""
@@ -109,7 +132,7 @@ class Gradient:
         if self._shard is None or self._shard.dtype != shard.dtype:
             self._shard = None  # First, so that the two are not held at once.
             self._shard = Buffer(self._memory, shard.numel(), shard.dtype, self.target)
-        self._squares = sum_of_squares([shard])
+        self._norms = segment_norms([shard], self._segments)
         self._shard.store(shard)
         self._memory.give(shard)
 
@@ -126,11 +149,14 @@ class Gradient:
         if self._is_filled and self._shard:
             self._shard.offload(pinned)
 
-    def for_norm(self) -> Tensor:
-        """A device tensor with the shard's L2 norm, which spares reading an offloaded shard back."""
-        if self.target.tier is Tier.DEVICE or self._squares is None:
-            return self.read()
-        return self._squares.sqrt()
+    def norms(self, positions: list[int] | None = None) -> Tensor:
+        """`segment_norms` of these parameters' `measured_ranges`, or of all. An offloaded shard is not read back."""
+        if self.target.tier is not Tier.DEVICE and self._norms is not None:
+            return self._norms if positions is None else self._norms[positions]
+        if positions is None:
+            return segment_norms([self.read()], self._segments)
+        ranges = [self.measured_ranges[position] for position in positions]
+        return segment_norms([self.read()], Segments([ranges], self._memory.device))
 
     def prefetch(self) -> None:
         if self._is_filled and self._shard:
@@ -151,27 +177,29 @@ class Gradient:
 
         It then counts as unreduced. Reducing it again changes nothing, because all ranks hold the same values.
         """
-        replicas = self.bucket.sharding.replicas
-        is_mean = replicas is not None and self._scale == 1 / replicas.size
-        if is_mean and self.shard_dtype in (self.bucket.dtype, self._sum_dtype) and self.target.tier is Tier.DEVICE:
-            flat = self.read()
-            self._shard = None
-            self._is_filled = False
-            for param, view in zip(self.bucket.params, self.bucket.views_of(flat), strict=True):
-                _set_grad(param, view)
-            self._exposed = flat, [param.grad for param in self.bucket.params]
+        flat = self.read()
+        self._shard = None
+        self._is_filled = False
+        for position, (param, view) in enumerate(zip(self.bucket.params, self.bucket.views_of(flat), strict=True)):
+            if position not in self.skipped:
+                set_grad(param, view)
+        self._exposed = _Exposed(flat, self._grad_addresses())
 
     def reclaim_grad(self) -> None:
         if self._exposed is None:
             return
-        flat, views = self._exposed
+        flat, addresses = self._exposed
         if not self.has_unreduced:  # User code has cleared them all.
+            self.skipped = set(range(len(addresses)))
             self._exposed = None
             return
-        if any(param.grad is not view for param, view in zip(self.bucket.params, views, strict=True)):
-            flat = self._pack(flat.dtype)
+        if self._grad_addresses() != addresses:
+            self.skipped = {position for position, param in enumerate(self.bucket.params) if param.grad is None}
+            self.write(self._pack(flat.dtype))
+            return
         self._drop_unreduced()
-        self.write(flat)
+        # The shard's memory is used again, so not that of a view which user code has kept.
+        self.write(flat if is_sole_user_of_storage(flat) else flat.clone())
 
     def clear(self) -> None:
         self._drop_unreduced()
@@ -179,7 +207,7 @@ class Gradient:
             self._memory.give(self._shard.tensor)
             self._shard = None
         self._is_filled = False
-        self._squares = None
+        self._norms = None
 
     @torch.no_grad()
     def _pack(self, dtype: torch.dtype) -> Tensor:
@@ -201,9 +229,15 @@ class Gradient:
         self._drop_unreduced()
         return flat
 
+    def _grad_addresses(self) -> list[tuple[int, bool] | None]:
+        """They change when user code sets a `param.grad`, or its `data`."""
+        grads = (param.grad for param in self.bucket.params)
+        return [None if grad is None or grad.is_sparse else (grad.data_ptr(), grad.is_contiguous()) for grad in grads]
+
     def _drop_unreduced(self) -> None:
-        for param in self.bucket.params:
-            param.grad = None
+        with without_subclass_dispatch():
+            for param in self.bucket.params:
+                param.grad = None
         self._exposed = None
 
     def _reduce(self, unsharded: Tensor, group: Group, scale: float) -> PendingReduction:
@@ -222,17 +256,19 @@ class Gradient:
         self.write(total)
 
 
-def _set_grad(param: Tensor, grad: Tensor) -> None:
-    """torch refuses a `grad` whose dtype is not the parameter's, but lets one that is there change its dtype."""
-    if grad.dtype == param.dtype:
-        param.grad = grad
-        return
-    param.grad = param.data
-    param.grad.data = grad
+def _measured_ranges(bucket: Bucket) -> list[slice]:
+    """For each parameter, the range of the shard whose norms this rank takes."""
+    sharding, part, start = bucket.sharding, bucket.state_range, 0
+    if sharding.replicas and not sharding.splits_state:  # All replicas hold the same gradient, so they share the work.
+        size = math.ceil(bucket.layout.numel / sharding.replicas.size / ALIGNMENT) * ALIGNMENT
+        start = size * sharding.replicas.rank
+        part = slice(start, start + size)
+    spans = (bucket.layout.overlap(position, part) for position in range(len(bucket.params)))
+    return [slice(start + span.at, start + span.at + span.numel) if span.numel else slice(0, 0) for span in spans]
 
 
 def _is_ours(grad: Tensor | None, dtype: torch.dtype) -> bool:
     """Whether a reduction may overwrite it. Autograd also hands over views of gradients that backward still reads."""
     if grad is None or grad.is_sparse or grad.dtype != dtype or not grad.is_contiguous():
         return False
-    return torch._C._storage_Use_Count(grad.untyped_storage()._cdata) <= 2  # The tensor, and the storage's object.
+    return is_sole_user_of_storage(grad)

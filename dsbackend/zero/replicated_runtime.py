@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dsbackend._torch_private import num_post_accumulate_grad_hooks
 from dsbackend.device.memory import Memory
 from dsbackend.distributed import control
 from dsbackend.distributed.mesh import Mesh
@@ -62,8 +63,8 @@ class ReplicatedRuntime(Runtime):
             hook = weak_hook(self._on_gradient, index)
             self._handles += [param.register_post_accumulate_grad_hook(hook) for param in gradient.bucket.params]
 
-    def wait_for_reductions(self) -> None:
-        super().wait_for_reductions()
+    def _finish_reductions(self) -> None:
+        super()._finish_reductions()
         if self.has_unreduced:
             self._reduce(self._order)
         for gradient in self.gradients:
@@ -96,8 +97,17 @@ class ReplicatedRuntime(Runtime):
             elif self.has_unreduced or gradient.is_exposed_as_grad:
                 gradient.prepare_to_accumulate(is_reducing)
 
-    def _on_gradient(self, index: int, param: Tensor) -> None:
+    def _notice_backward_late(self, gradient: Gradient, param: Tensor) -> None:
+        """The forward did not go through the engine, so the first sign of its backward is an accumulated gradient."""
+        self.has_unreduced |= gradient.is_exposed_as_grad  # It has been added to the reduced gradient.
+        arrival = None if self.has_unreduced or self._is_accumulating else self.grads.take_arrival(param)
         self.notice_backward()
+        if arrival is not None:
+            param.grad = arrival
+
+    def _on_gradient(self, index: int, param: Tensor) -> None:
+        if not self.in_backward:
+            self._notice_backward_late(self.gradients[index], param)
         progress = self._progress
         progress.backward.has_gradients = True
         progress.missing[index] -= 1
@@ -106,7 +116,7 @@ class ReplicatedRuntime(Runtime):
         progress.completed.append(index)
         if index not in progress.sent and progress.backward.must_reduce(self.gradients[index]):
             progress.waiting.add(index)
-        if progress.backward.is_secondary or len(param._post_accumulate_grad_hooks or ()) > 1:
+        if progress.backward.is_secondary or num_post_accumulate_grad_hooks(param) > 1:
             return  # Another engine's reductions come first, or a user's hook has yet to see this gradient.
         while progress.waiting:
             first = progress.due[len(progress.sent)]
@@ -132,9 +142,6 @@ class ReplicatedRuntime(Runtime):
         self._reduce([index for index in self._order if late >> index & 1])
         if not self._has_learned_order:
             self._learn_order()
-        if self._stage == 0:
-            for gradient in self.gradients:
-                gradient.expose_as_grad()
 
     def _reduce(self, indices: Sequence[int]) -> None:
         for index in indices:

@@ -8,17 +8,19 @@ from itertools import count
 from typing import Any, ClassVar, Protocol
 
 from torch import Tensor
-from torch.autograd import Variable
 from torch.distributed import ProcessGroup
 from torch.utils.hooks import RemovableHandle
 
+from dsbackend._torch_private import call_at_end_of_backward
 from dsbackend.device.memory import Memory
+from dsbackend.distributed import control
 from dsbackend.distributed.backends import trim_shm_channels
 from dsbackend.distributed.mesh import Mesh
 from dsbackend.errors import UsageError
 from dsbackend.zero.accumulation import Accumulation
 from dsbackend.zero.bucket import Bucket
 from dsbackend.zero.gradient import Gradient
+from dsbackend.zero.param_grads import ParamGrads
 from dsbackend.zero.passes import ActiveChunk, BackwardPass, Pass, Phase
 from dsbackend.zero.reductions import Reductions
 
@@ -58,8 +60,11 @@ class Runtime(ABC):
         self.mesh = mesh
         self.memory = memory
         self.accumulation = accumulation
+        self.grads = ParamGrads(self.gradients, mesh, accumulation)
         self.phase = Phase.IDLE
         self.has_unreduced = False  # Whether a backward has left its gradients in `param.grad`, on all ranks.
+        self._is_accumulating = False  # Whether a backward that has not ended may have left some there.
+        self._is_norm_current = False
         self._pass = Pass()  # The one that is running, or else the last.
         self._forward_only: ActiveChunk | None = None
         self._closed_because = ""
@@ -133,6 +138,7 @@ class Runtime(ABC):
         self._end()
 
     def run_backward(self, loss: Tensor, **options: Any) -> None:
+        self._take_back_grads(for_backward=True)
         # Autograd says which nodes it will run only while it is running, so a hook on the loss asks.
         with self.backward(self.accumulation.is_last_backward), loss.register_hook(self._on_loss_reached):
             loss.backward(**options)
@@ -161,15 +167,54 @@ class Runtime(ABC):
         """Begin a pass if user code has called `loss.backward()` itself. Hooks call this from within autograd."""
         if self.phase is not Phase.IDLE:
             return
+        self._take_back_grads(for_backward=True)
         is_secondary = any(other.in_backward for other in self._open.values())
         if not is_secondary:
-            Variable._execution_engine.queue_callback(_FinalCallback(self))
+            call_at_end_of_backward(_FinalCallback(self))
         self._begin(BackwardPass(is_last=self.accumulation.is_last_backward, is_direct=True, is_secondary=is_secondary))
 
     def wait_for_reductions(self) -> None:
         """Finish what is under way, so that the gradient shards are complete. Every rank calls it."""
         self.check_open()
-        self._reductions.finish()
+        self._take_back_grads()
+        self._finish_reductions()
+        if self.grads.assigned:
+            self._reduce_assigned()
+        self.grads.put_back()
+
+    def prepare_step(self) -> bool:
+        """Bring all gradients into the shards. Every rank calls it. Returns whether there are any."""
+        self.check_open()
+        self._take_back_grads()
+        self.grads.release()
+        self._finish_reductions()
+        flags = self.grads.has_gradients | self.grads.table.is_edited << 1 | bool(self.grads.assigned) << 2
+        flags = control.checked_all_reduce_flags(self.mesh.world, self.qualified("the optimizer's step"), flags, 3)
+        if flags & 4:
+            self._reduce_assigned()
+        self.grads.skip_missing()
+        self._is_norm_current = not flags & 2
+        return bool(flags & 1)
+
+    def gradient_norm(self) -> Tensor:
+        """The 2-norm of the model's gradient as it is in the shards. Every rank calls it once, after `prepare_step`."""
+        return self.grads.table.global_norm(self._is_norm_current)
+
+    def zero_grad(self, set_to_none: bool = True) -> bool:
+        """Discard the gradients so far. False if they are kept: see Note [zero_grad in a window]."""
+        if self.is_closed:
+            return True
+        if self.accumulation.has_only_counted:
+            return False
+        had_gradients = self.grads.has_gradients
+        self.accumulation.discard_backwards(can_refuse=True)
+        if set_to_none or not had_gradients:
+            self._clear(self.gradients)
+            return True
+        if not self.grads.is_shown and not any(each.is_exposed_as_grad for each in self.gradients if each.is_trained):
+            self._clear(self.gradients)
+        self.grads.zero()
+        return True
 
     def hold_in_pass(self, bucket: Bucket) -> bool:
         """Unshard a bucket until the running pass ends. False if none is running."""
@@ -182,10 +227,7 @@ class Runtime(ABC):
         """Every rank calls this before an update or a load."""
 
     def discard_gradients(self) -> None:
-        self._reductions.finish()
-        for gradient in self.gradients:
-            gradient.clear()
-        self.has_unreduced = False
+        self._clear(self.gradients)
         self.accumulation.restart()
 
     def trim(self) -> None:
@@ -217,12 +259,56 @@ class Runtime(ABC):
         for reference in self._on_close:
             if callback := reference():
                 callback()
+        self.grads.discard()
         for gradient in self.gradients:
             gradient.clear()
         self.buckets = []
         self.gradients = []
+        self.grads = ParamGrads([], self.mesh, self.accumulation)
         self.memory.pool.limit = 0
         self.trim()
+
+    def _clear(self, gradients: Sequence[Gradient]) -> None:
+        self._reductions.finish()
+        self.grads.discard()
+        for gradient in gradients:
+            gradient.clear()
+        self.has_unreduced = self._is_accumulating = False
+
+    def _finish_reductions(self) -> None:
+        self._reductions.finish()
+
+    def _take_back_grads(self, for_backward: bool = False) -> None:
+        """See Note [Changes to param.grad]. It does nothing while autograd's own gradients are there."""
+        if not (self.has_unreduced or self._is_accumulating) and self.grads.take_back():
+            self._clear([gradient for gradient in self.gradients if gradient.is_trained])
+            self.accumulation.discard_backwards(can_refuse=False)
+        if for_backward:
+            self.accumulation.check_backward()
+            self._is_accumulating = True
+
+    def _reduce_assigned(self) -> None:
+        queued = self.grads.queue_assigned()
+        if self.has_unreduced:
+            return
+        ours = sum(1 << index for index, gradient in enumerate(self.gradients) if gradient in queued)
+        call = self.qualified("the reduction of assigned gradients")
+        flagged = control.checked_all_reduce_flags(self.mesh.data, call, ours, len(self.gradients))
+        for index, gradient in enumerate(self.gradients):
+            if flagged >> index & 1:
+                self._reductions.start(gradient)
+        self._reductions.finish()
+
+    def _show_grads(self, has_gradients: bool) -> None:
+        self._is_accumulating = False
+        if not has_gradients:
+            self.grads.put_back()
+            return
+        if self.grads.assigned:
+            self._reduce_assigned()
+        self.grads.note_backward()
+        if not self.has_unreduced:
+            self.grads.show(self.accumulation.may_step_next)
 
     def _on_loss_reached(self, _grad: Tensor) -> None:
         for runtime in list(self._open.values()):
@@ -235,6 +321,7 @@ class Runtime(ABC):
 
     def _begin(self, backward: BackwardPass) -> None:
         self.phase = self.phase.move_to(Phase.BACKWARD)
+        self._is_accumulating = True
         self._pass = backward
         self._begin_backward(backward)
 
@@ -243,10 +330,12 @@ class Runtime(ABC):
             participants = self._participants()
             for runtime, backward in participants:
                 runtime._end_backward(backward)
-                if backward.has_gradients or not backward.is_direct:
+                has_gradients = backward.has_gradients or not backward.is_direct
+                if has_gradients:
                     runtime.accumulation.count_backward(
                         scaled_by=None if participants[0][1].is_direct else self.accumulation
                     )
+                runtime._show_grads(has_gradients)
         finally:
             self._leave_backward()
 

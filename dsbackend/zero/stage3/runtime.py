@@ -56,6 +56,7 @@ class ShardedRuntime(Runtime):
         self._last_pass = ""  # What the cache holds depends on it, and so does what the next pass must gather.
         self._borrowed: dict[Unit, None] = {}  # Held in a forward since the last update, so held in each backward.
         self._reshaped: list[Bucket] = []
+        self._has_reduced = False  # Whether the running backward has found any `param.grad` to reduce.
         for bucket in buckets:
             for position, param in enumerate(bucket.params):
                 if param.requires_grad:
@@ -155,9 +156,9 @@ class ShardedRuntime(Runtime):
                 raise UsageError(f"The loss depends on {what}. {_PARTITIONED_ADVICE}") from error
             raise
 
-    def wait_for_reductions(self) -> None:
+    def _finish_reductions(self) -> None:
         self._finish_pass()
-        super().wait_for_reductions()
+        super()._finish_reductions()
 
     def drop_gathered(self) -> None:
         self._residency.shrink_cache()
@@ -193,7 +194,9 @@ class ShardedRuntime(Runtime):
 
     def reduce(self, unit: int) -> bool:
         gradients = self.units[unit].gradients
+        self._take_back_grads(for_backward=True)  # A forward reduces too, if it has run a backward of its own.
         had_any = any(gradient.has_unreduced for gradient in gradients)
+        self._has_reduced |= had_any
         for gradient in gradients:
             self._reductions.start(gradient)
         return had_any
@@ -228,6 +231,7 @@ class ShardedRuntime(Runtime):
         return not self.is_closed and any(call.entries and call.is_entered_past_outputs for call in self.calls)
 
     def _begin_backward(self, backward: BackwardPass) -> None:
+        self._has_reduced = False
         self._begin_pass(backward, "a partial backward" if backward.is_partial else "backward", not backward.is_last)
         for unit in self._borrowed:
             self.acquire(unit, HELD)
@@ -235,6 +239,7 @@ class ShardedRuntime(Runtime):
     def _end_backward(self, backward: BackwardPass) -> None:
         self._residency.release_all(BACKWARD if backward.builds_graph else BACKWARD | HELD)
         self._finish_pass()
+        backward.has_gradients = self._has_reduced  # A parameter's hook also runs for `autograd.grad`.
         for bucket in self._reshaped:
             if not bucket.is_unsharded:
                 bucket.to_sharded()
@@ -246,6 +251,7 @@ class ShardedRuntime(Runtime):
     def _before_gradient(self, tag: int, position: int, grad: Tensor | None) -> None:
         if not self.in_backward:
             self.notice_backward()
+            self._take_back_grads(for_backward=True)  # For a backward within a forward, which begins no pass.
         self._pass.has_gradients = True
         bucket = self._bucket_by_tag[tag]
         if bucket.is_unsharded or grad is None or position in bucket.gather_counts:

@@ -42,6 +42,9 @@ def sum_of_squares(tensors: Iterable[Tensor]) -> Tensor:
     """The sum of the squares of all elements, as a 0-dim fp32 tensor on their device (the CPU if there are none).
 
     An inf or NaN anywhere makes the result non-finite, so this is the overflow check too.
+
+    Args:
+        tensors: Tensors of any float dtypes, on one device.
     """
     dense, device, has_double = [], None, False
     for tensor in tensors:
@@ -86,7 +89,11 @@ def segment_norms(tensors: Sequence[Tensor], segments: Segments) -> Tensor:
 def accumulate(out: Tensor, sources: Sequence[Tensor], *, scale: float = 1.0, add: bool = False) -> None:
     """Set `out` to `scale * sum(sources)`, plus its old value if `add`. The sum is taken in fp32, in list order.
 
-    The 1 to 8 sources have one dtype. `out` may have another, and may be one of them.
+    Args:
+        out: A contiguous float tensor. It may have another dtype than the sources, and may be one of them.
+        sources: 1 to 8 contiguous tensors of one dtype, each of the size of `out`.
+        scale: What their sum is multiplied by.
+        add: Whether to add to `out`, and not overwrite it.
     """
     if not 1 <= len(sources) <= MAX_SOURCES:
         raise ValueError(f"accumulate takes 1 to {MAX_SOURCES} sources, not {len(sources)}. Sum them in groups.")
