@@ -1,4 +1,4 @@
-"""`get_accelerator()`: the device-neutral calls that DeepSpeed programs make, on torch's own device modules."""
+"""`get_accelerator()`: the device-neutral calls that code written for DeepSpeed makes."""
 
 import os
 from collections.abc import Callable
@@ -16,7 +16,15 @@ from dsbackend.device.current import default_generator, device_type, empty_cache
 
 
 class Accelerator:
-    """On a CPU there is one device, nothing to wait for, and no allocator with statistics: those read 0."""
+    """DeepSpeed's interface to a kind of device.
+
+    A method does what the function of its name in torch's device module, such as `torch.cuda`, does. A `device_index`
+    of None means the current device. On a CPU there is one device, nothing to wait for, and no allocator, so the
+    allocator's statistics read 0.
+
+    Args:
+        name: The device type, such as "cuda" or "cpu".
+    """
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -39,7 +47,7 @@ class Accelerator:
         return self._module.device(device_index) if self._is_accelerator else nullcontext()
 
     def current_device(self) -> int | str:
-        """Something that `tensor.to` takes."""
+        """Return the current device, in a form that `tensor.to` takes."""
         return self._module.current_device()
 
     def current_device_name(self) -> str:
@@ -94,7 +102,7 @@ class Accelerator:
         cuda.pop_nvtx_range(self._device)
 
     def lazy_call(self, callback: Callable[[], None]) -> None:
-        """Call it once the device is initialized."""
+        """Call back once the device is initialized."""
         if self._is_accelerator:
             call_when_initialized(self._module, callback)
         else:
@@ -179,4 +187,5 @@ def _host_bytes(pages: str) -> int:
 
 @cache
 def get_accelerator() -> Accelerator:
+    """Return the process's `Accelerator`, for `DS_ACCELERATOR` or else the device that this machine has."""
     return Accelerator(device_type())

@@ -1,4 +1,4 @@
-"""Works out this process's place in the job from whatever started it, and states it in torchrun's variables.
+"""Works out this process's rank and its job's size from whatever started it, and sets torchrun's variables.
 
 It does not import torch, so that `dsbackend exec` can use it.
 """
@@ -22,7 +22,7 @@ _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # SLURM's ids for a batch script and for the s
 
 
 class _Starter(NamedTuple):
-    """The variables in which a program that starts ranks tells each one its place."""
+    """The variables in which a launcher tells each process its rank."""
 
     name: str
     rank: str

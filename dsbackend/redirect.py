@@ -1,6 +1,6 @@
-"""The swap: makes `import deepspeed`, and DeepSpeed's commands, give dsbackend.
+"""The import redirect, which makes `import deepspeed` and DeepSpeed's commands give dsbackend.
 
-It is nothing but `compat/` put first on the import path and `compat/bin` first on PATH.
+It puts `compat/` first on the import path, and `compat/bin` first on PATH.
 """
 
 import importlib
@@ -24,7 +24,7 @@ def compat_folder() -> Path:
 
 
 def redirect_variables(environment: Mapping[str, str]) -> dict[str, str]:
-    """The variables to change in `environment` so that a process started with it has the swap on."""
+    """The variables to change in `environment` so that a process started with it has the redirect."""
     folder = compat_folder()
     return {
         "PYTHONPATH": _put_first(folder, environment.get("PYTHONPATH", "")),
@@ -34,9 +34,9 @@ def redirect_variables(environment: Mapping[str, str]) -> dict[str, str]:
 
 
 def install() -> None:
-    """From here on `import deepspeed` gives dsbackend, in this process and its children. Safe to call again.
+    """Make `import deepspeed` give dsbackend, in this process and its children. It is safe to call again.
 
-    Call it before importing transformers, accelerate or Lightning: they note once whether DeepSpeed is there.
+    Call it before importing transformers, accelerate or Lightning, which check only once whether DeepSpeed is there.
     """
     imported = sys.modules.get("deepspeed")
     location = getattr(imported, "__file__", None)

@@ -1,4 +1,4 @@
-"""`deepspeed.utils`: the helpers that programs take from there."""
+"""`deepspeed.utils`: helpers for user code."""
 
 import logging
 from collections.abc import Callable, Collection
@@ -72,36 +72,84 @@ __all__ = [
 
 
 def log_dist(message: str, ranks: Collection[int] | None = None, level: int = logging.INFO) -> None:
-    """Log on the given ranks; -1 stands for all. Without a process group it always logs."""
+    """Log a message on some ranks. Without a process group it is always logged.
+
+    Args:
+        message: The text.
+        ranks: The global ranks that log it, where -1 stands for all. By default none does.
+        level: A level of the `logging` module.
+    """
     if _is_among(ranks):
         logger.log(level, message)
 
 
 def log_dist_once(message: str, ranks: Collection[int] | None = None, level: int = logging.INFO) -> None:
+    """Like `log_dist`, but a message that this function has logged before is dropped.
+
+    Args:
+        message: The text.
+        ranks: The global ranks that log it, where -1 stands for all. By default none does.
+        level: A level of the `logging` module.
+    """
     if _is_among(ranks):
         _log_once(level, message)
 
 
 def print_dist(message: str, ranks: Collection[int] | None = None) -> None:
+    """Print a message on some ranks. Without a process group it is always printed.
+
+    Args:
+        message: The text.
+        ranks: The global ranks that print it, where -1 stands for all. By default none does.
+    """
     if _is_among(ranks):
         print(message)
 
 
 def set_log_level_from_string(log_level_str: str, custom_logger: logging.Logger | None = None) -> None:
+    """Set a logger's level by name.
+
+    Args:
+        log_level_str: A name such as "warning", in any case.
+        custom_logger: The logger. The default is dsbackend's.
+    """
     (custom_logger or logger).setLevel(log_level_str.upper())
 
 
 def recursive_getattr(model: Any, module_name: str) -> Any:
+    """Read a nested attribute.
+
+    Args:
+        model: The object to start from.
+        module_name: A dotted path, such as "layers.0.mlp".
+
+    Returns:
+        The value at that path.
+    """
     return attrgetter(module_name)(model)
 
 
 def recursive_setattr(model: Any, module_name: str, module: Any) -> None:
+    """Set a nested attribute.
+
+    Args:
+        model: The object to start from.
+        module_name: A dotted path, such as "layers.0.mlp".
+        module: The new value.
+    """
     parent, _, name = module_name.rpartition(".")
     setattr(recursive_getattr(model, parent) if parent else model, name, module)
 
 
 def instrument_w_nvtx(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Show each call as a range in NVIDIA's profilers."""
+    """Decorate a function so that each call shows as a range in NVIDIA's profilers.
+
+    Args:
+        function: The function, whose name labels the range.
+
+    Returns:
+        The wrapped function.
+    """
 
     @wraps(function)
     def instrumented(*args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""DeepSpeed has an optimizer class for each stage, and programs tell the stage by `isinstance`. We have one class."""
+"""User code tells the ZeRO stage by `isinstance` on DeepSpeed's optimizer classes, but dsbackend has only one class."""
 
 from typing import Any, NoReturn
 

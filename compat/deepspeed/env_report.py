@@ -1,4 +1,4 @@
-"""`dsbackend report` under DeepSpeed's name. The real DeepSpeed's `ds_report` also ends up here under the swap."""
+"""`dsbackend report` under DeepSpeed's name. The import redirect also sends the real `ds_report` command here."""
 
 import sys
 
@@ -6,6 +6,7 @@ from dsbackend import cli
 
 
 def cli_main() -> None:
+    """Run `dsbackend report` with this process's arguments."""
     cli.main(["report", *sys.argv[1:]], prog_name="dsbackend")
 
 

@@ -31,10 +31,17 @@ def configure(
     synchronize: bool | None = None,
     profile: bool | None = None,
 ) -> None:
-    """Read the config's `activation_checkpointing` section; arguments override it. Every rank calls it.
+    """Set the process's options for activation checkpointing. Every rank calls it.
 
-    `mpu_` gives the tensor-parallel group, and None keeps the last one. `contiguous_checkpointing`, `num_checkpoints`,
-    `synchronize` and `profile` have nothing to tune, like their keys in the config.
+    Args:
+        mpu_: Gives the tensor-parallel group. None keeps the last one.
+        deepspeed_config: A config whose `activation_checkpointing` section gives the defaults.
+        partition_activations: Whether saved inputs are sharded over the tensor-parallel ranks.
+        contiguous_checkpointing: Has nothing to tune, because saved inputs share no buffer.
+        num_checkpoints: Has nothing to tune, for the same reason.
+        checkpoint_in_cpu: Whether saved inputs are offloaded to host memory.
+        synchronize: Has nothing to tune, like its key in the config.
+        profile: Has nothing to tune, like its key in the config.
     """
     has_config = deepspeed_config is not None
     section = load_config(deepspeed_config).activation_checkpointing if has_config else ActivationCheckpointing()
@@ -46,16 +53,26 @@ def configure(
 
 
 def is_configured() -> bool:
+    """Return whether `configure` has been called."""
     return options.is_configured
 
 
 def partition_activations_in_checkpoint(partition_activation: bool) -> None:
+    """Switch the sharding of saved inputs on or off.
+
+    Args:
+        partition_activation: Whether they are sharded over the tensor-parallel ranks.
+    """
     options.partition = partition_activation
 
 
 def set_num_layers(nlayers: int) -> None:
-    """DeepSpeed sizes a buffer by this. Here each saved activation has its own, so there is nothing to size."""
+    """Do nothing. DeepSpeed sizes a shared buffer here, but each of our saved inputs has its own.
+
+    Args:
+        nlayers: The number of checkpoints in a forward.
+    """
 
 
 def reset() -> None:
-    """DeepSpeed frees that buffer here. Saved activations are freed with their graph, so none is left to free."""
+    """Do nothing. DeepSpeed frees its shared buffer here, but our saved inputs are freed with their graph."""

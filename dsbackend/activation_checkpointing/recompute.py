@@ -13,7 +13,18 @@ from dsbackend.activation_checkpointing.stash import stashing
 
 @torch.compiler.disable
 def checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """The reentrant kind. A result of one element is unwrapped, and a list becomes a tuple."""
+    """Call a function without saving its activations, and call it again in backward.
+
+    This is torch's reentrant checkpoint, unless no argument needs a gradient.
+
+    Args:
+        function: The function or module.
+        *args: Passed to it.
+        **kwargs: Passed to it.
+
+    Returns:
+        Its result. A list becomes a tuple, and a tuple of one element becomes that element.
+    """
     # A reentrant checkpoint without such an input would silently leave the function's weights untrained.
     needs_grad = any(isinstance(value, Tensor) and value.requires_grad for value in (*args, *kwargs.values()))
     return _run(function, args, kwargs, is_reentrant=needs_grad)
@@ -21,7 +32,16 @@ def checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 @torch.compiler.disable
 def non_reentrant_checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Like `checkpoint`, but it also works with `torch.autograd.grad` and with tensors nested in containers."""
+    """Like `checkpoint`, but it also works with `torch.autograd.grad` and with tensors nested in containers.
+
+    Args:
+        function: The function or module.
+        *args: Passed to it.
+        **kwargs: Passed to it.
+
+    Returns:
+        Its result, as for `checkpoint`.
+    """
     return _run(function, args, kwargs, is_reentrant=False)
 
 
@@ -36,7 +56,7 @@ def _run(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, An
 
 
 class _Call:
-    """The function with positional arguments only. Later runs get the tracker's streams as the first found them."""
+    """The function, with positional arguments only. A recomputation sees the same RNG tracker states as the first run."""
 
     def __init__(self, function: Callable[..., Any], keywords: list[str]) -> None:
         self._function, self._keywords = function, keywords

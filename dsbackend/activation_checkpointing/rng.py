@@ -15,22 +15,35 @@ _MODEL_PARALLEL_OFFSET = 2718  # Megatron's and DeepSpeed's, so that a seed give
 
 
 class CudaRNGStatesTracker:
-    """States of the default generator of this rank's device, which may be the CPU."""
+    """Named states of the default generator of this rank's device, which may be the CPU."""
 
     def __init__(self) -> None:
         self.reset()
 
     def reset(self) -> None:
+        """Forget all streams."""
         self.states_: dict[str, Tensor] = {}
         self.seeds_: set[int] = set()
 
     def get_states(self) -> dict[str, Tensor]:
+        """Return the generator state of each stream, by name."""
         return dict(self.states_)
 
     def set_states(self, states: Mapping[str, Tensor]) -> None:
+        """Replace all streams.
+
+        Args:
+            states: A result of `get_states`.
+        """
         self.states_ = dict(states)
 
     def add(self, name: str, seed: int) -> None:
+        """Start a new stream.
+
+        Args:
+            name: A name that no other stream has.
+            seed: A seed that no other stream has.
+        """
         if name in self.states_ or seed in self.seeds_:
             taken = f"name {name!r}" if name in self.states_ else f"seed {seed}"
             raise UsageError(f"The RNG tracker already has a stream with the {taken}. Pick another, or call reset().")
@@ -39,7 +52,11 @@ class CudaRNGStatesTracker:
 
     @contextmanager
     def fork(self, name: str = MODEL_PARALLEL_STREAM) -> Iterator[None]:
-        """Draw random numbers from the named stream, and leave the default one as it was."""
+        """Within this context, random numbers come from a named stream, and the default one stays as it was.
+
+        Args:
+            name: The stream. The default differs between tensor-parallel ranks.
+        """
         if name not in self.states_:
             raise UsageError(
                 f"The RNG tracker has no stream {name!r}; it has {list(self.states_)}. Call "
@@ -59,13 +76,16 @@ _tracker = CudaRNGStatesTracker()
 
 
 def get_cuda_rng_tracker() -> CudaRNGStatesTracker:
+    """Return the process's tracker of named random streams."""
     return _tracker
 
 
 def model_parallel_cuda_manual_seed(seed: int, *, tensor_rank: int | None = None) -> None:
-    """Seed the default stream alike on all ranks, and the one that `fork()` gives by tensor-parallel rank.
+    """Seed the default stream alike on all ranks, and the tracker's model-parallel stream by tensor-parallel rank.
 
-    Unless it is given, that rank comes from the `mpu_` of `configure`.
+    Args:
+        seed: The same number on all tensor-parallel ranks.
+        tensor_rank: This rank's number among them. By default it comes from the `mpu_` of `configure`.
     """
     _tracker.reset()
     _generator().manual_seed(seed)
@@ -73,6 +93,11 @@ def model_parallel_cuda_manual_seed(seed: int, *, tensor_rank: int | None = None
 
 
 def model_parallel_reconfigure_tp_seed(seed: int) -> None:
+    """Seed the tracker's model-parallel stream again, and leave the default stream as it is.
+
+    Args:
+        seed: The same number on all tensor-parallel ranks.
+    """
     with _tracker.fork():
         _generator().manual_seed(_model_parallel_seed(seed, None))
 

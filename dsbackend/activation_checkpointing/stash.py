@@ -1,4 +1,4 @@
-"""Where a checkpoint's inputs wait for backward: split over the tensor-parallel ranks, on the host, or both."""
+"""Where a checkpoint's inputs are kept until backward: sharded over the tensor-parallel ranks, on the host, or both."""
 
 import weakref
 from collections.abc import Sequence
@@ -42,7 +42,7 @@ def _is_activation(value: Any) -> bool:
 
 
 class _Stashed:
-    """It comes back with its strides, because the recomputation must take the same path as the forward."""
+    """A saved input. It is restored with its strides, so that the recomputation picks the same kernels."""
 
     _latest: "weakref.ref[_Stashed] | None" = None
 

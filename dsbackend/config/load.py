@@ -26,10 +26,19 @@ _ADVICE_BY_PREFIX = {
 
 
 def load_config(config: dict[str, Any] | str | os.PathLike[str] | Config) -> Config:
-    """Read a DeepSpeed config from a dict, a file or base64 text. A dict is not changed.
+    """Read and check a DeepSpeed config.
 
-    Raises `ConfigError` if it is invalid, and `UnsupportedError` if it switches on a feature that dsbackend lacks.
     Batch sizes depend on the number of ranks, so they are checked later, by `Config.batch_sizes`.
+
+    Args:
+        config: A dict, which is not changed, the path of a file, or JSON in base64.
+
+    Returns:
+        The config, with defaults for the keys that it leaves out.
+
+    Raises:
+        ConfigError: The config is invalid.
+        UnsupportedError: It switches on a feature that dsbackend lacks.
     """
     if isinstance(config, Config):
         return config

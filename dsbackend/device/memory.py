@@ -33,7 +33,7 @@ class Copy(Protocol):
 
 
 class Memory:
-    """On a CPU the host is the device, so nothing is copied. `AcceleratorMemory` is the general case."""
+    """The memory of a CPU rank, where the host is the device. `AcceleratorMemory` is the general case."""
 
     host_is_device = True
 
@@ -43,7 +43,7 @@ class Memory:
         self._staging = StagingPool()
 
     def take(self, numel: int, dtype: torch.dtype) -> Tensor:
-        """A flat device tensor with any contents, to be handed to `give` after use."""
+        """Return a flat device tensor with undefined contents. Pass it to `give` after use."""
         if (tensor := self.pool.pop(numel, dtype)) is None:
             tensor = self.on_device(numel, dtype)
         vars(tensor)["_is_pooled"] = True
@@ -55,7 +55,7 @@ class Memory:
             self.pool.put(tensor)
 
     def trim(self) -> None:
-        """Let go of what is kept only for reuse."""
+        """Free the buffers that are kept only for reuse."""
         self.pool.clear()
         self._staging.trim()
 
@@ -63,7 +63,7 @@ class Memory:
         return _allocate(numel, dtype, self.device)
 
     def on_host(self, numel: int, dtype: torch.dtype, pinned: bool, is_lasting: bool = False) -> Tensor:
-        """A lasting tensor is one that lives for many steps: it may be slow to make, and must waste no space."""
+        """A tensor that `is_lasting` lives for many steps, so it may be slow to make but must waste no space."""
         return _allocate(numel, dtype, torch.device("cpu"))
 
     def staging(self, nbytes: int, pinned: bool) -> Tensor:
@@ -186,7 +186,11 @@ class _Done:
 
 
 class _StreamCopy:
-    """It holds the device's tensor until a wait, because the allocator would hand a dropped one out again at once."""
+    """A copy on a side stream.
+
+    The allocator would hand a dropped tensor out again while the copy still uses it. So this holds the device's tensor
+    until the compute stream has been made to wait for the copy.
+    """
 
     def __init__(self, event: torch.Event, compute: torch.Stream, on_device: Tensor) -> None:
         self._event, self._compute = event, compute

@@ -11,7 +11,7 @@ Kind = tuple[int, torch.dtype]
 
 
 class Pool:
-    """Flat tensors by size and dtype, up to `limit` bytes. Units of many sizes would else add up to the model."""
+    """Idle flat tensors, by size and dtype. Without the `limit` in bytes, units of many sizes could fill memory."""
 
     def __init__(self) -> None:
         self.limit = self.nbytes = 0

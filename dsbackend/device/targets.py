@@ -1,4 +1,4 @@
-"""Where a buffer may live, and which place the config names."""
+"""Offload targets: where a buffer may live, and which of them the config names."""
 
 from enum import Enum
 from pathlib import Path

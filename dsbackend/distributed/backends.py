@@ -1,4 +1,4 @@
-"""The primitives under the transport: torch's collectives, and on gloo a faster form of them from sends and receives.
+"""The backends of a `Group`: torch's collectives, and for CPU ranks a faster form made of sends and receives.
 
 Each call starts an operation and returns the function that waits for it. That function keeps the tensors alive.
 """
@@ -130,9 +130,9 @@ class SingleRank(Collectives):
 
 
 class PointToPoint(Collectives):
-    """For a few CPU ranks: shards go straight to their place and are summed in fp32. Gloo's collectives copy more.
+    """Collectives for a few CPU ranks, which copy less than gloo's and sum in fp32.
 
-    They go through shared memory where the ranks have that in common, and as gloo's messages elsewhere.
+    Shards go through shared memory where the ranks have that in common, and as gloo's messages elsewhere.
     """
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
@@ -225,9 +225,10 @@ class PointToPoint(Collectives):
 
 
 def post(group: dist.ProcessGroup, sends: Sequence[Message], receives: Sequence[Message], tag: int) -> Wait:
-    """Start messages of host tensors on a gloo group, through its mailbox if it has one.
+    """Start messages of host tensors on a gloo group, through its shared-memory channel if it has one.
 
-    A group gets that in its first collective, so no message may be half posted across that one.
+    A group gets that channel in its first collective. A send before that collective would never meet a receive after
+    it, so both ends of a message must be posted on the same side of it.
     """
     if (mailbox := _shm_channels.get(group)) is None:
         return post_on_gloo(group, sends, receives, tag)

@@ -18,7 +18,11 @@ _ROLL_CALL_KEY = "dsbackend/roll_call"
 
 
 def explain(operation: str, cause: Exception) -> CommunicationError:
-    """Ranks whose operation fails report to the job's store. Those that never do are dead, stuck or elsewhere."""
+    """Word the error for a failed operation.
+
+    The transport does not say which rank is at fault. So each rank whose operation fails reports to the job's store,
+    and those that do not report within a few seconds have died or are stuck.
+    """
     rank, size = dist.get_rank(), dist.get_world_size()
     if announced := announced_cause():
         return CommunicationError(f"{announced} So rank {rank} could not finish {operation}.")
@@ -52,7 +56,7 @@ def report(operation: str) -> None:
 
 
 def announce(cause: str) -> None:
-    """Tell the other ranks why this one gives up, before it hangs up on them. The first cause stands."""
+    """Tell the other ranks why this one gives up, before it aborts its groups. Only the first cause is kept."""
     with suppress(RuntimeError):
         default_store().compare_set(_CAUSE_KEY, "", cause)
 

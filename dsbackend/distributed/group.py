@@ -1,7 +1,8 @@
 """Collectives on tensors among a group of ranks. What ranks agree on the host is in control.py.
 
-The rule for every tensor that is handed to an operation: until its `Work` has been waited for, nobody reads the
-outputs, changes the inputs, or frees either. All ranks start their operations in one order.
+Note [Buffers in flight]: an operation runs beside the computation, on another stream or thread. So until its `Work` has
+been waited for, nobody may read its outputs, change its inputs, or free either. NCCL matches operations by their order
+alone, so all ranks must start them in the same order.
 """
 
 import time
@@ -35,7 +36,7 @@ class Work:
         self._finish: backends.Wait | None = self._attempt(start)
 
     def wait(self) -> None:
-        """From here on, this thread's stream sees the result and the buffers are the caller's again."""
+        """Afterwards, this thread's stream sees the result and the caller may use the buffers again."""
         finish, self._finish = self._finish, None
         if finish is None:
             return
@@ -61,7 +62,7 @@ class Group:
     """
 
     def __init__(self, process_group: dist.ProcessGroup | None, device: torch.device) -> None:
-        """Without a process group it is this rank alone."""
+        """Without a process group, the group has only this rank."""
         self._process_group, self.device = process_group, device
         self.global_ranks = dist.get_process_group_ranks(process_group) if process_group else [dist.get_rank()]
         self.rank = process_group.rank() if process_group else 0
@@ -78,7 +79,7 @@ class Group:
 
     @classmethod
     def world(cls, device: torch.device) -> "Group":
-        """All ranks. Every rank makes this one before any other."""
+        """The group of all ranks. Every rank makes it before any other group."""
         return cls(default_process_group(), device)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Group":

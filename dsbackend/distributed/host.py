@@ -27,7 +27,7 @@ def is_on_host(group: dist.ProcessGroup) -> bool:
 
 
 def host_group() -> dist.ProcessGroup:
-    """The default group if it has gloo, else a twin of it. All ranks make their first call together."""
+    """The default group if it has gloo, else a gloo group of the same ranks. All ranks make their first call together."""
     world = default_process_group()
     if is_on_host(world):
         if world.size() > 1 and world not in counted_shares:

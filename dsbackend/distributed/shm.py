@@ -1,8 +1,9 @@
-"""Messages between CPU ranks of one machine, through shared memory. Over loopback TCP they cost three times as much.
+"""The shared-memory transport, for CPU ranks of one machine. Over loopback TCP a message costs three times as much.
 
-Each rank has an outbox, which is a file in memory, and a pipe to each other rank. To send, it copies the tensor into
-its outbox and writes a notice to the pipe. The receiver reads from the outbox when it waits, and answers with a
-receipt that frees the space. So a send never waits for its receiver, and no thread takes turns with the computation.
+Each rank has a send buffer, which is a file in memory, and a pipe to each other rank. To send, it copies the tensor
+into its buffer and writes a header to the pipe. The receiver reads from the sender's buffer when it waits, and answers
+with an acknowledgement that frees the space. So a send never waits for its receiver, and no background thread competes
+with the computation.
 """
 
 import bisect
@@ -40,7 +41,7 @@ class Loan(NamedTuple):
 
 
 class ShmChannel:
-    """One rank's end. A peer's messages with one tag match the calls of `expect` in order."""
+    """One rank's end of the transport. A peer's messages with one tag match the calls of `expect` in order."""
 
     def __init__(self, group: dist.ProcessGroup, timeout: timedelta) -> None:
         self._peers = [rank for rank in range(group.size()) if rank != group.rank()]
@@ -75,7 +76,7 @@ class ShmChannel:
         return mailbox if is_connected else None
 
     def send(self, tensor: Tensor, peers: Sequence[int], tag: int) -> None:
-        """The tensor is the caller's again at once."""
+        """The tensor is copied, so the caller may reuse it at once."""
         _check_dense(tensor)
         for peer in self._peers:
             self._read_notices(peer)
@@ -90,7 +91,7 @@ class ShmChannel:
         return partial(self._receive, out, self._next_message(peer, tag))
 
     def expect_in_place(self, spare: Tensor, peer: int, tag: int) -> Callable[[], Loan]:
-        """Like `expect`, but the message is lent where it lies if that is possible, and is else copied to `spare`."""
+        """Like `expect`, but the result is a view of the sender's buffer if possible, and else a copy in `spare`."""
         return partial(self._borrow, spare, self._next_message(peer, tag))
 
     def _next_message(self, peer: int, tag: int) -> Key:
@@ -129,7 +130,7 @@ class ShmChannel:
         return out
 
     def trim(self) -> None:
-        """Give the system back the pages of the outbox that lie past the last unread message."""
+        """Return to the system the pages of the send buffer that lie past the last unread message."""
         for peer in self._peers:
             while self._read_notices(peer):
                 pass
@@ -174,7 +175,7 @@ class ShmChannel:
         return descriptor
 
     def _take(self, length: int) -> int:
-        """The lowest free range, which keeps the outbox small and in the cache."""
+        """Reserve the lowest free range, which keeps the send buffer small and in the cache."""
         offset, length = 0, max(length, 1)
         for start, stop in self._taken:
             if start - offset >= length:

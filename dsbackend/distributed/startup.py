@@ -28,9 +28,19 @@ def init_distributed(
     rank: int = -1,
     world_size: int = -1,
 ) -> None:
-    """Join the job's process group, unless torch has one already. It never prints, whatever `verbose` says.
+    """Join the job's process group, unless torch has one already.
 
-    `config` is there for DeepSpeed's signature; the engine reads `comms_logger` from its own config.
+    Args:
+        dist_backend: torch's name of a backend. The default is the device's own: NCCL on CUDA, and gloo on a CPU.
+        auto_mpi_discovery: Whether to read the ranks from MPI when torchrun's variables are missing.
+        distributed_port: The master port, if MASTER_PORT is unset.
+        verbose: Unused, because nothing is printed.
+        timeout: How long a collective may wait. The default is DEEPSPEED_TIMEOUT minutes, or 10.
+        init_method: A rendezvous URL, as for `torch.distributed.init_process_group`. The default is "env://".
+        dist_init_required: If False, a process group must exist already.
+        config: Unused. The engine reads `comms_logger` from its own config.
+        rank: This process's rank, for an `init_method` that does not give it.
+        world_size: The number of ranks, for an `init_method` that does not give it.
     """
     order_nccl_launches()
     shield_loader_workers()

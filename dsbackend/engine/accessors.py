@@ -25,12 +25,14 @@ from dsbackend.zero.runtime import Runtime
 
 
 def _setting(path: str) -> Callable[[Any], Any]:
-    """A method that returns one value of the config."""
+    """Make a method that returns one value of the config."""
     read = attrgetter(f"settings.{path}")
     return lambda engine: read(engine)
 
 
 class Accessors:
+    """The engine's getters and setters, under DeepSpeed's names."""
+
     module: torch.nn.Module
     settings: Config
     mesh: Mesh
@@ -48,49 +50,60 @@ class Accessors:
 
     @property
     def device(self) -> torch.device:
+        """The device that this rank computes on."""
         return self.mesh.device
 
     @property
     def local_rank(self) -> int:
+        """This rank's number on its node."""
         return get_local_rank()
 
     @property
     def global_rank(self) -> int:
+        """This rank's number in the job."""
         return self.mesh.world.rank
 
     @property
     def world_size(self) -> int:
+        """The number of ranks in the job."""
         return self.mesh.world.size
 
     @property
     def dp_world_size(self) -> int:
+        """The number of replicas, each of which reads its own data."""
         return self.mesh["dp"].size
 
     @property
     def mp_world_size(self) -> int:
+        """The tensor-parallel size times the pipeline-parallel size."""
         return self.mesh.world.size // self.mesh.data.size
 
     @property
     def data_parallel_group(self) -> Any:
+        """The process group over which ZeRO shards. It includes the sequence-parallel ranks."""
         return self.mesh.data.process_group
 
     seq_data_parallel_group = data_parallel_group  # Ours spans the sequence-parallel ranks already.
 
     def get_data_parallel_rank(self) -> int:
+        """Return the number of this rank's replica."""
         return self.mesh["dp"].rank
 
     def get_tensor_parallel_rank(self) -> int:
+        """Return this rank's number in its tensor-parallel group."""
         return self.mesh["tp"].rank
 
     get_model_parallel_rank = get_tensor_parallel_rank
 
     def get_sequence_parallel_group(self) -> Any:
+        """Return the ranks that share a sequence, or None without sequence parallelism."""
         return self.mesh["sp"].process_group if self.mesh["sp"].size > 1 else None
 
     # Batches
 
     @property
     def micro_steps(self) -> int:
+        """The number of micro-batches so far. Setting it also moves the next accumulation boundary."""
         return self._accumulation.micro_steps
 
     @micro_steps.setter
@@ -98,22 +111,31 @@ class Accessors:
         self._accumulation.seek(count, position=count % self._accumulation.steps)
 
     def train_batch_size(self) -> int:
+        """Return the samples in one update, over all ranks."""
         return self._micro_batch_size * self._accumulation.steps * self.mesh["dp"].size
 
     def train_micro_batch_size_per_gpu(self) -> int:
+        """Return the samples in one forward on one rank."""
         return self._micro_batch_size
 
     def gradient_accumulation_steps(self) -> int:
+        """Return the micro-batches in one update."""
         return self._accumulation.steps
 
     def managed_gradient_accumulation(self) -> bool:
+        """Return whether the engine, and not user code, counts the micro-batches."""
         return self._accumulation.is_managed
 
     def get_batch_info(self) -> tuple[int, int, int]:
+        """Return the total batch size, the micro-batch size and the accumulation steps."""
         return self.train_batch_size(), self._micro_batch_size, self._accumulation.steps
 
     def set_train_batch_size(self, train_batch_size: int) -> None:
-        """Change the number of accumulation steps, between two updates. The next micro-batch starts a window."""
+        """Change the total batch size between two updates, by changing the accumulation steps.
+
+        Args:
+            train_batch_size: A multiple of the micro-batch size times the data-parallel size.
+        """
         per_step = self._micro_batch_size * self.mesh["dp"].size
         if train_batch_size < 1 or train_batch_size % per_step:
             raise ConfigError(
@@ -123,12 +145,17 @@ class Accessors:
         self._accumulation.set_steps(train_batch_size // per_step)
 
     def set_train_micro_batch_size(self, micro_batch_size: int) -> None:
-        """The accumulation steps stay, so the total batch size changes."""
+        """Change the micro-batch size. The accumulation steps stay, so the total batch size changes.
+
+        Args:
+            micro_batch_size: The samples that user code will pass to each forward.
+        """
         if micro_batch_size < 1:
             raise ConfigError(f"The micro-batch size must be positive, and is {micro_batch_size}.")
         self._micro_batch_size = micro_batch_size
 
     def dataloader_drop_last(self) -> bool:
+        """Return whether the engine's data loaders drop a last micro-batch that is too small."""
         return self.settings.dataloader_drop_last
 
     def deepspeed_io(
@@ -141,7 +168,20 @@ class Accessors:
         collate_fn: Any = None,
         num_local_io_workers: int | None = None,
     ) -> Any:
-        """A loader of this rank's micro-batches."""
+        """Make a loader of this rank's micro-batches.
+
+        Args:
+            dataset: A dataset with `__getitem__` and `__len__`.
+            batch_size: The samples in a micro-batch. The default is the engine's.
+            route: "train" and "encode" shuffle the data; "eval" and "predict" keep its order.
+            pin_memory: Whether batches are put in pinned memory, where there is an accelerator.
+            data_sampler: Chooses this rank's samples, in place of a `DistributedSampler`.
+            collate_fn: Turns a list of samples into a micro-batch. The default is the one given to `initialize`.
+            num_local_io_workers: The number of worker processes. The default is 2.
+
+        Returns:
+            The loader.
+        """
         return build_loader(
             dataset,
             batch_size=batch_size or self._micro_batch_size,
@@ -158,32 +198,43 @@ class Accessors:
     # The optimizer
 
     def get_lr(self) -> list[float]:
+        """Return each parameter group's learning rate."""
         return [group["lr"] for group in self._groups()]
 
     def get_mom(self) -> list[Any]:
+        """Return each parameter group's betas, or else its momentum."""
         return [group.get("betas", group.get("momentum", 0.0)) for group in self._groups()]
 
     def get_global_grad_norm(self) -> Tensor | None:
-        """The last update's gradient norm before clipping, on the device: inf if it was skipped, None at first."""
+        """Return the last update's gradient norm before clipping.
+
+        Returns:
+            A tensor on the device, which is inf if the update was skipped. Before the first update, None.
+        """
         return self.sharded_optimizer.global_grad_norm if self.sharded_optimizer else None
 
     _global_grad_norm = property(get_global_grad_norm)
 
     def gradient_clipping(self) -> float:
+        """Return the norm to which gradients are clipped; 0 means that they are not."""
         return self.sharded_optimizer.clip_grad if self.sharded_optimizer else self.settings.gradient_clipping
 
     def optimizer_name(self) -> str | None:
+        """Return the config's optimizer type in lower case, or else the optimizer's class name."""
         if self.settings.optimizer:
             return self.settings.optimizer.type.lower()
         return type(self.basic_optimizer).__name__ if self.basic_optimizer else None
 
     def optimizer_params(self) -> dict[str, Any] | None:
+        """Return the config's `optimizer.params`, or None."""
         return self.settings.optimizer.params if self.settings.optimizer else None
 
     def scheduler_name(self) -> str | None:
+        """Return the config's `scheduler.type`, or None."""
         return self.settings.scheduler.type if self.settings.scheduler else None
 
     def scheduler_params(self) -> dict[str, Any] | None:
+        """Return the config's `scheduler.params`, or None."""
         return self.settings.scheduler.params if self.settings.scheduler else None
 
     def _groups(self) -> list[dict[str, Any]]:
@@ -192,79 +243,97 @@ class Accessors:
     # Precision
 
     def fp16_enabled(self) -> bool:
+        """Return whether the model runs in fp16."""
         return self.settings.fp16.enabled
 
     def bfloat16_enabled(self) -> bool:
+        """Return whether the model runs in bf16."""
         return self.settings.bf16.enabled
 
     def torch_autocast_enabled(self) -> bool:
+        """Return whether the engine runs forward under `torch.autocast`."""
         return self._autocast_dtype is not None
 
     def torch_autocast_dtype(self) -> torch.dtype | None:
+        """Return the dtype of that autocast, or None."""
         return self._autocast_dtype
 
     def get_data_types(self) -> tuple[torch.dtype, torch.dtype]:
-        """The dtypes of the model and of accumulated gradients."""
+        """Return the dtypes of the model and of accumulated gradients."""
         model_dtype = getattr(torch, self.settings.model_dtype)
         return model_dtype, self._policy.sum_dtype(model_dtype)
 
     def initial_dynamic_scale(self) -> int:
+        """Return the value at which a dynamic loss scale starts."""
         return 2**self.settings.fp16.initial_scale_power
 
     def loss_scale(self) -> float:
-        """As configured. The live scale is `optimizer.cur_scale`."""
+        """Return the configured loss scale. The current one is `optimizer.cur_scale`."""
         if self.settings.fp16.enabled:
             return self.settings.fp16.loss_scale
         return 1.0 if self.settings.bf16.enabled else 0.0
 
     def dynamic_loss_scale(self) -> bool:
+        """Return whether the loss scale adapts to overflows."""
         return self.settings.fp16.enabled and self.settings.fp16.loss_scale == 0
 
     @property
     def communication_data_type(self) -> torch.dtype | None:
+        """The dtype in which gradients are reduced."""
         return self._policy.reduce_dtype(getattr(torch, self.settings.model_dtype), self.mesh.data.size)
 
     # ZeRO
 
     def zero_optimization(self) -> bool:
+        """Return whether the ZeRO stage is above 0."""
         return self.settings.zero_optimization.stage > 0
 
     def zero_optimization_stage(self) -> int:
+        """Return the ZeRO stage."""
         return self.settings.zero_optimization.stage
 
     def zero_optimization_partition_gradients(self) -> bool:
+        """Return whether gradients are sharded, as at stages 2 and 3."""
         return self.settings.zero_optimization.stage >= 2
 
     def zero_optimization_partition_weights(self) -> bool:
+        """Return whether parameters are sharded, as at stage 3."""
         return self.settings.zero_optimization.stage == 3
 
     def zero_offload_optimizer(self) -> Any:
+        """Return the config's `offload_optimizer` section, or None if it is off."""
         section = self.settings.zero_optimization.offload_optimizer
         return section if section.is_on else None
 
     def zero_offload_param(self) -> Any:
+        """Return the config's `offload_param` section, or None if it is off."""
         section = self.settings.zero_optimization.offload_param
         return section if section.is_on else None
 
     def zero_cpu_offload(self) -> bool:
+        """Return whether the config offloads optimizer state to host memory."""
         return self.settings.zero_optimization.offload_optimizer.device == "cpu"
 
     def zero_use_cpu_optimizer(self) -> bool:
+        """Return whether the config offloads optimizer state, to host memory or to disk."""
         return self.settings.zero_optimization.offload_optimizer.is_on
 
     def zero_nvme_offload_optimizer(self) -> bool:
+        """Return whether the config offloads optimizer state to disk."""
         return self.settings.zero_optimization.offload_optimizer.device == "nvme"
 
     def zero_gather_16bit_weights_on_model_save(self) -> bool:
+        """Return whether the config lets stage 3 gather the full model to save it."""
         return self.settings.zero_optimization.stage3_gather_16bit_weights_on_model_save
 
     def empty_partition_cache(self) -> None:
-        """Free the weights that stage 3 keeps gathered in case they are needed again, and idle buffers."""
+        """Free idle buffers, and the weights that stage 3 keeps unsharded for reuse."""
         self.runtime.drop_gathered()
         self.runtime.trim()
         empty_cache(self.device)
 
     def autotp_size(self) -> int:
+        """Return the config's `tensor_parallel.autotp_size`."""
         return self.settings.tensor_parallel.autotp_size
 
     # The config and logging
@@ -280,23 +349,29 @@ class Accessors:
 
     @property
     def is_compiled(self) -> bool:
+        """Whether the module's call has been replaced, as `compile` does."""
         return call_override(self.module) is not None
 
     @property
     def monitor(self) -> Any:
+        """Writes events to the monitors that the config switches on."""
         return self._observer.monitor
 
     @property
     def timers(self) -> Any:
+        """The engine's named timers, to which user code may add its own."""
         return self._observer.timers
 
     def steps_per_print(self) -> int | None:
+        """Return the number of updates between two lines of progress, or None."""
         return self.settings.steps_per_print
 
     def wall_clock_breakdown(self) -> bool:
+        """Return whether each step's times are printed."""
         return self.settings.wall_clock_breakdown
 
     def memory_breakdown(self) -> bool:
+        """Return whether the memory after each phase is printed."""
         return self.settings.memory_breakdown
 
     dump_state = _setting("dump_state")

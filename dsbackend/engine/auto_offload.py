@@ -20,7 +20,7 @@ _HEADROOM = 0.03  # Of the budget, left free so that a slightly larger batch mov
 
 
 class _Piece(NamedTuple):
-    """Something that moves as one."""
+    """A bucket's weights or a shard's optimizer state, which moves as a whole."""
 
     nbytes: int
     is_on_device: bool
@@ -29,10 +29,11 @@ class _Piece(NamedTuple):
 
 
 class AutoOffload:
-    """The first step runs with the state away, since nobody knows yet what the activations need.
+    """Decides which state stays on the device.
 
-    Then what fits comes to the device. If a later step goes over the budget, the excess moves out again. The ranks
-    of a data-parallel group decide together, because where the state is decides when they communicate.
+    The activations' size is unknown until a step has run, so the first step runs with the state offloaded. Then what
+    fits moves to the device. If a later step goes over the budget, the excess is offloaded again. The ranks of a
+    data-parallel group decide together, because where the state is decides when they communicate.
     """
 
     def __init__(self, budget: int | None, memory: Memory) -> None:
@@ -53,7 +54,7 @@ class AutoOffload:
         return replace(policy, weight_target=weight_target, state_target=self._state_away, offloaded_share=1.0)
 
     def review(self, optimizer: ShardedOptimizer) -> None:
-        """After an update. In a steady state it costs one vote on the host."""
+        """Call it after each update. While nothing has to move, it costs one all-reduce of a flag on the host."""
         memory, group = optimizer.runtime.memory, optimizer.runtime.mesh.data
         if optimizer.overflow and not self._is_placed:
             return  # The update was skipped, so a client's optimizer has not made its state yet.
@@ -83,7 +84,11 @@ class AutoOffload:
         self._is_placed = True
 
     def _pieces(self, optimizer: ShardedOptimizer) -> list[_Piece]:
-        """Most worth keeping first. Weights travel in every pass, and the last gradients have least to hide behind."""
+        """List what can move, with what gains most from staying on the device first.
+
+        Offloaded weights are copied in every pass, so they lead. Optimizer state follows in the order of the shards,
+        because backward finishes with the first shards and leaves no computation to overlap their copies.
+        """
         runtime = optimizer.runtime
 
         def move_weights(bucket: Bucket, target: OffloadTarget) -> None:

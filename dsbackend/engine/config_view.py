@@ -28,7 +28,13 @@ _PATHS = {
 
 
 class DeepSpeedConfig:
-    """Read-only. Top-level keys are attributes too. The batch sizes are solved for the job's ranks, or `mpu`'s."""
+    """A read-only view of a config. Its top-level keys are attributes, with the batch sizes solved.
+
+    Args:
+        config: A dict, the path of a JSON file, or JSON in base64.
+        mpu: Gives the data-parallel size. Without it, the job's ranks do.
+        batch_sizes: Sizes to use in place of the config's, such as a running engine's.
+    """
 
     def __init__(
         self,

@@ -14,7 +14,11 @@ _DEFAULT_NUM_WORKERS = 2
 
 
 class RepeatingLoader:
-    """An iterator that starts `loader` again each time it ends."""
+    """An endless iterator, which starts a loader again each time it ends.
+
+    Args:
+        loader: Anything that can be iterated more than once.
+    """
 
     def __init__(self, loader: Iterable[Any]) -> None:
         self.loader = loader
@@ -32,10 +36,22 @@ class RepeatingLoader:
 
 
 class DeepSpeedDataLoader:
-    """This rank's micro-batches of a dataset. Every epoch has the same order until `data_sampler.set_epoch` is called.
+    """This rank's micro-batches of a dataset.
 
-    The arguments are DeepSpeed's, in its order. `local_rank` and `tput_timer` only hold their places: a process drives
-    one device, and the engine times its own steps.
+    With the default sampler, every epoch has the same order until `data_sampler.set_epoch` is called.
+
+    Args:
+        dataset: A dataset with `__getitem__` and `__len__`.
+        batch_size: The samples in a micro-batch.
+        pin_memory: Whether batches are put in pinned memory, where there is an accelerator.
+        local_rank: Unused, because a process drives one device.
+        tput_timer: Unused, because the engine times its own steps.
+        collate_fn: Turns a list of samples into a micro-batch.
+        num_local_io_workers: The number of worker processes. The default is 2.
+        data_sampler: Chooses this rank's samples. The default is a shuffling `DistributedSampler`.
+        data_parallel_world_size: The number of replicas, for the default sampler.
+        data_parallel_rank: This rank's replica, for the default sampler.
+        dataloader_drop_last: Whether a last micro-batch that is too small is dropped.
     """
 
     def __init__(
@@ -68,7 +84,7 @@ class DeepSpeedDataLoader:
 
     @property
     def dataloader(self) -> DataLoader[Any]:
-        """A torch loader with the current settings, which programs change between epochs."""
+        """A torch loader with the current settings, which user code may change between epochs."""
         return DataLoader(
             self.dataset,
             batch_size=self.batch_size,

@@ -33,10 +33,32 @@ def initialize(
     mesh_param: Any = None,
     config_params: Any = None,
 ) -> tuple[DeepSpeedEngine, Any, Any, Any]:
-    """Put `model` under an engine. Returns it with its optimizer, data loader and scheduler, or None for each.
+    """Wrap a model in an engine that trains it as the config says.
 
-    `config` is a dict, a path or base64; `args.deepspeed_config` may give it instead. `optimizer` and `lr_scheduler`
-    are objects or factories, and win over the config's. Every rank calls it, and the model is changed in place.
+    Every rank calls it. The model is changed in place: it moves to this rank's device, takes the config's dtype, and at
+    ZeRO stage 3 has its parameters sharded.
+
+    Args:
+        args: The parsed command line. Its `deepspeed_config` may name the config, and its `local_rank` is filled in.
+        model: The module to train. A `PipelineModule` gets a `PipelineEngine`.
+        optimizer: An optimizer, or a function that makes one from the parameters. It wins over the config's.
+        model_parameters: The parameters, or parameter groups, for the config's optimizer or for that function.
+        training_data: A dataset to make a data loader for.
+        lr_scheduler: A scheduler, or a function that makes one from the optimizer. It wins over the config's.
+        distributed_port: The master port, if the process group has to be started and MASTER_PORT is unset.
+        mpu: An object with Megatron's getters for the process groups, if the model is parallel already.
+        dist_init_required: If False, a process group must exist already.
+        collate_fn: Turns a list of samples into a micro-batch, for the data loader.
+        config: A dict, the path of a JSON file, or JSON in base64.
+        mesh_param: The data-parallel and the sequence-parallel size, as a pair.
+        config_params: An older name of `config`.
+
+    Returns:
+        The engine, its optimizer, its data loader and its scheduler. Each of the last three may be None.
+
+    Raises:
+        ConfigError: The config or an argument is invalid, or differs between ranks.
+        UnsupportedError: The config switches on a feature that dsbackend lacks.
     """
     if not isinstance(model, nn.Module):
         raise ConfigError(f"initialize needs a torch.nn.Module as `model`, and got {type(model).__name__}.")
@@ -61,6 +83,14 @@ def initialize(
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    """Add DeepSpeed's flags, `--deepspeed` and `--deepspeed_config`, to a command-line parser.
+
+    Args:
+        parser: The script's parser. Pass what it parses to `initialize` as `args`.
+
+    Returns:
+        The same parser.
+    """
     group = parser.add_argument_group("DeepSpeed")
     group.add_argument("--deepspeed", action="store_true", help="for the script's own use: train with the engine")
     group.add_argument("--deepspeed_config", help="the JSON config file")

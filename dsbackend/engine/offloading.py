@@ -18,7 +18,7 @@ STATE_KINDS = ("optim_states", "hp_params", "lp_params", "lp_grads", "contiguous
 
 
 class Offloader:
-    """Moves an engine's state to the host and back, when the program asks."""
+    """Moves an engine's state to the host and back, when user code asks."""
 
     def __init__(self, module: nn.Module, runtime: Runtime, optimizer: ShardedOptimizer | None) -> None:
         self._runtime, self._optimizer = runtime, optimizer

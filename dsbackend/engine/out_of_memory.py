@@ -20,7 +20,10 @@ _HEADING = "\n\nOn this rank, "
 
 
 class MemoryAdvice:
-    """A context. The error keeps its type and its first words, by which clients know to retry with a smaller batch."""
+    """A context that adds advice to an out-of-memory error.
+
+    Integrations recognize the error by its type and first words, and retry with a smaller batch. So both are kept.
+    """
 
     def __init__(
         self, model: nn.Module, groups: Mapping[Parameter, int], training: Training, device: torch.device
@@ -57,7 +60,7 @@ class MemoryAdvice:
         return "\n".join([*lines, "`dsbackend plan` estimates the peak of each choice."])
 
     def _leaner_policies(self) -> Iterator[tuple[str, Policy]]:
-        """Each builds on those before it."""
+        """Yield policies that need less device memory. Each adds one change to the one before."""
         policy = self._training.policy
         for stage in range(policy.stage + 1, 4):
             policy = replace(policy, stage=stage)

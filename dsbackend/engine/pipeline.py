@@ -32,7 +32,16 @@ from dsbackend.zero.passes import ActiveChunk
 
 
 class PipelineEngine(DeepSpeedEngine):
-    """Made by `initialize` for a `PipelineModule`. Every rank makes the same calls to it."""
+    """The engine that `initialize` makes for a `PipelineModule`. Every rank makes the same calls to it.
+
+    Args:
+        model: This rank's stage.
+        config: The loaded config.
+        optimizer: As for `initialize`.
+        model_parameters: As for `initialize`.
+        lr_scheduler: As for `initialize`.
+        mpu: None or the module's own grid, because the module's topology decides the groups.
+    """
 
     module: PipelineModule
     training_dataloader: Any
@@ -92,7 +101,18 @@ class PipelineEngine(DeepSpeedEngine):
             )
 
     def train_batch(self, data_iter: Iterator[Any] | None = None) -> Tensor:
-        """Train on `gradient_accumulation_steps` micro-batches and update. Every rank gets their mean loss."""
+        """Train on `gradient_accumulation_steps` micro-batches, and update the weights.
+
+        Args:
+            data_iter: Yields `(inputs, labels)`. The first and the last stage read it, and must get the same samples.
+                It is kept for later calls, so None goes on with the last iterator.
+
+        Returns:
+            The mean loss over micro-batches and replicas, on every rank.
+
+        Raises:
+            DataExhausted: An iterator ran out. All ranks raise it, and no weights have changed.
+        """
         self._require_optimizer()
         if not torch.is_grad_enabled():
             raise UsageError("train_batch needs gradients, and they are turned off here. To evaluate, use eval_batch.")
@@ -121,10 +141,18 @@ class PipelineEngine(DeepSpeedEngine):
         bcast_loss: bool = True,
         num_micro_batches: int | None = None,
     ) -> Any:
-        """Run forward only, and return the mean loss, or with `reduce_output=None` a list of each micro-batch's.
+        """Run micro-batches forward only, in eval mode and without gradients.
 
-        Without `compute_loss` the outputs take the losses' place. Those, and without `bcast_loss` the losses, are on
-        the last stage only; other stages get None. `return_logits` adds the last micro-batch's output there.
+        Args:
+            data_iter: Yields `(inputs, labels)`, on the first and the last stage.
+            return_logits: Whether to return the last micro-batch's output too. Only the last stage has it.
+            compute_loss: If False, the outputs are returned in place of the losses, on the last stage only.
+            reduce_output: "avg" gives the mean over micro-batches and replicas; None gives a list by micro-batch.
+            bcast_loss: If False, only the last stage gets the loss.
+            num_micro_batches: How many to run. The default is `gradient_accumulation_steps`.
+
+        Returns:
+            The result, or None on a stage that does not get it. With `return_logits`, the result and the output.
         """
         self.runtime.check_open()
         if reduce_output is not None and str(reduce_output).lower() != "avg":
@@ -147,21 +175,25 @@ class PipelineEngine(DeepSpeedEngine):
         return (result, executor.last_output) if return_logits else result
 
     def is_first_stage(self) -> bool:
+        """Return whether this rank runs the first layer."""
         return self.stage_id == self.module.owners[0]
 
     def is_last_stage(self) -> bool:
-        """Whether this rank computes the loss."""
+        """Return whether this rank runs the last layer and computes the loss."""
         return self.stage_id == self.module.owners[-1]
 
     def get_pipeline_parallel_rank(self) -> int:
+        """Return this rank's stage."""
         return self.stage_id
 
     @property
     def micro_batches(self) -> int:
+        """The micro-batches in one call of `train_batch`."""
         return self._accumulation.steps
 
     @property
     def micro_batch_size(self) -> int:
+        """The samples in one micro-batch."""
         return self._micro_batch_size
 
     @property
@@ -175,30 +207,49 @@ class PipelineEngine(DeepSpeedEngine):
             chunk.num_forwards = count
 
     def get_additional_losses(self) -> dict[str, Tensor] | None:
-        """The last batch's means of what the module's method of this name gave."""
+        """Return the last batch's mean of each of the module's `get_additional_losses`."""
         return self.agg_additional_losses
 
     def set_dataloader(self, loader: Iterable[Any]) -> None:
+        """Have `train_batch` read from a loader. Stages that read no data ignore it.
+
+        Args:
+            loader: An iterable of `(inputs, labels)`.
+        """
         if self._reads_data:
             self.training_dataloader, self.data_iterator = loader, iter(loader)
 
     def set_dataiterator(self, iterator: Iterator[Any] | None) -> None:
+        """Have `train_batch` read from an iterator. Stages that read no data ignore it.
+
+        Args:
+            iterator: Yields `(inputs, labels)`.
+        """
         if self._reads_data:
             self.training_dataloader, self.data_iterator = None, iterator
 
     def set_batch_fn(self, fn: Callable[[Any], Any] | None) -> None:
-        """Have `fn` turn each item of the data into `(inputs, labels)`. On a rank without data it is given None."""
+        """Convert each item of the data before the pipeline uses it.
+
+        Args:
+            fn: Turns an item into `(inputs, labels)`. On a rank without an iterator it is given None.
+        """
         self.batch_fn = fn
 
     def set_has_attention_mask(self, value: bool) -> None:
-        """Stages pass a boolean mask as it is, so there is nothing to switch."""
+        """Record that stages pass a mask on. A mask of any dtype travels as it is, so nothing changes.
+
+        Args:
+            value: Kept as `has_attention_mask`.
+        """
         self.has_attention_mask = value
 
     def reset_activation_shape(self) -> None:
-        """Say that shapes are about to change, which spares one batch some blank transfers. Every rank calls it."""
+        """Say that shapes are about to change, which spares one batch its dummy sends. Every rank calls it."""
         self._shape_caches = {call: ShapeCache(not self.module.dynamic_shape) for call in ("train_batch", "eval_batch")}
 
     def forward(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Raise, because a pipeline runs only through `train_batch` and `eval_batch`."""
         raise UsageError("A pipeline's engine has no forward, backward or step. Call train_batch or eval_batch.")
 
     backward = step = forward
@@ -238,7 +289,7 @@ class PipelineEngine(DeepSpeedEngine):
         return executor
 
     def _stage(self) -> Stage:
-        """Made for each batch, because it refers to the engine, which must not need the collector to be freed."""
+        """The result refers to the engine, so keeping it would make a cycle that delays freeing the engine."""
         has_several_chunks = len(self.module.chunks) > 1
         return Stage(
             module=self.module,

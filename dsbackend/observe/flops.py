@@ -42,13 +42,19 @@ class _Row(NamedTuple):
 
 
 class _NoModuleTracker(nullcontext[None]):
-    """Stands in for the counter's own, whose gradient hooks fail on views of parameters under `no_grad`."""
+    """Replaces the counter's own tracker, whose gradient hooks fail on views of parameters under `no_grad`."""
 
     parents = frozenset({"Global"})
 
 
 class FlopsProfiler:
-    """Measures the calls of `model` between `start_profile` and `stop_profile`. It takes DeepSpeed's arguments."""
+    """Measures the calls of a model between `start_profile` and `stop_profile`.
+
+    Args:
+        model: The module whose calls, and whose submodules' calls, are measured.
+        ds_engine: Unused, because an engine passes its times to `print_model_profile`.
+        recompute_fwd_factor: The share of forward that activation checkpointing repeats, for the backward's rate.
+    """
 
     def __init__(self, model: nn.Module, ds_engine: object = None, recompute_fwd_factor: float = 0.0) -> None:
         self.model = model
@@ -59,7 +65,11 @@ class FlopsProfiler:
         self.reset_profile()
 
     def start_profile(self, ignore_list: ModuleTypes | None = None) -> None:
-        """Start afresh. Modules of the classes in `ignore_list` count as nothing."""
+        """Drop earlier figures and start measuring.
+
+        Args:
+            ignore_list: Classes whose modules count as no flops.
+        """
         self.stop_profile()
         self._ignored = tuple(ignore_list or ())
         self._counter = self._active.enter_context(_new_counter())
@@ -74,6 +84,7 @@ class FlopsProfiler:
         self._active.close()
 
     def reset_profile(self) -> None:
+        """Drop the figures so far. Measuring goes on if it has been started."""
         self._flops: dict[nn.Module, int] = defaultdict(int)
         self._timers: dict[nn.Module, Timer] = defaultdict(functools.partial(Timer, "module"))
         self._calls: list[tuple[nn.Module, int]] = []
@@ -85,18 +96,38 @@ class FlopsProfiler:
         self.reset_profile()
 
     def get_total_flops(self, as_string: bool = False) -> int | str:
+        """Return the floating-point operations.
+
+        Args:
+            as_string: Whether to give text with a unit, in place of a number.
+        """
         flops = self._totals().flops
         return number_to_string(flops) if as_string else flops
 
     def get_total_macs(self, as_string: bool = False) -> int | str:
+        """Return the multiply-accumulates, which are half the flops.
+
+        Args:
+            as_string: Whether to give text with a unit, in place of a number.
+        """
         macs = self._totals().flops // 2
         return macs_to_string(macs) if as_string else macs
 
     def get_total_duration(self, as_string: bool = False) -> float | str:
+        """Return the seconds spent in forward.
+
+        Args:
+            as_string: Whether to give text with a unit, in place of a number.
+        """
         seconds = self._totals().seconds
         return duration_to_string(seconds) if as_string else seconds
 
     def get_total_params(self, as_string: bool = False) -> int | str:
+        """Return the number of parameters, with sharded ones at their full size.
+
+        Args:
+            as_string: Whether to give text with a unit, in place of a number.
+        """
         params = self._totals().params
         return params_to_string(params) if as_string else params
 
@@ -111,7 +142,17 @@ class FlopsProfiler:
         backward_seconds: float = 0.0,
         step_seconds: float = 0.0,
     ) -> None:
-        """Print the totals, the costliest classes at each depth and, if `detailed`, every module."""
+        """Print the totals, and the costliest classes at each depth.
+
+        Args:
+            profile_step: The step to name in the heading.
+            module_depth: The deepest level of modules to show; -1 shows all.
+            top_modules: How many classes to show at each depth.
+            detailed: Whether to add a line for every module.
+            output_file: A file to write in place of printing.
+            backward_seconds: The time of backward, if it is to be shown.
+            step_seconds: The time of the update, if it is to be shown.
+        """
         lines = [f"Flops profile of step {profile_step}", *self._summary(backward_seconds, step_seconds)]
         lines += ["", *self._costliest(module_depth, top_modules)]
         if detailed:
@@ -124,6 +165,12 @@ class FlopsProfiler:
         path.write_text("\n".join(lines) + "\n", encoding="utf-8")
 
     def print_model_aggregated_profile(self, module_depth: int = -1, top_modules: int = 1) -> None:
+        """Print the costliest classes at each depth.
+
+        Args:
+            module_depth: The deepest level of modules to show; -1 shows all.
+            top_modules: How many classes to show at each depth.
+        """
         show("\n".join(self._costliest(module_depth, top_modules)))
 
     def _count(self) -> int:
@@ -222,7 +269,26 @@ def get_model_profile(
     ignore_modules: ModuleTypes | None = None,
     mode: str = "forward",
 ) -> tuple[int | str, int | str, int | str]:
-    """Put `model` in eval mode, call it (or its `generate`), and return its flops, MACs and parameter count."""
+    """Put a model in eval mode, and measure one call of it.
+
+    Args:
+        model: The module.
+        input_shape: The shape of a tensor of zeros to call it with, in place of `args`.
+        args: Its positional arguments.
+        kwargs: Its keyword arguments.
+        print_profile: Whether to print the profile.
+        detailed: Whether the profile has a line for every module.
+        module_depth: The deepest level of modules to show; -1 shows all.
+        top_modules: How many classes to show at each depth.
+        warm_up: The number of calls before the one that is measured.
+        as_string: Whether to return text with units, in place of numbers.
+        output_file: A file to write in place of printing.
+        ignore_modules: Classes whose modules count as no flops.
+        mode: "forward" calls the model, and "generate" calls its `generate`.
+
+    Returns:
+        The flops, the multiply-accumulates and the number of parameters.
+    """
     if mode not in ("forward", "generate"):
         raise UsageError(f"mode is {mode!r}, but it must be 'forward' or 'generate'.")
     if input_shape is not None:

@@ -26,7 +26,12 @@ def memory_usage() -> str:
 
 
 def see_memory_usage(message: str, force: bool = False) -> None:
-    """DeepSpeed's helper: with `force`, rank 0 prints its memory and starts the GPU's peak afresh."""
+    """Print rank 0's memory use, and reset its GPU's peak.
+
+    Args:
+        message: Goes before the figures.
+        force: Unless it is True, nothing is done.
+    """
     if force and global_rank() == 0:
         show(f"{message}: {memory_usage()}")
         if is_accelerator(device := device_in_use()):

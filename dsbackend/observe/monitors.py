@@ -31,7 +31,12 @@ def any_enabled(config: Config) -> bool:
 
 
 class MonitorMaster:
-    """Passes events to every monitor that the config switches on. On other ranks than 0 it drops them."""
+    """Passes events to every monitor that the config switches on. Ranks other than 0 drop them.
+
+    Args:
+        config: The loaded config.
+        rank: This process's global rank. By default it is asked of torch.
+    """
 
     def __init__(self, config: Config, rank: int | None = None) -> None:
         self.enabled = any_enabled(config)
@@ -49,7 +54,11 @@ class MonitorMaster:
         self._failing: set[_Writer] = set()
 
     def write_events(self, event_list: Iterable[tuple[str, Any, int]]) -> None:
-        """Record (tag, value, step) triples. A value may be a tensor of one element."""
+        """Record some values.
+
+        Args:
+            event_list: Triples of a tag, a value and a step. A value may be a tensor of one element.
+        """
         if not self._writers:
             return
         events = [_as_event(event) for event in event_list]
@@ -65,6 +74,7 @@ class MonitorMaster:
                 self._failing.discard(writer)
 
     def close(self) -> None:
+        """Close the monitors' files."""
         for writer in self._writers:
             writer.close()
 
@@ -112,7 +122,7 @@ class WandbWriter:
             wandb.log({event.tag: event.value}, step=event.step)
 
     def close(self) -> None:
-        """Leave the run open: the program may log to it too, and wandb ends it at exit."""
+        """Leave the run open, because user code may log to it too. wandb ends it at exit."""
 
 
 def _as_event(event: Any) -> Event:

@@ -1,4 +1,4 @@
-"""The one object that the engine reports to."""
+"""The observer: the engine reports each phase and step to it, and it drives timers, monitors and profilers."""
 
 import time
 import weakref

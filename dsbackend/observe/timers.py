@@ -47,11 +47,11 @@ class Timer:
         self._collect(wait=False)
 
     def elapsed(self, reset: bool = True) -> float:
-        """The latest interval."""
+        """Return the latest interval."""
         return self._read(reset)[0]
 
     def elapsed_total(self, reset: bool = True) -> float:
-        """All intervals since the last reset."""
+        """Return the sum of all intervals since the last reset."""
         return self._read(reset)[1]
 
     def mean(self) -> float:
@@ -75,7 +75,11 @@ class Timer:
 
 
 class SynchronizedWallClockTimer:
-    """`timers("name")` gives the timer of that name."""
+    """A set of timers. `timers("name")` gives the timer of that name, and makes it if need be.
+
+    Args:
+        device: The device whose work is timed. The default is the accelerator if one is in use.
+    """
 
     def __init__(self, device: torch.device | None = None) -> None:
         self.timers: dict[str, Timer] = {}
@@ -87,6 +91,7 @@ class SynchronizedWallClockTimer:
         return self.timers[name]
 
     def get_timers(self) -> dict[str, Timer]:
+        """Return the timers by name."""
         return self.timers
 
     memory_usage = staticmethod(memory_usage)
@@ -99,7 +104,15 @@ class SynchronizedWallClockTimer:
         memory_breakdown: bool = False,
         ranks: Iterable[int] | None = None,
     ) -> None:
-        """Print each timer's total divided by `normalizer`, on `ranks` (rank 0 by default; -1 means all)."""
+        """Print the totals of some timers, in milliseconds.
+
+        Args:
+            names: The timers. Unknown names are skipped.
+            normalizer: Each total is divided by it.
+            reset: Whether the timers start again from 0.
+            memory_breakdown: Whether to add the memory in use.
+            ranks: The global ranks that print, where -1 stands for all. The default is rank 0.
+        """
         timers = [self.timers[name] for name in names if name in self.timers]
         parts = [f"{timer.name}: {timer.elapsed_total(reset) / normalizer:.2f}" for timer in timers]
         if memory_breakdown:

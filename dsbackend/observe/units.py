@@ -6,26 +6,38 @@ _PREFIXES = {"T": 1e12, "G": 1e9, "M": 1e6, "K": 1e3, "": 1.0, "m": 1e-3, "u": 1
 
 
 def number_to_string(num: float, units: str | None = None, precision: int = 2) -> str:
-    """1234.5 gives "1.23 K". `units` fixes the prefix."""
+    """Write a number with a metric prefix.
+
+    Args:
+        num: The number.
+        units: The prefix to use, such as "M". By default it follows from the number.
+        precision: The most decimals to show.
+
+    Returns:
+        Text such as "1.23 K".
+    """
     if units is None:
         units = next((prefix for prefix, size in _PREFIXES.items() if num >= size), "u" if num else "")
     return f"{round(num / _PREFIXES.get(units, 1.0), precision):g} {units}"
 
 
 def flops_to_string(flops: float, units: str | None = None, precision: int = 2) -> str:
+    """Like `number_to_string`, with the unit "FLOPS"."""
     return number_to_string(flops, units, precision) + "FLOPS"
 
 
 def macs_to_string(macs: float, units: str | None = None, precision: int = 2) -> str:
+    """Like `number_to_string`, with the unit "MACs"."""
     return number_to_string(macs, units, precision) + "MACs"
 
 
 def duration_to_string(duration: float, units: str | None = None, precision: int = 2) -> str:
+    """Like `number_to_string`, with the unit "s"."""
     return number_to_string(duration, units, precision) + "s"
 
 
 def params_to_string(params_num: float, units: str | None = None, precision: int = 2) -> str:
-    """Parameters are counted in billions, not in giga."""
+    """Like `number_to_string`, with "B" for billions in place of "G"."""
     return number_to_string(params_num, "G" if units == "B" else units, precision).replace("G", "B").strip()
 
 

@@ -1,4 +1,4 @@
-"""A flat tensor with a place. Its users are written once, and work wherever it lives."""
+"""A flat tensor that may be offloaded. The code that uses it is the same for the device, the host and the disk."""
 
 from collections.abc import Iterator
 from concurrent.futures import Future
@@ -13,11 +13,10 @@ from dsbackend.offload.disk import BLOCK, Extent
 
 
 class Buffer:
-    """There are two ways to the contents.
+    """The contents can be reached in two ways, each with a prefetch that starts the slow part early.
 
     `opened` gives them where they can be computed on in place: the device for a device buffer, else the host.
     `to_device` and `store` move them to the device and back, and do not block the host unless they come from disk.
-    Each way has a prefetch, which starts the slow part early.
     """
 
     def __init__(
@@ -126,7 +125,7 @@ class Buffer:
         return other
 
     def offload(self, pinned: bool) -> None:
-        """Move a device buffer to the host until `unpark`. Views of `tensor` must be made anew after both."""
+        """Move a device buffer to the host until `reload`. Views of `tensor` must be made anew after both."""
         if self.on_device and not self.memory.host_is_device:
             contents, self.tensor = self.to_device(), self.memory.on_host(self.numel, self.dtype, pinned)
             self.target, self.is_offloaded = OffloadTarget(Tier.HOST, pinned), True
@@ -144,7 +143,7 @@ class Buffer:
         return self._upload
 
     def _drop_upload(self) -> None:
-        """Put the last copy before all device work from here on, so that its device side may be used or freed."""
+        """Make later device work wait for the last copy, so that its device tensor may be used or freed."""
         if self._copy:
             self._copy.wait_on_device()
         self._upload = None

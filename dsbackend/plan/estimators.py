@@ -26,7 +26,18 @@ def estimate_zero2_model_states_mem_needs(
     cpu_offload: bool = True,
     additional_buffer_factor: float = 1.5,
 ) -> tuple[int, int]:
-    """(host bytes, device bytes)."""
+    """Estimate the memory for weights, gradients and optimizer state at stage 2.
+
+    Args:
+        total_params: The number of parameters.
+        num_gpus_per_node: The ranks on each node.
+        num_nodes: The number of nodes.
+        cpu_offload: Whether optimizer state is offloaded to host memory.
+        additional_buffer_factor: A margin by which the host's figure is multiplied.
+
+    Returns:
+        The bytes of host memory on each node, and of device memory on each GPU.
+    """
     cluster = _Cluster(_made_up(total_params), num_gpus_per_node, num_nodes, additional_buffer_factor)
     return cluster.needs(Choice(2, _device(cpu_offload)), zero_init=False)
 
@@ -41,7 +52,22 @@ def estimate_zero3_model_states_mem_needs(
     zero_init: bool = True,
     additional_buffer_factor: float = 1.5,
 ) -> tuple[int, int, int]:
-    """(host bytes, device bytes, bytes of the largest layer's weights and gradients)."""
+    """Estimate the memory for weights, gradients and optimizer state at stage 3.
+
+    Args:
+        total_params: The number of parameters.
+        largest_layer_params: The number of parameters in the largest layer.
+        num_gpus_per_node: The ranks on each node.
+        num_nodes: The number of nodes.
+        cpu_offload: Whether optimizer state is offloaded to host memory.
+        cpu_offload_params: Whether weights are offloaded as well. It needs `cpu_offload`.
+        zero_init: Whether the model is built under `zero.Init`.
+        additional_buffer_factor: A margin by which the host's figure is multiplied.
+
+    Returns:
+        The bytes of host memory on each node, of device memory on each GPU, and of the largest layer's weights and
+        gradients.
+    """
     blocks = _made_up(total_params, largest_layer_params)
     choice = Choice(3, _device(cpu_offload), _device(cpu_offload and cpu_offload_params))
     cluster = _Cluster(blocks, num_gpus_per_node, num_nodes, additional_buffer_factor)
@@ -51,18 +77,42 @@ def estimate_zero3_model_states_mem_needs(
 def estimate_zero2_model_states_mem_needs_all_live(
     model: nn.Module, num_gpus_per_node: int = 1, num_nodes: int = 1, additional_buffer_factor: float = 1.5
 ) -> None:
+    """Print a model's memory needs at stage 2, with and without offload.
+
+    Args:
+        model: The model, which may be on the meta device.
+        num_gpus_per_node: The ranks on each node.
+        num_nodes: The number of nodes.
+        additional_buffer_factor: A margin by which the host's figures are multiplied.
+    """
     _Cluster(find_blocks(model), num_gpus_per_node, num_nodes, additional_buffer_factor).show(stage=2)
 
 
 def estimate_zero3_model_states_mem_needs_all_live(
     model: nn.Module, num_gpus_per_node: int = 1, num_nodes: int = 1, additional_buffer_factor: float = 1.5
 ) -> None:
+    """Print a model's memory needs at stage 3, for each choice of offload.
+
+    Args:
+        model: The model, which may be on the meta device.
+        num_gpus_per_node: The ranks on each node.
+        num_nodes: The number of nodes.
+        additional_buffer_factor: A margin by which the host's figures are multiplied.
+    """
     _Cluster(find_blocks(model), num_gpus_per_node, num_nodes, additional_buffer_factor).show(stage=3)
 
 
 def estimate_zero2_model_states_mem_needs_all_cold(
     total_params: float, num_gpus_per_node: int = 1, num_nodes: int = 1, additional_buffer_factor: float = 1.5
 ) -> None:
+    """Print the memory needs at stage 2 for a number of parameters, with and without offload.
+
+    Args:
+        total_params: The number of parameters.
+        num_gpus_per_node: The ranks on each node.
+        num_nodes: The number of nodes.
+        additional_buffer_factor: A margin by which the host's figures are multiplied.
+    """
     _Cluster(_made_up(total_params), num_gpus_per_node, num_nodes, additional_buffer_factor).show(stage=2)
 
 
@@ -73,6 +123,15 @@ def estimate_zero3_model_states_mem_needs_all_cold(
     num_nodes: int = 1,
     additional_buffer_factor: float = 1.5,
 ) -> None:
+    """Print the memory needs at stage 3 for a number of parameters, for each choice of offload.
+
+    Args:
+        total_params: The number of parameters.
+        largest_layer_params: The number of parameters in the largest layer.
+        num_gpus_per_node: The ranks on each node.
+        num_nodes: The number of nodes.
+        additional_buffer_factor: A margin by which the host's figures are multiplied.
+    """
     blocks = _made_up(total_params, largest_layer_params)
     _Cluster(blocks, num_gpus_per_node, num_nodes, additional_buffer_factor).show(stage=3)
 

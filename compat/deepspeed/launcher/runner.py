@@ -1,4 +1,4 @@
-"""`dsbackend run` under DeepSpeed's name. The real DeepSpeed's `deepspeed` command also ends up here under the swap."""
+"""`dsbackend run` under DeepSpeed's name. The import redirect also sends the real `deepspeed` command here."""
 
 import sys
 from collections.abc import Sequence
@@ -10,7 +10,11 @@ __all__ = ["DEEPSPEED_ENVIRONMENT_NAME", "main"]
 
 
 def main(args: Sequence[str] | None = None) -> None:
-    """Exits if the job fails, and returns if it succeeds."""
+    """Run a job. This exits the process if the job fails, and returns if it succeeds.
+
+    Args:
+        args: The launcher's flags, the script and its arguments. The default is this process's arguments.
+    """
     try:
         cli.main(["run", *(sys.argv[1:] if args is None else args)], prog_name="dsbackend")
     except SystemExit as ended:

@@ -10,7 +10,11 @@ from dsbackend.parallel import gathered_slices
 
 
 def set_autotp_mode(training: bool = False) -> None:
-    """Training is the only mode."""
+    """Check that tensor parallelism is wanted for training, which is its only mode.
+
+    Args:
+        training: Must be True.
+    """
     if not training:
         raise UnsupportedError("dsbackend's tensor parallelism has no inference mode. Pass training=True.")
 
@@ -18,4 +22,14 @@ def set_autotp_mode(training: bool = False) -> None:
 def GatherReplacedLayerParams(
     params: Tensor | Iterable[Tensor], module: nn.Module, enabled: bool = True
 ) -> AbstractContextManager[None]:
+    """Give tensor-parallel parameters their full values for the length of a block.
+
+    Args:
+        params: One parameter or several. Every tensor-parallel rank passes the same ones.
+        module: Unused, because each parameter knows how it is sharded.
+        enabled: If False, nothing is gathered.
+
+    Returns:
+        A context manager.
+    """
     return gathered_slices(params) if enabled else nullcontext()

@@ -25,7 +25,7 @@ def agree_to_start(world: Group, call: str, num_micro_batches: int, feed: Feed |
 
 
 def has_any_run_out(world: Group, call: str, feed: Feed | None) -> bool:
-    """It runs on the host, so on NCCL too a rank hears here of another's failure before it waits for its device."""
+    """This runs on the host, so a rank learns of another's failure here, before it waits for its device."""
     return bool(control.all_reduce_flags(world, bool(feed and feed.has_run_out), 1, f"the end of {call}"))
 
 
@@ -41,7 +41,7 @@ def raise_exhausted(world: Group, call: str, num_micro_batches: int, feed: Feed 
 
 @contextmanager
 def ending_all_ranks(runtime: Runtime, running: Callable[[], Action | None], stage: int) -> Iterator[None]:
-    """An error in the middle of a program leaves the others waiting: tell them the cause, and hang up on them."""
+    """If the block fails, other stages would wait until they time out. So publish the cause, and abort the groups."""
     try:
         yield
     except Exception as error:

@@ -1,4 +1,4 @@
-"""A proof, by running it on paper, that a schedule is complete and that its programs cannot deadlock."""
+"""Checks, by simulation, that a schedule is complete and that its programs cannot deadlock."""
 
 from collections import Counter, deque
 from collections.abc import Sequence
@@ -67,9 +67,10 @@ def _needs(step: Step, stage: int, owners: Sequence[int]) -> list[Action | Messa
 
 
 def _check_no_deadlock(programs: Sequence[Sequence[Step]]) -> None:
-    """Under the harshest rule: a send or a receive stops its stage until the other stage is at its counterpart.
+    """Simulate the strictest transport, where a send or a receive blocks until the peer reaches its counterpart.
 
-    A transport that lets a stage go on sooner cannot deadlock either. No step is a choice, so one run covers all.
+    If that does not deadlock, a transport that lets a stage go on sooner cannot either. Programs have no branches, so
+    one simulation covers all runs.
     """
     waiting = [deque(program) for program in programs]
     movable = list(range(len(programs)))

@@ -24,7 +24,7 @@ class Chunk:
 
 
 def checkpointed(checkpoint: Callable[..., Any], function: Callable[[Any], Any], value: Any) -> Any:
-    """Run `function(value)` through `checkpoint`, flat: a reentrant one does not see tensors in nested tuples."""
+    """Run `function(value)` through `checkpoint`, flattened, because a reentrant one misses nested tensors."""
     leaves, structure = tree_flatten(value)
     output_structure = None
     if not any(isinstance(leaf, torch.Tensor) and leaf.requires_grad for leaf in leaves):

@@ -1,4 +1,4 @@
-"""The one executor: it takes the steps of a stage's program, whichever schedule they come from."""
+"""Runs the steps of a stage's program, whichever schedule they come from."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -38,14 +38,14 @@ class Stage:
 
 
 class _Graph(NamedTuple):
-    """The two ends of one forward's graph, as far as they need gradients."""
+    """The inputs and outputs of one forward that need gradients."""
 
     inputs: list[Tensor]
     outputs: list[Tensor]
 
 
 class Executor:
-    """One batch on one stage. On the last chunk's stage `losses` and `additional_losses` get one item a micro-batch."""
+    """Runs one batch on one stage. On the last stage, it collects each micro-batch's losses."""
 
     def __init__(
         self, stage: Stage, links: Links, feed: Feed, computes_loss: bool = True, keeps_output: bool = False

@@ -1,4 +1,4 @@
-"""A batch's micro-batches, from the program's iterator to the first and last chunk."""
+"""A batch's micro-batches, from the user's iterator to the first and the last chunk."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -12,17 +12,17 @@ from dsbackend.errors import UsageError
 
 
 class DataExhausted(UsageError, StopIteration):
-    """The iterator ran out. Every rank raises it, nothing has been updated, and the engine can go on.
+    """The data iterator ran out. Every rank raises it, no weights have changed, and the engine can go on.
 
-    It is a StopIteration because programs written for DeepSpeed catch that at the end of an epoch.
+    It is a StopIteration because code written for DeepSpeed catches that at the end of an epoch.
     """
 
 
 class Feed:
-    """Micro-batches are read one at a time, as they are needed.
+    """Reads micro-batches one at a time, as they are needed.
 
-    If the iterator ends half way, the last micro-batch stands in for the missing ones. All stages can then finish
-    their programs, and give the batch up together.
+    A stage that stopped when its iterator ended would leave the others waiting. So the last micro-batch is repeated in
+    place of the missing ones, all stages finish their programs, and then they discard the batch together.
     """
 
     def __init__(
@@ -56,7 +56,7 @@ class Feed:
         self._latest, self.num_read = item, self.num_read + 1
 
     def take(self, wants_inputs: bool, wants_labels: bool) -> tuple[Any, Any]:
-        """Copies on the device, because an iterator may reuse its tensors and a layer may change them."""
+        """Return copies on the device, because an iterator may reuse its tensors and a layer may change them."""
         self.read()
         self._num_taken += 1
         if wants_labels and len(self._latest) < 2:

@@ -1,7 +1,8 @@
 """A Hugging Face causal language model as a `PipelineModule`.
 
-The model's own code does all the computing. The first layer runs its `forward` with stand-ins for the decoder layers,
-and so finds the masks and rotary tables that each is to get. Those travel down the pipeline with the hidden states.
+Each decoder layer needs masks and rotary tables that only the model's own `forward` knows how to make. So the first
+layer runs that `forward` with stubs in place of the decoder layers, and records what each stub is given. These
+arguments then travel down the pipeline with the hidden states.
 """
 
 import copy
@@ -25,10 +26,18 @@ State = tuple[Tensor, tuple[dict[str, Any], ...], str]
 
 
 def from_causal_lm(model: Any, module_class: type[PipelineModule] = PipelineModule, **options: Any) -> PipelineModule:
-    """Cut a Llama-style model, with its weights, into layers. `options` go to `module_class`.
+    """Cut a Llama-style model of transformers, with its weights, into a pipeline.
 
     A micro-batch is `(input_ids, labels)` or `((input_ids, attention_mask), labels)`, with labels as transformers takes
     them: not shifted, and -100 where there is no loss. Checkpoints use the model's own parameter names.
+
+    Args:
+        model: A `...ForCausalLM` model whose type is in `MODEL_TYPES`.
+        module_class: `PipelineModule` or a subclass.
+        **options: Passed to `module_class`, such as `num_stages`.
+
+    Returns:
+        This rank's stage.
     """
     options.setdefault("loss_fn", causal_lm_loss)
     module = module_class(causal_lm_layers(model), **options)

@@ -1,9 +1,10 @@
-"""The transfers between a stage and its neighbours.
+"""The sends and receives between a stage and its neighbours.
 
-A receive must know its size. Each activation's description therefore travels on the host, where waiting for it does
-not wait for a device. While sizes stay the same from batch to batch, the receiver does not wait for it before it posts
-the receive, so the transfer overlaps its work. If the size then differs after all, the sender fills that receive with
-a blank, and the activation follows at its late place in the program.
+Note [Activations of unknown size]: a receive must know its size, but activations may change shape at any time. So each
+activation's description travels on the host, where waiting for it does not wait for a device. Waiting for it before
+every receive would still keep the transfer from overlapping with computation. So while sizes stay the same from batch
+to batch, the receiver posts a receive of the expected size at once. If the size then differs, the sender completes that
+receive with a dummy send, and the activation follows as a `LATE_ACTIVATION`.
 """
 
 from collections import defaultdict, deque
@@ -31,7 +32,7 @@ class ShapeCache:
         self._seen: dict[int, set[int]] = defaultdict(set)
 
     def expected(self, link: int) -> int:
-        """0 if there is no telling."""
+        """The size in bytes, or 0 if none is expected."""
         return self._expected.get(link, 0)
 
     def record(self, link: int, size: int) -> None:
@@ -47,7 +48,7 @@ class ShapeCache:
 
 
 class Links:
-    """One batch's messages. What a chunk leaves for a chunk on the same stage is handed over with no transfer."""
+    """One batch's messages. Between two chunks on the same stage, `put` and `take` hand a buffer over directly."""
 
     def __init__(self, group: Group, shape_cache: ShapeCache) -> None:
         self._group, self._shape_cache = group, shape_cache

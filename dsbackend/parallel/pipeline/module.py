@@ -29,11 +29,27 @@ from dsbackend.zero.bucket import sharded_slot_of
 
 
 class PipelineModule(nn.Module):
-    """Each layer is a module, a function or a `LayerSpec`, and takes the output of the one before as its one argument.
+    """A model as a list of layers, of which each pipeline stage builds and runs its own.
 
     Every rank makes it with the same arguments. Parameter names start with the layer's index in the whole list.
-    `chunks_per_stage` above 1 cuts the model for the interleaved schedule. `sample_batch` is one `(inputs, labels)`
-    for `partition_method="profile"`. Shapes may always change; `dynamic_shape` says that they often will.
+
+    Args:
+        layers: Modules, functions or `LayerSpec`s. Each takes the output of the one before as its only argument.
+        num_stages: The number of stages. The remaining factor of the world size is data parallel.
+        topology: The layout of the ranks, in place of `num_stages`.
+        loss_fn: Takes the last layer's output and the labels. Without it, that output is the loss.
+        seed_layers: Whether each layer is built and run under a seed of its own, whichever stage has it.
+        seed_fn: Sets such a seed. The default seeds Python, NumPy and torch.
+        base_seed: The number from which those seeds are derived.
+        partition_method: What the stages balance: "parameters", "uniform" (layers), "type:REGEX" (layers whose class
+            name matches) or "profile" (time).
+        activation_checkpoint_interval: The layers in one activation checkpoint; 0 switches checkpointing off.
+        activation_checkpoint_func: Runs such a checkpoint.
+        checkpointable_layers: The names of the classes that may be checkpointed. By default, any run of layers that has
+            parameters is.
+        dynamic_shape: Says that activations often change their shape. They may do so in any case.
+        chunks_per_stage: A number above 1 cuts the model for the interleaved schedule.
+        sample_batch: One `(inputs, labels)`, on which "profile" times the layers.
     """
 
     is_layer_list = True  # So each layer is a unit of ZeRO's, as in an nn.Sequential.
@@ -88,7 +104,14 @@ class PipelineModule(nn.Module):
         self.ties.synchronize()
 
     def forward(self, forward_input: Any) -> Any:
-        """Run the layers of `active_chunk`."""
+        """Run the layers of `active_chunk`.
+
+        Args:
+            forward_input: The micro-batch's inputs, or the output of the chunk before.
+
+        Returns:
+            The output of the chunk's last layer.
+        """
         chunk, interval, value = self.active_chunk, self.activation_checkpoint_interval, forward_input
         chunk.num_forwards += 1
         first_seed = self.base_seed * (chunk.num_forwards + 1)
@@ -113,6 +136,7 @@ class PipelineModule(nn.Module):
             self.ties = Ties(self._layer_specs, stages, dict(self.tied_modules.items()), self.loss_fn, self._grid)
 
     def check_chunk_count(self, count: int) -> None:
+        """Raise unless there is a layer for each of `count` chunks."""
         if count > len(self._layer_specs):
             each = f" of {count // self.num_stages} chunks each" if count > self.num_stages else ""
             raise ConfigError(
@@ -126,6 +150,11 @@ class PipelineModule(nn.Module):
         return self.tied_modules[layer.key] if isinstance(layer, TiedLayerSpec) else own_children(self).get(str(index))
 
     def set_checkpoint_interval(self, interval: int) -> None:
+        """Change how many layers go into one activation checkpoint.
+
+        Args:
+            interval: A number of layers; 0 switches checkpointing off.
+        """
         if not isinstance(interval, int) or interval < 0:
             raise ConfigError(f"activation_checkpoint_interval is a number of layers, or 0 for none. Got {interval!r}.")
         self.activation_checkpoint_interval = interval
@@ -135,7 +164,12 @@ class PipelineModule(nn.Module):
         return None
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
-        """Run each layer through `torch.compile`."""
+        """Run each layer through `torch.compile`.
+
+        Args:
+            *args: Passed to `torch.compile`.
+            **kwargs: Passed to `torch.compile`.
+        """
         for chunk in self.chunks.values():
             for position, function in enumerate(chunk.functions):
                 if isinstance(function, nn.Module):
@@ -144,30 +178,42 @@ class PipelineModule(nn.Module):
                     chunk.functions[position] = torch.compile(function, *args, **kwargs)
 
     def partitions(self) -> list[int]:
-        """The index of each chunk's first layer, and then the number of layers."""
+        """Return the index of each chunk's first layer, followed by the number of layers."""
         return self.parts
 
     def stage_owner(self, layer_idx: int) -> int:
+        """Find the stage that holds a layer.
+
+        Args:
+            layer_idx: The layer's index in the whole list.
+
+        Returns:
+            The number of the stage.
+        """
         if not 0 <= layer_idx < len(self._layer_specs):
             raise ConfigError(f"There is no layer {layer_idx}: the pipeline has {len(self._layer_specs)}.")
         return self.owners[bisect_right(self.parts, layer_idx) - 1]
 
     def num_pipeline_stages(self) -> int:
+        """Return the number of stages."""
         return self.num_stages
 
     def topology(self) -> ProcessTopology:
+        """Return the layout of the ranks."""
         return self._topo
 
     def mpu(self) -> PipelineParallelGrid:
+        """Return this rank's process groups."""
         return self._grid
 
     @property
     def tied_layer_keys(self) -> dict[int, str]:
-        """By index in the whole model."""
+        """The key of each `TiedLayerSpec`, by its index in the whole list."""
         return {index: layer.key for index, layer in enumerate(self._layer_specs) if isinstance(layer, TiedLayerSpec)}
 
     @property
     def forward_funcs(self) -> list[Callable[[Any], Any]]:
+        """The layers of `active_chunk`."""
         return self.active_chunk.functions
 
     @property
@@ -182,7 +228,7 @@ class PipelineModule(nn.Module):
         return round_robin(self.num_stages, chunks_per_stage)
 
     def _build_own_layers(self) -> None:
-        """What an earlier placement has built stays if it is still this stage's."""
+        """Build this stage's layers, keeping those that it has from an earlier partition."""
         earlier = {
             index: own_children(self).pop(str(index), None) for own in self.chunks.values() for index in own.indices
         }
@@ -229,7 +275,11 @@ class PipelineModule(nn.Module):
 
 
 class DualPipeVModule(PipelineModule):
-    """Two chunks a stage, out and back, for the DualPipeV schedule. The first stage also computes the loss."""
+    """A `PipelineModule` for the DualPipeV schedule, which takes the same arguments.
+
+    Its chunks have the V placement: of n stages, stage s holds chunks s and 2n - 1 - s. So the first stage also
+    computes the loss.
+    """
 
     fixed_schedule = "dualpipev"
 

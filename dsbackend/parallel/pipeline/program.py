@@ -1,8 +1,9 @@
-"""A schedule with its transfers put in: the steps that each stage takes.
+"""A schedule with its sends and receives put in: the steps that each stage takes.
 
-On NCCL a send blocks until its receive is posted, and a rank's operations run in order. So all actions and transfers
-of all stages are put in one order, by when they end on the schedule's timeline, and each stage takes its own steps in
-that order. A receive thereby comes before the action that is running when its message is made, and overlaps it.
+On NCCL a send blocks until its receive is posted, and a rank's operations run in order, so two stages that order their
+transfers differently deadlock. Therefore all actions and transfers of all stages are put in one order, by when they end
+on the schedule's timeline, and each stage takes its own steps in that order. A receive thereby comes before the action
+that is running when its message is made, and overlaps it.
 """
 
 from enum import Enum, auto
@@ -13,7 +14,7 @@ from dsbackend.parallel.pipeline.timeline import simulate
 
 
 class MessageKind(Enum):
-    """An activation has two places in the order, because its size may be a surprise to the receiver."""
+    """An activation appears twice in a program. See Note [Activations of unknown size]."""
 
     ACTIVATION = auto()  # As soon as it is made, if it has the size that both stages expect.
     LATE_ACTIVATION = auto()  # Otherwise just before it is needed, when the receiver has read its description.
@@ -40,7 +41,7 @@ Step = Action | Send | Receive
 
 
 class _Place(NamedTuple):
-    """Where a step comes in the one order. Both ends of a transfer have the same place."""
+    """A step's position in the order of all steps. Both ends of a transfer have the same position."""
 
     time: float
     precedes_start: bool  # What an action needs comes after all that ends at the time of its start.

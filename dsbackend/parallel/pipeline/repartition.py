@@ -1,7 +1,7 @@
 """Moving built layers between stages, for a config that asks for the interleaved schedule.
 
-The program has built its module, and perhaps its optimizer, before the config is read. So the layers take their values
-along to their new stage, and the optimizer's groups follow them.
+User code builds its module, and perhaps its optimizer, before the config is read. So the layers take their values along
+to their new stage, and the optimizer's groups follow them.
 """
 
 from collections.abc import Iterable
@@ -88,7 +88,7 @@ def _shapes(tensors: dict[str, Tensor] | dict[str, _Facts]) -> dict[str, list[in
 
 
 def _share_origins(own: _Layers, groups: list[dict[str, Any]], pipeline: Group) -> dict[int, _Origin]:
-    """Of every layer of the whole model, by its index."""
+    """Gather the origin of every layer of the model, by the layer's index."""
     number_of = {param: number for number, group in enumerate(groups) for param in group["params"]}
 
     def describe(tensor: Tensor) -> _Facts:
@@ -104,7 +104,7 @@ def _share_origins(own: _Layers, groups: list[dict[str, Any]], pipeline: Group) 
 
 
 def _move_values(module: PipelineModule, before: _Layers, after: _Layers, origins: dict[int, _Origin]) -> None:
-    """One layer at a time, in one order on all stages."""
+    """Send one layer at a time, in the same order on all stages, so that the sends cannot deadlock."""
     pipeline = module.mpu().pipeline
     for index, (source, layer) in sorted(origins.items()):
         target = module.stage_owner(index)

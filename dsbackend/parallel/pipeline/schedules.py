@@ -79,7 +79,7 @@ def _one_f_one_b(stage: int, num_stages: int, num_micro_batches: int) -> Iterato
 
 
 def _zero_bubble(stage: int, num_stages: int, num_micro_batches: int) -> Iterator[Action]:
-    """ZB-H1 (Qi et al., 2023): 1F1B whose weight halves lag by `stage` micro-batches, and so fill the wait at its end.
+    """ZB-H1 (Qi et al., 2023): 1F1B in which backward-weight lags by `stage` micro-batches, to fill the last bubble.
 
     No stage holds more micro-batches than the first does under 1F1B.
     """

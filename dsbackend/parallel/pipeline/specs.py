@@ -9,7 +9,13 @@ from dsbackend.errors import ConfigError
 
 
 class LayerSpec:
-    """Stands for `typename(*module_args, **module_kwargs)`."""
+    """A layer that is built only by the stage that holds it.
+
+    Args:
+        typename: A subclass of `torch.nn.Module`.
+        *module_args: Passed to its constructor.
+        **module_kwargs: Passed to its constructor.
+    """
 
     def __init__(self, typename: type[nn.Module], *module_args: Any, **module_kwargs: Any) -> None:
         if not (isinstance(typename, type) and issubclass(typename, nn.Module)):
@@ -20,6 +26,14 @@ class LayerSpec:
         self.typename, self.module_args, self.module_kwargs = typename, module_args, module_kwargs
 
     def build(self, log: bool = False) -> nn.Module:
+        """Construct the layer.
+
+        Args:
+            log: Unused, because nothing is logged.
+
+        Returns:
+            A new module.
+        """
         return self.typename(*self.module_args, **self.module_kwargs)
 
     def __repr__(self) -> str:
@@ -28,9 +42,17 @@ class LayerSpec:
 
 
 class TiedLayerSpec(LayerSpec):
-    """Layers with one `key` are one module on a stage, and share the weights `tied_weight_attr` across stages.
+    """A layer that shares weights with the other layers of its key, as an embedding does with the output layer.
 
-    `forward_fn(module, inputs)` replaces the call of the module.
+    On one stage such layers are one module. Across stages, the gradients of the tied weights are summed.
+
+    Args:
+        key: The name that the tied layers share. It has no dots.
+        typename: A subclass of `torch.nn.Module`.
+        *module_args: Passed to its constructor.
+        forward_fn: Called as `forward_fn(module, inputs)` in place of the module.
+        tied_weight_attr: The name or names of the weights that stay equal across stages.
+        **module_kwargs: Passed to its constructor.
     """
 
     def __init__(

@@ -33,7 +33,7 @@ class Ties:
         loss_fn: Any,
         grid: PipelineParallelGrid,
     ) -> None:
-        """`stages` gives each layer's."""
+        """`stages` has the stage of each layer."""
         self._grid = grid
         self._ties: list[Tie] = []
         self._own_names: dict[Tensor, str] = {}  # For what a tied module does not tie, on its later stages.
@@ -72,7 +72,7 @@ class Ties:
             tensor.copy_(values)
 
     def mark(self) -> None:
-        """Tell the engine and checkpoints, once the layers' places are final."""
+        """Record the ties in the tensors' sharding specs. Call it once the layers will not move again."""
         for name, tensor, stages in self._ties:
             if not (spec := spec_of(tensor)).tie:
                 set_spec(tensor, spec.placed(stages, Partial(tie=name)))
@@ -99,7 +99,7 @@ class Ties:
                     self._own_names.setdefault(tensor, copy_name(f"tied_modules.{spec.key}.{name}", group.rank))
 
     def _sharing(self, stages: set[int]) -> Subset | None:
-        """These stages of this rank's pipeline, if it is one of several."""
+        """The subset for these stages, or None unless this rank is one of several in it."""
         if len(stages) < 2:
             return None
         subset = Subset(("pp",), tuple(sorted(stages)))

@@ -34,7 +34,7 @@ class Timeline(NamedTuple):
 
 
 def nominal_cost(action: Action) -> float:
-    """A forward and each half of backward are one matrix product per weight."""
+    """Forward, backward-input and backward-weight each take one matrix product per weight."""
     return 2 if action.kind is Kind.BACKWARD else 1
 
 
@@ -107,7 +107,7 @@ def draw(schedule: str, num_stages: int, num_micro_batches: int) -> str:
 
 
 def _result(action: Action) -> Action:
-    """To those who wait for it, an input half is as good as a backward."""
+    """The chunk before needs only the input's gradient, so a backward-input counts as a backward."""
     return action._replace(kind=Kind.BACKWARD) if action.kind is Kind.BACKWARD_INPUT else action
 
 

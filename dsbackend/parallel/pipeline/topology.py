@@ -1,4 +1,4 @@
-"""Where each rank stands in a grid of pipeline, data and tensor parallelism, and its process groups."""
+"""Each rank's coordinates in a grid of pipeline, data and tensor parallelism, and its process groups."""
 
 from collections import namedtuple
 from collections.abc import Sequence
@@ -16,7 +16,12 @@ _AXES = {"pipe": "pp", "data": "dp_shard", "model": "tp"}  # The mesh's names fo
 
 
 class ProcessTopology:
-    """Ranks laid out on named axes. Ranks that differ only on the last axis are neighbours."""
+    """Ranks laid out on named axes. Ranks that differ only on the last axis are neighbours.
+
+    Args:
+        axes: The names of the axes. A pipeline knows "pipe", "data" and "model".
+        dims: The size of each axis.
+    """
 
     def __init__(self, axes: Sequence[str], dims: Sequence[int]) -> None:
         if len(axes) != len(dims) or not all(isinstance(size, int) and size > 0 for size in dims):
@@ -28,21 +33,46 @@ class ProcessTopology:
         self.mapping = {coord: rank for rank, coord in enumerate(self._coords)}
 
     def world_size(self) -> int:
+        """Return the number of ranks."""
         return len(self._coords)
 
     def get_axis_names(self) -> list[str]:
+        """Return the names of the axes, in order."""
         return self.axes
 
     def get_dim(self, axis: str) -> int:
-        """0 for an axis that the topology lacks."""
+        """Look up the size of an axis.
+
+        Args:
+            axis: Its name.
+
+        Returns:
+            Its size, or 0 if the topology has no such axis.
+        """
         return self.dims[self.axes.index(axis)] if axis in self.axes else 0
 
     def get_coord(self, rank: int) -> Any:
+        """Look up a rank's coordinates.
+
+        Args:
+            rank: A global rank.
+
+        Returns:
+            A named tuple with a field for each axis.
+        """
         if not 0 <= rank < len(self._coords):
             raise ConfigError(f"The topology has no rank {rank}. It has {len(self._coords)} ranks.")
         return self._coords[rank]
 
     def get_rank(self, **coord: int) -> int:
+        """Look up the rank at some coordinates.
+
+        Args:
+            **coord: An index for every axis.
+
+        Returns:
+            The global rank.
+        """
         rank = self.mapping.get(self.ProcessCoord(**coord)) if set(coord) == set(self.axes) else None
         if rank is None:
             raise ConfigError(f"{coord} is not one place on the axes {self.axes} of sizes {self.dims}.")
@@ -51,11 +81,29 @@ class ProcessTopology:
     def get_rank_repr(
         self, rank: int, omit_axes: Sequence[str] = ("data", "pipe"), inner_sep: str = "_", outer_sep: str = "-"
     ) -> str:
+        """Write a rank's coordinates for use in a file name.
+
+        Args:
+            rank: A global rank.
+            omit_axes: The axes to leave out.
+            inner_sep: Goes between an axis and its index.
+            outer_sep: Goes between two axes.
+
+        Returns:
+            Text such as "model_01".
+        """
         places = zip(self.axes, self.get_coord(rank), strict=True)
         return outer_sep.join(f"{axis}{inner_sep}{index:02d}" for axis, index in places if axis not in omit_axes)
 
     def filter_match(self, **wanted: int) -> list[int]:
-        """The ranks that have these coordinates."""
+        """Find the ranks that have some coordinates.
+
+        Args:
+            **wanted: An index for each of some axes.
+
+        Returns:
+            The global ranks, in order.
+        """
         return [
             rank
             for coord, rank in self.mapping.items()
@@ -63,10 +111,26 @@ class ProcessTopology:
         ]
 
     def get_axis_list(self, axis: str, idx: int) -> list[int]:
+        """Find the ranks that have one coordinate.
+
+        Args:
+            axis: The name of an axis.
+            idx: An index on it.
+
+        Returns:
+            The global ranks, in order.
+        """
         return self.filter_match(**{axis: idx})
 
     def get_axis_comm_lists(self, axis: str) -> list[list[int]]:
-        """The lines of ranks along `axis`; none if the topology lacks it."""
+        """List the groups of ranks that differ only on one axis.
+
+        Args:
+            axis: Its name.
+
+        Returns:
+            The global ranks of each group. There are none if the topology has no such axis.
+        """
         return self._grid.groups(axis) if axis in self.axes else []
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -77,11 +141,26 @@ class ProcessTopology:
 
 
 class PipeDataParallelTopology(ProcessTopology):
+    """Pipeline and data parallelism. The replicas of a stage are neighbours.
+
+    Args:
+        num_pp: The number of stages.
+        num_dp: The number of replicas.
+    """
+
     def __init__(self, num_pp: int, num_dp: int) -> None:
         super().__init__(["pipe", "data"], [num_pp, num_dp])
 
 
 class PipeModelDataParallelTopology(ProcessTopology):
+    """Pipeline, data and tensor parallelism. Tensor-parallel ranks are neighbours.
+
+    Args:
+        num_pp: The number of stages.
+        num_mp: The tensor-parallel size.
+        num_dp: The number of replicas.
+    """
+
     def __init__(self, num_pp: int, num_mp: int, num_dp: int) -> None:
         super().__init__(["pipe", "data", "model"], [num_pp, num_dp, num_mp])
 
@@ -90,6 +169,10 @@ class PipelineParallelGrid:
     """This rank's process groups in a topology, as a model-parallel unit (`mpu`). Every rank makes it.
 
     In DeepSpeed's words a "slice" is tensor parallelism, and the "model" group is all ranks of one replica.
+
+    Args:
+        topology: The layout of the ranks. The default divides them about evenly between stages and replicas.
+        process_group: None, or a group of all ranks.
     """
 
     def __init__(self, topology: ProcessTopology | None = None, process_group: dist.ProcessGroup | None = None) -> None:
@@ -124,53 +207,76 @@ class PipelineParallelGrid:
         return self
 
     def topology(self) -> ProcessTopology:
+        """Return the layout of the ranks."""
         return self._topo
 
     def stage_to_global(self, stage_id: int, **coord: int) -> int:
-        """The rank of another stage of this rank's pipeline, or of the pipeline at `coord`."""
+        """Find the rank of another stage.
+
+        Args:
+            stage_id: The stage.
+            **coord: Coordinates to use in place of this rank's own.
+
+        Returns:
+            The global rank.
+        """
         own = self._topo.get_coord(self.global_rank)._asdict()
         return self._topo.get_rank(**{**own, **coord, "pipe": stage_id})
 
     def get_global_rank(self) -> int:
+        """Return this rank's number in the job."""
         return self.global_rank
 
     def get_pipe_parallel_rank(self) -> int:
+        """Return this rank's stage."""
         return self.stage_id
 
     def get_pipe_parallel_world_size(self) -> int:
+        """Return the number of stages."""
         return self.pipe_parallel_size
 
     def get_pipe_parallel_group(self) -> dist.ProcessGroup:
+        """Return the group of the stages of this rank's pipeline."""
         return self.pipeline.process_group
 
     def get_data_parallel_rank(self) -> int:
+        """Return the number of this rank's replica."""
         return self.data_parallel_id
 
     def get_data_parallel_world_size(self) -> int:
+        """Return the number of replicas."""
         return self.data_parallel_size
 
     def get_data_parallel_group(self) -> dist.ProcessGroup:
+        """Return the group of the ranks that hold the same part of the model."""
         return self.data.process_group
 
     def get_data_parallel_group_ranks(self) -> list[int]:
+        """Return the global ranks of the data-parallel group."""
         return self.dp_group
 
     def get_slice_parallel_rank(self) -> int:
+        """Return this rank's number in its tensor-parallel group."""
         return self.tensor.rank
 
     def get_slice_parallel_world_size(self) -> int:
+        """Return the tensor-parallel size."""
         return self.slice_parallel_size
 
     def get_slice_parallel_group(self) -> dist.ProcessGroup:
+        """Return the tensor-parallel group."""
         return self.tensor.process_group
 
     def get_model_parallel_rank(self) -> int:
+        """Return this rank's number within its replica."""
         return self._replica.rank
 
     def get_model_parallel_world_size(self) -> int:
+        """Return the number of ranks in one replica."""
         return self._replica.size
 
     def get_model_parallel_group(self) -> dist.ProcessGroup:
+        """Return the group of all ranks of this replica."""
         return self._replica.process_group
 
     get_stage_id = get_pipeline_model_parallel_rank = get_pipe_parallel_rank

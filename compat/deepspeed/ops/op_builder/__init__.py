@@ -46,6 +46,7 @@ class UtilsBuilder(OpBuilder):
     NAME, PROVIDED_BY = "utils", "torch"
 
     def load(self, verbose: bool = False) -> SimpleNamespace:
+        """Return torch's `flatten` and `unflatten` for lists of dense tensors."""
         return SimpleNamespace(flatten=flatten_dense_tensors, unflatten=unflatten_dense_tensors)
 
 

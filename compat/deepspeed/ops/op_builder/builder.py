@@ -1,4 +1,4 @@
-"""`deepspeed.ops.op_builder.builder`: programs ask a builder whether a feature can run, and build it ahead of time."""
+"""`deepspeed.ops.op_builder.builder`: user code asks a builder whether a feature can run, and builds it ahead of time."""
 
 from typing import Any, ClassVar
 
@@ -6,7 +6,11 @@ from dsbackend.errors import UnsupportedError
 
 
 class OpBuilder:
-    """dsbackend compiles nothing at run time, so a builder only says whether dsbackend has the feature."""
+    """Says whether dsbackend has a feature. There is nothing to build, because all C++ is compiled on install.
+
+    Args:
+        name: The name for messages. The default is the class's `NAME`.
+    """
 
     NAME: ClassVar[str]
     # What provides the feature, or None if dsbackend lacks it.
@@ -16,17 +20,35 @@ class OpBuilder:
         self.name = name or self.NAME
 
     def absolute_name(self) -> str:
+        """Return the name that DeepSpeed gives the compiled module."""
         return f"deepspeed.ops.{self.NAME}_op"
 
     def is_compatible(self, verbose: bool = False) -> bool:
+        """Check for the feature.
+
+        Args:
+            verbose: Unused, because nothing is printed.
+
+        Returns:
+            Whether dsbackend has it.
+        """
         return self.PROVIDED_BY is not None
 
     def load(self, verbose: bool = False) -> Any:
+        """Raise unless dsbackend has the feature.
+
+        Args:
+            verbose: Unused, because nothing is printed.
+
+        Returns:
+            A stub of the compiled module, which names the replacement when one of its functions is asked for.
+        """
         if self.PROVIDED_BY is None:
             raise UnsupportedError(f"dsbackend does not have DeepSpeed's {self.name} op. Run this job on DeepSpeed.")
         return _LoadedOp(self.name, self.PROVIDED_BY)
 
     def jit_load(self, verbose: bool = False) -> Any:
+        """The same as `load`."""
         return self.load(verbose)
 
 

@@ -6,6 +6,11 @@ _current = ModelParallelUnit()
 
 
 def initialize_sequence_parallel(sequence_parallel_size: int) -> None:
+    """Make the process groups that this module's getters return. Every rank calls it.
+
+    Args:
+        sequence_parallel_size: The number of ranks that share a sequence.
+    """
     initialize_model_parallel(sequence_parallel_size=sequence_parallel_size)
 
 

@@ -4,12 +4,16 @@ from enum import Enum
 
 
 class OffloadDeviceEnum(str, Enum):
+    """The values of an offload section's `device`."""
+
     none = "none"
     cpu = "cpu"
     nvme = "nvme"
 
 
 class OffloadStateTypeEnum(str, Enum):
+    """The kinds of state that `engine.offload_states` can move."""
+
     optim_states = "optim_states"
     hp_params = "hp_params"
     lp_params = "lp_params"

@@ -22,6 +22,14 @@ class PartitionedParamStatus(Enum):
 
 
 def is_zero_param(parameter: Any) -> bool:
+    """Tell whether ZeRO stage 3 manages a parameter.
+
+    Args:
+        parameter: Any object.
+
+    Returns:
+        Whether it has the `ds_*` attributes.
+    """
     return hasattr(parameter, "ds_id")
 
 
