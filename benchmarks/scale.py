@@ -25,7 +25,7 @@ import dsbackend
 from benchmarks.harness import report
 from benchmarks.harness.contenders import Job
 from dsbackend.checkpoint.format import manifest
-from dsbackend.checkpoint.format.contents import TRAINED, Array, Checkpoint, File, Piece, Tensor
+from dsbackend.checkpoint.format.contents import TRAINED, Array, Checkpoint, File, Piece, SavedTensor
 from dsbackend.checkpoint.format.shards import slots_of
 from dsbackend.distributed.group import Group
 from dsbackend.sharding.layout import boxes_of_range
@@ -84,7 +84,7 @@ def checkpoint_of(engine: Any, world: int) -> Checkpoint:
         for position, (param, shape) in enumerate(zip(bucket.params, bucket.layout.shapes, strict=True)):
             spans = {rank: bucket.layout.span(position, rank) for rank in bucket.layout.holders(position)}
             held = [(rank, box) for rank, span in spans.items() for box in boxes_of_range(shape, span.start, span.stop)]
-            tensor = checkpoint.tensors[names[param]] = Tensor(shape, "bfloat16", TRAINED)
+            tensor = checkpoint.tensors[names[param]] = SavedTensor(shape, "bfloat16", TRAINED)
             for role, dtype in ROLES.items():
                 slots = [(rank, slot) for rank, box in held for slot in slots_of(names[param], role, box, dtype)]
                 pieces = [Piece(slot.box, files[rank], 2**30, "0" * 16) for rank, slot in slots]

@@ -2,8 +2,8 @@
 
 None of these needs a GPU, model code, a process group or DeepSpeed. Only files that torch wrote need torch.
 
-Start reading at `contents`, the one description that every kind of checkpoint opens as. `manifest`, `shards` and
-`folder` are our format on disk; `saving` and `loading` are what the ranks of a job do together.
+`job` saves and loads for a running job, and `tool` converts. Both open a path through `sources`, which gives the same
+description, `format.contents.Checkpoint`, for our `format`, for `deepspeed_format` and for `huggingface` weights.
 """
 
 from dsbackend.checkpoint.tool.export import export_deepspeed

@@ -14,7 +14,7 @@ import torch
 from dsbackend.checkpoint import sources
 from dsbackend.checkpoint.deepspeed_format.tag_folder import model_name
 from dsbackend.checkpoint.format import dtypes, manifest, pickles, records
-from dsbackend.checkpoint.format.contents import COUNTERS, Checkpoint, Tensor
+from dsbackend.checkpoint.format.contents import COUNTERS, Checkpoint, SavedTensor
 from dsbackend.checkpoint.format.reader import Reader
 from dsbackend.checkpoint.format.tensors import as_numpy
 from dsbackend.checkpoint.sources import PathLike
@@ -25,7 +25,7 @@ from dsbackend.errors import CheckpointError, DsbackendError
 class LazyTensor:
     """A tensor that is read when `contiguous` is called."""
 
-    def __init__(self, name: str, tensor: Tensor, precision: str, reader: Reader) -> None:
+    def __init__(self, name: str, tensor: SavedTensor, precision: str, reader: Reader) -> None:
         self._name, self._array, self._reader = name, tensor.best, reader
         self._dtype = merging.output_dtype(tensor, precision)
         self.shape = torch.Size(tensor.shape)

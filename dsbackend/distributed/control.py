@@ -25,7 +25,7 @@ from dsbackend.distributed.backends import Wait
 from dsbackend.distributed.failure import explained, report
 from dsbackend.distributed.group import Group
 from dsbackend.distributed.host import is_on_host
-from dsbackend.errors import CheckpointError, CommunicationError, UsageError
+from dsbackend.errors import CommunicationError, UsageError
 
 # A receive must know its size. So a message starts with a head of fixed size, which holds its length and, for most
 # messages, all of its bytes.
@@ -272,10 +272,3 @@ def _as_tensor(data: bytearray) -> Tensor:
 
 def _describe(error: Exception, expected_type: type[Exception]) -> str:
     return str(error) if isinstance(error, expected_type) else f"{type(error).__name__}: {error}"
-
-
-class Peers(CollectiveCall):
-    def __init__(self, host: dist.ProcessGroup, operation: str) -> None:
-        super().__init__(Group.world(torch.device("cpu")), operation, CheckpointError)
-
-    agree = CollectiveCall.run

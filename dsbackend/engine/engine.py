@@ -1,7 +1,7 @@
 """The engine: the training step, and the methods that hand work to its parts."""
 
 import weakref
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -9,22 +9,30 @@ import torch
 from torch import Tensor, nn
 
 from dsbackend._torch_private import tree_map_only
-from dsbackend.checkpoint.job.rng import Generators
+from dsbackend.checkpoint.format.contents import COUNTERS
+from dsbackend.checkpoint.job import loading, saving
+from dsbackend.checkpoint.job.consolidation import full_state_dict
+from dsbackend.checkpoint.job.context import CheckpointContext
+from dsbackend.checkpoint.job.restore import LoadOptions
+from dsbackend.checkpoint.job.state import TrainState
+from dsbackend.checkpoint.sources import PathLike
 from dsbackend.config import Config
 from dsbackend.engine import settings
 from dsbackend.engine.accessors import Accessors
 from dsbackend.engine.build import build_parts
 from dsbackend.engine.dtype_clash import raise_if_dtypes_clash
 from dsbackend.engine.offloading import Offloader
-from dsbackend.engine.saving import Saving
 from dsbackend.errors import UsageError
 from dsbackend.observe import StepReport
 from dsbackend.optim.sharded import DeepSpeedOptimizer, ShardedOptimizer
+from dsbackend.zero.gathered import GatheredParameters
 from dsbackend.zero.zero_grad import ZeroGrad
 
 
-class DeepSpeedEngine(Accessors, Saving, nn.Module):
+class DeepSpeedEngine(Accessors, nn.Module):
     """Made by `initialize`. Attributes that it lacks are looked up on `module`."""
+
+    _more_counters: tuple[str, ...] = ()  # A subclass's attributes that a resume restores.
 
     def __init__(
         self,
@@ -64,9 +72,7 @@ class DeepSpeedEngine(Accessors, Saving, nn.Module):
         if self.sharded_optimizer:
             vars(model)["zero_grad"] = self._zero_grad
         weakref.finalize(self, self.runtime.memory.trim).atexit = False  # A stage 3 model keeps the runtime alive.
-        if config.dsbackend.async_checkpoint:
-            self._checkpointer()  # It reserves the snapshot's memory, which would otherwise stall the first save.
-        self._generators = Generators(self.mesh.device)
+        self._checkpoints = CheckpointContext(self.runtime, self.sharded_optimizer, config.dsbackend.async_checkpoint)
 
     def __getattr__(self, name: str) -> Any:
         module = vars(self).get("_modules", {}).get("module")
@@ -92,7 +98,7 @@ class DeepSpeedEngine(Accessors, Saving, nn.Module):
         """
         self.runtime.check_open()
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
-            self._before_training()
+            self._checkpoints.before_training()
         if self.settings.fp16.enabled and self.settings.fp16.auto_cast:
             args, kwargs = tree_map_only(Tensor, _to_half, (args, kwargs))
         with self._observer.phase("forward"), self._memory_advice, self._autocast():
@@ -191,6 +197,130 @@ class DeepSpeedEngine(Accessors, Saving, nn.Module):
         """Whether the last `step` changed the weights: it ended a window, and had gradients that were finite."""
         return self._was_step_applied
 
+    def save_checkpoint(
+        self,
+        save_dir: PathLike,
+        tag: str | None = None,
+        client_state: dict[str, Any] | None = None,
+        save_latest: bool = True,
+        exclude_frozen_parameters: bool = False,
+    ) -> bool:
+        """Write everything that a resume needs. Every rank calls it.
+
+        Args:
+            save_dir: The directory that holds the checkpoints.
+            tag: The name of this checkpoint's folder in it. None gives `global_step` and the count of steps.
+            client_state: Your own data, which `load_checkpoint` returns.
+            save_latest: Whether to point the file `latest` at this tag.
+            exclude_frozen_parameters: Whether to leave out the parameters that require no gradient.
+
+        Returns:
+            True. A save that fails raises on all ranks.
+        """
+        options = saving.SaveOptions(
+            client_state=client_state,
+            client_state_per_rank=self.zero_optimization_stage() == 3,  # DeepSpeed has a model file per rank there.
+            save_latest=save_latest,
+            exclude_frozen=exclude_frozen_parameters,
+        )
+        tag = f"global_step{self.global_steps}" if tag is None else str(tag)
+        saving.save(self._train_state(), save_dir, tag, options)
+        return True
+
+    def load_checkpoint(
+        self,
+        load_dir: PathLike,
+        tag: str | None = None,
+        load_module_strict: bool = True,
+        load_optimizer_states: bool = True,
+        load_lr_scheduler_states: bool = True,
+        load_module_only: bool = False,
+        custom_load_fn: Callable[..., Any] | None = None,
+    ) -> tuple[str | None, dict[str, Any] | None]:
+        """Resume from a checkpoint of any layout, ours or DeepSpeed's. Every rank calls it.
+
+        Args:
+            load_dir: The directory that was given to `save_checkpoint`.
+            tag: The checkpoint's folder in it. None takes the one that the file `latest` names.
+            load_module_strict: Whether the model and the checkpoint must have the same tensors.
+            load_optimizer_states: Whether to load the optimizer's state and the random number generators.
+            load_lr_scheduler_states: Whether to load the scheduler's state.
+            load_module_only: Whether to load nothing but the model's state dict.
+            custom_load_fn: Called as `custom_load_fn(src=state_dict, dst=module)` to load the model's state dict.
+
+        Returns:
+            The checkpoint's path and the client's state, or two Nones if there is neither a tag nor `latest`.
+        """
+        options = LoadOptions(
+            strict=load_module_strict and not custom_load_fn,
+            counters=not load_module_only,
+            masters=not load_module_only or self.zero_optimization_stage() == 3,  # There DeepSpeed has only masters.
+            optimizer=load_optimizer_states and not load_module_only,
+            scheduler=load_lr_scheduler_states and not load_module_only,
+            custom_load_fn=custom_load_fn,
+        )
+        state = self._train_state()
+        loaded = loading.load(state, load_dir, None if tag is None else str(tag), options)
+        for name, count in state.counters.items():
+            setattr(self, name, count)
+        return loaded
+
+    def restore_rng_state(self) -> None:
+        """Give the host's generators their loaded states now, if the load has put that off until training."""
+        self._checkpoints.rng.restore()
+
+    def save_16bit_model(
+        self, save_dir: PathLike, save_filename: str = "pytorch_model.bin", exclude_frozen_parameters: bool = False
+    ) -> bool:
+        """Write the model's full state dict, in its own dtype, as one file. Every rank calls it.
+
+        Args:
+            save_dir: The folder to write into.
+            save_filename: The file's name. One that ends in .safetensors gets that format.
+            exclude_frozen_parameters: Whether to leave out the parameters that require no gradient.
+
+        Returns:
+            True. A save that fails raises on all ranks.
+        """
+        saving.save_weights(self._train_state(), save_dir, save_filename, exclude_frozen_parameters)
+        return True
+
+    save_fp16_model = save_16bit_model
+
+    def module_state_dict(
+        self,
+        destination: Any = None,
+        prefix: str = "",
+        keep_vars: bool = False,
+        exclude_frozen_parameters: bool = False,
+    ) -> dict[str, Any]:
+        """The module's own `state_dict`, with nothing gathered from other ranks.
+
+        Args:
+            destination: As for `torch.nn.Module.state_dict`.
+            prefix: Likewise.
+            keep_vars: Likewise.
+            exclude_frozen_parameters: Whether to leave out the parameters that require no gradient.
+
+        Returns:
+            The state dict.
+        """
+        state = self.module.state_dict(destination=destination, prefix=prefix, keep_vars=keep_vars)
+        for name, param in self.module.named_parameters(remove_duplicate=False):
+            if exclude_frozen_parameters and not param.requires_grad:
+                state.pop(prefix + name, None)
+        return state
+
+    def load_module_state_dict(self, checkpoint: dict[str, Any], strict: bool = True) -> None:
+        """Load full weights into the module. Every rank calls it.
+
+        Args:
+            checkpoint: A dict that has the state dict under "module".
+            strict: Whether the module and the state dict must have the same keys.
+        """
+        with GatheredParameters(self.module.parameters(), modifier_rank=0):
+            self.module.load_state_dict(checkpoint["module"], strict=strict)
+
     def offload_states(
         self,
         include: Container[str] | None = None,
@@ -231,10 +361,29 @@ class DeepSpeedEngine(Accessors, Saving, nn.Module):
     def destroy(self) -> None:
         """Free the engine's memory, hooks, threads and files. The model stays usable with a new engine."""
         try:
-            self._close_checkpointer()
+            self._checkpoints.close()
         finally:
             self._observer.close()
             self.runtime.close("it has been destroyed")
+
+    def _consolidated_16bit_state_dict(self, exclude_frozen_parameters: bool = False) -> dict[str, Any] | None:
+        """The full state dict on rank 0's host, and None on the other ranks. Accelerate and the Trainer call it."""
+        return full_state_dict(self.module, self.mesh, exclude_frozen_parameters)
+
+    _zero3_consolidated_16bit_state_dict = _consolidated_16bit_state_dict
+
+    def _train_state(self) -> TrainState:
+        return TrainState(
+            config=self.settings,
+            module=self.module,
+            runtime=self.runtime,
+            optimizer=self.sharded_optimizer,
+            scheduler=self.lr_scheduler,
+            accumulation=self._accumulation,
+            train_batch_size=self.train_batch_size(),
+            counters={name: getattr(self, name) for name in (*COUNTERS, *self._more_counters)},
+            context=self._checkpoints,
+        )
 
     def _use_training_data(self, dataset: Any) -> None:
         self.training_dataloader = self.deepspeed_io(dataset)
@@ -248,10 +397,10 @@ class DeepSpeedEngine(Accessors, Saving, nn.Module):
 
     def _update(self, num_micro_batches: int, lr_kwargs: dict[str, Any] | None) -> None:
         optimizer = self._require_optimizer()
-        self._before_training()  # The program may have called the module itself.
+        self._checkpoints.before_training()  # The program may have called the module itself.
         with self._observer.phase("step"), self._memory_advice:
             optimizer.step()
-        self._generators.after_update()
+        self._checkpoints.after_update()
         if self._auto_offload:
             self._auto_offload.review(optimizer)
         self._was_step_applied = optimizer.has_updated

@@ -3,8 +3,6 @@
 import torch
 from torch import Tensor
 
-from dsbackend.zero.gradient_norms import sum_shared_gradients as sum_shared_gradients
-
 
 def gradient_factor(norm: Tensor, unscale: float, limit: float) -> Tensor:
     """What to multiply the gradients by, given their unscaled norm. NaN if that is not finite."""

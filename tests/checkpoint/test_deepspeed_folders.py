@@ -128,7 +128,7 @@ def test_containers_in_the_clients_state_are_read_and_carried(tmp_path):
     checkpoint.import_deepspeed(tmp_path / "saved", tmp_path / "ours")
     state = records.unpack(open_checkpoint(tmp_path / "ours"), "client-0", inert=True)
     assert repr({key: state[key] for key in containers()}) == repr(containers())
-    assert isinstance(state["own"][0], pickles.StandIn)
+    assert isinstance(state["own"][0], pickles.Stub)
     tag = checkpoint.export_deepspeed(tmp_path / "ours", tmp_path / "back", 1, 0)
     (settings,) = torch.load(tag / "mp_rank_00_model_states.pt", weights_only=False)["own"]
     assert (type(settings), type(settings["a"]), settings) == (Settings, History, {"a": [1]})

@@ -162,7 +162,7 @@ def count_reads(path, headroom):
     expected = train(engine, range(1, 3))
     pieces = [piece for t in open_checkpoint(path).tensors.values() for a in t.arrays.values() for piece in a.pieces]
     with (
-        mock.patch("dsbackend.checkpoint.job.checkpointer.host_headroom", return_value=headroom),
+        mock.patch("dsbackend.checkpoint.job.loading.host_headroom", return_value=headroom),
         mock.patch("os.preadv", wraps=os.preadv) as read,
         mock.patch("os.open", wraps=os.open) as opened,
     ):

@@ -8,15 +8,17 @@ import re
 import struct
 import zipfile
 from collections.abc import Iterable
+from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from dsbackend.checkpoint.format import dtypes, files, lfs, pickles
+from dsbackend.checkpoint.format import dtypes, lfs, pickles
 from dsbackend.checkpoint.format.contents import Array, File, ZipMember
 from dsbackend.checkpoint.format.reader import check_member, crc32
+from dsbackend.checkpoint.format.storage import RangeWriter
 from dsbackend.errors import CheckpointError
 from dsbackend.sharding.layout import Box, Shape, boxes_of_range
 
@@ -120,17 +122,17 @@ class Archive:
                 check_member(file)
 
 
-class Blank:
+class ArchiveWriter:
     """A torch.save file whose large tensors are left as zeros, to be filled in afterwards."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._blanks: dict[int, torch.Tensor] = {}
+        self._placeholders: dict[int, torch.Tensor] = {}
         self._offsets: dict[int, int] = {}
 
     def tensor(self, shape: Shape, dtype: str) -> torch.Tensor:
         tensor = torch.empty(shape, dtype=getattr(torch, dtype))  # Never touched, so it takes no memory.
-        self._blanks[tensor.untyped_storage().data_ptr()] = tensor
+        self._placeholders[tensor.untyped_storage().data_ptr()] = tensor
         return tensor
 
     def save(self, content: Any) -> None:
@@ -143,14 +145,14 @@ class Blank:
         if [storage.nbytes() for storage in storages] != [members[number].size for number in sorted(members)]:
             raise CheckpointError("Cannot export client or scheduler state with sparse or quantized tensors in it.")
         for number, storage in enumerate(storages):
-            if storage.data_ptr() in self._blanks:
+            if storage.data_ptr() in self._placeholders:
                 self._offsets[storage.data_ptr()] = members[number].offset
             else:
                 self._write(torch.empty(0, dtype=torch.uint8).set_(storage).numpy().data, members[number].offset)
 
-    def fill(self, blank: torch.Tensor, at: int, values: np.ndarray) -> None:
+    def fill(self, placeholder: torch.Tensor, at: int, values: np.ndarray) -> None:
         if values.size:
-            offset = self._offsets[blank.untyped_storage().data_ptr()] + at * blank.element_size()
+            offset = self._offsets[placeholder.untyped_storage().data_ptr()] + at * placeholder.element_size()
             self._write(dtypes.bytes_of(values), offset)
 
     def finish(self) -> None:
@@ -170,8 +172,8 @@ class Blank:
                 position += _DIRECTORY_ENTRY_SIZE + sum(lengths)
 
     def _write(self, data: memoryview, offset: int) -> None:
-        with files.writing(self.path), self.path.open("r+b", buffering=0) as stream:
-            files.write_at(stream.fileno(), data, offset)
+        with closing(RangeWriter(self.path)) as writer:
+            writer.write(data, offset)
 
 
 def _members(path: Path) -> dict[str, ZipMember]:

@@ -15,7 +15,7 @@ class Hints:
     groups: ParameterGroups | None = None  # The names of the optimizer's parameters.
     tensor_rank: int = 0
     tensor_degree: int = 1
-    slices: dict[str, TensorShard] = field(default_factory=dict)
+    tp_shards: dict[str, TensorShard] = field(default_factory=dict)
     names: frozenset[str] = frozenset()
     tied_layers: dict[int, str] = field(default_factory=dict)  # The keys of a pipeline's tied layers, by index.
     needs_masters: bool = False  # If so, masters that cannot be named are an error and are not left out.

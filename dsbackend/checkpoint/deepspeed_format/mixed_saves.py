@@ -9,7 +9,7 @@ import torch
 from dsbackend.checkpoint.deepspeed_format.archive import Archive
 from dsbackend.checkpoint.deepspeed_format.model import Weights, rounds_to
 from dsbackend.checkpoint.format import dtypes
-from dsbackend.checkpoint.format.contents import Group
+from dsbackend.checkpoint.format.contents import SavedGroup
 from dsbackend.checkpoint.format.reader import Reader
 from dsbackend.errors import CheckpointError
 from dsbackend.log import logger
@@ -17,7 +17,7 @@ from dsbackend.log import logger
 _WAY_OUT = "A save or a copy of it was cut off. Copy the tag again, or use another."
 
 
-def check_masters(model: Archive, shard: Archive, groups: list[Group], weights: Weights) -> None:
+def check_masters(model: Archive, shard: Archive, groups: list[SavedGroup], weights: Weights) -> None:
     """At stages 1 and 2 the model file has the masters too, rounded."""
     if _steps_apart(model, groups, weights) == 0:  # Then weights that differ are the program's own edits.
         return
@@ -34,7 +34,7 @@ def check_masters(model: Archive, shard: Archive, groups: list[Group], weights: 
                 )
 
 
-def check_stage3(model: Archive, shard: Archive, groups: list[Group], weights: Weights) -> None:
+def check_stage3(model: Archive, shard: Archive, groups: list[SavedGroup], weights: Weights) -> None:
     """At stage 3 no value is saved twice."""
     apart = _steps_apart(model, groups, weights)
     if apart is None or abs(apart) <= 1:  # Older releases took a step at start-up.
@@ -48,7 +48,7 @@ def check_stage3(model: Archive, shard: Archive, groups: list[Group], weights: W
     logger.warning(f"{cause}. Unless the run once resumed without its optimizer's state, they are from two saves.")
 
 
-def _steps_apart(model: Archive, groups: list[Group], weights: Weights) -> int | None:
+def _steps_apart(model: Archive, groups: list[SavedGroup], weights: Weights) -> int | None:
     """By how many updates the model file is ahead of the optimizer, if that counts them."""
     tensors = (weights.tensors[name] for group in groups for name in group.params if name in weights.tensors)
     steps = [int(tensor.scalars["step"]) for tensor in tensors if tensor.scalars.get("step") is not None]

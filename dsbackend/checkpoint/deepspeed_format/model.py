@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from dsbackend.checkpoint.deepspeed_format.archive import Archive, Stored
-from dsbackend.checkpoint.format.contents import BUFFER, FROZEN, TRAINED, WEIGHT, Tensor
+from dsbackend.checkpoint.format.contents import BUFFER, FROZEN, TRAINED, WEIGHT, SavedTensor
 from dsbackend.errors import CheckpointError
 
 _CHECKPOINT_WRAPPER = "_checkpoint_wrapped_module."
@@ -19,7 +19,7 @@ _END = 1024  # How many elements at each end of a tensor stand for it.
 class Weights:
     """A state dict, with tied tensors once. Parameters count as frozen until the optimizer is found to hold them."""
 
-    tensors: dict[str, Tensor] = field(default_factory=dict)
+    tensors: dict[str, SavedTensor] = field(default_factory=dict)
     stored: dict[str, Stored] = field(default_factory=dict)
     extra_state: dict[str, Any] = field(default_factory=dict)
 
@@ -38,7 +38,7 @@ class Weights:
             self.stored[name] = archive.find(value)
             array = self.stored[name].array()
             kind = BUFFER if name.replace(_CHECKPOINT_WRAPPER, "") in buffers else FROZEN
-            self.tensors[name] = Tensor(array.shape, array.dtype, kind, arrays={WEIGHT: array})
+            self.tensors[name] = SavedTensor(array.shape, array.dtype, kind, arrays={WEIGHT: array})
 
     def tie(self, shared: dict[str, str]) -> None:
         """Join the names of tensors that do not share memory in the files. `shared` maps an alias to its tensor."""
@@ -63,7 +63,7 @@ class Weights:
         return {name: self.stored[name].tensor for name, tensor in self.tensors.items() if tensor.kind != BUFFER}
 
 
-def read_state_dict(path: Path, trust: bool) -> dict[str, Tensor]:
+def read_state_dict(path: Path, trust: bool) -> dict[str, SavedTensor]:
     """The tensors of a bare state dict, which does not say what was trained."""
     archive, weights = Archive(path, trust), Weights()
     if not isinstance(archive.content, dict):

@@ -10,14 +10,14 @@ from dsbackend.checkpoint.deepspeed_format.archive import Archive
 from dsbackend.checkpoint.deepspeed_format.model import Weights, rounds_to
 from dsbackend.checkpoint.deepspeed_format.tag_folder import TagFolder
 from dsbackend.checkpoint.format import dtypes
-from dsbackend.checkpoint.format.contents import BUFFER, FROZEN, MASTER, TIED, TRAINED, WEIGHT, Tensor
+from dsbackend.checkpoint.format.contents import BUFFER, FROZEN, MASTER, TIED, TRAINED, WEIGHT, SavedTensor
 from dsbackend.checkpoint.format.reader import Reader
 from dsbackend.errors import CheckpointError
 from dsbackend.sharding.spec import copy_name
 
 _TIED_NAME = re.compile(rf"{re.escape(TIED)}(?P<key>[^.]+)\.(?P<attribute>.+)")
 
-Module = dict[str, Tensor]  # By name within the module.
+Module = dict[str, SavedTensor]  # By name within the module.
 
 
 def read_layers(folder: TagFolder, tensor_rank: int, models: list[Archive]) -> Weights:
@@ -42,13 +42,13 @@ class TiedModules:
         self._weights, self._keys = weights, keys
         self._holders: Counter[str] = Counter()  # By key, how many stages so far have had the module.
 
-    def placeholders(self, shapes: list[dict[str, tuple[int, ...]]]) -> dict[str, Tensor]:
+    def placeholders(self, shapes: list[dict[str, tuple[int, ...]]]) -> dict[str, SavedTensor]:
         """Tensors to receive the masters and state that one stage's ZeRO files have under those names."""
         dtype = next(tensor.dtype for tensor in self._weights.tensors.values() if tensor.kind != BUFFER)
         named = (item for group in shapes for item in group.items())
-        return {name: Tensor(shape, dtype, FROZEN) for name, shape in named if name.startswith(TIED)}
+        return {name: SavedTensor(shape, dtype, FROZEN) for name, shape in named if name.startswith(TIED)}
 
-    def adopt(self, placeholders: dict[str, Tensor]) -> dict[str, str]:
+    def adopt(self, placeholders: dict[str, SavedTensor]) -> dict[str, str]:
         """Join them with their layer files, which are known by their values. Returns the names that they have got."""
         modules: dict[str, Module] = defaultdict(dict)
         for name, tensor in placeholders.items():
@@ -143,7 +143,7 @@ def has_tied_layers(weights: Weights) -> bool:
     return False
 
 
-def _values(tensor: Tensor, name: str) -> torch.Tensor:
+def _values(tensor: SavedTensor, name: str) -> torch.Tensor:
     values = Reader().read(tensor.best, repr(name))
     return torch.from_numpy(dtypes.cast(values, tensor.best.dtype, "float32", name))
 
@@ -152,6 +152,6 @@ def _are_same_module(first: Module, second: Module) -> bool:
     return first.keys() == second.keys() and all(_are_equal(first[name], second[name]) for name in first)
 
 
-def _are_equal(first: Tensor, second: Tensor) -> bool:
+def _are_equal(first: SavedTensor, second: SavedTensor) -> bool:
     reader = Reader()
     return np.array_equal(reader.read(first.best, "a tied layer"), reader.read(second.best, "a tied layer"))

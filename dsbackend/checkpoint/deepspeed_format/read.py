@@ -22,7 +22,7 @@ from dsbackend.checkpoint.deepspeed_format.hints import Hints
 from dsbackend.checkpoint.deepspeed_format.model import Weights
 from dsbackend.checkpoint.deepspeed_format.tag_folder import TagFolder, stage_of
 from dsbackend.checkpoint.format import manifest, records, values
-from dsbackend.checkpoint.format.contents import BUFFER, COUNTERS, LOSS_SCALER_DEFAULTS, TRAINED, Checkpoint, Group
+from dsbackend.checkpoint.format.contents import BUFFER, COUNTERS, LOSS_SCALER_DEFAULTS, TRAINED, Checkpoint, SavedGroup
 from dsbackend.errors import CheckpointError
 from dsbackend.sharding.layout import Box
 
@@ -89,7 +89,7 @@ def _read_own_slices(folder: TagFolder, hints: Hints) -> Checkpoint:
     part.tensors = {names[name]: tensor for name, tensor in part.tensors.items()}
     for group in part.groups:
         group.params = [names[name] for name in group.params]
-    for name, cut in hints.slices.items():
+    for name, cut in hints.tp_shards.items():
         if name in part.tensors and part.tensors[name].shape == cut.local_shape:
             moves = [(local, full.offsets) for local, full in cut.locate(Box.whole(cut.local_shape))]
             tensor_parallel.move_tensor(part, name, cut.full_shape, moves)
@@ -148,7 +148,7 @@ def _read_weights(folder: TagFolder, tensor_rank: int, models: list[Archive]) ->
 
 def _read_zero(
     folder: TagFolder, model_rank: int, model: Archive, weights: Weights, tied: pipeline.TiedModules
-) -> list[Group]:
+) -> list[SavedGroup]:
     shapes, shards = zero.parameter_shapes(model, weights), folder.shards(model_rank)
     if (stage_of(shards[0][zero.STATE]) == 3) != folder.is_stage3:
         raise CheckpointError(f"{model.path} and {shards[0].path} are from two saves, at different stages.")
@@ -176,7 +176,7 @@ def _read_zero(
 
 def _read_unsharded(
     folder: TagFolder, tensor_rank: int, models: list[Archive], weights: Weights, hints: Hints
-) -> list[Group]:
+) -> list[SavedGroup]:
     if files := folder.numbered(rf"expp_rank_(\d+)_mp_rank_{tensor_rank:02d}_optim_states\.pt"):
         groups = []
         for (rank,), file in files:

@@ -29,9 +29,9 @@ def to_full_tensors(parts: list[Checkpoint], info: dict[str, Any]) -> None:
 
 def move_tensor(part: Checkpoint, name: str, shape: Shape, moves: list[Move]) -> None:
     tensor = part.tensors[name]
-    if tensor.whole and shape != tensor.shape:
+    if tensor.unsharded and shape != tensor.shape:
         part.unusable_optimizer = f"{part.path} has state for slices of {name!r} that is not elementwise."
-    arrays = {role: _move(array, shape, moves) for role, array in tensor.arrays.items() if role not in tensor.whole}
+    arrays = {role: _move(array, shape, moves) for role, array in tensor.arrays.items() if role not in tensor.unsharded}
     part.tensors[name] = replace(tensor, shape=shape, arrays=tensor.arrays | arrays)
 
 

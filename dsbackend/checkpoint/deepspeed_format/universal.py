@@ -8,7 +8,7 @@ from dsbackend.checkpoint.deepspeed_format import zero
 from dsbackend.checkpoint.deepspeed_format.model import Weights
 from dsbackend.checkpoint.deepspeed_format.tag_folder import TagFolder
 from dsbackend.checkpoint.format import values
-from dsbackend.checkpoint.format.contents import FROZEN, MASTER, WEIGHT, Array, Group, Tensor
+from dsbackend.checkpoint.format.contents import FROZEN, MASTER, WEIGHT, Array, SavedGroup, SavedTensor
 from dsbackend.errors import CheckpointError
 from dsbackend.sharding.layout import Shape
 
@@ -16,7 +16,7 @@ OPTIMIZER_FILE = "zero/optimizer_state.pt"
 _FILES = {MASTER: "fp32.pt", "exp_avg": "exp_avg.pt", "exp_avg_sq": "exp_avg_sq.pt"}
 
 
-def read_parameters(folder: TagFolder, weights: Weights, shapes: list[dict[str, Shape]]) -> list[Group]:
+def read_parameters(folder: TagFolder, weights: Weights, shapes: list[dict[str, Shape]]) -> list[SavedGroup]:
     """Overlay the weights, as the model files have them, with the whole tensors under zero/.
 
     `shapes` has each group's parameters, or at stage 3 each sub-group's.
@@ -45,7 +45,7 @@ def read_parameters(folder: TagFolder, weights: Weights, shapes: list[dict[str, 
         has_moments = any((folder.path / "zero" / stored).glob("exp_avg*.pt"))
         roles = list(_FILES) if has_moments or (name in trained and _any_moments(folder)) else [MASTER]
         arrays = {role: _read(folder, stored, _FILES[role], trained.get(name, (0, None))[1]) for role in roles}
-        tensor = tensors.setdefault(name, Tensor((), dtype, FROZEN))
+        tensor = tensors.setdefault(name, SavedTensor((), dtype, FROZEN))
         tensor.shape, tensor.arrays = arrays[MASTER].shape, {}
         if name not in trained and not has_moments:
             tensor.arrays[WEIGHT] = arrays[MASTER]

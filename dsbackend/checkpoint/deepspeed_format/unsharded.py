@@ -14,7 +14,7 @@ from dsbackend.checkpoint.deepspeed_format import zero
 from dsbackend.checkpoint.deepspeed_format.archive import Archive
 from dsbackend.checkpoint.deepspeed_format.masters import Master, Matcher, UnnamedStateError
 from dsbackend.checkpoint.deepspeed_format.model import Weights
-from dsbackend.checkpoint.format.contents import MASTER, TIED, Group
+from dsbackend.checkpoint.format.contents import MASTER, TIED, SavedGroup
 
 Names = Sequence[Sequence[str]]
 
@@ -40,7 +40,7 @@ class _Entry(NamedTuple):
         return tuple(value for flat in flats for value in flat[:: len(flat) // 256 + 1].tolist())
 
 
-def read_optimizer(archives: list[Archive], weights: Weights, known: Names | None) -> list[Group]:
+def read_optimizer(archives: list[Archive], weights: Weights, known: Names | None) -> list[SavedGroup]:
     """Add the state in `archives`, one per pipeline stage, to the weights."""
     entries: dict[int, list[_Entry]] = defaultdict(list)
     settings: dict[int, dict[str, Any]] = {}
@@ -97,7 +97,7 @@ def _merge_tied_entries(entries: dict[int, list[_Entry]], num_tied: int) -> None
 def _add_state(entry: _Entry, name: str, weights: Weights) -> None:
     tensor = weights.tensors[name]
     arrays = {role: entry.archive.find(value).array() for role, value in zero.arrays_of(entry.state).items()}
-    tensor.whole = {role for role, array in arrays.items() if array.shape != tensor.shape}
+    tensor.unsharded = {role for role, array in arrays.items() if array.shape != tensor.shape}
     zero.add_trained(tensor, arrays, zero.scalars_of(entry.state))
 
 

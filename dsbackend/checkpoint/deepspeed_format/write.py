@@ -1,4 +1,4 @@
-"""The files of a data-parallel DeepSpeed checkpoint, laid out with blanks where the tensors will go."""
+"""The files of a data-parallel DeepSpeed checkpoint, laid out with placeholders where the tensors will go."""
 
 from collections import OrderedDict, defaultdict
 from math import prod
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from dsbackend.checkpoint.deepspeed_format import schedulers
-from dsbackend.checkpoint.deepspeed_format.archive import Blank
+from dsbackend.checkpoint.deepspeed_format.archive import ArchiveWriter
 from dsbackend.checkpoint.deepspeed_format.hints import ParameterGroups
 from dsbackend.checkpoint.deepspeed_format.tag_folder import model_name, shard_name
 from dsbackend.checkpoint.format import pickles, records
@@ -21,7 +21,7 @@ from dsbackend.checkpoint.format.contents import (
     TRAINED,
     Array,
     Checkpoint,
-    Group,
+    SavedGroup,
 )
 from dsbackend.errors import CheckpointError
 from dsbackend.version import DEEPSPEED_VERSION
@@ -31,12 +31,12 @@ _SCALER_DEFAULTS = LOSS_SCALER_DEFAULTS | {"scale_factor": 2.0}
 
 
 class Target(NamedTuple):
-    """Elements `start` to `stop` of a flattened array go into `blank`, from element `at` on."""
+    """Elements `start` to `stop` of a flattened array go into `placeholder`, from element `at` on."""
 
     start: int
     stop: int
-    file: Blank
-    blank: torch.Tensor
+    file: ArchiveWriter
+    placeholder: torch.Tensor
     at: int
 
 
@@ -66,9 +66,9 @@ class DeepSpeedFiles:
         if isinstance(section := self._config.get("zero_optimization"), dict) and section.get("round_robin_gradients"):
             # A reader goes by this setting, and these files are in the optimizer's order.
             self._config = self._config | {"zero_optimization": section | {"round_robin_gradients": False}}
-        self._files: list[Blank] = []
+        self._files: list[ArchiveWriter] = []
         all_trained = [name for name, tensor in self._tensors.items() if tensor.kind == TRAINED]
-        groups = checkpoint.groups or [Group(index, {}, list(group)) for index, group in enumerate(names)]
+        groups = checkpoint.groups or [SavedGroup(index, {}, list(group)) for index, group in enumerate(names)]
         self._groups = [group for group in groups if self._trained(group)]
         dtypes = {self._tensors[name].dtype for name in all_trained}
         self._precision = next((dtype for dtype in ("bfloat16", "float16") if dtype in dtypes), "float32")
@@ -91,11 +91,11 @@ class DeepSpeedFiles:
         for file in self._files:
             file.finish()
 
-    def _new_file(self, path: Path) -> Blank:
-        self._files.append(Blank(path))
+    def _new_file(self, path: Path) -> ArchiveWriter:
+        self._files.append(ArchiveWriter(path))
         return self._files[-1]
 
-    def _trained(self, group: Group) -> list[str]:
+    def _trained(self, group: SavedGroup) -> list[str]:
         return [name for name in group.params if name in self._tensors and self._tensors[name].kind == TRAINED]
 
     def _numel(self, name: str) -> int:
@@ -128,26 +128,26 @@ class DeepSpeedFiles:
                     used += self._slice_size(name)
         return sub_groups
 
-    def _whole(self, file: Blank, array: Array, dtype: str) -> torch.Tensor:
-        blank = file.tensor(array.shape, dtype)
-        self.targets[id(array)].append(Target(0, blank.numel(), file, blank, 0))
-        return blank
+    def _whole(self, file: ArchiveWriter, array: Array, dtype: str) -> torch.Tensor:
+        placeholder = file.tensor(array.shape, dtype)
+        self.targets[id(array)].append(Target(0, placeholder.numel(), file, placeholder, 0))
+        return placeholder
 
-    def _vector(self, file: Blank, role: str, parts: list[Part], length: int) -> torch.Tensor:
-        blank = file.tensor((length,), "float32")
+    def _vector(self, file: ArchiveWriter, role: str, parts: list[Part], length: int) -> torch.Tensor:
+        placeholder = file.tensor((length,), "float32")
         for name, start, stop, at in parts:
             tensor = self._tensors[name]
             if array := tensor.best if role == MASTER else tensor.arrays.get(role):
-                self.targets[id(array)].append(Target(start, stop, file, blank, at))
-        return blank
+                self.targets[id(array)].append(Target(start, stop, file, placeholder, at))
+        return placeholder
 
-    def _flat_state(self, file: Blank, names: list[str], parts: list[Part], length: int) -> dict[str, Any]:
+    def _flat_state(self, file: ArchiveWriter, names: list[str], parts: list[Part], length: int) -> dict[str, Any]:
         roles = dict.fromkeys(role for name in names for role in self._tensors[name].state_roles)
         scalars = max((self._tensors[name].scalars for name in names), key=lambda state: state.get("step", -1))
         state = _scalars(scalars)
         for role in roles:
             holder = next(self._tensors[name] for name in names if role in self._tensors[name].arrays)
-            if role in holder.whole:  # It has no dimensions, like NAdam's mu_product.
+            if role in holder.unsharded:  # It has no dimensions, like NAdam's mu_product.
                 state[role] = self._whole(file, holder.arrays[role], holder.arrays[role].dtype)
             else:
                 state[role] = self._vector(file, role, parts, length)
@@ -174,7 +174,7 @@ class DeepSpeedFiles:
             groups.append(settings | {"params": members[index]})
         return {"state": {number: state for number, (_, state) in enumerate(states) if state}, "param_groups": groups}
 
-    def _flat_shard(self, file: Blank, rank: int) -> dict[str, Any]:
+    def _flat_shard(self, file: ArchiveWriter, rank: int) -> dict[str, Any]:
         masters, states, paddings, mappings = [], [], [], []
         for index, names in self._flats:
             total = sum(map(self._numel, names))
@@ -193,7 +193,7 @@ class DeepSpeedFiles:
             "partition_count": [self._world_size] * len(masters),
         }
 
-    def _stage3_shard(self, file: Blank, rank: int) -> dict[str, Any]:
+    def _stage3_shard(self, file: ArchiveWriter, rank: int) -> dict[str, Any]:
         masters, states = [], []
         for index, names in self._flats:
             parts, length = [], 0
@@ -206,7 +206,7 @@ class DeepSpeedFiles:
         optimizer = self._optimizer(states)
         return {"fp32_flat_groups": masters, "optimizer_state_dict": optimizer, "partition_count": self._world_size}
 
-    def _unsharded_optimizer(self, file: Blank) -> dict[str, Any] | None:
+    def _unsharded_optimizer(self, file: ArchiveWriter) -> dict[str, Any] | None:
         if not self._checkpoint.groups:
             return None
         if self._precision == "float32":
@@ -234,7 +234,7 @@ class DeepSpeedFiles:
         looks_like_it = "bias_correction" in settings and "max_coeff" not in settings and "foreach" not in settings
         return self._checkpoint.job.get("optimizer", "FusedAdam" if looks_like_it else "") == "FusedAdam"
 
-    def _state(self, file: Blank, name: str) -> dict[str, Any]:
+    def _state(self, file: ArchiveWriter, name: str) -> dict[str, Any]:
         if (tensor := self._tensors.get(name)) is None:
             return {}
         arrays = {role: tensor.arrays[role] for role in tensor.state_roles}
@@ -253,7 +253,7 @@ class DeepSpeedFiles:
             scaler = pickles.make(f"{_SCALERS}.LossScaler", cur_scale=self._static_scale(), dynamic=False)
         return {"loss_scaler": scaler, "dynamic_loss_scale": bool(saved)}
 
-    def _model(self, file: Blank, rank: int) -> dict[str, Any]:
+    def _model(self, file: ArchiveWriter, rank: int) -> dict[str, Any]:
         checkpoint, tensors = self._checkpoint, self._tensors
         module, fragments = OrderedDict(), OrderedDict()
         for name, tensor in tensors.items():
@@ -302,5 +302,5 @@ def _scalars(scalars: dict[str, Any]) -> dict[str, Any]:
     return {key: int(value) if key == "step" else value for key, value in scalars.items()}
 
 
-def _fragment(part: Part) -> pickles.StandIn:
+def _fragment(part: Part) -> pickles.Stub:
     return pickles.make("deepspeed.utils.tensor_fragment.fragment_address", numel=part.stop - part.start, start=part.at)

@@ -20,8 +20,8 @@ from dsbackend.checkpoint.format.contents import (
     TRAINED,
     WEIGHT,
     Array,
-    Group,
-    Tensor,
+    SavedGroup,
+    SavedTensor,
 )
 from dsbackend.errors import CheckpointError
 from dsbackend.sharding.layout import Shape
@@ -50,9 +50,9 @@ class JoinedVector:
             position = end
 
 
-def group_of(index: int, saved_group: dict[str, Any], names: list[str]) -> Group:
+def group_of(index: int, saved_group: dict[str, Any], names: list[str]) -> SavedGroup:
     settings = {key: value for key, value in saved_group.items() if key not in ("params", "param_names", "step")}
-    return Group(index, values.plain(settings), names)
+    return SavedGroup(index, values.plain(settings), names)
 
 
 def arrays_of(state: dict[str, Any]) -> dict[str, torch.Tensor]:
@@ -67,14 +67,16 @@ def scalars_of(state: dict[str, Any]) -> dict[str, Any]:
     return values.plain({key: value for key, value in state.items() if key not in arrays})
 
 
-def add_trained(tensor: Tensor, arrays: dict[str, Array], scalars: dict[str, Any]) -> None:
+def add_trained(tensor: SavedTensor, arrays: dict[str, Array], scalars: dict[str, Any]) -> None:
     tensor.kind, tensor.scalars = TRAINED, dict(scalars)
     if MASTER in arrays and arrays[MASTER].dtype == tensor.dtype:  # Then the two are the same numbers.
         arrays[WEIGHT] = arrays.pop(MASTER)
     tensor.arrays |= arrays
 
 
-def read_flat_group(index: int, shapes: Shapes, shards: list[Archive], tensors: Mapping[str, Tensor]) -> Group:
+def read_flat_group(
+    index: int, shapes: Shapes, shards: list[Archive], tensors: Mapping[str, SavedTensor]
+) -> SavedGroup:
     """Stages 1 and 2: a group's parameters lie end to end in one vector, which is cut into a slice per rank."""
     first = shards[0][STATE]
     vectors = {MASTER: [shard.find(shard[STATE]["single_partition_of_fp32_groups"][index]) for shard in shards]}
@@ -111,7 +113,7 @@ def _in_optimizer_order(names: list[str], shards: list[Archive]) -> list[str]:
     return [name for _, name in sorted(zip(positions, names, strict=True))]
 
 
-def read_stage3(shapes: list[Shapes], shards: list[Archive], tensors: dict[str, Tensor]) -> list[Group]:
+def read_stage3(shapes: list[Shapes], shards: list[Archive], tensors: dict[str, SavedTensor]) -> list[SavedGroup]:
     """Stage 3: every parameter is cut into a slice per rank, and a rank's slices lie end to end in sub-groups."""
     saved_groups = shards[0][STATE][STATE]["param_groups"]
     owners = {number: index for index, group in enumerate(saved_groups) for number in group["params"]}
@@ -157,7 +159,7 @@ def add_unlisted(shapes: list[Shapes], weights: Weights) -> None:
     """Add the parameters that a model's own `state_dict` leaves out or renames. Only their masters are saved."""
     dtype = next((tensor.dtype for tensor in weights.tensors.values() if tensor.kind != BUFFER), "float32")
     for name, shape in (item for group in shapes for item in group.items()):
-        weights.tensors.setdefault(name, Tensor(shape, dtype, FROZEN))
+        weights.tensors.setdefault(name, SavedTensor(shape, dtype, FROZEN))
 
 
 def stage3_tensors(models: list[Archive], weights: Weights) -> None:

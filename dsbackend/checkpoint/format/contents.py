@@ -110,7 +110,7 @@ class Array:
 
 
 @dataclass
-class Tensor:
+class SavedTensor:
     shape: Shape
     dtype: str  # In the model. DeepSpeed's stage 3 stores only masters, so there may be no array of this dtype.
     kind: str
@@ -118,7 +118,7 @@ class Tensor:
     arrays: dict[str, Array] = field(default_factory=dict)
     # The rest of the optimizer's state for this tensor.
     scalars: dict[str, Any] = field(default_factory=dict)
-    whole: set[str] = field(default_factory=set)  # The roles that are not elementwise.
+    unsharded: set[str] = field(default_factory=set)  # The roles that are not elementwise.
     record: str | None = None  # The record that holds any state that is neither a tensor nor a number.
 
     @property
@@ -137,7 +137,7 @@ class Tensor:
 
 
 @dataclass
-class Group:
+class SavedGroup:
     """One of the optimizer's parameter groups."""
 
     index: int
@@ -161,8 +161,8 @@ class Checkpoint:
     layout: dict[str, int] = field(default_factory=dict)
     # Counters, the loss scaler and other small facts about the job; docs/checkpoint-format.md lists them.
     job: dict[str, Any] = field(default_factory=dict)
-    tensors: dict[str, Tensor] = field(default_factory=dict)
-    groups: list[Group] = field(default_factory=list)
+    tensors: dict[str, SavedTensor] = field(default_factory=dict)
+    groups: list[SavedGroup] = field(default_factory=list)
     records: dict[str, Record] = field(default_factory=dict)
     # Why the optimizer's state in a foreign checkpoint cannot be read. Callers that want only weights carry on.
     unusable_optimizer: str | None = None
@@ -182,7 +182,7 @@ class Checkpoint:
         self.records = {name: record for name, record in self.records.items() if not name.startswith("optimizer-")}
         for tensor in self.tensors.values():
             tensor.arrays = {role: array for role, array in tensor.arrays.items() if role in (WEIGHT, MASTER)}
-            tensor.scalars, tensor.whole, tensor.record = {}, set(), None
+            tensor.scalars, tensor.unsharded, tensor.record = {}, set(), None
 
     def arrays(self) -> Iterator[tuple[str, Array]]:
         """Every array, with a label for messages."""

@@ -16,15 +16,13 @@ When nodes have their own disks, all finish a step before any starts the next. S
 every node has at least staged it.
 """
 
-import os
 import re
 import secrets
 from collections import defaultdict
-from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from dsbackend.checkpoint.format import files, lfs, manifest
+from dsbackend.checkpoint.format import lfs, manifest, storage
 from dsbackend.errors import CheckpointError
 
 LATEST, LATEST_UNIVERSAL = "latest", "latest_universal"
@@ -89,9 +87,8 @@ def read_latest(directory: Path, *names: str) -> str | None:
 
 
 def claim(folder: Path, save_id: str) -> None:
-    files.make_folder(folder)
-    with files.writing(path := pending_path(folder, save_id)):
-        path.open("ab").close()
+    storage.make_folder(folder)
+    storage.touch(pending_path(folder, save_id))
 
 
 def is_revoked(folder: Path, save_id: str) -> bool:
@@ -103,18 +100,14 @@ def is_revoked(folder: Path, save_id: str) -> bool:
 
 
 def stage(folder: Path, save_id: str, text: bytes) -> None:
-    with files.writing(path := pending_path(folder, save_id)):
-        with path.open("r+b") as stream:  # It must not be created again.
-            stream.write(text)
-        files.sync(path)
-        os.replace(path, staged_path(folder, save_id))
-    files.sync(folder)
+    path = pending_path(folder, save_id)
+    storage.write(path, text, must_exist=True)  # If another job has deleted it, this save must fail.
+    storage.sync(path)
+    storage.rename(path, staged_path(folder, save_id))
 
 
 def commit(folder: Path, save_id: str) -> None:
-    with files.writing(folder / manifest.NAME):
-        os.replace(staged_path(folder, save_id), folder / manifest.NAME)
-    files.sync(folder)
+    storage.rename(staged_path(folder, save_id), folder / manifest.NAME)
 
 
 def publish(directory: Path, tag: str, save_id: str, save_latest: bool = True) -> None:
@@ -124,14 +117,14 @@ def publish(directory: Path, tag: str, save_id: str, save_latest: bool = True) -
     folder = directory / tag
     others = _other_saves(folder, save_id)
     for save in others:
-        _unlink([pending_path(folder, save), staged_path(folder, save)])
+        storage.delete([pending_path(folder, save), staged_path(folder, save)])
     _delete_dead_saves(folder, others)
-    _unlink(path for pattern in (*DEEPSPEED_FILES, ".manifest-*.partial") for path in folder.glob(pattern))
+    storage.delete(path for pattern in (*DEEPSPEED_FILES, ".manifest-*.partial") for path in folder.glob(pattern))
 
 
 def discard(folder: Path, save_id: str) -> None:
     """Delete what a save that was never committed has written."""
-    _unlink(folder.glob(f"*-{save_id}.*"))
+    storage.delete(folder.glob(f"*-{save_id}.*"))
 
 
 def discard_unfinished(folder: Path, save_id: str) -> None:
@@ -144,7 +137,7 @@ def discard_unfinished(folder: Path, save_id: str) -> None:
         with suppress(OSError):
             theirs, ours = ((pending_path(folder, each).stat().st_mtime_ns, each) for each in (save, save_id))
             if theirs < ours:
-                pending_path(folder, save).unlink()
+                storage.delete([pending_path(folder, save)])
     _delete_dead_saves(folder, others)
 
 
@@ -173,17 +166,11 @@ def _delete_dead_saves(folder: Path, saves: dict[str, list[Path]]) -> None:
     for save, paths in saves.items():
         with suppress(CheckpointError):  # With a damaged manifest there is no telling which files are in use.
             if is_revoked(folder, save):
-                _unlink(paths)
+                storage.delete(paths)
 
 
 def _committed_save(folder: Path) -> str | None:
     return manifest.read_save_id(folder / manifest.NAME) if (folder / manifest.NAME).exists() else None
-
-
-def _unlink(paths: Iterable[Path]) -> None:
-    for path in paths:
-        with suppress(OSError):  # The next save tries again.
-            path.unlink()
 
 
 def _save_of(path: Path) -> str | None:
@@ -195,6 +182,6 @@ def _put(path: Path, content: bytes, mode: int) -> None:
     with suppress(OSError):
         if path.read_bytes() == content:
             return
-    with files.replacing(path) as temporary:
+    with storage.replacing(path) as temporary:
         temporary.touch(mode)
         temporary.write_bytes(content)

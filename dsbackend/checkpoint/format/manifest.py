@@ -12,7 +12,17 @@ from typing import Any
 from xxhash import xxh3_64_hexdigest as checksum
 
 from dsbackend.checkpoint.format import boxes, lfs, values
-from dsbackend.checkpoint.format.contents import WEIGHT, Array, Checkpoint, File, Group, Piece, Record, Tensor, label
+from dsbackend.checkpoint.format.contents import (
+    WEIGHT,
+    Array,
+    Checkpoint,
+    File,
+    Piece,
+    Record,
+    SavedGroup,
+    SavedTensor,
+    label,
+)
 from dsbackend.errors import CheckpointError
 from dsbackend.sharding.layout import Box, Shape
 
@@ -60,11 +70,11 @@ def dumps(checkpoint: Checkpoint) -> bytes:
     def shaped_json(array: Array) -> dict[str, Any]:
         return {"shape": array.shape, **array_json(array)}
 
-    def tensor_json(tensor: Tensor) -> dict[str, Any]:
+    def tensor_json(tensor: SavedTensor) -> dict[str, Any]:
         optional = {
             "aliases": tensor.aliases,
-            "elementwise": {role: array_json(a) for role, a in tensor.arrays.items() if role not in tensor.whole},
-            "whole": {role: shaped_json(a) for role, a in tensor.arrays.items() if role in tensor.whole},
+            "elementwise": {role: array_json(a) for role, a in tensor.arrays.items() if role not in tensor.unsharded},
+            "whole": {role: shaped_json(a) for role, a in tensor.arrays.items() if role in tensor.unsharded},
             "scalar": values.encode(tensor.scalars),
             "record": tensor.record,
         }
@@ -167,12 +177,12 @@ def _parse(content: dict[str, Any], path: Path) -> Checkpoint:
         arrays = {role: parse_array(part, entry["shape"]) for role, part in entry.get("elementwise", {}).items()}
         whole = parse_shaped(entry.get("whole", {}))
         aliases, scalars = entry.get("aliases", []), values.decode(entry.get("scalar", {}))
-        checkpoint.tensors[name] = Tensor(
+        checkpoint.tensors[name] = SavedTensor(
             tuple(entry["shape"]), entry["dtype"], entry["kind"], aliases, arrays | whole, scalars, set(whole)
         )
         checkpoint.tensors[name].record = entry.get("record")
     for group in content["groups"]:
-        checkpoint.groups.append(Group(group["index"], values.decode(group["settings"]), group["params"]))
+        checkpoint.groups.append(SavedGroup(group["index"], values.decode(group["settings"]), group["params"]))
     checkpoint.records = {name: Record(**parse_shaped(parts)) for name, parts in content["records"].items()}
     return checkpoint
 
@@ -186,7 +196,9 @@ def combine(parts: list[Checkpoint]) -> Checkpoint:
         whole.records |= {name: record for name, record in part.records.items() if name not in whole.records}
         whole.unusable_optimizer = whole.unusable_optimizer or part.unusable_optimizer
         for name, tensor in part.tensors.items():
-            _add_tensor(whole.tensors.setdefault(name, Tensor(tensor.shape, tensor.dtype, tensor.kind)), tensor, name)
+            _add_tensor(
+                whole.tensors.setdefault(name, SavedTensor(tensor.shape, tensor.dtype, tensor.kind)), tensor, name
+            )
     whole.groups = combine_groups(group for part in parts for group in part.groups)
     for name, tensor in whole.tensors.items():
         for role, array in tensor.arrays.items():
@@ -194,10 +206,10 @@ def combine(parts: list[Checkpoint]) -> Checkpoint:
     return whole
 
 
-def _add_tensor(total: Tensor, part: Tensor, name: str) -> None:
+def _add_tensor(total: SavedTensor, part: SavedTensor, name: str) -> None:
     total.aliases += [alias for alias in part.aliases if alias not in total.aliases]
     total.scalars = part.scalars | total.scalars
-    total.whole |= part.whole
+    total.unsharded |= part.unsharded
     total.record = total.record or part.record
     for role, array in part.arrays.items():
         known = total.arrays.setdefault(role, Array(array.dtype, array.shape))
@@ -210,13 +222,13 @@ def _add_tensor(total: Tensor, part: Tensor, name: str) -> None:
     total.arrays = dict(sorted(total.arrays.items(), key=lambda item: item[0] != WEIGHT))
 
 
-def combine_groups(groups: Iterable[Group]) -> list[Group]:
+def combine_groups(groups: Iterable[SavedGroup]) -> list[SavedGroup]:
     # Pipeline stages drop the groups that they have no parameters for, so an index alone does not identify a group.
-    found: dict[tuple[int, str], tuple[Group, dict[str, None]]] = {}
+    found: dict[tuple[int, str], tuple[SavedGroup, dict[str, None]]] = {}
     for group in groups:
         _, params = found.setdefault((group.index, repr(group.settings)), (group, {}))
         params.update(dict.fromkeys(group.params))
-    joined = [Group(group.index, group.settings, list(params)) for group, params in found.values()]
+    joined = [SavedGroup(group.index, group.settings, list(params)) for group, params in found.values()]
     return sorted(joined, key=lambda group: group.index)
 
 

@@ -14,6 +14,7 @@ from typing import IO, Any
 import numpy as np
 import torch
 
+from dsbackend._torch_private import storage_id
 from dsbackend.checkpoint.format.contents import some
 from dsbackend.errors import CheckpointError
 
@@ -21,7 +22,7 @@ _TRUST = "If you trust the file, set TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1 for the 
 HOW_TO_LOAD = f"To load them, first allow these classes with torch.serialization.add_safe_globals. {_TRUST}"
 
 
-class StandIn:
+class Stub:
     """Takes the place of an object whose class is not loaded. It runs nothing, and pickles back to what it was."""
 
     global_name = ""
@@ -30,7 +31,7 @@ class StandIn:
     state: Any = None
     items: list[Any] | dict[Any, Any] | None = None  # If its class is a kind of list or dict.
 
-    def __new__(cls, *args: Any) -> "StandIn":
+    def __new__(cls, *args: Any) -> "Stub":
         self = super().__new__(cls)
         self.args = args
         return self
@@ -47,7 +48,7 @@ class StandIn:
         return *maker, self.state, elements, iter(self.items.items()) if isinstance(self.items, dict) else None
 
 
-_WITH_ATTRIBUTES = StandIn | argparse.Namespace | types.SimpleNamespace | OrderedDict
+_WITH_ATTRIBUTES = Stub | argparse.Namespace | types.SimpleNamespace | OrderedDict
 
 
 def __newobj__(cls: type, *args: Any) -> Any:
@@ -56,20 +57,20 @@ def __newobj__(cls: type, *args: Any) -> Any:
 
 
 @cache
-def stand_in(global_name: str) -> type[StandIn]:
+def stub_class(global_name: str) -> type[Stub]:
     module, _, name = global_name.rpartition(".")
-    return type(name, (StandIn,), {"global_name": global_name, "__module__": module})
+    return type(name, (Stub,), {"global_name": global_name, "__module__": module})
 
 
-def make(global_name: str, **attributes: Any) -> StandIn:
+def make(global_name: str, **attributes: Any) -> Stub:
     """What `save` writes as an instance of the named class with these attributes."""
-    instance = StandIn.__new__(stand_in(global_name))
+    instance = Stub.__new__(stub_class(global_name))
     instance.state = attributes
     return instance
 
 
 def load(source: pathlib.Path | IO[bytes], where: object, *, trust: bool, inert: bool, **options: Any) -> Any:
-    """Load a torch.save file. A class that is not known to be safe becomes a `StandIn` if `inert`, else an error."""
+    """Load a torch.save file. A class that is not known to be safe becomes a `Stub` if `inert`, else an error."""
     options.setdefault("map_location", "cpu")
     try:
         if trust:
@@ -88,7 +89,7 @@ def load(source: pathlib.Path | IO[bytes], where: object, *, trust: bool, inert:
 
 
 def _load_safely(source: pathlib.Path | IO[bytes], unknown: list[str], options: dict[str, Any]) -> Any:
-    classes = {name: stand_in(name) for name in unknown}
+    classes = {name: stub_class(name) for name in unknown}
     containers = _Containers()
     allowed = _harmless() | classes
     allowed |= {"collections.deque": containers.proxy(deque, list)}
@@ -153,7 +154,7 @@ class _Containers:
         if isinstance(value, _WITH_ATTRIBUTES):
             self._restore(vars(value), seen)
         if result is not value and isinstance(value, list | dict):
-            if isinstance(result, StandIn):
+            if isinstance(result, Stub):
                 result.items, result.state = value, getattr(value, "__dict__", None) or None
             else:
                 (result.extend if isinstance(result, deque) else result.update)(value)
@@ -174,7 +175,7 @@ def save(content: Any, target: pathlib.Path | IO[bytes]) -> list[torch.UntypedSt
     class Pickler(_Pickler):
         def reducer_override(self, obj: Any) -> Any:
             if isinstance(obj, torch.Tensor) and obj.layout is torch.strided:
-                storages.setdefault(obj.untyped_storage()._cdata, obj.untyped_storage())
+                storages.setdefault(storage_id(obj), obj.untyped_storage())
             return NotImplemented
 
     torch.save(content, target, pickle_module=_module(Pickler=Pickler))
@@ -197,7 +198,7 @@ def _harmless() -> dict[str, Callable[..., Any]]:
 
 class _Pickler(pickle._Pickler):  # The C pickler insists on importing every class that it names.
     def save_global(self, obj: Any, name: str | None = None) -> None:
-        if not (isinstance(obj, type) and issubclass(obj, StandIn)):
+        if not (isinstance(obj, type) and issubclass(obj, Stub)):
             return super().save_global(obj, name)  # type: ignore[misc]
         module, _, name = obj.global_name.rpartition(".")
         self.write(pickle.GLOBAL + f"{module}\n{name}\n".encode())  # type: ignore[attr-defined]
@@ -206,8 +207,8 @@ class _Pickler(pickle._Pickler):  # The C pickler insists on importing every cla
 
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        if module.partition(".")[0] == "deepspeed":  # It may be absent, and its readers here expect stand-ins.
-            return stand_in(f"{module}.{name}")
+        if module.partition(".")[0] == "deepspeed":  # It may be absent, and its readers here expect stubs.
+            return stub_class(f"{module}.{name}")
         return super().find_class(module, name)
 
 

@@ -4,13 +4,11 @@ A program may delete the older checkpoint as soon as `save_checkpoint` returns. 
 `<new tag>/.previous/<older tag>`. That copy never stands in for the new save: it loads only under its own tag.
 """
 
-import os
-import shutil
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from dsbackend.checkpoint.format import files, folder, manifest
+from dsbackend.checkpoint.format import folder, manifest, storage
 from dsbackend.errors import CheckpointError
 
 NAME = ".previous"
@@ -36,16 +34,14 @@ def keep(candidates: Iterable[Path], directory: Path, tag: str) -> Path | None:
     if copy.exists() and copy.samefile(source):
         return copy
     drop(new)
-    copy.mkdir(parents=True)
-    for path in [*folder.files_of_saves(source), source / manifest.NAME]:  # A copy counts once it has its manifest.
-        os.link(path, copy / path.name)
-    for path in (copy, copy.parent, new):
-        files.sync(path)
+    storage.link([*folder.files_of_saves(source), source / manifest.NAME], copy)  # It counts once it has its manifest.
+    storage.sync(copy.parent)
+    storage.sync(new)
     return copy
 
 
 def drop(tag_folder: Path) -> None:
-    shutil.rmtree(tag_folder / NAME, ignore_errors=True)
+    storage.delete_folder(tag_folder / NAME)
 
 
 def resolve(directory: Path, tag: str | None, is_asked_for: bool = True) -> str | None:

@@ -1,22 +1,16 @@
 """Reading any box of any array from its pieces, checking each piece as it is read."""
 
-import os
-import resource
-import weakref
 import zlib
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 
 import numpy as np
 from xxhash import xxh3_64_hexdigest as checksum
 
-from dsbackend.checkpoint.format import boxes, dtypes, lfs
+from dsbackend.checkpoint.format import boxes, dtypes, lfs, storage
 from dsbackend.checkpoint.format.contents import Array, File, Piece, some
+from dsbackend.checkpoint.format.storage import RESTORE
 from dsbackend.errors import CheckpointError
 from dsbackend.sharding.layout import Box
-
-_RESTORE = "Restore it from a copy, or use another checkpoint."
-_MAX_OPEN_FILES = 1024
 
 
 def locate(array: Array, box: Box, what: str) -> Iterator[tuple[Piece, list[Box]]]:
@@ -42,7 +36,7 @@ class Reader:
         self._scratch = np.empty(0, np.uint8)
         self._in_scratch: Piece | None = None
         self._cached: dict[Piece, np.ndarray] = {}
-        self._files = _OpenFiles()
+        self._files = storage.RangeReader()
 
     def close(self) -> None:
         """Give back descriptors and cached pieces now, and not when the reader is collected."""
@@ -108,13 +102,13 @@ class Reader:
             )
         for file in unchecked:
             status = file.path.stat()
-            _check_unchanged(file, status)
+            storage.check_unchanged(file.path, file.mtime_ns, status)
             if (size := status.st_size) != file.size:
                 lfs.refuse_pointer(file.path)
                 cause = "cut short" if size < file.size else "replaced or added to"
-                raise CheckpointError(f"{file.path} has {size:,} bytes, not {file.size:,}: it was {cause}. {_RESTORE}")
+                raise CheckpointError(f"{file.path} has {size:,} bytes, not {file.size:,}: it was {cause}. {RESTORE}")
             if file.header_checksum is not None and not self._has_own_header(file):
-                raise CheckpointError(f"{file.path} belongs to another save, or its header was altered. {_RESTORE}")
+                raise CheckpointError(f"{file.path} belongs to another save, or its header was altered. {RESTORE}")
             if self._check_members:
                 check_member(file)
             self._checked.add(file)
@@ -123,7 +117,7 @@ class Reader:
         if not 0 <= file.header_size <= file.size:
             return False
         header = memoryview(bytearray(file.header_size))
-        self._files.read_into(header, file, 0)
+        self._files.read_into(header, file.path, 0, file.mtime_ns)
         return checksum(header) == file.header_checksum
 
     def _checked_size(self, array: Array, piece: Piece, what: str) -> int:
@@ -135,7 +129,7 @@ class Reader:
             if not 0 <= piece.offset <= piece.offset + nbytes <= file.size:
                 raise CheckpointError(
                     f"{file.path} has {file.size:,} bytes, so it cannot hold the {nbytes:,} of {what} at byte "
-                    f"{piece.offset:,}: the checkpoint is damaged. {_RESTORE}"
+                    f"{piece.offset:,}: the checkpoint is damaged. {RESTORE}"
                 )
         return nbytes
 
@@ -154,9 +148,9 @@ class Reader:
             return
         if piece.source not in self._checked:
             self.check_files([piece.source])
-        self._files.read_into(buffer, piece.source, piece.offset)
+        self._files.read_into(buffer, piece.source.path, piece.offset, piece.source.mtime_ns)
         if piece.checksum is not None and checksum(buffer) != piece.checksum:
-            raise CheckpointError(f"{piece.source.path} is damaged: {what} does not match its checksum. {_RESTORE}")
+            raise CheckpointError(f"{piece.source.path} is damaged: {what} does not match its checksum. {RESTORE}")
 
 
 def check_member(file: File) -> None:
@@ -164,63 +158,17 @@ def check_member(file: File) -> None:
     if file.member is None or not file.member.crc32:  # Zero: the writer had checksums turned off.
         return
     if crc32(file, file.member.offset, file.member.size) != file.member.crc32:
-        raise CheckpointError(f"{file.path} is damaged: its data does not match its checksum. {_RESTORE}")
+        raise CheckpointError(f"{file.path} is damaged: its data does not match its checksum. {RESTORE}")
 
 
 def crc32(file: File, offset: int, size: int) -> int:
-    buffer, crc, files = memoryview(bytearray(min(size, 1 << 20))), 0, _OpenFiles()
+    buffer = memoryview(bytearray(min(size, 1 << 20)))
+    files = storage.RangeReader()
+    crc = 0
     for done in range(0, size, 1 << 20):
-        files.read_into(buffer[: size - done], file, offset + done)
+        files.read_into(buffer[: size - done], file.path, offset + done, file.mtime_ns)
         crc = zlib.crc32(buffer[: size - done], crc)
     return crc
-
-
-class _OpenFiles:
-    """The descriptors of the files that were read last. On a network file system each open is a round trip."""
-
-    def __init__(self) -> None:
-        self._descriptors: dict[Path, int] = {}
-        soft_limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        self._limit = _MAX_OPEN_FILES if soft_limit < 0 else min(soft_limit // 4, _MAX_OPEN_FILES)
-        weakref.finalize(self, _close_all, self._descriptors)
-
-    def read_into(self, buffer: memoryview, file: File, offset: int) -> None:
-        # Not mmap: mapped pages count as resident memory, and a file that shrinks would end the process.
-        try:
-            descriptor = self._descriptor(file.path)
-            while buffer and (count := os.preadv(descriptor, [buffer], offset)):
-                buffer, offset = buffer[count:], offset + count
-            if file.mtime_ns:
-                _check_unchanged(file, os.fstat(descriptor))
-        except OSError as error:
-            raise CheckpointError(f"Cannot read {file.path}: {error.strerror}.") from error
-        if buffer:
-            raise CheckpointError(f"{file.path} ends at byte {offset:,}: it was cut short. {_RESTORE}")
-
-    def close(self) -> None:
-        _close_all(self._descriptors)
-
-    def _descriptor(self, path: Path) -> int:
-        descriptor = self._descriptors.pop(path, None)
-        if descriptor is None:
-            if len(self._descriptors) >= self._limit:
-                os.close(self._descriptors.pop(next(iter(self._descriptors))))
-            descriptor = os.open(path, os.O_RDONLY)
-        self._descriptors[path] = descriptor
-        return descriptor
-
-
-def _close_all(descriptors: dict[Path, int]) -> None:
-    while descriptors:
-        os.close(descriptors.popitem()[1])
-
-
-def _check_unchanged(file: File, status: os.stat_result) -> None:
-    if file.mtime_ns and status.st_mtime_ns != file.mtime_ns:
-        raise CheckpointError(
-            f"{file.path} changed while it was being read: another save is being written to it. Try again once that "
-            "has ended."
-        )
 
 
 def _aligned(nbytes: int) -> int:

@@ -4,7 +4,6 @@ The safetensors library needs all of a file's tensors in memory at once, so the 
 """
 
 import json
-import os
 from collections.abc import Mapping
 from math import prod
 from pathlib import Path
@@ -13,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from xxhash import xxh3_64_hexdigest as checksum
 
-from dsbackend.checkpoint.format import boxes, dtypes, files
+from dsbackend.checkpoint.format import boxes, dtypes, storage
 from dsbackend.checkpoint.format.contents import Array, File, Piece, Record
 from dsbackend.sharding.layout import Box, Shape
 
@@ -36,26 +35,19 @@ class SafetensorsWriter:
 
         self.file = File(path, len(prefix) + end, len(prefix), checksum(prefix))
         self.offsets = {key: len(prefix) + start for key, start in starts.items()}
-        self._descriptor: int | None = None
-        with files.writing(path):
-            path.write_bytes(prefix)
+        storage.write(path, prefix)
+        self._writer = storage.RangeWriter(path)
 
     def write(self, key: str, data: memoryview, at: int = 0) -> None:
-        with files.writing(self.file.path):
-            if self._descriptor is None:
-                self._descriptor = os.open(self.file.path, os.O_WRONLY)
-            files.write_at(self._descriptor, data, self.offsets[key] + at)
+        self._writer.write(data, self.offsets[key] + at)
 
     def close(self) -> None:
         """Give the descriptor back. A later write opens the file again."""
-        descriptor, self._descriptor = self._descriptor, None
-        if descriptor is not None:
-            with files.writing(self.file.path):
-                os.close(descriptor)
+        self._writer.close()
 
 
-class Slot(NamedTuple):
-    """Room for one piece in a shard."""
+class WriteItem(NamedTuple):
+    """One piece that is to be written into a shard."""
 
     name: str
     role: str
@@ -67,27 +59,31 @@ class Slot(NamedTuple):
         return f"{self.name}/{self.role}[{','.join(spans)}]"
 
 
-def slots_of(name: str, role: str, box: Box, dtype: str) -> list[Slot]:
-    return [Slot(name, role, part) for part in boxes.cut(box, dtypes.itemsize(dtype))]
+def write_items(name: str, role: str, box: Box, dtype: str) -> list[WriteItem]:
+    return [WriteItem(name, role, part) for part in boxes.cut(box, dtypes.itemsize(dtype))]
 
 
 class ShardWriter:
-    """One rank's file. `slots` gives the dtype of every piece that will be written; records go in at once."""
+    """One rank's file. `items` gives the dtype of every piece that will be written; records go in at once."""
 
     def __init__(
-        self, path: Path, save_id: str, slots: Mapping[Slot, str], records: Mapping[str, tuple[bytes, bytes | None]]
+        self,
+        path: Path,
+        save_id: str,
+        items: Mapping[WriteItem, str],
+        records: Mapping[str, tuple[bytes, bytes | None]],
     ) -> None:
-        record_slots = {
-            name: slots_of(name, "record", Box.whole([len(data)]), "uint8") for name, (data, _) in records.items()
+        record_items = {
+            name: write_items(name, "record", Box.whole([len(data)]), "uint8") for name, (data, _) in records.items()
         }
-        entries = {slot.key: (dtype, slot.box.sizes) for slot, dtype in slots.items()}
-        entries |= {slot.key: ("uint8", slot.box.sizes) for parts in record_slots.values() for slot in parts}
+        entries = {item.key: (dtype, item.box.sizes) for item, dtype in items.items()}
+        entries |= {item.key: ("uint8", item.box.sizes) for parts in record_items.values() for item in parts}
         self._writer = SafetensorsWriter(path, entries, {"format": "dsbackend", "save": save_id})
         self.records: dict[str, Record] = {}
         try:
             for name, (data, pickled) in records.items():
                 values = np.frombuffer(data, np.uint8)
-                pieces = [self.write(slot, values[slot.box.slices()]) for slot in record_slots[name]]
+                pieces = [self.write(item, values[item.box.slices()]) for item in record_items[name]]
                 pickle_path = path.with_name(f"{name}-{save_id}.pt")
                 self.records[name] = Record(
                     Array("uint8", (len(data),), pieces), _write_pickle(pickle_path, pickled) if pickled else None
@@ -95,9 +91,9 @@ class ShardWriter:
         finally:
             self.close()
 
-    def write(self, slot: Slot, values: np.ndarray) -> Piece:
-        data, key = dtypes.bytes_of(values), slot.key
-        piece = Piece(slot.box, self._writer.file, self._writer.offsets[key], checksum(data))
+    def write(self, item: WriteItem, values: np.ndarray) -> Piece:
+        data, key = dtypes.bytes_of(values), item.key
+        piece = Piece(item.box, self._writer.file, self._writer.offsets[key], checksum(data))
         self._writer.write(key, data)
         return piece
 
@@ -106,11 +102,10 @@ class ShardWriter:
 
     def finish(self) -> None:
         self.close()
-        files.sync(self._writer.file.path)
+        storage.sync(self._writer.file.path)
 
 
 def _write_pickle(path: Path, data: bytes) -> Array:
-    with files.writing(path):
-        path.write_bytes(data)
-    files.sync(path)
+    storage.write(path, data)
+    storage.sync(path)
     return Array("uint8", (len(data),), [Piece(Box.whole([len(data)]), File(path, len(data)), 0, checksum(data))])

@@ -8,7 +8,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from dsbackend.checkpoint.format import dtypes, lfs
-from dsbackend.checkpoint.format.contents import TRAINED, WEIGHT, Array, Checkpoint, File, Tensor, some
+from dsbackend.checkpoint.format.contents import TRAINED, WEIGHT, Array, Checkpoint, File, SavedTensor, some
 from dsbackend.errors import CheckpointError
 from dsbackend.log import logger
 from dsbackend.sharding.layout import Box
@@ -94,13 +94,13 @@ def _read_index(path: Path) -> dict[str, str]:
     return index
 
 
-def _read_pickled(path: Path, trust: bool) -> dict[str, Tensor]:
+def _read_pickled(path: Path, trust: bool) -> dict[str, SavedTensor]:
     from dsbackend.checkpoint.deepspeed_format.model import read_state_dict  # It imports torch.
 
     return read_state_dict(path, trust)
 
 
-def _read_safetensors(path: Path, tied: dict[str, str], order: dict[str, int]) -> dict[str, Tensor]:
+def _read_safetensors(path: Path, tied: dict[str, str], order: dict[str, int]) -> dict[str, SavedTensor]:
     """Adds the file's notes to `tied` and `order`."""
     try:
         status = path.stat()
@@ -124,5 +124,5 @@ def _read_safetensors(path: Path, tied: dict[str, str], order: dict[str, int]) -
             raise CheckpointError(f"{name!r} in {path} has dtype {entry['dtype']}, which dsbackend cannot read.")
         array = Array(_NAMES[entry["dtype"]], tuple(entry["shape"]))
         array.add(Box.whole(array.shape), file, start + entry["data_offsets"][0])
-        tensors[name] = Tensor(array.shape, array.dtype, kinds.get(name, TRAINED), arrays={WEIGHT: array})
+        tensors[name] = SavedTensor(array.shape, array.dtype, kinds.get(name, TRAINED), arrays={WEIGHT: array})
     return tensors

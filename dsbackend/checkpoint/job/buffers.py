@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from dsbackend._torch_private import has_own_state_dict_loader, non_persistent_buffer_names, own_buffers
 from dsbackend.checkpoint.format import dtypes
 
 
@@ -11,8 +12,8 @@ def persistent_buffers(module: nn.Module) -> dict[str, tuple[nn.Module, str]]:
     return {
         f"{path}.{key}".removeprefix("."): (owner, key)
         for path, owner in module.named_modules()
-        for key, buffer in owner._buffers.items()
-        if buffer is not None and key not in owner._non_persistent_buffers_set
+        for key, buffer in own_buffers(owner).items()
+        if buffer is not None and key not in non_persistent_buffer_names(owner)
     }
 
 
@@ -23,17 +24,16 @@ def fits_in_shards(tensor: Tensor) -> bool:
 
 def is_resizable(owner: nn.Module, buffer: Tensor) -> bool:
     """Whether a saved buffer may have another shape: this one is still empty, or its module sees to loading itself."""
-    loads_itself = not type(owner)._load_from_state_dict.__module__.startswith("torch.nn.")
-    return not buffer.numel() or loads_itself
+    return not buffer.numel() or has_own_state_dict_loader(owner)
 
 
 def set_buffer(owner: nn.Module, key: str, value: Tensor) -> None:
     """In place where that can be done, because others may hold the tensor."""
-    buffer = owner._buffers[key]
+    buffer = own_buffers(owner)[key]
     assert buffer is not None
     if buffer.layout is value.layout is torch.strided and not buffer.is_quantized:
         if buffer.shape != value.shape:
             buffer.data = buffer.new_empty(value.shape)
         buffer.copy_(value)
     else:
-        owner._buffers[key] = value.to(buffer.device, buffer.dtype, copy=True)
+        own_buffers(owner)[key] = value.to(buffer.device, buffer.dtype, copy=True)

@@ -1,4 +1,4 @@
-"""What one rank's engine puts into a checkpoint."""
+"""What one rank puts into a checkpoint: a description of its tensors, their values, and its records."""
 
 import io
 import json
@@ -10,107 +10,110 @@ import torch
 from xxhash import xxh3_128
 
 from dsbackend.checkpoint.format import dtypes, manifest, pickles, records, values
-from dsbackend.checkpoint.format.contents import BUFFER, COUNTERS, WEIGHT, Array, Checkpoint, Group, Tensor, some
+from dsbackend.checkpoint.format.contents import BUFFER, WEIGHT, Array, Checkpoint, SavedGroup, SavedTensor, some
 from dsbackend.checkpoint.format.records import Packed
 from dsbackend.checkpoint.format.tensors import as_numpy
 from dsbackend.checkpoint.job.live import TensorState
 from dsbackend.checkpoint.job.matching import BUILD_OPTIONS
-from dsbackend.checkpoint.job.saving import Share
-from dsbackend.checkpoint.job.sharded_state import EngineState, reduce_gradients
+from dsbackend.checkpoint.job.save_plan import Replicas
+from dsbackend.checkpoint.job.state import TrainState
 from dsbackend.errors import CheckpointError
-from dsbackend.log import logger
 from dsbackend.optim.nested import extra_state_dict, has_arrays
 from dsbackend.optim.update import is_step
 
-
-def layout_of(engine: Any) -> dict[str, int]:
-    mesh = engine.mesh
-    return {
-        "world_size": mesh.world.size,
-        "zero_stage": engine.zero_optimization_stage(),
-        "tensor": mesh["tp"].size,
-        "pipeline": mesh["pp"].size,
-    }
+_BUFFER_VALUES = "buffer values"
 
 
 class Capture:
-    """`describe` sets the attributes."""
+    """Making one needs no other rank, and reads nothing that is offloaded to disk."""
 
-    state: EngineState
-    outline: list[TensorState]
-    part: Checkpoint
-    shareable: dict[str, bytes]  # Ranks with the same bytes under a key need only one copy of that record.
-
-    def __init__(self, engine: Any, exclude_frozen: bool) -> None:
-        self._engine, self._exclude_frozen = engine, exclude_frozen
-        self._rank = engine.mesh.world.rank
-        self._accumulation = engine._accumulation.state_dict() if engine.sharded_optimizer else None
-        self._packed: dict[str, Packed] = {}
-        self._objects: dict[str, dict[str, Any]] = {}  # The optimizer's state that is neither tensor nor number.
-
-    def reduce_gradients(self) -> None:
-        """All ranks call it together, before `describe`."""
-        if self._accumulation:
-            reduce_gradients(self._engine.runtime)
-
-    def buckets(self) -> Iterator[list[TensorState]]:
-        return self.state.to_save(gradients=bool(self._accumulation))
-
-    def describe(self, client_state: Mapping[str, Any] | None, directory: Path) -> None:
-        engine = self._engine
+    def __init__(
+        self,
+        state: TrainState,
+        accumulation: dict[str, Any] | None,
+        exclude_frozen: bool,
+        client_state: Mapping[str, Any] | None,
+    ) -> None:
+        """`accumulation` is the state of an unfinished gradient accumulation, whose gradients are then saved too."""
         if not isinstance(client_state, Mapping | None):
             raise CheckpointError(f"client_state must be a dict, but it is a {type(client_state).__name__}.")
-        self.state = EngineState(engine.module, engine.runtime, engine.sharded_optimizer)
-        excluded = self.state.frozen_names() if self._exclude_frozen else set()
-        outline = self.state.outline(gradients=bool(self._accumulation))
-        self.outline = [state for state in outline if state.info.name not in excluded]
-        tensors = {state.info.name: self._describe_tensor(state) for state in self.outline}
-        self.part = Checkpoint(directory, manifest.FORMAT, layout=layout_of(engine), job=self._describe_job())
-        self.part.tensors = {info.name: tensors[info.name] for info in self.state.infos if info.name in tensors}
-        for index, names in enumerate(self.state.group_members()):
-            group = engine.sharded_optimizer.param_groups[index]
-            settings = {key: value for key, value in group.items() if key not in ("params", "param_names")}
-            self.part.groups.append(Group(index, values.plain(settings), names))
+        self._state = state
+        self._rank = state.mesh.world.rank
+        self._accumulation = accumulation
+        self._tensors = state.sharded_state_dict()
+        self._excluded = self._tensors.frozen_names() if exclude_frozen else set()
+        self._objects: dict[str, dict[str, Any]] = {}  # The optimizer's state that is neither tensor nor number.
 
-        scheduler = engine.lr_scheduler.state_dict() if hasattr(engine.lr_scheduler, "state_dict") else None
-        job = {"lr_scheduler": scheduler, "extra_state": self.state.extra_state}
-        if buffers := self.state.recorded_buffers():
-            job["buffers"], self.part.job["recorded_buffers"] = buffers, list(buffers)
-        self._packed["job"] = records.pack(job, "the scheduler's state and the modules' extra state")
-        self._packed["client"] = records.pack(dict(client_state or {}), "client_state")
-        if engine.sharded_optimizer and (extra := extra_state_dict(engine.basic_optimizer, BUILD_OPTIONS)) is not None:
-            # Arrays may run parallel to this rank's parameters, and then fit no other share of them.
-            record = {"state_dict": extra, "shard": self.state.state_digest() if has_arrays(extra) else None}
-            self._packed["optimizer"] = records.pack(record, "the optimizer's state_dict()")
-        self.shareable = {name: data + (pickled or b"") for name, (data, pickled) in self._packed.items()}
-        if engine.zero_optimization_stage() < 3:  # As in DeepSpeed, the first replica's client state counts for all.
-            self.shareable["client"] = repr(engine.mesh.data.global_ranks[0]).encode()
-        self.shareable["buffer values"] = _fingerprint(self.state.buffers())
+        metadata = self._tensors.metadata(gradients=bool(accumulation))
+        self.metadata = [tensor for tensor in metadata if tensor.info.name not in self._excluded]
+        self.description = self._describe()  # Its arrays have no pieces yet.
+        self._shared_records = self._pack_shared_records(client_state or {})
+        self._buffer_values = _fingerprint(self._tensors.buffers())
 
-    def records(self, shares: dict[str, Share]) -> dict[str, Packed]:
-        written = {f"{name}-{self._rank}": packed for name, packed in self._packed.items() if not shares[name].position}
-        own: dict[str, Any] = {name: f"{name}-{shares[name].first_rank}" for name in self._packed}
-        own["random"] = self._engine._generators.state_dict()
-        if shares["buffer values"].first_rank != shares[BUFFER].first_rank:
-            own["buffers"] = self.state.buffers()  # Such as BatchNorm's statistics, which each rank keeps for itself.
+    def buckets(self) -> Iterator[list[TensorState]]:
+        return self._tensors.to_save(gradients=bool(self._accumulation))
+
+    def fingerprints(self, client_state_per_rank: bool) -> dict[str, bytes]:
+        """Ranks with the same bytes under a key need only one copy of that record."""
+        found = {kind: data + (pickled or b"") for kind, (data, pickled) in self._shared_records.items()}
+        if not client_state_per_rank:
+            found["client"] = repr(self._state.mesh.data.global_ranks[0]).encode()
+        return found | {_BUFFER_VALUES: self._buffer_values}
+
+    def records(self, replicas: dict[str, Replicas]) -> dict[str, Packed]:
+        """Those that this rank writes, by name."""
+        shared = self._shared_records
+        written = {f"{kind}-{self._rank}": packed for kind, packed in shared.items() if not replicas[kind].position}
+        own: dict[str, Any] = {kind: f"{kind}-{replicas[kind].first_rank}" for kind in shared}
+        own["random"] = self._state.context.rng.state_dict()
+        if replicas[_BUFFER_VALUES].first_rank != replicas[BUFFER].first_rank:
+            own["buffers"] = self._tensors.buffers()  # Such as BatchNorm's statistics, which each rank keeps apart.
         written[f"rank-{self._rank}"] = records.pack(own, "this rank's state")
         if self._objects:
             written[f"state-{self._rank}"] = records.pack(self._objects, "the optimizer's state")
         for _, pickled in written.values():
             if pickled and (unknown := pickles.unknown_classes(io.BytesIO(pickled))):
-                self.warn(f"This checkpoint holds pickled objects of {some(unknown)}. {pickles.HOW_TO_LOAD}")
+                self._state.warn(f"This checkpoint holds pickled objects of {some(unknown)}. {pickles.HOW_TO_LOAD}")
         return written
 
-    def _describe_tensor(self, state: TensorState) -> Tensor:
+    def _pack_shared_records(self, client_state: Mapping[str, Any]) -> dict[str, Packed]:
+        scheduler = self._state.scheduler
+        job = {
+            "lr_scheduler": scheduler.state_dict() if hasattr(scheduler, "state_dict") else None,
+            "extra_state": self._tensors.extra_state,
+        }
+        if buffers := self._tensors.recorded_buffers():
+            job["buffers"] = buffers
+        packed = {
+            "job": records.pack(job, "the scheduler's state and the modules' extra state"),
+            "client": records.pack(dict(client_state), "client_state"),
+        }
+        if self._state.optimizer and (extra := extra_state_dict(self._state.user_optimizer, BUILD_OPTIONS)) is not None:
+            # Arrays may run parallel to this rank's parameters, and then fit no other rank's.
+            record = {"state_dict": extra, "shard": self._tensors.state_digest() if has_arrays(extra) else None}
+            packed["optimizer"] = records.pack(record, "the optimizer's state_dict()")
+        return packed
+
+    def _describe(self) -> Checkpoint:
+        description = Checkpoint(Path(), manifest.FORMAT, layout=self._state.layout, job=self._describe_job())
+        tensors = {tensor.info.name: self._describe_tensor(tensor) for tensor in self.metadata}
+        description.tensors = {info.name: tensors[info.name] for info in self._tensors.infos if info.name in tensors}
+        for index, names in enumerate(self._tensors.group_members()):
+            group = self._state.user_optimizer.param_groups[index]
+            settings = {key: value for key, value in group.items() if key not in ("params", "param_names")}
+            description.groups.append(SavedGroup(index, values.plain(settings), names))
+        return description
+
+    def _describe_tensor(self, state: TensorState) -> SavedTensor:
         info = state.info
-        tensor = Tensor(info.shape, dtypes.dtype_name(info.dtype, info.name), info.kind, list(info.aliases))
+        tensor = SavedTensor(info.shape, dtypes.dtype_name(info.dtype, info.name), info.kind, list(info.aliases))
         tensor.arrays[WEIGHT] = Array(tensor.dtype, info.shape)
         for role, views in state.arrays.items():
             if views:
                 tensor.arrays[role] = Array(dtypes.dtype_name(views[0].data.dtype, info.name), info.shape)
-        for role, value in state.whole.items():
+        for role, value in state.unsharded.items():
             tensor.arrays[role] = Array(dtypes.dtype_name(value.dtype, info.name), tuple(value.shape))
-        tensor.whole = set(state.whole)
+        tensor.unsharded = set(state.unsharded)
         for key, value in state.other.items():
             is_plain = type(value) in (bool, int, float, str, type(None))
             if is_plain or is_step(key):
@@ -122,35 +125,35 @@ class Capture:
         return tensor
 
     def _describe_job(self) -> dict[str, Any]:
-        engine = self._engine
-        counters = (*COUNTERS, "micro_steps", *engine._more_counters)
-        job = {key: getattr(engine, key) for key in counters}
-        job |= {"ranks": layout_of(engine), "config": engine.config}
-        job["window_position"] = engine._accumulation.position if self._accumulation else 0
+        state = self._state
+        job = state.counters | {
+            "micro_steps": state.accumulation.micro_steps,
+            "ranks": state.layout,
+            "config": state.config.raw,
+            "window_position": state.accumulation.position if self._accumulation else 0,
+        }
         if self._accumulation:
-            job["accumulation"] = self._accumulation | {"batch_size": engine.train_batch_size()}
-        if self._exclude_frozen and self.state.frozen_names():
+            job["accumulation"] = self._accumulation | {"batch_size": state.train_batch_size}
+        if self._excluded:
             job["frozen_excluded"] = True
-        if optimizer := engine.sharded_optimizer:
-            job["optimizer"] = type(engine.basic_optimizer).__name__
-            if optimizer.loss_scaler.dynamic:
-                fp16 = engine.settings.fp16
-                job["loss_scaler"] = optimizer.loss_scaler.state_dict() | {
-                    "scale_window": fp16.loss_scale_window,
-                    "min_scale": fp16.min_loss_scale,
-                    "delayed_shift": fp16.hysteresis,
-                    "consecutive_hysteresis": fp16.consecutive_hysteresis,
-                }
-        module = engine.module
-        # A transformers model, unless PEFT has renamed its weights.
-        if hasattr(getattr(module, "config", None), "to_json_string") and not hasattr(module, "peft_config"):
-            model_config = json.loads(module.config.to_json_string())
-            job["model_config"] = {"architectures": [type(module).__name__]} | model_config
+        if state.optimizer:
+            job["optimizer"] = type(state.user_optimizer).__name__
+        if state.optimizer and state.optimizer.loss_scaler.dynamic:
+            fp16 = state.config.fp16
+            job["loss_scaler"] = state.optimizer.loss_scaler.state_dict() | {
+                "scale_window": fp16.loss_scale_window,
+                "min_scale": fp16.min_loss_scale,
+                "delayed_shift": fp16.hysteresis,
+                "consecutive_hysteresis": fp16.consecutive_hysteresis,
+            }
+        # A transformers model's config fits the saved weights, unless PEFT has renamed them.
+        model_config: Any = getattr(state.module, "config", None)
+        if hasattr(model_config, "to_json_string") and not hasattr(state.module, "peft_config"):
+            architectures = {"architectures": [type(state.module).__name__]}
+            job["model_config"] = architectures | json.loads(model_config.to_json_string())
+        if buffers := self._tensors.recorded_buffers():
+            job["recorded_buffers"] = list(buffers)
         return values.plain(job)
-
-    def warn(self, message: str) -> None:
-        if self._rank == 0:
-            logger.warning(message)
 
 
 def _fingerprint(buffers: dict[str, torch.Tensor]) -> bytes:

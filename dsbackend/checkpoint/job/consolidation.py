@@ -1,4 +1,4 @@
-"""The whole model's state dict on the first rank, whatever shards, slices, experts and stages it lies in."""
+"""The model's full state dict on the first rank, however ZeRO and the parallel axes have divided it."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from dsbackend.sharding.spec import spec_of
 from dsbackend.zero.bucket import sharded_slot_of
 from dsbackend.zero.gathered import GatheredParameters
 
-_LABEL = "the whole state dict"
+_LABEL = "the full state dict"
 
 
 @torch.no_grad()
@@ -41,13 +41,13 @@ def full_state_dict(module: nn.Module, mesh: Mesh, exclude_frozen_parameters: bo
         return None
 
     # Rank 0's names keep their order.
-    whole = {
+    full = {
         name: value
         for name, value in state.items()
         if not isinstance(value, Tensor) or (value in copies and name in names[value])
     }
     own = iter(copies.values())
-    started: dict[str, Tensor] = {}  # The whole tensors into which slices are being put.
+    started: dict[str, Tensor] = {}  # The full tensors into which tensor-parallel shards are being put.
     for rank, listing in enumerate(listings):
         for aliases, shape, dtype, cut in listing:
             values = _receive(shape, getattr(torch, dtype), rank, mesh) if rank else next(own)
@@ -58,8 +58,8 @@ def full_state_dict(module: nn.Module, mesh: Mesh, exclude_frozen_parameters: bo
                 for local, in_full in cut.locate(Box.whole(cut.local_shape)):
                     started[aliases[0]][in_full.slices()] = values[local.slices()]
                 values = started[aliases[0]]
-            whole |= dict.fromkeys(aliases, values)
-    return whole
+            full |= dict.fromkeys(aliases, values)
+    return full
 
 
 def _host_copies(tensors: list[Tensor], mesh: Mesh) -> Iterator[tuple[Tensor, Tensor]]:

@@ -1,6 +1,6 @@
-"""A running job's tensors as a checkpoint sees them. The engine fills these in; nothing here knows of stages."""
+"""A running job's tensors as a checkpoint sees them. `ShardedStateDict` fills these in."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,15 +10,15 @@ from dsbackend.sharding.layout import Box, Shape, TensorShard
 
 
 class TensorInfo(NamedTuple):
-    name: str  # In the whole model.
+    name: str  # In the full model.
     aliases: list[str]
     shape: Shape  # Of the full tensor.
     dtype: torch.dtype
     kind: str
     group: int | None  # The optimizer's.
-    slice: TensorShard | None
-    # Among tensors with one `spread`, the ranks that have a copy of this rank's part are the same for each role.
-    spread: Hashable
+    tp_shard: TensorShard | None
+    # Among tensors with one `replica_key`, the ranks that have a copy of this rank's part are the same for each role.
+    replica_key: Hashable
     is_resizable: bool = False  # A buffer that takes its shape from the data, as an observer's does.
 
 
@@ -32,8 +32,15 @@ class TensorState:
     info: TensorInfo
     # By role: the weights, the master if it is more precise, and the optimizer's elementwise state.
     arrays: dict[str, list[View]] = field(default_factory=dict)
-    whole: dict[str, torch.Tensor] = field(default_factory=dict)  # The optimizer's tensors of other shapes.
+    unsharded: dict[str, torch.Tensor] = field(default_factory=dict)  # The optimizer's tensors of other shapes.
     other: dict[str, Any] = field(default_factory=dict)  # Its numbers and objects. Only one rank gives them.
+
+    def views(self) -> Iterator[tuple[str, View]]:
+        """All its tensors, each with its role."""
+        for role, views in self.arrays.items():
+            yield from ((role, view) for view in views)
+        for role, tensor in self.unsharded.items():
+            yield role, View(Box.whole(tensor.shape), tensor)
 
 
 class SavedState(NamedTuple):

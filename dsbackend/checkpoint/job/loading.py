@@ -1,31 +1,89 @@
-"""The load that the ranks of a job do together: finding the save that all of them hold, and reading from it."""
+"""Loading into a running job. Every rank calls `load`.
 
+Whatever can fail on one rank alone runs inside a step of a `CollectiveCall`, so that it fails on all.
+"""
+
+import os
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from dsbackend.checkpoint import sources
 from dsbackend.checkpoint.deepspeed_format.hints import Hints
-from dsbackend.checkpoint.format import boxes, dtypes, folder, manifest, previous
-from dsbackend.checkpoint.format.contents import Array, Checkpoint, File
-from dsbackend.checkpoint.format.reader import Reader, check_member, locate
-from dsbackend.checkpoint.format.tensors import Staging, as_numpy
-from dsbackend.distributed.control import Peers
+from dsbackend.checkpoint.format import folder, manifest, previous, storage
+from dsbackend.checkpoint.format.contents import Checkpoint
+from dsbackend.checkpoint.job.restore import LoadOptions, Restore
+from dsbackend.checkpoint.job.sharded_state import ShardedStateDict
+from dsbackend.checkpoint.job.state import TrainState, run_locally
+from dsbackend.checkpoint.sources import PathLike
+from dsbackend.device.node import ranks_on_this_node
+from dsbackend.distributed.control import CollectiveCall
 from dsbackend.errors import CheckpointError
-from dsbackend.sharding.layout import Box
+from dsbackend.offload.headroom import host_headroom
 
 
-def find_tag(peers: Peers, directory: Path, tag: str | None, pointers: list[str]) -> str | None:
+def load(
+    state: TrainState, load_dir: PathLike, tag: str | None, options: LoadOptions
+) -> tuple[str | None, dict[str, Any] | None]:
+    """Returns the checkpoint's path and the client's state, or two Nones if there is neither a tag nor `latest`."""
+    call = state.begin_call("load_checkpoint")
+    call.run(lambda: storage.check_path(load_dir, "load_dir"))
+    directory = Path(load_dir)
+
+    # Find the save that all ranks hold.
+    pointers = [folder.LATEST, folder.LATEST_UNIVERSAL]
+    if state.config.checkpoint.load_universal:
+        pointers.reverse()
+    tag = _find_tag(call, directory, tag, pointers)
+    if tag is None:
+        state.warn(f"Nothing was loaded: {directory / pointers[0]} does not exist, and no tag was given.")
+        return None, None
+    tensors = state.sharded_state_dict()
+    trust = _may_run_code()
+    checkpoint = _open_together(call, directory, tag, trust, _hints(state, tensors))
+
+    # Plan which saved array fills which live one.
+    restore = run_locally(call.run, lambda: Restore(state, tensors, checkpoint, options, trust))
+    if not options.custom_load_fn:
+        call.run(restore.match.used, partial(restore.match.check_all_used, is_strict=options.strict))
+
+    # Read and verify. What is verified stays in memory until it is used, if there is room to spare.
+    cache_bytes = 0 if state.context.is_offloaded_to_disk else host_headroom() // 4 // ranks_on_this_node()
+    call.run(lambda: restore.read(cache_bytes))
+
+    # Commit. Nothing has changed on any rank until here.
+    state.runtime.weights_will_change()
+    call.run(restore.apply)
+    state.context.last_folders = [(directory / tag).absolute()]
+    return str(checkpoint.path), restore.client_state
+
+
+def _may_run_code() -> bool:
+    """This variable is torch's own way to say that pickles are trusted."""
+    return os.environ.get("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "").lower() in ("1", "y", "yes", "true")
+
+
+def _hints(state: TrainState, tensors: ShardedStateDict) -> Hints:
+    return Hints(
+        groups=tensors.group_members() or None,
+        tensor_rank=state.mesh["tp"].rank,
+        tensor_degree=state.mesh["tp"].size,
+        tp_shards={info.name: info.tp_shard for info in tensors.infos if info.tp_shard},
+        names=frozenset(info.name for info in tensors.infos),
+        tied_layers=getattr(state.module, "tied_layer_keys", {}),
+    )
+
+
+def _find_tag(call: CollectiveCall, directory: Path, tag: str | None, pointers: list[str]) -> str | None:
     """The first rank's tag. After a crash some nodes' `latest` may be older, but no tag in one is incomplete."""
-    chosen = peers.agree(
+    chosen = call.run(
         lambda: folder.read_latest(directory, *pointers) if tag is None else tag,
         lambda tags: [next((tag for tag in tags if tag is not None), None)] * len(tags),
     )
-    return peers.agree(lambda: previous.resolve(directory, chosen, is_asked_for=tag is not None), lambda tags: tags)
+    return call.run(lambda: previous.resolve(directory, chosen, is_asked_for=tag is not None), lambda tags: tags)
 
 
-def open_together(peers: Peers, directory: Path, tag: str, trust: bool, hints: Hints) -> Checkpoint:
+def _open_together(call: CollectiveCall, directory: Path, tag: str, trust: bool, hints: Hints) -> Checkpoint:
     """Open the save that some rank sees committed, and that all hold at least as staged."""
     path = directory / tag
     found: dict[str, Checkpoint] = {}
@@ -37,14 +95,8 @@ def open_together(peers: Peers, directory: Path, tag: str, trust: bool, hints: H
             found[checkpoint.save_id] = checkpoint
         return {"path": str(path), "committed": list(found), "staged": staged}
 
-    save_id = peers.agree(look, _choose_save)
-
-    def read_staged() -> None:
-        if save_id not in found:
-            found[save_id] = manifest.read(folder.staged_path(path, save_id))
-
-    peers.agree(read_staged)
-    return found[save_id]
+    save_id = call.run(look, _choose_save)
+    return run_locally(call.run, lambda: found.get(save_id) or manifest.read(folder.staged_path(path, save_id)))
 
 
 def _choose_save(views: list[dict[str, Any]]) -> list[str]:
@@ -62,35 +114,3 @@ def _choose_save(views: list[dict[str, Any]]) -> list[str]:
         f"{views[holder]['path']}/{manifest.NAME} on rank {holder} and {views[other]['path']}/{manifest.NAME} on rank "
         f"{other} are from different saves. Give every node the files of one save."
     )
-
-
-class Loader:
-    """First `check` everything that will be read, so that a bad file is found before any state has changed."""
-
-    def __init__(self, checkpoint: Checkpoint, data_rank: int, data_size: int) -> None:
-        self._reader, self._staging = Reader(check_members=False), Staging()
-        # DeepSpeed's checksums cover whole storages, and every rank reads from most. So each checks a share of them.
-        self._own_members = [] if checkpoint.format == manifest.FORMAT else checkpoint.files()[data_rank::data_size]
-
-    def check(self, wanted: list[tuple[Array, Box, str]], cache_bytes: int) -> None:
-        """Up to `cache_bytes` of what is checked stay in host memory, and only the rest is read again."""
-        pieces = {
-            id(piece): (array, piece, what) for array, box, what in wanted for piece, _ in locate(array, box, what)
-        }
-        self._reader.check_files(piece.source for _, piece, _ in pieces.values() if isinstance(piece.source, File))
-        for file in self._own_members:
-            check_member(file)
-        self._reader.check_pieces([entry for entry in pieces.values() if entry[1].checksum], cache_bytes)
-
-    def close(self) -> None:
-        self._reader.close()
-
-    def read_into(self, target: torch.Tensor, array: Array, box: Box, what: str) -> None:
-        target = target.detach()
-        if target.is_cpu and target.dtype == getattr(torch, array.dtype):
-            self._reader.read(array, what, box, as_numpy(target))
-            return
-        for part in boxes.cut(box, dtypes.itemsize(array.dtype)):
-            staged = self._staging.take(part.sizes, getattr(torch, array.dtype), pinned=target.is_cuda)
-            self._reader.read(array, what, part, as_numpy(staged))
-            target[part.slices(box)].copy_(staged)

@@ -13,7 +13,7 @@ from dsbackend.checkpoint.format.contents import (
     WEIGHT,
     Array,
     Checkpoint,
-    Tensor,
+    SavedTensor,
     label,
     original_name,
     some,
@@ -33,11 +33,12 @@ BUILD_OPTIONS = {"fused", "foreach", "capturable", "differentiable", "decoupled_
 class Match:
     def __init__(self, checkpoint: Checkpoint, infos: list[TensorInfo], checks_shapes: bool = True) -> None:
         """Without `checks_shapes`, a tensor of another shape counts as absent."""
-        self._checkpoint, self._infos = checkpoint, infos
+        self._checkpoint = checkpoint
+        self._infos = infos
         self._names = checkpoint.names()
-        self.saved: dict[str, Tensor] = {}  # By the job's name.
+        self.saved: dict[str, SavedTensor] = {}  # By the job's name.
         self.stored_as: dict[str, str] = {}
-        self.resized: dict[str, Tensor] = {}  # Resizable buffers that were saved with another shape.
+        self.resized: dict[str, SavedTensor] = {}  # Resizable buffers that were saved with another shape.
         for info in infos:
             # A stage whose copy of a tied layer was not saved starts from the first stage's.
             known = (info.name, *info.aliases, original_name(info.name))
@@ -75,7 +76,8 @@ class Match:
         used = {self._names.get(name) for info in self._infos for name in (info.name, *info.aliases)}
         return f"{sum(1 << bit for bit, name in enumerate(sorted(self._checkpoint.tensors)) if name in used):x}"
 
-    def check_all_used(self, used_by_ranks: list[str], is_strict: bool) -> None:
+    def check_all_used(self, used_by_ranks: list[str], is_strict: bool) -> list[None]:
+        """It decides a step of a `CollectiveCall`, and has nothing to reply."""
         bits = 0
         for used in used_by_ranks:
             bits |= int(used, 16)
@@ -85,8 +87,9 @@ class Match:
             raise CheckpointError(f"{self._checkpoint.path} has {some(unused)}, but this model does not. {_NOT_STRICT}")
         if unused and not bits:
             raise CheckpointError(f"This model has none of the tensors in {self._checkpoint.path}: {some(unused)}.")
+        return [None] * len(used_by_ranks)
 
-    def check_optimizer(self, name: str, outline: list[TensorState]) -> None:
+    def check_optimizer(self, name: str, metadata: list[TensorState]) -> None:
         self._checkpoint.require_optimizer()
         saved_name = self._checkpoint.job.get("optimizer")
         ours, theirs = _family(name), _family(saved_name or name)
@@ -94,7 +97,7 @@ class Match:
             raise CheckpointError(
                 f"{self._checkpoint.path} has the state of {saved_name}, but this job uses {name}. {_WITHOUT_OPTIMIZER}"
             )
-        for state in outline:
+        for state in metadata:
             live = _state_roles(state)
             saved = set(self.state_arrays(state.info.name, live)) if state.info.name in self.saved else set()
             if live and saved and live != saved:
@@ -106,7 +109,7 @@ class Match:
     def state_arrays(self, name: str, live_roles: set[str]) -> dict[str, Array]:
         """The saved elementwise state of one tensor, under the names that this job's optimizer uses."""
         tensor = self.saved[name]
-        arrays = {role: tensor.arrays[role] for role in tensor.state_roles if role not in tensor.whole}
+        arrays = {role: tensor.arrays[role] for role in tensor.state_roles if role not in tensor.unsharded}
         if len(arrays) == 1 and {_ADAGRAD_NAMES.get(role) for role in arrays} == live_roles:
             return {_ADAGRAD_NAMES[role]: array for role, array in arrays.items()}
         return arrays

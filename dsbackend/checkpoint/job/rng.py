@@ -44,7 +44,7 @@ _HOST = {
 }
 
 
-class Generators:
+class RngStates:
     """The engine calls `before_training` before each training forward and update, and `after_update` after the last."""
 
     def __init__(self, device: torch.device) -> None:

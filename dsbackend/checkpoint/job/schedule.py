@@ -4,12 +4,14 @@ It is stored with the optimizer's state but set by the scheduler, so a load of o
 """
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from dsbackend._torch_private import last_learning_rates
 from dsbackend.optim.schedulers import Schedule
 
 Settings = list[dict[str, Any]]  # For each group.
@@ -53,22 +55,24 @@ def follow_schedule(optimizer: Optimizer, scheduler: Any, known: Settings) -> No
     write_settings(optimizer, scheduled_settings(scheduler, known))
     if isinstance(scheduler, Schedule):
         scheduler.apply()
-    elif isinstance(scheduler, LRScheduler) and len(rates := getattr(scheduler, "_last_lr", ())) == len(known):
+    elif isinstance(scheduler, LRScheduler) and len(rates := last_learning_rates(scheduler)) == len(known):
         write_settings(optimizer, [{"lr": rate} for rate in rates])
 
 
-class SchedulerWatch:
-    """Lightning loads without the scheduler's state and then restores that itself, which changes no rate in torch."""
+def follow_later_load(optimizer: Optimizer, scheduler: Any, saved: Settings) -> Callable[[], None]:
+    """Lightning loads without the scheduler's state and then restores that itself, which changes no rate in torch.
 
-    def __init__(self, optimizer: Optimizer, scheduler: Any, saved: Settings) -> None:
-        self._optimizer, self._scheduler, self._saved = optimizer, scheduler, saved
-        self._state, self._rates = self._observe()
+    Returns a function that mends the rates if that has happened in the meantime.
+    """
 
-    def before_training(self) -> None:
-        state, rates = self._observe()
-        if state != self._state and rates == self._rates:
-            follow_schedule(self._optimizer, self._scheduler, self._saved)
+    def observe() -> tuple[str, list[float]]:
+        state = scheduler.state_dict() if hasattr(scheduler, "state_dict") else None
+        return repr(state), [float(group.get("lr") or 0) for group in optimizer.param_groups]
 
-    def _observe(self) -> tuple[str, list[float]]:
-        state = self._scheduler.state_dict() if hasattr(self._scheduler, "state_dict") else None
-        return repr(state), [float(group.get("lr") or 0) for group in self._optimizer.param_groups]
+    def mend() -> None:
+        state, rates = observe()
+        if state != state_at_load and rates == rates_at_load:
+            follow_schedule(optimizer, scheduler, saved)
+
+    state_at_load, rates_at_load = observe()
+    return mend

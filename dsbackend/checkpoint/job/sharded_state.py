@@ -1,10 +1,10 @@
-"""The engine's state as plain data: by name in the whole model, which boxes of which arrays this rank holds.
+"""The model's and the optimizer's tensors as plain data: which boxes of which full tensors this rank holds.
 
-Checkpoints read and write the engine through this alone, so the format is the same for every layout.
+Checkpoints read and write tensors through this alone, so the format is the same for every layout.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from operator import methodcaller
 from typing import Any
@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_map_only
 from xxhash import xxh3_64_hexdigest
 
+from dsbackend._torch_private import own_buffers, tree_map_only
 from dsbackend.checkpoint.format.contents import (
     BUFFER,
     FROZEN,
@@ -31,7 +31,6 @@ from dsbackend.checkpoint.job.names import names_in_model
 from dsbackend.device.targets import Tier
 from dsbackend.distributed.mesh import Mesh
 from dsbackend.errors import CheckpointError
-from dsbackend.optim.clipping import sum_shared_gradients
 from dsbackend.optim.nested import split_name
 from dsbackend.optim.shard import Shard
 from dsbackend.optim.sharded import ShardedOptimizer
@@ -42,15 +41,18 @@ from dsbackend.sharding.spec import spec_of
 from dsbackend.zero.attributes import full_shape
 from dsbackend.zero.bucket import Bucket, sharded_slot_of
 from dsbackend.zero.gradient import Gradient
+from dsbackend.zero.gradient_norms import sum_shared_gradients
 from dsbackend.zero.runtime import Runtime
 
 
-class EngineState:
+class ShardedStateDict:
     """The iterators hand out a bucket's tensors at a time, so offloaded state streams."""
 
     def __init__(self, module: nn.Module, runtime: Runtime, optimizer: ShardedOptimizer | None) -> None:
         runtime.check_open()
-        self._module, self._runtime, self._optimizer = module, runtime, optimizer
+        self._module = module
+        self._runtime = runtime
+        self._optimizer = optimizer
         groups: dict[Tensor, int] = {
             param: group
             for shard in (optimizer.shards if optimizer else ())
@@ -63,7 +65,7 @@ class EngineState:
         resizable = {
             buffer
             for owner, key in self._buffer_owners.values()
-            if (buffer := owner._buffers[key]) is not None and checkpoint_buffers.is_resizable(owner, buffer)
+            if (buffer := own_buffers(owner)[key]) is not None and checkpoint_buffers.is_resizable(owner, buffer)
         }
         for tensor, names in self._local_names().items():
             self._add(names, tensor, groups.get(tensor), tensor in resizable)
@@ -71,7 +73,7 @@ class EngineState:
         for number, tensor in enumerate(outside):
             self._add([f"optimizer_only.{number}"], tensor, groups[tensor])
         bucketed = {param for bucket in runtime.buckets for param in bucket.params}
-        self._loose = [tensor for tensor in self._infos if tensor not in bucketed]
+        self._unbucketed = [tensor for tensor in self._infos if tensor not in bucketed]
 
     @property
     def infos(self) -> list[TensorInfo]:
@@ -79,12 +81,12 @@ class EngineState:
         return list(self._infos.values())
 
     def group_members(self) -> list[list[str]]:
-        """The names in each of the optimizer's groups, in the program's order and with the frozen ones."""
+        """The names in each of the optimizer's groups, in the user's order and with the frozen ones."""
         groups = self._optimizer._params if self._optimizer else []
         return [[self._infos[param].name for param in params if param in self._infos] for params in groups]
 
     def frozen_names(self) -> set[str]:
-        """A parameter that is in no group of ours but requires a gradient may be trained by the program itself."""
+        """A parameter that is in no group of ours but requires a gradient may be trained by user code."""
         return {info.name for tensor, info in self._infos.items() if info.kind == FROZEN and not tensor.requires_grad}
 
     def buffers(self) -> dict[str, Tensor]:
@@ -92,7 +94,7 @@ class EngineState:
 
     def recorded_buffers(self) -> dict[str, Tensor]:
         """Those that are not among `infos`: a shard cannot hold them, or the module's state dict leaves them out."""
-        found = {name: owner._buffers[key] for name, (owner, key) in self._buffer_owners.items()}
+        found = {name: own_buffers(owner)[key] for name, (owner, key) in self._buffer_owners.items()}
         return {
             name: buffer.detach()
             for name, buffer in found.items()
@@ -115,7 +117,7 @@ class EngineState:
         return xxh3_64_hexdigest(repr(self.state_boxes()).encode())
 
     @torch.no_grad()
-    def outline(self, gradients: bool = False) -> list[TensorState]:
+    def metadata(self, gradients: bool = False) -> list[TensorState]:
         """What `to_save` will give, without touching the disk: the views have sizes and dtypes, but may lack data."""
         states = []
         for bucket in self._runtime.buckets:
@@ -124,11 +126,11 @@ class EngineState:
                 if shard := self._shard(bucket):
                     if shard.has_master:
                         _add_master(in_bucket, shard, _shape_only(shard.numel, shard.master_dtype))
-                    self._add_state(in_bucket, shard, self._outline_state(shard, stack))
+                    self._add_state(in_bucket, shard, self._state_metadata(shard, stack))
                     if gradients and _holds_sum(shard.gradient, self._runtime.mesh):
                         _add_gradient(in_bucket, shard, _shape_only(shard.numel, shard.gradient.shard_dtype))
             states += in_bucket
-        return states + [self._whole(tensor) for tensor in self._loose]
+        return states + [self._unbucketed_state(tensor) for tensor in self._unbucketed]
 
     @torch.no_grad()
     def to_save(self, gradients: bool) -> Iterator[list[TensorState]]:
@@ -141,10 +143,10 @@ class EngineState:
                     if gradients and _holds_sum(shard.gradient, self._runtime.mesh):
                         _add_gradient(states, shard, stack.enter_context(shard.gradient.opened()))
                 yield states
-        yield [self._whole(tensor) for tensor in self._loose]
+        yield [self._unbucketed_state(tensor) for tensor in self._unbucketed]
 
     @torch.no_grad()
-    def to_load(self, saved: Callable[[TensorInfo], SavedState] | None) -> Iterator[list[TensorState]]:
+    def to_load(self, saved: Mapping[str, SavedState] | None) -> Iterator[list[TensorState]]:
         """All that this rank holds, to be filled in place before the next item is taken. Exhaust the iterator.
 
         `saved` describes the checkpoint's optimizer state, or is None to leave the optimizer's as it is. State that it
@@ -153,15 +155,16 @@ class EngineState:
         self._runtime.discard_gradients()
         for bucket in self._runtime.buckets:
             with ExitStack() as stack:
-                states, shard = self._open(bucket, stack, write=True), self._shard(bucket)
+                states = self._open(bucket, stack, write=True)
+                shard = self._shard(bucket)
                 if shard and saved:
                     own_states = stack.enter_context(self._update.opened_state(shard, write=True))
                     for position, (state, own) in enumerate(zip(states, own_states, strict=True)):
-                        _make_room(own, saved(state.info), shard, position, self._update)
+                        _allocate_state(own, saved[state.info.name], shard, position, self._update)
                     self._add_state(states, shard, own_states)
                 yield states
             bucket.was_edited = True
-        yield [self._whole(tensor) for tensor in self._loose]
+        yield [self._unbucketed_state(tensor) for tensor in self._unbucketed]
 
     @torch.no_grad()
     def gradients_to_load(self, saved_dtype: Callable[[TensorInfo], str], factor: float) -> Iterator[list[TensorState]]:
@@ -178,7 +181,7 @@ class EngineState:
         """By their names in `infos` or `recorded_buffers`, with any shape. Other names are passed over."""
         owners = dict(self._buffer_owners)
         for owner, key in self._buffer_owners.values():
-            if (buffer := owner._buffers[key]) in self._infos:
+            if (buffer := own_buffers(owner)[key]) in self._infos:
                 owners[self._infos[buffer].name] = owner, key
         for name in values.keys() & owners.keys():
             checkpoint_buffers.set_buffer(*owners[name], values[name])
@@ -188,7 +191,7 @@ class EngineState:
         if state_dict := self._derived | extra_state:
             self._module.load_state_dict(state_dict, strict=False)
         for bucket in self._runtime.buckets:
-            self._catch_up(bucket)
+            self._take_in_edits(bucket)
 
     @property
     def _update(self) -> Update:
@@ -197,7 +200,8 @@ class EngineState:
 
     def _local_names(self) -> dict[Tensor, list[str]]:
         """This rank's names for each tensor. It also finds the extra state and the derived tensors."""
-        params, buffers = dict(self._module.named_parameters(remove_duplicate=False)), set(self._module.buffers())
+        params = dict(self._module.named_parameters(remove_duplicate=False))
+        buffers = set(self._module.buffers())
         own = {*params.values(), *buffers}
         names: dict[Tensor, list[str]] = defaultdict(list)
         for name, value in self._module.state_dict(keep_vars=True).items():
@@ -214,33 +218,34 @@ class EngineState:
         return names
 
     def _add(self, local_names: list[str], tensor: Tensor, group: int | None, is_resizable: bool = False) -> None:
-        spec, mesh = spec_of(tensor), self._runtime.mesh
+        spec = spec_of(tensor)
+        mesh = self._runtime.mesh
         kind = TRAINED if group is not None else FROZEN if isinstance(tensor, nn.Parameter) else BUFFER
         shape = spec.global_shape or tuple(full_shape(tensor))
         num_replicas = None if spec.zero_axis == DATA else mesh.dims.size(spec.zero_axis)
-        spread = (spec.tie, spec.is_tensor_parallel, num_replicas, bool(sharded_slot_of(tensor)))
+        replica_key = (spec.tie, spec.is_tensor_parallel, num_replicas, bool(sharded_slot_of(tensor)))
         name, *aliases = names_in_model(tensor, local_names)
         self._infos[tensor] = TensorInfo(
-            name, aliases, shape, tensor.dtype, kind, group, mesh.shard_of(spec), spread, is_resizable
+            name, aliases, shape, tensor.dtype, kind, group, mesh.shard_of(spec), replica_key, is_resizable
         )
 
     def _shard(self, bucket: Bucket) -> Shard | None:
         return self._optimizer.shard_of(bucket) if self._optimizer else None
 
-    def _catch_up(self, bucket: Bucket) -> None:
-        """Take the program's own edits of the weights into the master."""
+    def _take_in_edits(self, bucket: Bucket) -> None:
+        """Take user code's edits of the weights into the master."""
         bucket.notice_edits()
         if shard := self._shard(bucket):
             shard.take_in_edits()
 
     def _open(self, bucket: Bucket, stack: ExitStack, write: bool) -> list[TensorState]:
-        self._catch_up(bucket)
+        self._take_in_edits(bucket)
         states = _weights(bucket, self._infos, stack.enter_context(bucket.weights.opened(write=write)))
         if (shard := self._shard(bucket)) and shard.has_master:
             _add_master(states, shard, stack.enter_context(shard.opened_master(write)))
         return states
 
-    def _outline_state(self, shard: Shard, stack: ExitStack) -> list[State]:
+    def _state_metadata(self, shard: Shard, stack: ExitStack) -> list[State]:
         update = self._update
         if shard.target.tier is not Tier.DISK or not isinstance(update, KernelUpdate):
             return stack.enter_context(update.opened_state(shard))
@@ -269,11 +274,11 @@ class EngineState:
                     local_shape = shard.bucket.layout.shapes[position]
                     state.arrays[name] = _views(state.info, local_shape, span._replace(at=0), value.reshape(-1))
                 elif is_tensor and has_start:
-                    state.whole[name] = value
+                    state.unsharded[name] = value
                 elif has_start and is_first_copy:
                     state.other[name] = value
 
-    def _whole(self, tensor: Tensor) -> TensorState:
+    def _unbucketed_state(self, tensor: Tensor) -> TensorState:
         info = self._infos[tensor]
         return TensorState(info, {WEIGHT: list(_located(info, Box.whole(tensor.shape), tensor.data))})
 
@@ -315,7 +320,7 @@ def _add_role(states: list[TensorState], role: str, bucket: Bucket, part: slice,
         state.arrays[role] = _views(state.info, shape, bucket.layout.overlap(position, part), flat)
 
 
-def _make_room(own: State, found: SavedState, shard: Shard, position: int, update: Update) -> None:
+def _allocate_state(own: State, found: SavedState, shard: Shard, position: int, update: Update) -> None:
     if isinstance(update, KernelUpdate):
         group = update.optimizer.param_groups[shard.groups[position]]
         for name in own.keys() - found.elementwise.keys() - {"step"}:
@@ -355,8 +360,8 @@ def _views(info: TensorInfo, local_shape: Shape, span: Span, flat: Tensor) -> li
 
 
 def _located(info: TensorInfo, local: Box, data: Tensor) -> Iterator[View]:
-    if info.slice is None:
+    if info.tp_shard is None:
         yield View(local, data)
         return
-    for part, in_full in info.slice.locate(local):
+    for part, in_full in info.tp_shard.locate(local):
         yield View(in_full, data[part.slices(local)])

@@ -51,8 +51,11 @@ def export_deepspeed(
                 if targets := files.targets.get(id(array)):
                     values = reader.read(array, label(name, role)).reshape(-1)
                     for target in targets:
-                        part, dtype = values[target.start : target.stop], dtypes.dtype_name(target.blank.dtype, name)
-                        target.file.fill(target.blank, target.at, dtypes.cast(part, array.dtype, dtype, name))
+                        part, dtype = (
+                            values[target.start : target.stop],
+                            dtypes.dtype_name(target.placeholder.dtype, name),
+                        )
+                        target.file.fill(target.placeholder, target.at, dtypes.cast(part, array.dtype, dtype, name))
                     del values, part  # Before the next is read.
                 bar.update(array.nbytes)
         files.finish()
@@ -98,8 +101,8 @@ def _check_exportable(checkpoint: Checkpoint, stage: int) -> None:
     for name, tensor in checkpoint.tensors.items():
         if tensor.record:
             raise CheckpointError(f"The optimizer keeps objects of its own for {name!r}, which export cannot write.")
-        if any(tensor.arrays[role].shape for role in tensor.whole) and stage:
+        if any(tensor.arrays[role].shape for role in tensor.unsharded) and stage:
             raise CheckpointError(
-                f"DeepSpeed's ZeRO cannot hold {label(name, min(tensor.whole))}, which is not elementwise. "
+                f"DeepSpeed's ZeRO cannot hold {label(name, min(tensor.unsharded))}, which is not elementwise. "
                 "Export with stage 0."
             )

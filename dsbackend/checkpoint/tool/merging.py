@@ -18,7 +18,7 @@ from dsbackend.checkpoint.format.contents import (
     TRAINED,
     Checkpoint,
     File,
-    Tensor,
+    SavedTensor,
     is_in_model_order,
     is_unnamed,
     some,
@@ -134,7 +134,7 @@ def _name_tied_head(checkpoint: Checkpoint) -> None:
         embedding.aliases = [] if "lm_head.weight" in checkpoint.tensors else ["lm_head.weight"]
 
 
-def tensors_to_merge(checkpoint: Checkpoint, exclude_frozen: bool) -> dict[str, Tensor]:
+def tensors_to_merge(checkpoint: Checkpoint, exclude_frozen: bool) -> dict[str, SavedTensor]:
     if checkpoint.job.get("frozen_excluded") and not exclude_frozen:
         logger.warning(f"{checkpoint.path} was saved with exclude_frozen_parameters, so it has no frozen weights.")
     warn_of_recorded_buffers(checkpoint)
@@ -152,7 +152,7 @@ def warn_of_recorded_buffers(checkpoint: Checkpoint) -> None:
         )
 
 
-def output_dtype(tensor: Tensor, precision: str | None) -> str:
+def output_dtype(tensor: SavedTensor, precision: str | None) -> str:
     return precision if precision and tensor.best.dtype in dtypes.CASTABLE else tensor.best.dtype
 
 
@@ -184,7 +184,7 @@ def write_index(path: Path, shards: dict[str, list[str]], total_size: int) -> No
     path.write_text(json.dumps({"metadata": {"total_size": total_size}, "weight_map": weight_map}, indent=2) + "\n")
 
 
-def _notes(tensors: dict[str, Tensor], is_ordered: bool) -> dict[str, dict[str, Any]]:
+def _notes(tensors: dict[str, SavedTensor], is_ordered: bool) -> dict[str, dict[str, Any]]:
     return {
         weights.ORDER_KEY: {name: position for position, name in enumerate(tensors) if is_ordered},
         weights.TIED_KEY: {alias: name for name, tensor in tensors.items() for alias in tensor.aliases},
@@ -192,7 +192,9 @@ def _notes(tensors: dict[str, Tensor], is_ordered: bool) -> dict[str, dict[str, 
     }
 
 
-def _copy(tensors: dict[str, Tensor], precision: str | None, writers: dict[str, SafetensorsWriter], show: bool) -> None:
+def _copy(
+    tensors: dict[str, SavedTensor], precision: str | None, writers: dict[str, SafetensorsWriter], show: bool
+) -> None:
     reader = Reader()
     with output.progress_bar("merge", sum(tensor.best.nbytes for tensor in tensors.values()), show) as bar:
         for name, tensor in tensors.items():
@@ -210,7 +212,7 @@ def _copy(tensors: dict[str, Tensor], precision: str | None, writers: dict[str, 
                     writer.close()
 
 
-def _widest_dtype(tensors: dict[str, Tensor], precision: str | None) -> str | None:
+def _widest_dtype(tensors: dict[str, SavedTensor], precision: str | None) -> str | None:
     """The dtype in which from_pretrained, which goes by the config, rounds none of the parameters."""
     found = {output_dtype(tensor, precision) for tensor in tensors.values() if tensor.kind != BUFFER}
     if {"float16", "bfloat16"} <= found:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from dsbackend.checkpoint.format import files
+from dsbackend.checkpoint.format import storage
 from dsbackend.checkpoint.format.contents import Checkpoint, some
 from dsbackend.checkpoint.tool import swapping
 from dsbackend.errors import CheckpointError
@@ -32,18 +32,18 @@ def staged(out: Path, claims: Sequence[str], source: Checkpoint, overwrite: bool
         raise CheckpointError(f"{out} is a file, but the output is a folder. Choose another path.")
     _check_replaceable(_claimed(out, claims), source, overwrite)
     home = next(folder for folder in (out, *out.parents) if folder.exists())
-    with files.writing(out):
+    with storage.writing(out):
         free = shutil.disk_usage(home).free
         if free < nbytes:
             raise CheckpointError(f"{out} needs {nbytes:,} bytes, but its disk has {free:,} free. Free some space.")
         workspace = Path(tempfile.mkdtemp(prefix=".dsbackend-", suffix=".partial", dir=home))
     try:
         new = workspace / swapping.NEW
-        with files.writing(out):
+        with storage.writing(out):
             new.mkdir()
             yield new
             for path in [*new.rglob("*"), new]:
-                files.sync(path)
+                storage.sync(path)
             if out.exists():
                 old = _claimed(out, claims)
                 _check_replaceable(old, source, overwrite)  # Another run may have finished in the meantime.
@@ -51,10 +51,10 @@ def staged(out: Path, claims: Sequence[str], source: Checkpoint, overwrite: bool
                 extras = {path.name for path in new.iterdir() if not (out / path.name).exists()}.difference(names)
                 swapping.swap(out, [path.name for path in old], [*extras, *names], workspace)
             else:
-                files.make_folder(out.parent)
+                storage.make_folder(out.parent)
                 os.rename(new, out)
-        files.sync(out)
-        files.sync(out.parent)
+        storage.sync(out)
+        storage.sync(out.parent)
     finally:
         with swapping.signals_deferred():
             if not swapping.is_in_use(workspace):

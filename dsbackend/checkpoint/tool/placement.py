@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 
 from dsbackend.checkpoint.format import boxes
-from dsbackend.checkpoint.format.contents import BUFFER, WEIGHT, Checkpoint, Tensor, block_of
+from dsbackend.checkpoint.format.contents import BUFFER, WEIGHT, Checkpoint, SavedTensor, block_of
 from dsbackend.errors import CheckpointError
 from dsbackend.sharding.layout import Box, FlatLayout, Shape, boxes_of_range
 
@@ -73,7 +73,7 @@ class Placement:
     def place(self, name: str, role: str) -> Iterator[Placed]:
         """Boxes that cover one array once, each with its rank."""
         tensor, layout, data_ranks = self._tensors[name], self._layout, self._data_ranks(name)
-        is_whole = role in tensor.whole
+        is_whole = role in tensor.unsharded
         is_sharded = name in self._flat and not is_whole and layout.zero_stage >= (3 if role == WEIGHT else 1)
         for tensor_rank, local in enumerate([Box.whole(tensor.arrays[role].shape)] if is_whole else self._local[name]):
             ranks = [(self._stages[name] * layout.data + rank) * layout.tensor + tensor_rank for rank in data_ranks]
@@ -97,7 +97,7 @@ class Placement:
             self._turn += 1
 
 
-def _pipeline_stages(tensors: dict[str, Tensor], num_stages: int) -> dict[str, int]:
+def _pipeline_stages(tensors: dict[str, SavedTensor], num_stages: int) -> dict[str, int]:
     """Blocks are shared out evenly. A tensor outside them goes with the block before it."""
     blocks = list(dict.fromkeys(block for name in tensors if (block := block_of(name))))
     if num_stages > max(len(blocks), 1):
@@ -110,7 +110,7 @@ def _pipeline_stages(tensors: dict[str, Tensor], num_stages: int) -> dict[str, i
     return stages
 
 
-def _expert_ranks(tensors: dict[str, Tensor], degree: int) -> dict[str, int]:
+def _expert_ranks(tensors: dict[str, SavedTensor], degree: int) -> dict[str, int]:
     if degree == 1:
         return {}
     experts = {name: (match[1], int(match[2])) for name in tensors if (match := _EXPERT.match(name))}

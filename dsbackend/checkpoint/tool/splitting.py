@@ -8,7 +8,7 @@ from dsbackend.checkpoint.deepspeed_format.hints import ParameterGroups
 from dsbackend.checkpoint.format import boxes, folder, manifest
 from dsbackend.checkpoint.format.contents import Array, Checkpoint, label
 from dsbackend.checkpoint.format.reader import Reader
-from dsbackend.checkpoint.format.shards import ShardWriter, Slot, slots_of
+from dsbackend.checkpoint.format.shards import ShardWriter, WriteItem, write_items
 from dsbackend.checkpoint.sources import PathLike, open_checkpoint
 from dsbackend.checkpoint.tool import client_files, output
 from dsbackend.checkpoint.tool.placement import Layout, Placement
@@ -68,14 +68,14 @@ def import_deepspeed(
 
 def _rewrite(path: Path, source: Checkpoint, out: Path, layout: Layout, overwrite: bool, progress: bool) -> Path:
     save_id, placement = folder.new_save_id(), Placement(source, layout)
-    slots: dict[int, dict[Slot, str]] = defaultdict(dict)
-    plan: dict[tuple[str, str], list[tuple[int, Slot]]] = defaultdict(list)
+    items: dict[int, dict[WriteItem, str]] = defaultdict(dict)
+    plan: dict[tuple[str, str], list[tuple[int, WriteItem]]] = defaultdict(list)
     for name, tensor in source.tensors.items():
         for role, array in tensor.arrays.items():
             for rank, box in placement.place(name, role):
-                for slot in slots_of(name, role, box, array.dtype):
-                    slots[rank][slot] = array.dtype
-                    plan[name, role].append((rank, slot))
+                for item in write_items(name, role, box, array.dtype):
+                    items[rank][item] = array.dtype
+                    plan[name, role].append((rank, item))
 
     reader, nbytes = Reader(), sum(array.nbytes for _, array in source.arrays())
     records = {
@@ -89,7 +89,7 @@ def _rewrite(path: Path, source: Checkpoint, out: Path, layout: Layout, overwrit
         writers = {}
         for rank in range(layout.world_size):
             shard = folder.shard_path(tag, rank, save_id)
-            writers[rank] = ShardWriter(shard, save_id, slots[rank], {} if rank else records)
+            writers[rank] = ShardWriter(shard, save_id, items[rank], {} if rank else records)
         result = replace(source, format=manifest.FORMAT, save_id=save_id, layout=asdict(layout), tensors={})
         result.records = writers[0].records
         for name, tensor in source.tensors.items():
@@ -103,11 +103,11 @@ def _rewrite(path: Path, source: Checkpoint, out: Path, layout: Layout, overwrit
     return out.expanduser() / tag.name
 
 
-def _copy(array: Array, what: str, reader: Reader, targets: list[tuple[ShardWriter, Slot]]) -> Array:
+def _copy(array: Array, what: str, reader: Reader, targets: list[tuple[ShardWriter, WriteItem]]) -> Array:
     values, pieces = reader.read(array, what), []
-    for writer, slot in targets:
+    for writer, item in targets:
         try:
-            pieces.append(writer.write(slot, boxes.view(values, slot.box)))
+            pieces.append(writer.write(item, boxes.view(values, item.box)))
         finally:
             writer.close()  # There may be more ranks than a process can have open files.
     return Array(array.dtype, array.shape, pieces)

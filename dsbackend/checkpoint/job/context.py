@@ -1,0 +1,55 @@
+"""What an engine keeps between one save or load and the next."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from dsbackend.checkpoint import background
+from dsbackend.checkpoint.format.boxes import MAX_PIECE_BYTES
+from dsbackend.checkpoint.job.rng import RngStates
+from dsbackend.checkpoint.job.staging import Snapshot
+from dsbackend.device.targets import Tier
+from dsbackend.optim.sharded import ShardedOptimizer
+from dsbackend.zero.runtime import Runtime
+
+
+class CheckpointContext:
+    """The engine calls `before_training` before each training forward and update, and `after_update` after each."""
+
+    def __init__(self, runtime: Runtime, optimizer: ShardedOptimizer | None, saves_in_background: bool) -> None:
+        self._runtime = runtime
+        self._optimizer = optimizer
+        self.rng = RngStates(runtime.mesh.device)
+        self.snapshot = Snapshot(runtime.memory)
+        self.last_folders: list[Path] = []  # Where the last checkpoint that was saved or loaded may be, best first.
+        self.deferred: list[Callable[[], None]] = []  # What a load leaves until user code has restored its own state.
+        if saves_in_background and not self.is_offloaded_to_disk:
+            self.snapshot.reserve(self._bytes_to_write())  # Otherwise the allocation would stall the first save.
+
+    @property
+    def is_offloaded_to_disk(self) -> bool:
+        shards = self._optimizer.shards if self._optimizer else []
+        targets = [bucket.weights.target for bucket in self._runtime.buckets] + [shard.target for shard in shards]
+        return any(target.tier is Tier.DISK for target in targets)
+
+    def before_training(self) -> None:
+        self.rng.before_training()
+        while self.deferred:
+            self.deferred.pop(0)()
+
+    def after_update(self) -> None:
+        self.rng.after_update()
+
+    def close(self) -> None:
+        self.snapshot.release()
+        background.wait()
+
+    def _bytes_to_write(self) -> int:
+        """An estimate for this rank. Replicas divide their data by whole pieces, so one may get a little more."""
+        nbytes = 0
+        for bucket in self._runtime.buckets:
+            replicas = bucket.sharding.replicas.size if bucket.sharding.replicas else 1
+            nbytes += bucket.weights.numel * bucket.dtype.itemsize // replicas
+            if self._optimizer and (shard := self._optimizer.shard_of(bucket)):
+                state = shard.nbytes - shard.numel * shard.gradient.shard_dtype.itemsize
+                nbytes += state if bucket.sharding.splits_state else state // replicas
+        return nbytes + min(nbytes, 2 * MAX_PIECE_BYTES)
