@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from dsbackend._torch_private import without_subclass_dispatch
 from dsbackend.errors import UsageError
+from dsbackend.zero.placeholder import set_grad
 
 Gather = Callable[[Sequence[Tensor]], None]
 
@@ -53,6 +54,7 @@ _ALIASES = _functions("detach") | _getters("data")
 _COPIES = _functions("to", "cpu", "cuda", "clone", "contiguous", "half", "bfloat16", "float", "double", "__deepcopy__")
 _VALUE_GETTERS = _getters("data", "T", "mT", "H", "mH", "real", "imag")
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+_SET_GRAD = Tensor.grad.__set__  # type: ignore[union-attr]
 _LIKE = _functions("empty_like", "zeros_like", "ones_like", "full_like")
 _HARMLESS = {
     torch.autograd.grad,
@@ -76,6 +78,8 @@ class Partitioned(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func == _SET_GRAD and _is_full_gradient(*args):
+            return set_grad(*args)
         is_attribute = func.__name__ in ("__get__", "__set__") and func not in _VALUE_GETTERS and func != _SET_DATA
         if func in _HARMLESS or (is_attribute and func not in _SIZES):
             with without_subclass_dispatch():
@@ -123,6 +127,11 @@ def _use(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         gather([leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)])
     args, kwargs = tree_map_only(Partitioned, lambda alias: _origin_of(alias).param.data, (args, kwargs))
     return func(*args, **kwargs)
+
+
+def _is_full_gradient(param: Tensor, grad: Tensor | None) -> bool:
+    """torch would refuse it, because the parameter is empty."""
+    return isinstance(grad, Tensor) and (grad.shape, grad.dtype) == (vars(param).get("ds_shape"), param.dtype)
 
 
 def _gather_for(params: Sequence[Tensor]) -> Gather | None:
