@@ -180,9 +180,14 @@ class Gradient:
         flat = self.read()
         self._shard = None
         self._is_filled = False
-        for position, (param, view) in enumerate(zip(self.bucket.params, self.bucket.views_of(flat), strict=True)):
-            if position not in self.skipped:
+        is_wider = flat.dtype != self.bucket.dtype
+        for param, view in zip(self.bucket.params, self.bucket.views_of(flat), strict=True):
+            if is_wider:
                 set_grad(param, view)
+            else:
+                param.grad = view
+        for position in self.skipped:
+            self.bucket.params[position].grad = None
         self._exposed = _Exposed(flat, self._grad_addresses())
 
     def reclaim_grad(self) -> None:
@@ -222,7 +227,7 @@ class Gradient:
             if grad is None:
                 terms.append(self._zero.expand(numel))
             else:
-                terms.append((grad.to_dense() if grad.is_sparse else grad).ravel())
+                terms.append((grad.to_dense() if grad.is_sparse else grad).flatten())
             if padding is not None:
                 terms.append(padding)
         flat = terms[0].detach() if can_send_in_place else torch.cat(terms, out=self._memory.take(layout.numel, dtype))

@@ -14,7 +14,7 @@ from dsbackend.distributed.mesh import Mesh
 from dsbackend.zero.accumulation import Accumulation
 from dsbackend.zero.bucket import Bucket
 from dsbackend.zero.gradient import Gradient
-from dsbackend.zero.passes import BackwardPass
+from dsbackend.zero.passes import BackwardPass, Phase
 from dsbackend.zero.runtime import Runtime, weak_hook
 from dsbackend.zero.stage3.backward_hooks import map_outputs
 
@@ -106,7 +106,7 @@ class ReplicatedRuntime(Runtime):
             param.grad = arrival
 
     def _on_gradient(self, index: int, param: Tensor) -> None:
-        if not self.in_backward:
+        if self.phase is not Phase.BACKWARD:
             self._notice_backward_late(self.gradients[index], param)
         progress = self._progress
         progress.backward.has_gradients = True

@@ -17,6 +17,7 @@ from dsbackend.distributed import control
 from dsbackend.distributed.backends import trim_shm_channels
 from dsbackend.distributed.mesh import Mesh
 from dsbackend.errors import UsageError
+from dsbackend.patching.forwards import skippable_hook
 from dsbackend.zero.accumulation import Accumulation
 from dsbackend.zero.bucket import Bucket
 from dsbackend.zero.gradient import Gradient
@@ -377,7 +378,7 @@ def weak_hook(method: Callable[..., None], *args: Any) -> Callable[[Any], None]:
             function(runtime, *args, value)
 
     hook.__torch_unserializable__ = True  # type: ignore[attr-defined]  # Spares a warning in `torch.save`.
-    return hook
+    return skippable_hook(hook)
 
 
 class _FinalCallback:
