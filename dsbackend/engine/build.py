@@ -27,6 +27,7 @@ from dsbackend.fused.transform import FusedKernels
 from dsbackend.observe.observer import Observer
 from dsbackend.offload.space import check_disk_space
 from dsbackend.optim.factory import build_optimizer, build_scheduler
+from dsbackend.optim.layout_hooks import LayoutHooks
 from dsbackend.optim.sharded import ShardedOptimizer, group_of_each_parameter
 from dsbackend.parallel.job_layout import choose_layout
 from dsbackend.patching.transform import Job
@@ -34,6 +35,7 @@ from dsbackend.plan.footprint import Training, count_states, footprint_of
 from dsbackend.transforms import apply_transforms, plan_transforms
 from dsbackend.zero.accumulation import Accumulation
 from dsbackend.zero.build import build_runtime, check_parameters, retire_earlier_engines
+from dsbackend.zero.memory_layouts import MemoryLayout, find_layouts
 from dsbackend.zero.policy import Policy, optimizer_dtypes, zero_policy
 from dsbackend.zero.runtime import Runtime
 from dsbackend.zero.units import find_blocks
@@ -51,6 +53,7 @@ class Parts:
     sharded_optimizer: ShardedOptimizer | None
     lr_scheduler: Any
     observer: Observer
+    memory_layouts: list[MemoryLayout]
     memory_advice: MemoryAdvice
     auto_offload: AutoOffload | None
 
@@ -86,16 +89,24 @@ def build_parts(
     mesh.connect()
     if mesh.is_model_parallel:
         set_current_mesh(mesh)
+    memory_layouts = find_layouts(model.parameters(), mesh.device)
     changes = apply_transforms(model, plans, mesh, optimizer)
     dtype_of = settings.prepare_model(model, config, mesh.device)
+    for memory_layout in memory_layouts:
+        memory_layout.check(dtype_of)
     accumulation = Accumulation(accumulation_steps, config.managed_gradient_accumulation, loss_scaler)
     training = Training(config, policy, mesh.dims, count_states(optimizer), accumulation_steps)
     training, auto_offload = _choose_offload(model, groups, training, mesh)
     memory_advice = MemoryAdvice(model, groups, training, mesh.device)
     with memory_advice:
-        runtime = build_runtime(model, groups, dtype_of, training.policy, mesh, memory_for(mesh.device), accumulation)
+        memory = memory_for(mesh.device)
+        runtime = build_runtime(model, groups, dtype_of, training.policy, mesh, memory, accumulation, memory_layouts)
         options = (loss_scaler, config.gradient_clipping, optimizer_dtypes(config))
         sharded_optimizer = ShardedOptimizer(optimizer, model, runtime, *options) if optimizer else None
+    for memory_layout in memory_layouts:
+        memory_layout.restore()
+    if sharded_optimizer and memory_layouts:
+        LayoutHooks(memory_layouts, sharded_optimizer)
     if mesh.world.rank == 0:
         log_summary(config, model, runtime, sharded_optimizer, changes.get(FusedKernels.name, {}))
     return Parts(
@@ -109,6 +120,7 @@ def build_parts(
         sharded_optimizer=sharded_optimizer,
         lr_scheduler=lr_scheduler,
         observer=observer,
+        memory_layouts=memory_layouts,
         memory_advice=memory_advice,
         auto_offload=auto_offload,
     )

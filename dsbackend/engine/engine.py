@@ -64,6 +64,7 @@ class DeepSpeedEngine(Accessors, nn.Module):
         self._micro_batch_size = parts.micro_batch_size
         self._accumulation = parts.accumulation
         self._observer = parts.observer
+        self._memory_layouts = parts.memory_layouts
         self._memory_advice = parts.memory_advice
         self._auto_offload = parts.auto_offload
         self._offloader = Offloader(model, self.runtime, self.sharded_optimizer)
@@ -97,6 +98,8 @@ class DeepSpeedEngine(Accessors, nn.Module):
             What the module returns.
         """
         self.runtime.check_open()
+        for layout in () if torch.compiler.is_compiling() else self._memory_layouts:
+            layout.restore()  # A save or a load has moved the parameters back into their buckets.
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
             self._checkpoints.before_training()
         if self.settings.fp16.enabled and self.settings.fp16.auto_cast:

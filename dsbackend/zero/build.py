@@ -19,6 +19,7 @@ from dsbackend.zero.accumulation import Accumulation
 from dsbackend.zero.bucket import Bucket, slot_of
 from dsbackend.zero.gradient import Gradient
 from dsbackend.zero.grouping import BucketPlan, Role, plan_buckets
+from dsbackend.zero.memory_layouts import MemoryLayout
 from dsbackend.zero.policy import Policy, Sharding
 from dsbackend.zero.regroup import regroup, replicate
 from dsbackend.zero.replicated_runtime import ReplicatedRuntime
@@ -49,12 +50,14 @@ def build_runtime(
     mesh: Mesh,
     memory: Memory,
     accumulation: Accumulation,
+    layouts: Sequence[MemoryLayout],
 ) -> Runtime:
     """Every rank calls it. `groups` gives each trained parameter's optimizer group.
 
     Parameters move one bucket at a time, so a model that is sharded is never whole.
     """
     blocks = find_blocks(model, z3_leaf_module if policy.stage == 3 else lambda _: False)
+    blocks[0].never_partitioned |= {param for layout in layouts if layout.is_shared for param in layout.strides}
     plans = plan_buckets(blocks, groups, dtype_of, policy, mesh.data.size)
     node = SubAxis(DATA, policy.node_size)
     node_groups = (mesh[node], mesh[node.outer]) if 1 < policy.node_size < mesh.data.size else None

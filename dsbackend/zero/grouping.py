@@ -93,7 +93,7 @@ def _persistent(blocks: Sequence[Block], policy: Policy) -> dict[Parameter, None
     persistent: dict[Parameter, None] = {}
     room = policy.config.stage3_model_persistence_threshold
     for param in (param for block in blocks for param in block.params):
-        if param in blocks[0].scripted:  # TorchScript reads its parameters where no hook can gather them.
+        if param in blocks[0].never_partitioned:
             persistent[param] = None
         elif (numel := _even_numel(param)) <= min(policy.config.stage3_param_persistence_threshold, room):
             persistent[param] = None

@@ -26,12 +26,13 @@ from dsbackend.sharding.dims import DATA
 from dsbackend.sharding.spec import spec_of
 from dsbackend.zero.bucket import Bucket, sharded_slot_of
 from dsbackend.zero.gathered import GatheredParameters
+from dsbackend.zero.memory_layouts import TIE_ADVICE, shared_layouts
 from dsbackend.zero.partitioned import gather_during_init, partitioned_among
 from dsbackend.zero.policy import Sharding
 from dsbackend.zero.precision import declared_fp32_names, fp32_norm_weights, kept_in_fp32
 from dsbackend.zero.regroup import cast_sharded, regroup
 from dsbackend.zero.tensor_defaults import OnDevice
-from dsbackend.zero.weight_formats import format_of
+from dsbackend.zero.weight_formats import format_of, is_plain
 
 _entered: list["Init"] = []
 
@@ -89,13 +90,13 @@ class Init(ContextDecorator):
     def __enter__(self) -> "Init":
         with ExitStack() as stack:
             if self.enabled:
-                if not _entered:
+                _entered.append(self)
+                stack.callback(_entered.pop)
+                if len(_entered) == 1:
                     stack.enter_context(_watching_constructors())
                     stack.enter_context(_watching_initializers())
                     stack.enter_context(_TensorDefaults())
                     stack.enter_context(_gathering_on_use())
-                _entered.append(self)
-                stack.callback(_entered.pop)
             self._contexts.append(stack.pop_all())
         return self
 
@@ -103,6 +104,7 @@ class Init(ContextDecorator):
         self._contexts.pop().__exit__(*error)
 
     def _after_constructor(self, module: nn.Module, is_outermost: bool) -> None:
+        _in_use.refuse_shared_memory(module.parameters(recurse=is_outermost))
         kept: set[Tensor] = set()
         if is_outermost or declared_fp32_names(module, self.dtype):
             _in_use.partition(everything=True)
@@ -152,7 +154,7 @@ class _ParametersInUse:
     """
 
     def __init__(self) -> None:
-        self._gathered: list[tuple[Tensor, int, Bucket, int]] = []  # Each with its use count, bucket and position.
+        self._gathered: list[tuple[Any, int, Bucket, int]] = []  # Each with its use count, bucket and position.
 
     def gather(self, tensors: Sequence[Tensor]) -> None:
         self.partition(everything=False)
@@ -164,6 +166,7 @@ class _ParametersInUse:
 
     def partition(self, everything: bool) -> None:
         """Keep rank 0's values."""
+        self.refuse_shared_memory(())
         gathered, self._gathered = self._gathered, []
         for param, use_count, bucket, position in gathered:
             has_views = storage_use_count(param) > use_count
@@ -172,6 +175,13 @@ class _ParametersInUse:
                 continue
             bucket.keep_edit(position, modifier_rank=0)
             bucket.drop_own_copies([position])
+
+    def refuse_shared_memory(self, new: Iterable[nn.Parameter]) -> None:
+        """Each parameter is partitioned alone, which would silently untie those that share memory."""
+        params = dict.fromkeys([*(param for param, *_ in self._gathered), *new])
+        with_values = [p for p in params if not (nn.parameter.is_lazy(p) or p.is_meta) and is_plain(p) and p.numel()]
+        if len(with_values) > 1 and shared_layouts(with_values):
+            raise UnsupportedError(f"Two parameters share memory, which zero.Init cannot partition. {TIE_ADVICE}")
 
     def forget(self) -> None:
         """After an error, when the other ranks may not be there to send anything."""

@@ -22,7 +22,7 @@ class Block:
     name: str
     module: nn.Module | None  # None for the root: all that lies in no block, and all that blocks share.
     params: list[nn.Parameter] = field(default_factory=list)
-    scripted: set[nn.Parameter] = field(default_factory=set)  # In the root: those of all TorchScript modules.
+    never_partitioned: set[nn.Parameter] = field(default_factory=set)  # The root lists them, for the whole model.
 
 
 def find_blocks(model: nn.Module, is_leaf: Callable[[nn.Module], bool] = lambda _: False) -> list[Block]:
@@ -42,7 +42,8 @@ def find_blocks(model: nn.Module, is_leaf: Callable[[nn.Module], bool] = lambda 
             assign(child, blocks.get(child, root) if block is root else block)
 
     assign(model, root)
-    root.scripted = {
+    # TorchScript reads its parameters where no hook can gather them.
+    root.never_partitioned = {
         p for inner in model.modules() if isinstance(inner, torch.jit.ScriptModule) for p in inner.parameters()
     }
     for param, block in homes.items():

@@ -147,6 +147,7 @@ class Initialised(nn.Sequential):
 def initialise_under_init():
     with dsbackend.zero.Init(dtype=torch.float32):
         model = Initialised()
+        model[0].bias.data.add_(0)  # This leaves it gathered until the context ends.
     assert not any(param.numel() for param in model.parameters())
     return whole_weights(model)
 
