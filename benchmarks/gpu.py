@@ -46,7 +46,7 @@ def jobs_of(model: str) -> list[Job]:
         Job(model, "dsbackend", 3, sections=fused, variant="fused kernels"),
     ]
     at_stage_2 = [replace(job, stage=2) for job in jobs]
-    return [*jobs, Job(model, "floor"), *at_stage_2, Job(model, "deepspeed", 3)]
+    return [*jobs, Job(model, "baseline"), *at_stage_2, Job(model, "deepspeed", 3)]
 
 
 def time_job(job: Job, world: int, device: str, steps: int, seconds: float) -> Result:
@@ -85,7 +85,7 @@ class Benchmark:
         self.succeeded = True
 
     def add_row(self, job: Job) -> None:
-        name = job.label if job.contender == "floor" else f"{job.label}, stage {job.stage}"
+        name = job.label if job.contender == "baseline" else f"{job.label}, stage {job.stage}"
         print(f"Running {name}", flush=True)
         try:
             result = time_job(job, self.world, self.device, self.steps, min(ROW_SECONDS, self.run.left()))
@@ -98,9 +98,9 @@ class Benchmark:
         figures = figures_of(result, self.peak_tflops)
         if self.run.is_rehearsal:
             figures = dict.fromkeys(figures, "-")
-        is_floor = job.contender == "floor"
-        row = {"contender": job.label, "stage": "" if is_floor else job.stage, **figures}
-        self.rows.append({**row, "loss": "" if is_floor else f"{result.loss:.3f}"})
+        is_baseline = job.contender == "baseline"
+        row = {"contender": job.label, "stage": "" if is_baseline else job.stage, **figures}
+        self.rows.append({**row, "loss": "" if is_baseline else f"{result.loss:.3f}"})
 
     def add_kernels(self, name: str, seconds: float) -> None:
         print(f"Running the kernels: {name}", flush=True)

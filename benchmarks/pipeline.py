@@ -145,7 +145,7 @@ def _trace_step() -> list[tuple[Action, float, float]]:
     from dsbackend.parallel.pipeline.executor import Executor
     from dsbackend.parallel.pipeline.links import Links
 
-    spans, perform, take = [], Executor.perform, Links.take
+    timed_actions, perform, take = [], Executor.perform, Links.take
     start = 0.0
 
     def now() -> float:
@@ -157,7 +157,7 @@ def _trace_step() -> list[tuple[Action, float, float]]:
         nonlocal start
         start = now()
         perform(executor, action, is_last)
-        spans.append((action, start, now()))
+        timed_actions.append((action, start, now()))
 
     def traced_take(links: Links, message: Any) -> Tensor:
         nonlocal start
@@ -166,17 +166,17 @@ def _trace_step() -> list[tuple[Action, float, float]]:
 
     with mock.patch.object(Executor, "perform", traced_perform), mock.patch.object(Links, "take", traced_take):
         _training.time_step()
-    return spans
+    return timed_actions
 
 
 def idle_shares(row: Row, traces: list[list[list[tuple[Action, float, float]]]]) -> dict[str, str]:
     """From a step's first action to its last. The update is no part of a timeline."""
     shares, costs = [], defaultdict(list)
     for by_stage in traces:
-        spans = [span for own in by_stage for span in own]
-        length = max(end for _, _, end in spans) - min(start for _, start, _ in spans)
-        shares.append(1 - sum(end - start for _, start, end in spans) / (STAGES * length))
-        for action, start, end in spans:
+        timed_actions = [timed for own in by_stage for timed in own]
+        length = max(end for _, _, end in timed_actions) - min(start for _, start, _ in timed_actions)
+        shares.append(1 - sum(end - start for _, start, end in timed_actions) / (STAGES * length))
+        for action, start, end in timed_actions:
             costs[action.kind, action.chunk].append(end - start)
     schedule = build_schedule(row.schedule, STAGES, row.micro_batches)
     with_costs = simulate(schedule, lambda action: statistics.median(costs[action.kind, action.chunk]))

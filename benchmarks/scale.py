@@ -49,7 +49,7 @@ def simulated(world: int, counts: Counter[str]) -> Iterator[None]:
     def nothing(*_: Any, **__: Any) -> None:
         pass
 
-    stand_ins = {
+    stubs = {
         "dsbackend.engine.build.select_device": lambda: META,
         "dsbackend.zero.build._check_parameters": nothing,  # It refuses meta tensors.
         "dsbackend.distributed.control._dissemination_rounds": count_rounds,
@@ -61,8 +61,8 @@ def simulated(world: int, counts: Counter[str]) -> Iterator[None]:
     dist.init_process_group("fake", rank=0, world_size=world, store=FakeStore())
     with ExitStack() as stack:
         stack.callback(dist.destroy_process_group)
-        for target, stand_in in stand_ins.items():
-            stack.enter_context(mock.patch(target, stand_in))
+        for target, stub in stubs.items():
+            stack.enter_context(mock.patch(target, stub))
         yield
 
 
@@ -99,7 +99,7 @@ def measure(world: int, layers: int, repeats: int) -> dict[str, object]:
     # A ready mask, because transformers reads the values of its inputs to make one.
     inputs = {"input_ids": tokens, "labels": tokens, "attention_mask": torch.ones(1, 1, 128, 128, device=META).bool()}
 
-    def floor() -> None:
+    def baseline() -> None:
         model(**inputs).loss.backward()
         model.zero_grad()
 
@@ -108,7 +108,7 @@ def measure(world: int, layers: int, repeats: int) -> dict[str, object]:
         engine.backward(engine(**inputs).loss)
         engine.step()
 
-    floor_time = seconds(floor, repeats + 1)
+    baseline_time = seconds(baseline, repeats + 1)
     with simulated(world, counts):
         config, start = Job("", "dsbackend", stage=3, sections={"log_level": "warning"}).config(), time.process_time()
         engine = dsbackend.initialize(model=model, config=config)[0]
@@ -118,7 +118,7 @@ def measure(world: int, layers: int, repeats: int) -> dict[str, object]:
         "ranks": world,
         "layers": layers,
         "set-up, s": f"{setup_time:.2f}",
-        "model alone, ms": f"{1000 * floor_time:.0f}",
+        "model alone, ms": f"{1000 * baseline_time:.0f}",
         "step, ms": f"{1000 * step_time:.0f}",
         **{name: counts[name] for name in ("collectives", "host messages", "host waits")},
         "manifest, MB": f"{len(text) / 1e6:.1f}",

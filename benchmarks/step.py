@@ -1,9 +1,9 @@
-"""Step time and peak memory of dsbackend, the real DeepSpeed, FSDP2 and the floor, side by side.
+"""Step time and peak memory of dsbackend, the real DeepSpeed, FSDP2 and the compute-only baseline, side by side.
 
     python -m benchmarks.step
     python -m benchmarks.step --models deep-llama --contenders dsbackend --stages 3
 
-The contenders of one model and stage take turns, and the floor is measured again beside each stage. On CPU
+The contenders of one model and stage take turns, and the baseline is measured again beside each stage. On CPU
 dsbackend has two rows: with shared memory, and with torch's collectives, which are what GPUs get.
 """
 
@@ -28,7 +28,7 @@ from benchmarks.harness.ranks import default_device
 # By default stage 3 may keep a small model's parameters from forward to backward. This row shows it releasing them.
 NO_REUSE = "dsbackend-no-reuse"
 TORCH_TRANSPORT = "dsbackend-torch"
-ROWS = ["floor", "dsbackend", TORCH_TRANSPORT, NO_REUSE, "deepspeed", "fsdp2"]
+ROWS = ["baseline", "dsbackend", TORCH_TRANSPORT, NO_REUSE, "deepspeed", "fsdp2"]
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -85,7 +85,7 @@ def row_of(result: Result, results: list[Result], device: str) -> dict[str, obje
         for other in results
         if (other.job.model, other.job.stage) == (job.model, job.stage)
     }
-    floor = beside.get("floor") if job.contender != "floor" else None
+    baseline = beside.get("baseline") if job.contender != "baseline" else None
     peers = [beside[name] for name in ("deepspeed", "fsdp2") if name in beside]
     row = {
         "model": job.model,
@@ -93,12 +93,12 @@ def row_of(result: Result, results: list[Result], device: str) -> dict[str, obje
         "contender": job.label,
         "ms/step": f"{seconds * 1000:.0f}",
         "range": f"{min(result.step_seconds) * 1000:.0f}-{max(result.step_seconds) * 1000:.0f}",
-        "x floor": f"{seconds / floor:.2f}" if floor else "",
-        "ms added": f"{(seconds - floor) * 1000:.0f}" if floor else "",
+        "x baseline": f"{seconds / baseline:.2f}" if baseline else "",
+        "ms added": f"{(seconds - baseline) * 1000:.0f}" if baseline else "",
         "vs best peer": f"{min(peers) / seconds:.2f}x" if peers and job.contender == "dsbackend" else "",
         "peak MiB": result.peak_bytes // MIB,
         "set-up MiB": result.setup_peak_bytes // MIB,
-        "loss": f"{result.loss:.3f}" if job.contender != "floor" else "",
+        "loss": f"{result.loss:.3f}" if job.contender != "baseline" else "",
         "host syncs": result.host_syncs,
     }
     if device == "cuda":

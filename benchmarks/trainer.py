@@ -78,7 +78,9 @@ def fine_tune(contender: str, stage: int, steps: int, options: argparse.Namespac
         ranks = [json.loads(Path(folder, f"rank{rank}.json").read_text()) for rank in range(options.ranks)]
     first = ranks[0]
     if first["contender"] != contender:
-        sys.exit("The swap is on, so the peer would be dsbackend. Run the benchmark without `dsbackend exec`.")
+        sys.exit(
+            "The import redirect is on, so the peer would be dsbackend. Run the benchmark without `dsbackend exec`."
+        )
     return {
         "whole s": end - start,
         "start-up s": first["first step"] - start,

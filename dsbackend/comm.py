@@ -85,7 +85,9 @@ __all__ = [
 # DeepSpeed gives the arguments of these three other names than torch does.
 
 
-def all_gather_into_tensor(output_tensor: Tensor, tensor: Tensor, group: Any = None, async_op: bool = False) -> Any:
+def all_gather_into_tensor(
+    output_tensor: Tensor, tensor: Tensor, group: ProcessGroup | None = None, async_op: bool = False
+) -> Any:
     """Concatenate every rank's tensor.
 
     Args:
@@ -101,7 +103,11 @@ def all_gather_into_tensor(output_tensor: Tensor, tensor: Tensor, group: Any = N
 
 
 def reduce_scatter_tensor(
-    output_tensor: Tensor, tensor: Tensor, op: Any = ReduceOp.SUM, group: Any = None, async_op: bool = False
+    output_tensor: Tensor,
+    tensor: Tensor,
+    op: Any = ReduceOp.SUM,
+    group: ProcessGroup | None = None,
+    async_op: bool = False,
 ) -> Any:
     """Reduce a tensor over the ranks, and give each rank one part of the result.
 
@@ -123,7 +129,7 @@ def all_to_all_single(
     tensor: Tensor,
     output_split_sizes: list[int] | None = None,
     input_split_sizes: list[int] | None = None,
-    group: Any = None,
+    group: ProcessGroup | None = None,
     async_op: bool = False,
 ) -> Any:
     """Send one part of a tensor to each rank, and receive one from each.
@@ -160,12 +166,12 @@ def get_local_rank() -> int:
     return int(os.environ.get("LOCAL_RANK", "0"))
 
 
-def get_world_group() -> Any:
+def get_world_group() -> ProcessGroup | None:
     """Return the process group of all ranks, or None before there is one."""
     return dist.group.WORLD
 
 
-def get_all_ranks_from_group(group: Any = None) -> list[int]:
+def get_all_ranks_from_group(group: ProcessGroup | None = None) -> list[int]:
     """List the members of a process group.
 
     Args:

@@ -54,7 +54,7 @@ def discover(port: int, auto_mpi_discovery: bool = True) -> None:
     With neither, this process is the whole job. On an error the environment is left as it was.
     """
     starter = _find_starter(auto_mpi_discovery)
-    found = _read_place(starter)
+    found = _read_ranks(starter)
     alone = found["WORLD_SIZE"] == 1
     address = os.environ.get("MASTER_ADDR") or (LOOPBACK if alone else _first_rank_address(starter, found))
 
@@ -67,18 +67,18 @@ def discover(port: int, auto_mpi_discovery: bool = True) -> None:
     os.environ.update(MASTER_ADDR=address, MASTER_PORT=str(chosen_port))
 
 
-def place_variables() -> dict[str, str]:
+def rank_variables() -> dict[str, str]:
     """For one of several tasks of srun or mpirun, the variables that torchrun would have set and that are missing.
 
     Libraries such as Accelerate read only those, and would take each task for a job of its own.
     """
     found: dict[str, int | str] = {}
-    with suppress(ConfigError):  # The program may yet set what is missing. If it does not, `discover` raises this.
+    with suppress(ConfigError):  # User code may yet set what is missing. If it does not, `discover` raises this.
         if (starter := _find_starter(auto_mpi_discovery=True)) and _integer(starter.world_size) != 1:
-            place = _read_place(starter)
-            found.update(place)
-            if starter is _SLURM or place.get("LOCAL_WORLD_SIZE") == place["WORLD_SIZE"]:  # MPI starts only once.
-                found["MASTER_ADDR"] = _first_rank_address(starter, place)
+            ranks = _read_ranks(starter)
+            found.update(ranks)
+            if starter is _SLURM or ranks.get("LOCAL_WORLD_SIZE") == ranks["WORLD_SIZE"]:  # MPI starts only once.
+                found["MASTER_ADDR"] = _first_rank_address(starter, ranks)
     return {name: str(value) for name, value in found.items() if os.environ.get(name, "") in ("", "-1")}
 
 
@@ -159,7 +159,7 @@ def _tasks_on_this_node(starter: _Starter) -> int | None:
     return dict(enumerate(counts)).get(_integer("SLURM_NODEID") or 0)
 
 
-def _read_place(starter: _Starter | None) -> dict[str, int]:
+def _read_ranks(starter: _Starter | None) -> dict[str, int]:
     rank, world_size, local_rank = _integer("RANK"), _integer("WORLD_SIZE"), _integer("LOCAL_RANK")
     if local_rank == -1:  # Hugging Face's way to say "not launched".
         local_rank = None
@@ -196,8 +196,8 @@ def _read_place(starter: _Starter | None) -> dict[str, int]:
             f"RANK is {rank}, LOCAL_RANK is {local_rank} and WORLD_SIZE is {world_size}. "
             "Ranks count from 0, and RANK must be below WORLD_SIZE."
         )
-    place = {"RANK": rank, "WORLD_SIZE": world_size, "LOCAL_RANK": local_rank}
-    return place if local_size is None else {**place, "LOCAL_WORLD_SIZE": local_size}
+    ranks = {"RANK": rank, "WORLD_SIZE": world_size, "LOCAL_RANK": local_rank}
+    return ranks if local_size is None else {**ranks, "LOCAL_WORLD_SIZE": local_size}
 
 
 def _refuse_unread_mpi_job() -> None:
@@ -211,8 +211,8 @@ def _refuse_unread_mpi_job() -> None:
             )
 
 
-def _first_rank_address(starter: _Starter | None, place: dict[str, int]) -> str:
-    if place.get("LOCAL_WORLD_SIZE") == place["WORLD_SIZE"]:
+def _first_rank_address(starter: _Starter | None, ranks: dict[str, int]) -> str:
+    if ranks.get("LOCAL_WORLD_SIZE") == ranks["WORLD_SIZE"]:
         return LOOPBACK
     if starter is _SLURM and (nodes := os.environ.get("SLURM_STEP_NODELIST")):
         return LOOPBACK if _integer("SLURM_STEP_NUM_NODES") == 1 else _first_slurm_host(nodes)
@@ -222,7 +222,7 @@ def _first_rank_address(starter: _Starter | None, place: dict[str, int]) -> str:
         return MPI.COMM_WORLD.bcast(socket.gethostname(), root=0)
     hint = " (with Open MPI: mpirun -x MASTER_ADDR=...), or install mpi4py" if starter in _MPI else ""
     raise ConfigError(
-        f"The job has {place['WORLD_SIZE']} ranks, but MASTER_ADDR is not set. "
+        f"The job has {ranks['WORLD_SIZE']} ranks, but MASTER_ADDR is not set. "
         f"Set it to the address of rank 0's machine in every process{hint}."
     )
 

@@ -32,7 +32,7 @@ def development_requirements() -> list[str]:
 
 
 def oldest_torch() -> str:
-    """The floor in pyproject.toml, such as "2.6"."""
+    """The oldest release allowed in pyproject.toml, such as "2.6"."""
     return next(line.removeprefix("torch>=") for line in dependencies() if line.startswith("torch>="))
 
 
@@ -72,7 +72,7 @@ class Environment:
             raise
 
     def variables(self) -> dict[str, str]:
-        """For a process in it. PYTHONPATH is dropped, because under the swap pip would take DeepSpeed for installed."""
+        """For a process in it. With the import redirect on PYTHONPATH, pip would take DeepSpeed for installed."""
         inherited = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
         return {**inherited, "PATH": f"{self.python.parent}{os.pathsep}{os.environ.get('PATH', os.defpath)}"}
 

@@ -75,7 +75,7 @@ def on_deepspeed(model: torch.nn.Module, job: Job) -> Step:
 
     if hasattr(deepspeed, "__dsbackend__"):
         raise RuntimeError(
-            "The swap is on, so the peer would be dsbackend. Run the benchmark without `dsbackend exec`."
+            "The import redirect is on, so the peer would be dsbackend. Run the benchmark without `dsbackend exec`."
         )
     return _on_engine(deepspeed, model, job)
 
@@ -110,7 +110,7 @@ def on_fsdp2(model: torch.nn.Module, job: Job) -> Step:
     return step
 
 
-def on_floor(model: torch.nn.Module, job: Job) -> Step:
+def on_baseline(model: torch.nn.Module, job: Job) -> Step:
     """Forward and backward alone, with no communication and no update: what no engine can go below."""
     model.to(current_device(), torch.bfloat16)
 
@@ -125,7 +125,7 @@ def on_floor(model: torch.nn.Module, job: Job) -> Step:
 
 
 CONTENDERS: dict[str, Callable[[torch.nn.Module, Job], Step]] = {
-    "floor": on_floor,
+    "baseline": on_baseline,
     "dsbackend": on_dsbackend,
     "deepspeed": on_deepspeed,
     "fsdp2": on_fsdp2,

@@ -7,7 +7,7 @@ from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
-_COLOURS = {"floor": "#b0b0b0", "dsbackend": "#0072b2", "deepspeed": "#e69f00", "fsdp2": "#009e73"}
+_COLOURS = {"baseline": "#b0b0b0", "dsbackend": "#0072b2", "deepspeed": "#e69f00", "fsdp2": "#009e73"}
 _HATCHES = ["////", "....", "xxxx"]
 
 # A panel's bars: group, then the contender's label, then the value.

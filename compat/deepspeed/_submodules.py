@@ -1,6 +1,6 @@
-"""How names under `deepspeed` are found, and what a program is told about those that dsbackend lacks.
+"""How names under `deepspeed` are found, and what user code is told about those that dsbackend lacks.
 
-DeepSpeed imports all its modules at once, so programs reach them as attributes. Ours load on first use.
+DeepSpeed imports all its modules at once, so user code reaches them as attributes. Ours load on first use.
 """
 
 import sys

@@ -46,7 +46,8 @@ def non_reentrant_checkpoint(function: Callable[..., Any], *args: Any, **kwargs:
 
 
 def _run(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], is_reentrant: bool) -> Any:
-    call, values = _Call(function, list(kwargs)), (*args, *kwargs.values())
+    call = _Call(function, list(kwargs))
+    values = (*args, *kwargs.values())
     if torch.is_grad_enabled():
         with stashing(values):
             outputs = torch.utils.checkpoint.checkpoint(call, *values, use_reentrant=is_reentrant)
@@ -56,10 +57,11 @@ def _run(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, An
 
 
 class _Call:
-    """The function, with positional arguments only. A recomputation sees the same RNG tracker states as the first run."""
+    """The function, with positional arguments only. A recomputation sees the RNG tracker as the first run did."""
 
     def __init__(self, function: Callable[..., Any], keywords: list[str]) -> None:
-        self._function, self._keywords = function, keywords
+        self._function = function
+        self._keywords = keywords
         self._first_states: dict[str, Tensor] | None = None
 
     def __call__(self, *values: Any) -> Any:

@@ -28,7 +28,7 @@ def stashing(inputs: Sequence[Any]) -> AbstractContextManager[Any]:
     if not chosen:
         return nullcontext()
 
-    def pack(tensor: Tensor) -> Any:
+    def pack(tensor: Tensor) -> "_Stashed | Tensor":
         return _Stashed(tensor.detach(), group, options.on_host) if id(tensor) in chosen else tensor.detach()
 
     return torch.autograd.graph.saved_tensors_hooks(pack, _unpack)
@@ -48,24 +48,30 @@ class _Stashed:
 
     def __init__(self, tensor: Tensor, group: Group | None, on_host: bool) -> None:
         # Hooks turn off autograd's check for changes in place. This shares the tensor's version, but not its memory.
-        self._witness, self._version = tensor.detach(), version_of(tensor)
-        self._witness.data = tensor.new_empty(0)
+        self._version_probe = tensor.detach()
+        self._version = version_of(tensor)
+        self._version_probe.data = tensor.new_empty(0)
         self._order = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride()[dim])
         in_memory_order = tensor.permute(self._order)
-        self._shape, self._group, flat = in_memory_order.shape, group, in_memory_order.reshape(-1)
+        self._shape = in_memory_order.shape
+        self._group = group
+        flat = in_memory_order.reshape(-1)
         if group:
             size = -(-flat.numel() // group.size)
             part = flat[group.rank * size : (group.rank + 1) * size]
-            flat = functional.pad(part, (0, size - part.numel()))  # A copy, which lets the whole be freed.
+            flat = functional.pad(part, (0, size - part.numel()))  # A copy, which lets the full tensor be freed.
         self._buffer = Buffer.around(flat, _memory_of(tensor.device))
         if on_host and not (memory := self._buffer.memory).host_is_device:
             pinned = memory.on_host(flat.numel(), flat.dtype, pinned=True)
             self._buffer = Buffer(memory, flat.numel(), flat.dtype, OffloadTarget(Tier.HOST), pinned)
             self._buffer.store(flat)
-        self._previous, _Stashed._latest = _Stashed._latest, weakref.ref(self)
+        self._previous = _Stashed._latest
+        _Stashed._latest = weakref.ref(self)
 
     def restore(self) -> Tensor:
-        if not self._group and version_of(self._witness) != self._version:  # A partition is a copy, and so is safe.
+        if (
+            not self._group and version_of(self._version_probe) != self._version
+        ):  # A partition is a copy, and so is safe.
             raise UsageError(
                 "An input of a checkpoint was changed in place, so it cannot be used to recompute. "
                 "Write `x = x + checkpoint(f, x)`, and not `x += checkpoint(f, x)`."
@@ -74,13 +80,14 @@ class _Stashed:
         if self._previous and (needed_next := self._previous()):
             needed_next._buffer.prefetch_to_device()
         if self._group:
-            part, flat = flat, flat.new_empty(flat.numel() * self._group.size)
+            part = flat
+            flat = flat.new_empty(flat.numel() * self._group.size)
             self._group.all_gather(flat, part, _LABEL).wait()
         in_memory_order = flat[: self._shape.numel()].view(self._shape)
         return in_memory_order.permute([self._order.index(dim) for dim in range(len(self._order))])
 
 
-def _unpack(saved: Any) -> Tensor:
+def _unpack(saved: _Stashed | Tensor) -> Tensor:
     return saved.restore() if isinstance(saved, _Stashed) else saved
 
 

@@ -1,4 +1,4 @@
-"""`dsbackend exec`: become another command, with the swap on."""
+"""`dsbackend exec`: become another command, with the import redirect."""
 
 import os
 import signal
@@ -6,12 +6,13 @@ import sys
 
 import click
 
-from dsbackend.environment import place_variables
+from dsbackend.environment import rank_variables
 from dsbackend.nccl import order_nccl_launches
 from dsbackend.redirect import redirect_variables
 
 # The statuses that a shell gives.
-_NOT_FOUND, _NOT_EXECUTABLE = 127, 126
+_NOT_FOUND = 127
+_NOT_EXECUTABLE = 126
 
 
 @click.command("exec", context_settings={"allow_interspersed_args": False})
@@ -36,7 +37,7 @@ def exec_(command: tuple[str, ...]) -> None:
         os.environ.setdefault("PET_SIGNALS_TO_HANDLE", "SIGTERM,SIGINT,SIGQUIT")
     try:
         # With this process replaced, signals and the exit status need no forwarding.
-        os.execvpe(program, command, {**os.environ, **place_variables(), **redirect_variables(os.environ)})
+        os.execvpe(program, command, {**os.environ, **rank_variables(), **redirect_variables(os.environ)})
     except OSError as error:
         hint = f" To run a script: dsbackend exec python {program}" if program.endswith(".py") else ""
         click.echo(f"Error: Cannot run {program!r}: {error.strerror}.{hint}", err=True)

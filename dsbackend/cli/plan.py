@@ -139,9 +139,11 @@ def _print_rows(
 ) -> None:
     from dsbackend.observe.units import table
 
-    cells, notes = [_HEADINGS], [""]
+    cells = [_HEADINGS]
+    notes = [""]
     for row in rows:
-        choice, costs = row.choice, row.costs
+        choice = row.choice
+        costs = row.costs
         places = [place.replace("none", "-") for place in (choice.optimizer, choice.weights)]
         if choice.ratio != 1:
             places[0] += f" {choice.ratio:.0%}"

@@ -199,7 +199,7 @@ class Config(Section):
 
     @property
     def leaves_dtype_open(self) -> bool:
-        """Whether a client may still switch fp16 or bf16 on."""
+        """Whether an integration may still switch fp16 or bf16 on."""
         return not {"fp16.enabled", "bf16.enabled", "bfloat16.enabled"}.isdisjoint(self.auto_keys)
 
     def batch_sizes(self, dp: int) -> BatchSizes:

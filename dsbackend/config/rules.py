@@ -14,7 +14,8 @@ def contradictions(config: Config) -> Iterator[str]:
 
 
 def _precision(config: Config) -> Iterator[str]:
-    fp16, bf16 = config.fp16, config.bf16
+    fp16 = config.fp16
+    bf16 = config.bf16
     if fp16.enabled and bf16.enabled:
         yield fault("fp16.enabled", True, "So is bf16.enabled, and a model has one dtype. Set one of them to false.")
 
@@ -38,7 +39,8 @@ def _precision(config: Config) -> Iterator[str]:
 def _offload(config: Config) -> Iterator[str]:
     zero = config.zero_optimization
     for name, first_stage in (("offload_optimizer", 1), ("offload_param", 3)):
-        section, prefix = getattr(zero, name), f"zero_optimization.{name}"
+        section = getattr(zero, name)
+        prefix = f"zero_optimization.{name}"
         has_path = section.nvme_path or f"{prefix}.nvme_path" in config.auto_keys
         if zero.stage >= first_stage and section.device == "nvme" and not has_path:
             yield fault(f"{prefix}.device", "nvme", f"Set {prefix}.nvme_path to a folder on that disk.")

@@ -56,7 +56,7 @@ class Key:
     section: type[Section] | None  # Set if the key holds further keys.
     aliases: tuple[str, ...] = ()
     stage3_only: bool = False
-    auto_is_value: bool = False  # "auto" means something to us here, and is not left to the client.
+    auto_is_value: bool = False  # "auto" means something to us here, and no integration fills it in.
     free_form: bool = False  # Holds a constructor's arguments, whose names are checked by what is being built.
 
 

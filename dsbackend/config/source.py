@@ -17,7 +17,8 @@ MAX_DEPTH = 32
 def read_source(given: Any) -> tuple[dict[str, Any], str]:
     """Return the config as a dict, and the name that messages give it."""
     if isinstance(given, dict):
-        raw, source = given, "config dict"
+        raw = given
+        source = "config dict"
     elif isinstance(given, os.PathLike) or (isinstance(given, str) and os.path.exists(given)):
         source = os.fsdecode(given)
         raw = _parse(_read_file(source), source)

@@ -33,7 +33,7 @@ _SAME_RESULT = (
 
 
 def keys_to_fill(config: Config, has_optimizer: bool = False, has_scheduler: bool = False) -> list[str]:
-    """The "auto" keys that decide the result of training. The program's own optimizer or scheduler wins over ours."""
+    """The "auto" keys that decide the result of training. The user's own optimizer or scheduler wins over ours."""
     unused: list[Path] = [*_SAME_RESULT, *_implied(config)]
     unused += [(name,) for name, is_given in (("optimizer", has_optimizer), ("scheduler", has_scheduler)) if is_given]
 

@@ -1,4 +1,4 @@
-"""The types of config values, and the spellings of each that people and clients use."""
+"""The types of config values, and the spellings of each that people and integrations use."""
 
 import math
 import os

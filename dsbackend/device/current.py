@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from types import ModuleType
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
@@ -113,9 +113,18 @@ def fork_generators(device: torch.device) -> AbstractContextManager[None]:
     )
 
 
-class HostEvent:
-    """The part of `torch.Event` that timers use, on the host's clock."""
+class TimingEvent(Protocol):
+    """The part of `torch.Event` that timers use."""
 
+    def query(self) -> bool: ...
+
+    def synchronize(self) -> None: ...
+
+    def elapsed_time(self, end: Any) -> float:
+        """The milliseconds until `end`, which is an event of the same kind."""
+
+
+class _HostEvent:
     def __init__(self) -> None:
         self.seconds = time.perf_counter()
 
@@ -125,13 +134,13 @@ class HostEvent:
     def synchronize(self) -> None:
         pass
 
-    def elapsed_time(self, end: "HostEvent") -> float:
+    def elapsed_time(self, end: "_HostEvent") -> float:
         return (end.seconds - self.seconds) * 1000
 
 
-def record_timing_event(device: torch.device) -> torch.Event | HostEvent:
+def record_timing_event(device: torch.device) -> TimingEvent:
     """Mark the time at which the work that is queued on the current stream ends. The host does not wait."""
     if not is_accelerator(device):
-        return HostEvent()
+        return _HostEvent()
     module = module_of(device)
     return module.current_stream().record_event(module.Event(enable_timing=True))

@@ -193,7 +193,8 @@ class _StreamCopy:
     """
 
     def __init__(self, event: torch.Event, compute: torch.Stream, on_device: Tensor) -> None:
-        self._event, self._compute = event, compute
+        self._event = event
+        self._compute = compute
         self._held: Tensor | None = on_device
 
     def wait_on_device(self) -> None:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from dsbackend._torch_private import CAN_SWAP_STORAGE_MEMORY, swap_storage_memory
 
-Kind = tuple[int, torch.dtype]
+_Key = tuple[int, torch.dtype]
 
 
 class Pool:
@@ -15,8 +15,8 @@ class Pool:
 
     def __init__(self) -> None:
         self.limit = self.nbytes = 0
-        self._idle: dict[Kind, list[Tensor]] = defaultdict(list)
-        self._emptied: dict[Kind, list[Tensor]] = defaultdict(list)  # Left by `fill`, and quicker than new tensors.
+        self._idle: dict[_Key, list[Tensor]] = defaultdict(list)
+        self._emptied: dict[_Key, list[Tensor]] = defaultdict(list)  # Left by `fill`, and quicker than new tensors.
 
     def pop(self, numel: int, dtype: torch.dtype) -> Tensor | None:
         if not (idle := self._idle[numel, dtype]):
@@ -40,17 +40,17 @@ class Pool:
     def drain(self, tensor: Tensor) -> bool:
         """Keep the tensor's memory, and leave its storage without any. False if there is no room for it."""
         emptied = self._emptied[tensor.numel(), tensor.dtype]
-        heir = emptied.pop() if emptied else None
+        holder = emptied.pop() if emptied else None
         if not (CAN_SWAP_STORAGE_MEMORY and self._has_room_for(tensor)):
             return False
-        if heir is None:
+        if holder is None:
             with torch.inference_mode(False):
-                heir = tensor.new_empty(0)
-                swap_storage_memory(tensor, heir)
-                heir.resize_(tensor.numel())
+                holder = tensor.new_empty(0)
+                swap_storage_memory(tensor, holder)
+                holder.resize_(tensor.numel())
         else:
-            swap_storage_memory(tensor, heir)
-        self.put(heir)
+            swap_storage_memory(tensor, holder)
+        self.put(holder)
         return True
 
     def clear(self) -> None:

@@ -28,7 +28,7 @@ Message = tuple[Tensor, int]  # A tensor, and the rank in the group that it goes
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
-_SMALL_BYTES = 1 << 17  # Up to here, one round of whole tensors is quicker than two rounds of parts.
+_SMALL_BYTES = 1 << 17  # Up to here, one round of full tensors is quicker than two rounds of parts.
 
 _shm_channels: WeakKeyDictionary[dist.ProcessGroup, ShmChannel | None] = WeakKeyDictionary()
 _gloo_peers: WeakKeyDictionary[dist.ProcessGroup, set[int]] = WeakKeyDictionary()  # Those that have had a message.
@@ -189,7 +189,7 @@ class PointToPoint(Collectives):
         for peer in self.peers:
             is_free = peer == self.peers[0] and out.data_ptr() != terms[self.rank].data_ptr()
             terms[peer] = out if is_free else torch.empty_like(out)
-        if (mailbox := self._mailbox()) is None:
+        if (channel := self._shm_channel()) is None:
             wait = self._exchange(for_each_rank, terms, tag)
 
             def sum_copies() -> None:
@@ -198,27 +198,27 @@ class PointToPoint(Collectives):
 
             return sum_copies
         for peer in self.peers:
-            mailbox.send(for_each_rank[peer], [peer], tag)
-        arrivals = {peer: mailbox.expect_in_place(terms[peer], peer, tag) for peer in self.peers}
+            channel.send(for_each_rank[peer], [peer], tag)
+        arrivals = {peer: channel.expect_in_place(terms[peer], peer, tag) for peer in self.peers}
 
         def sum_in_place() -> None:
-            loans = {peer: arrive() for peer, arrive in arrivals.items()}
-            accumulate(out, [loans[at].values if at in loans else own for at, own in enumerate(terms)], scale=scale)
-            for loan in loans.values():
-                loan.give_back()
+            views = {peer: arrive() for peer, arrive in arrivals.items()}
+            accumulate(out, [views[at].values if at in views else own for at, own in enumerate(terms)], scale=scale)
+            for view in views.values():
+                view.release()
 
         return sum_in_place
 
     def _exchange(self, sent: Tensor | Sequence[Tensor], received: Sequence[Tensor], tag: int) -> Wait:
         """Send one tensor to all peers, or to each its own, and receive from each. Sequences are indexed by rank."""
-        if (mailbox := self._mailbox()) and isinstance(sent, Tensor):
-            mailbox.send(sent, self.peers, tag)
+        if (channel := self._shm_channel()) and isinstance(sent, Tensor):
+            channel.send(sent, self.peers, tag)
             sends = []
         else:
             sends = [(sent if isinstance(sent, Tensor) else sent[peer], peer) for peer in self.peers]
         return post(self.group, sends, [(received[peer], peer) for peer in self.peers], tag)
 
-    def _mailbox(self) -> ShmChannel | None:
+    def _shm_channel(self) -> ShmChannel | None:
         if self.group not in _shm_channels:
             _shm_channels[self.group] = ShmChannel.open(self.group, timeout_of(self.group))
         return _shm_channels.get(self.group)
@@ -230,11 +230,11 @@ def post(group: dist.ProcessGroup, sends: Sequence[Message], receives: Sequence[
     A group gets that channel in its first collective. A send before that collective would never meet a receive after
     it, so both ends of a message must be posted on the same side of it.
     """
-    if (mailbox := _shm_channels.get(group)) is None:
+    if (channel := _shm_channels.get(group)) is None:
         return post_on_gloo(group, sends, receives, tag)
     for tensor, peer in sends:
-        mailbox.send(tensor, [peer], tag)
-    waits = [mailbox.expect(out, peer, tag) for out, peer in receives]
+        channel.send(tensor, [peer], tag)
+    waits = [channel.expect(out, peer, tag) for out, peer in receives]
     return lambda: [wait() for wait in waits]
 
 
@@ -257,14 +257,14 @@ def _signals_for(messages: Sequence[Message]) -> list[Message]:
 
 
 def trim_shm_channels() -> None:
-    for mailbox in filter(None, _shm_channels.values()):
-        mailbox.trim()
+    for channel in filter(None, _shm_channels.values()):
+        channel.trim()
 
 
 def close_shm_channels() -> None:
     """Make the ranks that wait for this one through shared memory fail at once."""
-    for mailbox in filter(None, _shm_channels.values()):
-        mailbox.close()
+    for channel in filter(None, _shm_channels.values()):
+        channel.close()
 
 
 def chosen_transport() -> str:

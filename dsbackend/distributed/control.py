@@ -186,7 +186,8 @@ class CollectiveCall:
 
     def _with_each(self, peers: Iterable[int], start: Callable[[int], Wait]) -> list[Any]:
         """Start a transfer with each peer, then wait for all. A failure names the peer."""
-        waits, results = {}, []
+        waits = {}
+        results = []
         try:
             for peer in peers:
                 waits[peer] = start(peer)

@@ -10,11 +10,12 @@ import torch.distributed as dist
 from dsbackend._torch_private import default_store
 from dsbackend.errors import CommunicationError
 
-_ROLL_CALL_SECONDS = 2.0
-_LINGER_SECONDS = 10.0
+_REPORTS_SECONDS = 2.0
+_INFORM_SECONDS = 10.0
 _MAX_RANKS_NAMED = 8
-_CAUSE_KEY, _INFORMED_KEY = "dsbackend/cause", "dsbackend/informed"
-_ROLL_CALL_KEY = "dsbackend/roll_call"
+_CAUSE_KEY = "dsbackend/cause"
+_INFORMED_KEY = "dsbackend/informed"
+_REPORTS_KEY = "dsbackend/reports"
 
 
 def explain(operation: str, cause: Exception) -> CommunicationError:
@@ -26,7 +27,7 @@ def explain(operation: str, cause: Exception) -> CommunicationError:
     rank, size = dist.get_rank(), dist.get_world_size()
     if announced := announced_cause():
         return CommunicationError(f"{announced} So rank {rank} could not finish {operation}.")
-    reports = _roll_call(rank, size, operation)
+    reports = _collect_reports(rank, size, operation)
     lines = [f"Rank {rank} could not finish {operation}."]
     if silent := [other for other in range(size) if other not in reports]:
         lines.append(f"{name_ranks(silent).capitalize()} died or did not respond in time.")
@@ -52,7 +53,7 @@ def report(operation: str) -> None:
     """Tell the other ranks, for their messages, which operation has failed on this one."""
     with suppress(RuntimeError):
         store = default_store()
-        store.append(_ROLL_CALL_KEY, f"{dist.get_rank()} {operation}\n")
+        store.append(_REPORTS_KEY, f"{dist.get_rank()} {operation}\n")
 
 
 def announce(cause: str) -> None:
@@ -69,9 +70,9 @@ def announced_cause() -> str | None:
     return None
 
 
-def linger() -> None:
+def wait_until_all_informed() -> None:
     """Wait a little for all ranks to have read the cause, because the store may go down with this one."""
-    deadline = time.monotonic() + _LINGER_SECONDS
+    deadline = time.monotonic() + _INFORM_SECONDS
     with suppress(RuntimeError):
         store = default_store()
         count = store.add(_INFORMED_KEY, 1)
@@ -89,15 +90,15 @@ def name_ranks(ranks: Iterable[int]) -> str:
     return f"ranks {named}" + (f" and {more} more" if more > 0 else "")
 
 
-def _roll_call(rank: int, size: int, operation: str) -> dict[int, str]:
+def _collect_reports(rank: int, size: int, operation: str) -> dict[int, str]:
     report(operation)
     reports = {rank: operation}
-    deadline = time.monotonic() + _ROLL_CALL_SECONDS
+    deadline = time.monotonic() + _REPORTS_SECONDS
     with suppress(RuntimeError):  # The store goes down with the rank that hosts it.
         store = default_store()
         while len(reports) < size and time.monotonic() < deadline:
             time.sleep(0.1)
-            for line in store.get(_ROLL_CALL_KEY).decode().splitlines():
+            for line in store.get(_REPORTS_KEY).decode().splitlines():
                 other, _, doing = line.partition(" ")
                 reports[int(other)] = doing
     return reports

@@ -31,13 +31,17 @@ class Work:
     def __init__(
         self, operation: str, label: str, tensor: Tensor, size: int, start: Callable[[], backends.Wait]
     ) -> None:
-        self._operation, self._label, self._tensor, self._size = operation, label, tensor, size
+        self._operation = operation
+        self._label = label
+        self._tensor = tensor
+        self._size = size
         self._began = time.perf_counter()
         self._finish: backends.Wait | None = self._attempt(start)
 
     def wait(self) -> None:
         """Afterwards, this thread's stream sees the result and the caller may use the buffers again."""
-        finish, self._finish = self._finish, None
+        finish = self._finish
+        self._finish = None
         if finish is None:
             return
         self._attempt(finish)
@@ -63,7 +67,8 @@ class Group:
 
     def __init__(self, process_group: dist.ProcessGroup | None, device: torch.device) -> None:
         """Without a process group, the group has only this rank."""
-        self._process_group, self.device = process_group, device
+        self._process_group = process_group
+        self.device = device
         self.global_ranks = dist.get_process_group_ranks(process_group) if process_group else [dist.get_rank()]
         self.rank = process_group.rank() if process_group else 0
         self.size = len(self.global_ranks)

@@ -18,8 +18,8 @@ from dsbackend.errors import CommunicationError
 
 _MAX_EAGER_RANKS = 64  # Beyond, a socket from each rank to every other would take too long and too many files.
 
-# Weak, or a process group that the program has destroyed would keep its store, and the next one would hang.
-_twins: WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = WeakKeyDictionary()
+# Weak, or a process group that user code has destroyed would keep its store, and the next one would hang.
+_host_groups: WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = WeakKeyDictionary()
 
 
 def is_on_host(group: dist.ProcessGroup) -> bool:
@@ -27,19 +27,19 @@ def is_on_host(group: dist.ProcessGroup) -> bool:
 
 
 def host_group() -> dist.ProcessGroup:
-    """The default group if it has gloo, else a gloo group of the same ranks. All ranks make their first call together."""
+    """The default group if it has gloo, else a gloo group of all ranks. They make their first call together."""
     world = default_process_group()
     if is_on_host(world):
         if world.size() > 1 and world not in counted_shares:
             with explained("the ranks' first exchange"):
                 counted_shares[world] = gather_node_share(world)
         return world
-    if world not in _twins:
-        _twins[world] = new_gloo_twin(world)
-    return _twins[world]
+    if world not in _host_groups:
+        _host_groups[world] = new_host_group(world)
+    return _host_groups[world]
 
 
-def new_gloo_twin(world: dist.ProcessGroup) -> dist.ProcessGroup:
+def new_host_group(world: dist.ProcessGroup) -> dist.ProcessGroup:
     # NCCL jobs have never had to set gloo up, and its own choice, the hostname's address, is often a loopback one.
     is_chosen = os.environ.get("GLOO_SOCKET_IFNAME")
     if not is_chosen and (interface := _nccl_interface() or _interface_to_other_ranks(world.size())):
@@ -47,9 +47,9 @@ def new_gloo_twin(world: dist.ProcessGroup) -> dist.ProcessGroup:
     if world.size() > _MAX_EAGER_RANKS:
         os.environ.setdefault("TORCH_GLOO_LAZY_INIT", "1")
     try:
-        twin = dist.new_group(backend="gloo", timeout=timeout_of(world))
-        counted_shares[world] = gather_node_share(twin)  # Lazy connections are made here, so they fail here too.
-        return twin
+        host = dist.new_group(backend="gloo", timeout=timeout_of(world))
+        counted_shares[world] = gather_node_share(host)  # Lazy connections are made here, so they fail here too.
+        return host
     except RuntimeError as error:
         raise CommunicationError(
             f"Rank {world.rank()} could not connect to the other ranks over TCP, which dsbackend needs beside NCCL. "
@@ -61,7 +61,8 @@ def new_gloo_twin(world: dist.ProcessGroup) -> dist.ProcessGroup:
 def _nccl_interface() -> str | None:
     """The first interface that NCCL_SOCKET_IFNAME allows. It lists prefixes; `^` excludes them and `=` means names."""
     setting = os.environ.get("NCCL_SOCKET_IFNAME", "").strip()
-    excludes, is_exact = setting.startswith("^"), setting.removeprefix("^").startswith("=")
+    excludes = setting.startswith("^")
+    is_exact = setting.removeprefix("^").startswith("=")
     if not (listed := tuple(filter(None, (entry.partition(":")[0] for entry in setting.lstrip("^=").split(","))))):
         return None
     up = {name for name, status in psutil.net_if_stats().items() if status.isup}

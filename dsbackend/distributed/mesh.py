@@ -24,8 +24,9 @@ class Mesh:
     """
 
     def __init__(self, dims: ParallelDims, device: torch.device, given: Mapping[Axis, Group] | None = None) -> None:
-        """`given` has groups that a client has made already."""
-        self.dims, self.device = dims, device
+        """`given` has groups that an integration has made already."""
+        self.dims = dims
+        self.device = device
         self.world = Group.world(device)
         self._groups = dict(given or {})
         self.data = self[DATA]  # The ranks with this rank's part of the model, over which ZeRO shards.
@@ -57,7 +58,7 @@ class Mesh:
         return list({group.process_group: group for group in groups if group.size > 1}.values())
 
     def connect(self) -> None:
-        """Call `Group.connect` on the groups of the named axes, which a client may have made. Every rank calls it."""
+        """Call `Group.connect` on the groups of the named axes, whoever made them. Every rank calls it."""
         groups = (self.world, self.data, *self._named)
         for group in {group.process_group: group for group in groups if group.size > 1}.values():
             group.connect()

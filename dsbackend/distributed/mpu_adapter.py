@@ -1,4 +1,4 @@
-"""Reading a client's model-parallel unit (`mpu`), which has Megatron's getters for its groups, as a mesh."""
+"""Reading an integration's model-parallel unit (`mpu`), which has Megatron's getters for its groups, as a mesh."""
 
 from math import prod
 from typing import Any
@@ -45,7 +45,8 @@ def mesh_of(mpu: Any, device: torch.device) -> Mesh:
         return mesh
     if mpu is None:
         return Mesh.data_parallel(device)
-    groups, world = groups_of(mpu, device), Group.world(device)
+    groups = groups_of(mpu, device)
+    world = Group.world(device)
     data = groups[DATA]
     pp, sp, tp = (groups.get(axis) or Group(None, device) for axis in ("pp", "sp", "tp"))
     sizes = {"pp": pp.size, "dp_shard": data.size // sp.size, "ulysses": sp.size, "tp": tp.size}

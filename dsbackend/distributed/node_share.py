@@ -16,7 +16,8 @@ _MAX_CORES = 2048  # The width of the bit mask that a rank sends.
 
 def gather_node_share(group: dist.ProcessGroup) -> NodeShare:
     """Every rank of the gloo `group` calls it."""
-    node, own = _node_id(), {core % _MAX_CORES for core in usable_cores()}
+    node = _node_id()
+    own = {core % _MAX_CORES for core in usable_cores()}
     mask = sum(1 << core for core in own).to_bytes(_MAX_CORES // 8, "little")
     sent = torch.frombuffer(bytearray(node + mask), dtype=torch.uint8)
     received = [bytearray(len(sent)) for _ in range(group.size())]

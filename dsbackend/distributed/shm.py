@@ -25,19 +25,19 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-_OUTBOX_BYTES = 64 << 30  # Address space only: pages exist once they are written.
-# This much of a peer's outbox is mapped, and read in place. The rest is copied out by the kernel, at a third of the
-# speed, because mapped pages count towards the memory of both processes.
-_WINDOW_BYTES = 32 << 20
-_NOTICE = struct.Struct("qqq")  # The tag, and the offset and length in the outbox.
-_RECEIPT = -1  # In place of a tag.
+_SEND_BUFFER_BYTES = 64 << 30  # Address space only: pages exist once they are written.
+# This much of a peer's send buffer is mapped, and read in place. The rest is copied out by the kernel, at a third of
+# the speed, because mapped pages count towards the memory of both processes.
+_MAPPED_BYTES = 32 << 20
+_HEADER = struct.Struct("qqq")  # The tag, and the offset and length in the send buffer.
+_ACK = -1  # In place of a tag.
 
 Key = tuple[int, int, int]  # A message's peer and tag, and its number among those with these two.
 
 
-class Loan(NamedTuple):
-    values: Tensor  # Only to be read, and only until `give_back`.
-    give_back: Callable[[], None]
+class ReceivedView(NamedTuple):
+    values: Tensor  # Only to be read, and only until `release`.
+    release: Callable[[], None]
 
 
 class ShmChannel:
@@ -45,41 +45,43 @@ class ShmChannel:
 
     def __init__(self, group: dist.ProcessGroup, timeout: timedelta) -> None:
         self._peers = [rank for rank in range(group.size()) if rank != group.rank()]
-        self._timeout, self._files = timeout, ExitStack()
-        self._outbox_of: dict[int, int] = {}  # File descriptors, by peer.
-        self._window_of: dict[int, Tensor] = {}
+        self._timeout = timeout
+        self._files = ExitStack()
+        self._send_buffer_of: dict[int, int] = {}  # File descriptors, by peer.
+        self._mapped_of: dict[int, Tensor] = {}
         self._pipe_to: dict[int, int] = {}
         self._pipe_from: dict[int, int] = {}
         self._num_expected: Counter[tuple[int, int]] = Counter()
         self._num_arrived: Counter[tuple[int, int]] = Counter()
         self._arrived: dict[Key, tuple[int, int]] = {}
-        self._taken: list[tuple[int, int]] = []  # The ranges of the outbox that are in use, in order.
-        self._unread: dict[int, int] = {}  # By offset, how many receipts are due.
+        self._taken: list[tuple[int, int]] = []  # The ranges of the send buffer that are in use, in order.
+        self._unread: dict[int, int] = {}  # By offset, how many acknowledgements are due.
 
     @classmethod
     def open(cls, group: dist.ProcessGroup, timeout: timedelta) -> "ShmChannel | None":
         """Every rank of the group calls it. None, on all of them, unless they can all reach one another's files."""
-        mailbox, card = cls(group, timeout), [0] * (3 + group.size())
+        channel = cls(group, timeout)
+        endpoint = [0] * (3 + group.size())
         with ExitStack() as until_connected:
             with suppress(OSError, AttributeError):  # Not Linux, or a sandbox.
-                card = mailbox._create(group.size(), until_connected)
-            cards = [torch.tensor(card, device="cpu") for _ in range(group.size())]
-            dist.all_gather(cards, cards[group.rank()].clone(), group)
+                endpoint = channel._create(group.size(), until_connected)
+            endpoints = [torch.tensor(endpoint, device="cpu") for _ in range(group.size())]
+            dist.all_gather(endpoints, endpoints[group.rank()].clone(), group)
             is_connected = torch.zeros(1, device="cpu", dtype=torch.int32)
-            if card[0] and all(other[0] == card[0] for other in cards):
+            if endpoint[0] and all(other[0] == endpoint[0] for other in endpoints):
                 with suppress(OSError):
-                    mailbox._connect(group.rank(), [other.tolist() for other in cards])
+                    channel._connect(group.rank(), [other.tolist() for other in endpoints])
                     is_connected += 1
             dist.all_reduce(is_connected, dist.ReduceOp.MIN, group)
         if not is_connected:
-            mailbox.close()
-        return mailbox if is_connected else None
+            channel.close()
+        return channel if is_connected else None
 
     def send(self, tensor: Tensor, peers: Sequence[int], tag: int) -> None:
         """The tensor is copied, so the caller may reuse it at once."""
         _check_dense(tensor)
         for peer in self._peers:
-            self._read_notices(peer)
+            self._read_headers(peer)
         offset = self._take(tensor.nbytes)
         self._unread[offset] = len(peers)
         ctypes.memmove(self._address + offset, tensor.data_ptr(), tensor.nbytes)
@@ -90,31 +92,33 @@ class ShmChannel:
         """Returns the function that blocks until the message is in `out`."""
         return partial(self._receive, out, self._next_message(peer, tag))
 
-    def expect_in_place(self, spare: Tensor, peer: int, tag: int) -> Callable[[], Loan]:
+    def expect_in_place(self, spare: Tensor, peer: int, tag: int) -> Callable[[], ReceivedView]:
         """Like `expect`, but the result is a view of the sender's buffer if possible, and else a copy in `spare`."""
-        return partial(self._borrow, spare, self._next_message(peer, tag))
+        return partial(self._receive_in_place, spare, self._next_message(peer, tag))
 
     def _next_message(self, peer: int, tag: int) -> Key:
         self._num_expected[peer, tag] += 1
         return peer, tag, self._num_expected[peer, tag]
 
     def _receive(self, out: Tensor, key: Key) -> None:
-        peer, offset = key[0], self._await_message(key, out)
+        peer = key[0]
+        offset = self._await_message(key, out)
         self._copy(out, peer, offset)
-        self._notify(peer, _RECEIPT, offset, 0)
+        self._notify(peer, _ACK, offset, 0)
 
-    def _borrow(self, spare: Tensor, key: Key) -> Loan:
-        peer, offset = key[0], self._await_message(key, spare)
-        if (end := offset + spare.nbytes) <= _WINDOW_BYTES:
-            values = self._window_of[peer][offset:end].view(spare.dtype)
+    def _receive_in_place(self, spare: Tensor, key: Key) -> ReceivedView:
+        peer = key[0]
+        offset = self._await_message(key, spare)
+        if (end := offset + spare.nbytes) <= _MAPPED_BYTES:
+            values = self._mapped_of[peer][offset:end].view(spare.dtype)
         else:
             values = self._copy(spare, peer, offset)
-        return Loan(values, partial(self._notify, peer, _RECEIPT, offset, 0))
+        return ReceivedView(values, partial(self._notify, peer, _ACK, offset, 0))
 
     def _await_message(self, key: Key, out: Tensor) -> int:
         _check_dense(out)
         while key not in self._arrived:
-            self._await_notice(key[0])
+            self._await_header(key[0])
         offset, length = self._arrived.pop(key)
         if length != out.nbytes:
             raise RuntimeError(f"expected {out.nbytes} bytes, but {length} came")
@@ -122,17 +126,17 @@ class ShmChannel:
 
     def _copy(self, out: Tensor, peer: int, offset: int) -> Tensor:
         length = out.nbytes
-        if done := max(min(length, _WINDOW_BYTES - offset), 0):
-            ctypes.memmove(out.data_ptr(), self._window_of[peer].data_ptr() + offset, done)
+        if done := max(min(length, _MAPPED_BYTES - offset), 0):
+            ctypes.memmove(out.data_ptr(), self._mapped_of[peer].data_ptr() + offset, done)
         while done < length:
             rest = (ctypes.c_char * (length - done)).from_address(out.data_ptr() + done)
-            done += os.preadv(self._outbox_of[peer], [rest], offset + done)
+            done += os.preadv(self._send_buffer_of[peer], [rest], offset + done)
         return out
 
     def trim(self) -> None:
         """Return to the system the pages of the send buffer that lie past the last unread message."""
         for peer in self._peers:
-            while self._read_notices(peer):
+            while self._read_headers(peer):
                 pass
         with suppress(OSError):  # Some sandboxes lack it.
             self._mapping.madvise(mmap.MADV_REMOVE, self._taken[-1][1] if self._taken else 0)
@@ -147,9 +151,9 @@ class ShmChannel:
 
     def _create(self, size: int, until_connected: ExitStack) -> list[int]:
         """Make this rank's files, and return what the others need to open them."""
-        outbox = self._keep(os.memfd_create("dsbackend-outbox"))
-        os.ftruncate(outbox, _OUTBOX_BYTES)
-        self._mapping = mmap.mmap(outbox, _OUTBOX_BYTES)
+        send_buffer = self._keep(os.memfd_create("dsbackend-send-buffer"))
+        os.ftruncate(send_buffer, _SEND_BUFFER_BYTES)
+        self._mapping = mmap.mmap(send_buffer, _SEND_BUFFER_BYTES)
         self._address = ctypes.addressof(ctypes.c_char.from_buffer(self._mapping))
         read_ends = [-1] * size
         for peer in self._peers:
@@ -159,14 +163,14 @@ class ShmChannel:
             os.set_blocking(write_end, False)
         # A process id means the same to two ranks only on one running kernel and in one namespace.
         machine = Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink("/proc/self/ns/pid")
-        return [1 + zlib.crc32(machine.encode()), os.getpid(), outbox, *read_ends]
+        return [1 + zlib.crc32(machine.encode()), os.getpid(), send_buffer, *read_ends]
 
-    def _connect(self, rank: int, cards: list[list[int]]) -> None:
+    def _connect(self, rank: int, endpoints: list[list[int]]) -> None:
         for peer in self._peers:
-            _, process, outbox, *read_ends = cards[peer]
-            self._outbox_of[peer] = self._keep(os.open(f"/proc/{process}/fd/{outbox}", os.O_RDWR))
-            window = mmap.mmap(self._outbox_of[peer], _WINDOW_BYTES)  # torch has no read-only tensors.
-            self._window_of[peer] = torch.frombuffer(window, dtype=torch.uint8)
+            _, process, send_buffer, *read_ends = endpoints[peer]
+            self._send_buffer_of[peer] = self._keep(os.open(f"/proc/{process}/fd/{send_buffer}", os.O_RDWR))
+            mapped = mmap.mmap(self._send_buffer_of[peer], _MAPPED_BYTES)  # torch has no read-only tensors.
+            self._mapped_of[peer] = torch.frombuffer(mapped, dtype=torch.uint8)
             pipe = os.open(f"/proc/{process}/fd/{read_ends[rank]}", os.O_RDONLY | os.O_NONBLOCK)
             self._pipe_from[peer] = self._keep(pipe)
 
@@ -181,28 +185,28 @@ class ShmChannel:
             if start - offset >= length:
                 break
             offset = stop
-        if offset + length > _OUTBOX_BYTES:
-            raise RuntimeError(f"more than {_OUTBOX_BYTES >> 30} GiB of messages are in flight")
+        if offset + length > _SEND_BUFFER_BYTES:
+            raise RuntimeError(f"more than {_SEND_BUFFER_BYTES >> 30} GiB of messages are in flight")
         bisect.insort(self._taken, (offset, offset + -(-length // mmap.PAGESIZE) * mmap.PAGESIZE))
         return offset
 
     def _notify(self, peer: int, tag: int, offset: int, length: int) -> None:
         while True:
             try:
-                os.write(self._pipe_to[peer], _NOTICE.pack(tag, offset, length))
+                os.write(self._pipe_to[peer], _HEADER.pack(tag, offset, length))
             except BlockingIOError:  # The peer may be just as stuck on its pipe to this rank.
                 self._poll({self._pipe_to[peer]: select.POLLOUT, self._pipe_from[peer]: select.POLLIN})
-                self._read_notices(peer)
+                self._read_headers(peer)
                 continue
             except (BrokenPipeError, KeyError):
                 pass  # A rank that has gone shows when this one waits for it.
             return
 
-    def _await_notice(self, peer: int) -> None:
+    def _await_header(self, peer: int) -> None:
         if peer not in self._pipe_from:
             raise RuntimeError("the connection was closed after an earlier failure")
         self._poll({self._pipe_from[peer]: select.POLLIN})
-        if not self._read_notices(peer):
+        if not self._read_headers(peer):
             self.close()
             raise RuntimeError("connection closed by peer")
 
@@ -214,20 +218,20 @@ class ShmChannel:
             self.close()
             raise RuntimeError(f"timed out after {self._timeout.total_seconds():g} s")
 
-    def _read_notices(self, peer: int) -> bool:
+    def _read_headers(self, peer: int) -> bool:
         try:
-            notices = os.read(self._pipe_from[peer], 256 * _NOTICE.size)
+            headers = os.read(self._pipe_from[peer], 256 * _HEADER.size)
         except (BlockingIOError, KeyError):
             return False
-        for tag, offset, length in _NOTICE.iter_unpack(notices):
-            if tag != _RECEIPT:
+        for tag, offset, length in _HEADER.iter_unpack(headers):
+            if tag != _ACK:
                 self._num_arrived[peer, tag] += 1
                 self._arrived[peer, tag, self._num_arrived[peer, tag]] = (offset, length)
                 continue
             self._unread[offset] -= 1
             if not self._unread[offset]:
                 del self._unread[offset], self._taken[bisect.bisect_left(self._taken, (offset, 0))]
-        return bool(notices)
+        return bool(headers)
 
 
 def _check_dense(tensor: Tensor) -> None:

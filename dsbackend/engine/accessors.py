@@ -6,28 +6,36 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
 
 from dsbackend._torch_private import call_override
 from dsbackend.comm import get_local_rank
 from dsbackend.config import Config
+from dsbackend.config.offload import OffloadOptimizer, OffloadParam
 from dsbackend.config.root import BatchSizes
 from dsbackend.device.current import empty_cache
 from dsbackend.distributed.mesh import Mesh
 from dsbackend.engine.config_view import DeepSpeedConfig
-from dsbackend.engine.data import build_loader
+from dsbackend.engine.data import DeepSpeedDataLoader, build_loader
 from dsbackend.errors import ConfigError
 from dsbackend.observe import Observer
+from dsbackend.observe.monitors import MonitorMaster
+from dsbackend.observe.timers import SynchronizedWallClockTimer
 from dsbackend.optim.sharded import ShardedOptimizer
 from dsbackend.zero.accumulation import Accumulation
 from dsbackend.zero.policy import Policy
 from dsbackend.zero.runtime import Runtime
 
 
-def _setting(path: str) -> Callable[[Any], Any]:
+def _setting(path: str) -> Callable[["Accessors"], Any]:
     """Make a method that returns one value of the config."""
-    read = attrgetter(f"settings.{path}")
-    return lambda engine: read(engine)
+
+    def getter(self: "Accessors") -> Any:
+        return attrgetter(path)(self.settings)
+
+    getter.__doc__ = f"Return the config's `{path}`."
+    return getter
 
 
 class Accessors:
@@ -79,7 +87,7 @@ class Accessors:
         return self.mesh.world.size // self.mesh.data.size
 
     @property
-    def data_parallel_group(self) -> Any:
+    def data_parallel_group(self) -> ProcessGroup:
         """The process group over which ZeRO shards. It includes the sequence-parallel ranks."""
         return self.mesh.data.process_group
 
@@ -95,7 +103,7 @@ class Accessors:
 
     get_model_parallel_rank = get_tensor_parallel_rank
 
-    def get_sequence_parallel_group(self) -> Any:
+    def get_sequence_parallel_group(self) -> ProcessGroup | None:
         """Return the ranks that share a sequence, or None without sequence parallelism."""
         return self.mesh["sp"].process_group if self.mesh["sp"].size > 1 else None
 
@@ -167,7 +175,7 @@ class Accessors:
         data_sampler: Any = None,
         collate_fn: Any = None,
         num_local_io_workers: int | None = None,
-    ) -> Any:
+    ) -> DeepSpeedDataLoader:
         """Make a loader of this rank's micro-batches.
 
         Args:
@@ -300,12 +308,12 @@ class Accessors:
         """Return whether parameters are sharded, as at stage 3."""
         return self.settings.zero_optimization.stage == 3
 
-    def zero_offload_optimizer(self) -> Any:
+    def zero_offload_optimizer(self) -> OffloadOptimizer | None:
         """Return the config's `offload_optimizer` section, or None if it is off."""
         section = self.settings.zero_optimization.offload_optimizer
         return section if section.is_on else None
 
-    def zero_offload_param(self) -> Any:
+    def zero_offload_param(self) -> OffloadParam | None:
         """Return the config's `offload_param` section, or None if it is off."""
         section = self.settings.zero_optimization.offload_param
         return section if section.is_on else None
@@ -353,12 +361,12 @@ class Accessors:
         return call_override(self.module) is not None
 
     @property
-    def monitor(self) -> Any:
+    def monitor(self) -> MonitorMaster:
         """Writes events to the monitors that the config switches on."""
         return self._observer.monitor
 
     @property
-    def timers(self) -> Any:
+    def timers(self) -> SynchronizedWallClockTimer:
         """The engine's named timers, to which user code may add its own."""
         return self._observer.timers
 

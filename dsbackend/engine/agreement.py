@@ -45,7 +45,8 @@ def _find_difference(facts: dict[str, str], group: Group) -> str | None:
     if odd is None:
         return None
     shared = control.all_gather_json(group, facts if group.rank in (0, odd) else None, _LABEL)
-    first, other = shared[0], shared[odd]
+    first = shared[0]
+    other = shared[odd]
     key = next(key for key in {**first, **other} if first.get(key) != other.get(key))
     return (
         f"{key} is {first.get(key, 'absent')} on rank {group.global_ranks[0]}, "

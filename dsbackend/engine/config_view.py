@@ -44,7 +44,8 @@ class DeepSpeedConfig:
         batch_sizes: BatchSizes | None = None,
     ) -> None:
         settings = load_config(config)
-        optimizer, scheduler = settings.optimizer, settings.scheduler
+        optimizer = settings.optimizer
+        scheduler = settings.scheduler
         num_ranks = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", "1"))
         if hasattr(mpu, "get_data_parallel_world_size"):
             num_replicas = mpu.get_data_parallel_world_size()

@@ -21,7 +21,8 @@ class Offloader:
     """Moves an engine's state to the host and back, when user code asks."""
 
     def __init__(self, module: nn.Module, runtime: Runtime, optimizer: ShardedOptimizer | None) -> None:
-        self._runtime, self._optimizer = runtime, optimizer
+        self._runtime = runtime
+        self._optimizer = optimizer
         self._weights = _OffloadedWeights(module, runtime)
 
     def offload(self, include: Container[str] | None, device: str, pin_memory: bool, non_blocking: bool) -> None:
@@ -31,7 +32,8 @@ class Offloader:
             return
         if device != "cpu":
             raise UnsupportedError(f'offload_states moves state to "cpu" only, and not to {device!r}.')
-        runtime, optimizer = self._runtime, self._optimizer
+        runtime = self._runtime
+        optimizer = self._optimizer
         runtime.check_open()
         if runtime.in_pass:
             raise UsageError("offload_states cannot be called from within a forward or a backward.")
@@ -62,8 +64,9 @@ class _OffloadedWeights:
     """The model's weights on the host. Stage 3 gathers them from there; below it, any forward brings them back."""
 
     def __init__(self, module: nn.Module, runtime: Runtime) -> None:
-        self._module, self._runtime = module, runtime
-        self._loose: list[Parameter] = []
+        self._module = module
+        self._runtime = runtime
+        self._unbucketed: list[Parameter] = []
         self._hooks: list[Any] = []
 
     def offload(self, pinned: bool) -> None:
@@ -75,8 +78,8 @@ class _OffloadedWeights:
         for param in self._module.parameters():
             if is_plain(param) and not slot_of(param) and not param.is_cpu:
                 param.data = param.data.cpu()
-                self._loose.append(param)
-        if self._loose or not all(bucket.is_sharded for bucket in self._runtime.buckets):
+                self._unbucketed.append(param)
+        if self._unbucketed or not all(bucket.is_sharded for bucket in self._runtime.buckets):
             # On every module, because `generate` may never call the outermost.
             self._hooks = [module.register_forward_pre_hook(self._on_forward) for module in self._module.modules()]
 
@@ -84,8 +87,8 @@ class _OffloadedWeights:
         self._remove_hooks()
         for bucket in self._runtime.buckets:
             bucket.reload()
-        while self._loose:
-            param = self._loose.pop()
+        while self._unbucketed:
+            param = self._unbucketed.pop()
             param.data = param.data.to(self._runtime.memory.device)
 
     def _on_forward(self, *_: Any) -> None:

@@ -28,7 +28,10 @@ class MemoryAdvice:
     def __init__(
         self, model: nn.Module, groups: Mapping[Parameter, int], training: Training, device: torch.device
     ) -> None:
-        self._model, self._groups, self._training, self._device = model, groups, training, device
+        self._model = model
+        self._groups = groups
+        self._training = training
+        self._device = device
 
     def __enter__(self) -> None:
         pass
@@ -40,8 +43,10 @@ class MemoryAdvice:
             error.args = (f"{error}{_HEADING}{self._advice()}",)
 
     def _advice(self) -> str:
-        memory, now = memory_for(self._device), self._footprint(self._training.policy)
-        held, capacity = now.on(Tier.DEVICE), memory.capacity()
+        memory = memory_for(self._device)
+        now = self._footprint(self._training.policy)
+        held = now.on(Tier.DEVICE)
+        capacity = memory.capacity()
         weights = now.loose + sum(bucket.weights for bucket in now.buckets if bucket.weight_target.tier is Tier.DEVICE)
         optimizer = sum(bucket.optimizer for bucket in now.buckets if bucket.state_target.tier is Tier.DEVICE)
         lines = [
@@ -65,10 +70,10 @@ class MemoryAdvice:
         for stage in range(policy.stage + 1, 4):
             policy = replace(policy, stage=stage)
             yield f"ZeRO stage {stage}", policy
-        away = OffloadTarget(Tier.DISK if self._device.type == "cpu" else Tier.HOST)
-        policy = replace(policy, state_target=away, offloaded_share=1.0)
-        yield f'Stage 3 with offload_optimizer to "{away.tier.value}"', policy
-        yield f'That with offload_param to "{away.tier.value}" too', replace(policy, weight_target=away)
+        target = OffloadTarget(Tier.DISK if self._device.type == "cpu" else Tier.HOST)
+        policy = replace(policy, state_target=target, offloaded_share=1.0)
+        yield f'Stage 3 with offload_optimizer to "{target.tier.value}"', policy
+        yield f'That with offload_param to "{target.tier.value}" too', replace(policy, weight_target=target)
 
     def _footprint(self, policy: Policy) -> Footprint:
         return footprint_of(find_blocks(self._model), self._groups, self._training._replace(policy=policy))

@@ -78,9 +78,11 @@ class PipelineEngine(DeepSpeedEngine):
         if not config.pipeline.use_reentrant:
             model.activation_checkpoint_func = non_reentrant_checkpoint
         self.grid, self.pipeline_schedule = grid, schedule
-        self.num_stages, self.stage_id = model.num_stages, model.stage_id
+        self.num_stages = model.num_stages
+        self.stage_id = model.stage_id
         self.prev_stage, self.next_stage = self.stage_id - 1, self.stage_id + 1
-        self.is_pipe_parallel, self.is_data_parallel = self.num_stages > 1, grid.data_parallel_size > 1
+        self.is_pipe_parallel = self.num_stages > 1
+        self.is_data_parallel = grid.data_parallel_size > 1
         self.is_model_parallel = grid.model_parallel_size > 1
         self.data_iterator: Iterator[Any] | None = None
         self.batch_fn: Callable[[Any], Any] | None = None
@@ -90,11 +92,11 @@ class PipelineEngine(DeepSpeedEngine):
         self._accumulation.forced_boundary = False
         self.reset_activation_shape()
 
-        self._halves = None
+        self._backward_weights = None
         if schedule == "dualpipev" or (schedule == "zero_bubble" and self.stage_id > 0):
             trained = {param for gradient in self.runtime.gradients for param in gradient.bucket.params}
-            self._halves = BackwardWeights(model, trained)
-            self.runtime.call_on_close(self._halves.remove)
+            self._backward_weights = BackwardWeights(model, trained)
+            self.runtime.call_on_close(self._backward_weights.remove)
         if self.global_rank == 0:
             logger.info(
                 f"pipeline schedule {schedule}; layers are cut at {model.parts} for stages {list(model.owners)}"
@@ -217,7 +219,8 @@ class PipelineEngine(DeepSpeedEngine):
             loader: An iterable of `(inputs, labels)`.
         """
         if self._reads_data:
-            self.training_dataloader, self.data_iterator = loader, iter(loader)
+            self.training_dataloader = loader
+            self.data_iterator = iter(loader)
 
     def set_dataiterator(self, iterator: Iterator[Any] | None) -> None:
         """Have `train_batch` read from an iterator. Stages that read no data ignore it.
@@ -226,7 +229,8 @@ class PipelineEngine(DeepSpeedEngine):
             iterator: Yields `(inputs, labels)`.
         """
         if self._reads_data:
-            self.training_dataloader, self.data_iterator = None, iterator
+            self.training_dataloader = None
+            self.data_iterator = iterator
 
     def set_batch_fn(self, fn: Callable[[Any], Any] | None) -> None:
         """Convert each item of the data before the pipeline uses it.
@@ -265,7 +269,9 @@ class PipelineEngine(DeepSpeedEngine):
             self.set_dataloader(RepeatingLoader(loader))
 
     def _run(self, call: str, iterator: Iterator[Any] | None, count: int, **options: bool) -> Executor:
-        module, world, is_training = self.module, self.mesh.world, call == "train_batch"
+        module = self.module
+        world = self.mesh.world
+        is_training = call == "train_batch"
         feed = Feed(iterator, self.batch_fn, self.device)
         fault: Exception | None = None
         try:
@@ -296,7 +302,7 @@ class PipelineEngine(DeepSpeedEngine):
             runtime=self.runtime,
             accumulation=self._accumulation,
             active_chunks={number: self._active_chunk(number) for number in self.module.chunks if has_several_chunks},
-            halves=self._halves,
+            backward_weights=self._backward_weights,
             forward=super().forward,
             scale_loss=self._scaled,
             phase=self._observer.phase,

@@ -29,7 +29,8 @@ def log_config_warnings(config: Config) -> None:
 def log_summary(
     config: Config, model: nn.Module, runtime: Runtime, optimizer: ShardedOptimizer | None, fused: Mapping[str, int]
 ) -> None:
-    mesh, total = runtime.mesh, sum(prod(full_shape(param)) for param in model.parameters())
+    mesh = runtime.mesh
+    total = sum(prod(full_shape(param)) for param in model.parameters())
     trained = sum(sum(shard.bucket.layout.numels) for shard in optimizer.shards) if optimizer else 0
     sizes = {"tensor": mesh["tp"].size, "pipeline": mesh["pp"].size, "sequence": mesh["sp"].size}
     degrees = "".join(f" x {size} {name}" for name, size in sizes.items() if size > 1)
@@ -58,7 +59,7 @@ def log_summary(
 
 
 def model_state_bytes(model: nn.Module, runtime: Runtime, optimizer: ShardedOptimizer | None) -> Counter[Tier]:
-    """Weights, masters, optimizer state and reduced gradients. State that a client's optimizer makes is left out."""
+    """Weights, masters, optimizer state and reduced gradients. State that the user's optimizer makes is left out."""
     held: Counter[Tier] = Counter()
     held[Tier.DEVICE] = sum(param.nbytes for param in model.parameters() if not slot_of(param))
     for bucket in runtime.buckets:

@@ -9,7 +9,10 @@ class Coordinator:
     """For a job of one node. `StoreCoordinator` does the same for several."""
 
     def __init__(self, job: Job, node_rank: int, master_port: int, signals: Signals) -> None:
-        self.job, self.node_rank, self.master_port, self.signals = job, node_rank, master_port, signals
+        self.job = job
+        self.node_rank = node_rank
+        self.master_port = master_port
+        self.signals = signals
         self.num_ranks = len(job.nodes[node_rank].slots)
 
     def join(self) -> Placement | None:

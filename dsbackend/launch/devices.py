@@ -28,7 +28,8 @@ def are_numbers(devices: Sequence[str]) -> bool:
 
 def this_machine(include: str, num_gpus: int | None) -> Node:
     """What there is to choose from without a hostfile: the GPUs, or else as many CPU ranks as are asked for."""
-    devices, count = granted(), 0
+    devices = granted()
+    count = 0
     if devices != []:
         from dsbackend.device import cuda  # This imports torch, which takes seconds.
 
@@ -53,7 +54,7 @@ def devices_for(node: Node) -> Sequence[str]:
                 f"Give --num_gpus {len(devices)}, or unset the variable."
             )
         return devices[: len(node.slots)]
-    # UUIDs do not tell the machine's numbers, so there a number is a place in the list.
+    # UUIDs do not tell the machine's numbers, so there a number is an index into the list.
     by_slot = dict(zip(devices if are_numbers(devices) else first_slots(len(devices)), devices, strict=True))
     if outside := [slot for slot in node.slots if slot not in by_slot]:
         raise ConfigError(

@@ -1,4 +1,4 @@
-"""Which rank failed first, and why. Once one rank fails, its peers fail too, with errors that only mislead."""
+"""Which rank failed first, and why. Once one rank fails, its peers fail too, with errors that would only mislead."""
 
 import signal
 from collections.abc import Iterable, Mapping
@@ -61,17 +61,18 @@ class Outcome(NamedTuple):
 
 
 def first_of(failures: Iterable[Failure]) -> Failure | None:
-    # Losing a peer raises an exception, so a rank that ended without one is a cause and not an echo.
+    # Losing a peer raises an exception, so a rank that ended without one is a cause and not a consequence.
     return min(failures, key=lambda failure: (bool(failure.traceback), failure.time), default=None)
 
 
-def first_on_node(exits: Mapping[int, Exit], notes: Mapping[int, Path], host: str | None) -> Failure | None:
-    """Judge from the ranks that exited with a failure, and from all ranks' notes of their uncaught exceptions."""
+def first_on_node(exits: Mapping[int, Exit], exception_files: Mapping[int, Path], host: str | None) -> Failure | None:
+    """Judge from the ranks that exited with a failure, and from all ranks' records of their uncaught exceptions."""
     failures = []
     first_time = min((ended.time for ended in exits.values()), default=0)
-    for rank, note in notes.items():
-        who, ended = f"Rank {rank} (on {host})" if host else f"Rank {rank}", exits.get(rank)
-        when, _, traceback = (note.read_text(encoding="utf-8") if note.exists() else "").partition("\n")
+    for rank, file in exception_files.items():
+        who = f"Rank {rank} (on {host})" if host else f"Rank {rank}"
+        ended = exits.get(rank)
+        when, _, traceback = (file.read_text(encoding="utf-8") if file.exists() else "").partition("\n")
         if traceback:
             failures.append(Failure(who, ended.code if ended else 1, float(when), traceback))
         elif ended and _ended_by_itself(ended, first_time):

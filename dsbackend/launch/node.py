@@ -57,7 +57,8 @@ def _coordinator(job: Job, node_rank: int, port: int, signals: Signals) -> Coord
 
 class _LocalNode:
     def __init__(self, job: Job, node_rank: int) -> None:
-        self.job, self.node = job, job.nodes[node_rank]
+        self.job = job
+        self.node = job.nodes[node_rank]
         self.variables = _node_variables(job, node_rank)
         self.cores = _share_cores(job, len(self.node.slots))
         self.log_prefix = _log_prefix(job)
@@ -81,7 +82,8 @@ class _LocalNode:
         return failure
 
     def _start(self, local_rank: int, attempt: int, placement: Placement, folder: Path) -> RankProcess:
-        job, rank = self.job, placement.first_rank + local_rank
+        job = self.job
+        rank = placement.first_rank + local_rank
         variables = {
             **self.variables,
             **dict.fromkeys(["RANK", "ROLE_RANK"], str(rank)),
@@ -95,15 +97,16 @@ class _LocalNode:
             {**os.environ, **variables},
             cores=self.cores[local_rank] if self.cores else None,
             log_file=f"{self.log_prefix}_rank{rank}.log" if self.log_prefix else None,
-            notes_folder=folder / str(rank),
+            records_folder=folder / str(rank),
         )
 
     def _supervise(self, ranks: dict[int, RankProcess], coordinator: Coordinator, signals: Signals) -> Failure | None:
         """Return this node's first failure, when the ranks have ended or their time is up."""
         host = self.node.name if len(self.job.nodes) > 1 else None
-        notes = {number: rank.exception_note for number, rank in ranks.items()}
+        exception_files = {number: rank.exception_file for number, rank in ranks.items()}
         exits: dict[int, Exit] = {}
-        cause, kill_at = None, math.inf
+        cause = None
+        kill_at = math.inf
         while True:
             running = [number for number, rank in ranks.items() if rank.poll(is_stopping=bool(signals.stop))]
             if exits or kill_at == math.inf:  # Ranks that were stopped for another node's failure are not to blame.
@@ -113,14 +116,14 @@ class _LocalNode:
                 logger.warning("Killing the ranks that have not ended in time: %s.", ", ".join(map(str, running)))
                 running = []
             if not running:
-                return first_on_node(exits, notes, host)
+                return first_on_node(exits, exception_files, host)
 
             for signal_number, arrival in signals.take(min_age=SPREAD_SECONDS):
                 for rank in ranks.values():
                     if not rank.has_caught(signal_number, since=arrival - SPREAD_SECONDS):
                         rank.send(signal_number)
             elsewhere = coordinator.failure_elsewhere()
-            cause = cause or (first_on_node(exits, notes, host) if exits else elsewhere)
+            cause = cause or (first_on_node(exits, exception_files, host) if exits else elsewhere)
             may_be_saving = signals.stop or (cause and not cause.is_crash and time.monotonic() < signals.saving_until)
             if cause and not may_be_saving and kill_at == math.inf:
                 kill_at = time.monotonic() + STOP_SECONDS

@@ -26,19 +26,20 @@ class RankProcess:
         *,
         cores: list[int] | None,
         log_file: str | None,
-        notes_folder: Path,
+        records_folder: Path,
     ) -> None:
-        notes_folder.mkdir()
-        self.exception_note, self._signal_note = notes_folder / "exception", notes_folder / "signals"
-        self._signal_note.touch()
+        records_folder.mkdir()
+        self.exception_file = records_folder / "exception"
+        self._signal_file = records_folder / "signals"
+        self._signal_file.touch()
         self._num_signals_read = 0
         self._caught_at: dict[int, float] = {}
         self._may_be_wrapper = command[0] != sys.executable
         self._orphans: list[psutil.Process] | None = None
         variables = variables | {
             "PYTHONPATH": os.pathsep.join([*startup.__path__, variables["PYTHONPATH"]]),
-            "DSBACKEND_EXCEPTION_NOTE": str(self.exception_note),
-            "DSBACKEND_SIGNAL_NOTE": str(self._signal_note),
+            "DSBACKEND_EXCEPTION_FILE": str(self.exception_file),
+            "DSBACKEND_SIGNAL_FILE": str(self._signal_file),
         }
         with open(log_file, "a") if log_file else nullcontext() as log:
             self._process = subprocess.Popen(
@@ -55,7 +56,7 @@ class RankProcess:
 
     def poll(self, *, is_stopping: bool) -> bool:
         """Whether the rank is still running. A shell script that a signal has ended may leave its Python saving."""
-        self._read_signal_note()
+        self._read_signal_file()
         if self._process.poll() is None:
             return True
         if self._orphans is None:
@@ -91,11 +92,11 @@ class RankProcess:
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self._process.pid, number)
 
-    def _read_signal_note(self) -> None:
-        with suppress(OSError), self._signal_note.open("rb") as note:  # Cleaners of /tmp remove old files.
-            note.seek(self._num_signals_read)
-            self._caught_at |= dict.fromkeys(note.read(), time.monotonic())
-            self._num_signals_read = note.tell()
+    def _read_signal_file(self) -> None:
+        with suppress(OSError), self._signal_file.open("rb") as file:  # Cleaners of /tmp remove old files.
+            file.seek(self._num_signals_read)
+            self._caught_at |= dict.fromkeys(file.read(), time.monotonic())
+            self._num_signals_read = file.tell()
 
     def _wrapped_scripts(self) -> list[psutil.Process]:
         """With --no_python: the Python processes in the rank's session that no other Python started."""

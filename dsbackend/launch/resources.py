@@ -104,14 +104,16 @@ def _filtered(node: Node, named: dict[str, set[str] | None], *, keep: bool) -> N
 
 def _read_filter(flag: str, text: str, nodes: list[Node]) -> dict[str, set[str] | None]:
     """`a@b:0,2` is all of host a (None), and two slots of host b."""
-    known, named = {node.name: node.slots for node in nodes}, dict[str, set[str] | None]()
+    known = {node.name: node.slots for node in nodes}
+    named = dict[str, set[str] | None]()
     for part in text.split("@"):
         name, has_slots, listed = (piece.strip() for piece in part.partition(":"))
         if name not in known:
             raise ConfigError(f"{flag} names the host {name!r}, but the hosts are: {', '.join(known)}.")
         slots = [slot.strip() for slot in listed.split(",")] if has_slots else []
         if unknown := [slot for slot in slots if slot not in known[name]]:
-            count, visible = len(known[name]), os.environ.get("CUDA_VISIBLE_DEVICES")
+            count = len(known[name])
+            visible = os.environ.get("CUDA_VISIBLE_DEVICES")
             there = f"0 to {count - 1}" if known[name] == first_slots(count) else ", ".join(known[name])
             hint = f" CUDA_VISIBLE_DEVICES is {visible}." if visible else ""
             raise ConfigError(f"{flag} names slot {unknown[0]!r} of {name}, whose slots are {there}.{hint}")

@@ -91,7 +91,8 @@ class StoreCoordinator(Coordinator):
 
     def _host(self) -> TCPStore:
         """Open the nodes' store, and return the one on the master port that leads to it."""
-        address, timeout = self.job.master_addr, timedelta(seconds=_ANSWER_SECONDS)
+        address = self.job.master_addr
+        timeout = timedelta(seconds=_ANSWER_SECONDS)
         try:
             self._store, bootstrap = (
                 TCPStore(address, port, is_master=True, timeout=timeout, wait_for_workers=False)
@@ -107,7 +108,9 @@ class StoreCoordinator(Coordinator):
 
     def _connect(self) -> bool:
         """False if a signal came first."""
-        address, port, timeout = self.job.master_addr, self.master_port, timedelta(seconds=_ANSWER_SECONDS)
+        address = self.job.master_addr
+        port = self.master_port
+        timeout = timedelta(seconds=_ANSWER_SECONDS)
         if not _wait_until(lambda: self.signals.stop or _is_listening(address, port), JOIN_SECONDS, interval=0.5):
             raise CommunicationError(
                 f"Cannot reach node 0 at {address}:{port} after {JOIN_SECONDS} s. "

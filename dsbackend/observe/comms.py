@@ -14,7 +14,7 @@ import torch.distributed as dist
 from dsbackend import distributed
 from dsbackend.config.profiling import CommsLogger
 from dsbackend.distributed import control
-from dsbackend.distributed import group as transport
+from dsbackend.distributed.group import Group, listeners
 from dsbackend.log import logger
 from dsbackend.observe.output import global_rank, show
 from dsbackend.observe.units import size_to_string, table
@@ -36,7 +36,7 @@ _DEEPSPEED_NAMES = {
 }
 
 
-class _Kind(NamedTuple):
+class _Bin(NamedTuple):
     operation: str
     num_bytes: int
     group_size: int
@@ -50,26 +50,26 @@ class _Total:
 
 
 # One log for the process, as `deepspeed.comm.log_summary()` has no engine to ask. The newest settings apply.
-_totals: dict[_Kind, _Total] = defaultdict(_Total)
+_totals: dict[_Bin, _Total] = defaultdict(_Total)
 _settings: list[CommsLogger] = []
 
 
 @contextmanager
 def recording(settings: CommsLogger) -> Iterator[None]:
-    """Record the transport's operations. The totals stay readable afterwards, until recording starts anew."""
+    """Record the operations of every `Group`. The totals stay readable afterwards, until recording starts anew."""
     for name in settings.prof_ops:
         if _DEEPSPEED_NAMES.get(name, name) not in _OPERATIONS and global_rank() == 0:
             logger.warning(f"comms_logger.prof_ops has {name!r}, which never runs. Choose from {_OPERATIONS}.")
     if not _settings:
         _totals.clear()
-        transport.listeners.append(_record)
+        listeners.append(_record)
     _settings.append(settings)
     try:
         yield
     finally:
         _settings.remove(settings)
         if not _settings:
-            transport.listeners.remove(_record)
+            listeners.remove(_record)
 
 
 def log_summary(show_straggler: bool = False) -> None:
@@ -92,7 +92,7 @@ def _record(operation: str, num_bytes: int, group_size: int, seconds: float) -> 
     settings = _settings[-1]
     if not settings.prof_all and all(_DEEPSPEED_NAMES.get(name, name) != operation for name in settings.prof_ops):
         return
-    kind = _Kind(operation, num_bytes, group_size, _caller() if settings.debug else "")
+    kind = _Bin(operation, num_bytes, group_size, _caller() if settings.debug else "")
     _totals[kind].count += 1
     _totals[kind].seconds += seconds
     if settings.verbose and global_rank() == 0:
@@ -108,22 +108,22 @@ def _caller() -> str:
     return "" if frame is None else frame.f_code.co_name
 
 
-def _spreads(totals: dict[_Kind, _Total]) -> dict[_Kind, float]:
+def _spreads(totals: dict[_Bin, _Total]) -> dict[_Bin, float]:
     """For each kind, the longest total of any rank less the shortest: the time spent waiting for late ranks."""
     ours: list[Any] = [[*kind, total.seconds] for kind, total in totals.items()]
-    world = transport.Group.world(torch.device("cpu")) if dist.is_initialized() else None
-    seconds_by_kind: dict[_Kind, list[float]] = defaultdict(list)
+    world = Group.world(torch.device("cpu")) if dist.is_initialized() else None
+    seconds_by_kind: dict[_Bin, list[float]] = defaultdict(list)
     for records in control.all_gather_json(world, ours, "the summary of collectives") if world else [ours]:
         for *kind, seconds in records:
-            seconds_by_kind[_Kind(*kind)].append(seconds)
+            seconds_by_kind[_Bin(*kind)].append(seconds)
     return {kind: max(seconds) - min(seconds) for kind, seconds in seconds_by_kind.items()}
 
 
-def _name(kind: _Kind) -> str:
+def _name(kind: _Bin) -> str:
     return f"{kind.operation} in {kind.caller}" if kind.caller else kind.operation
 
 
-def _cells(kind: _Kind, total: _Total) -> list[str]:
+def _cells(kind: _Bin, total: _Total) -> list[str]:
     mean = total.seconds / total.count
     rate = kind.num_bytes * 8e-9 / mean if mean else 0.0
     passes = _PASSES_OVER_THE_BUS.get(kind.operation)

@@ -15,6 +15,7 @@ import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
+from dsbackend._torch_private import cpu_flash_attention
 from dsbackend.errors import UsageError
 from dsbackend.observe.output import show
 from dsbackend.observe.timers import Timer
@@ -322,10 +323,9 @@ def _cells(rows: list[_Row]) -> tuple[str, str, str]:
 def _new_counter() -> FlopCounterMode:
     aten = torch.ops.aten
     # torch has formulas for its GPU attention kernels only.
-    cpu_attention = aten._scaled_dot_product_flash_attention_for_cpu
     # Its formulas for products fail on the overloads that take an `out_dtype`, which the fused loss uses on a GPU.
     formulas: dict[Any, Any] = dict.fromkeys([aten.mm, aten.bmm, aten.addmm, aten.baddbmm], _product_flops)
-    counter = FlopCounterMode(display=False, custom_mapping={cpu_attention: _attention_flops, **formulas})
+    counter = FlopCounterMode(display=False, custom_mapping={cpu_flash_attention: _attention_flops, **formulas})
     counter.mod_tracker = _NoModuleTracker()  # type: ignore[assignment]
     return counter
 

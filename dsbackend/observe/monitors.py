@@ -111,7 +111,7 @@ class WandbWriter:
     def __init__(self, section: Wandb) -> None:
         import wandb
 
-        # Join a run that the program has started: a second init would end it in a notebook.
+        # Join a run that user code has started: a second init would end it in a notebook.
         if wandb.run is None:
             wandb.init(project=section.project, group=section.group, entity=section.team)
 

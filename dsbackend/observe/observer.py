@@ -64,7 +64,7 @@ class Observer:
         opened.callback(self.monitor.close)
         if config.comms_logger.enabled:
             opened.enter_context(comms.recording(config.comms_logger))
-        # Few programs destroy their engine, so this also runs when it is dropped, and at exit.
+        # User code seldom destroys its engine, so this also runs when it is dropped, and at exit.
         self._close = weakref.finalize(self, opened.close)
 
     def phase(self, name: str) -> AbstractContextManager[None]:
@@ -84,7 +84,8 @@ class Observer:
         """Report an update. Call it outside the "step" phase, so that its time is complete."""
         if not self._reports:
             return
-        loss, self._loss = self._loss, None
+        loss = self._loss
+        self._loss = None
         if self.flops_profiler is not None:
             self._advance_profile(self.flops_profiler, report)
         times = self._read_times()
@@ -133,7 +134,8 @@ class Observer:
         section = self._config.flops_profiler
         if self._has_profile:
             shape = (section.profile_step, section.module_depth, section.top_modules, section.detailed)
-            backward, step = self.timers("backward").mean() / 1000, self.timers("step").elapsed_total(False) / 1000
+            backward = self.timers("backward").mean() / 1000
+            step = self.timers("step").elapsed_total(False) / 1000
             try:
                 profiler.print_model_profile(*shape, section.output_file, backward_seconds=backward, step_seconds=step)
             except OSError as error:

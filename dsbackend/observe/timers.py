@@ -2,11 +2,10 @@
 
 from collections import deque
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 
-from dsbackend.device.current import device_in_use, record_timing_event
+from dsbackend.device.current import TimingEvent, device_in_use, record_timing_event
 from dsbackend.errors import UsageError
 from dsbackend.observe.memory import memory_usage
 from dsbackend.observe.output import global_rank, show
@@ -18,7 +17,7 @@ class Timer:
     def __init__(self, name: str, device: torch.device | None = None) -> None:
         self.name = name
         self._device = device
-        self._unread: deque[tuple[Any, Any]] = deque()
+        self._unread: deque[tuple[TimingEvent, TimingEvent]] = deque()
         self.reset()
 
     @property
@@ -26,7 +25,7 @@ class Timer:
         return self._start is not None
 
     def reset(self) -> None:
-        self._start: Any = None
+        self._start: TimingEvent | None = None
         self._unread.clear()
         self._latest = self._total = 0.0
         self.num_intervals = 0
@@ -39,7 +38,7 @@ class Timer:
 
     def stop(self, reset: bool = False, record: bool = False) -> None:
         """End an interval. The arguments are DeepSpeed's, which reads neither."""
-        if not self.is_running:
+        if self._start is None:
             raise UsageError(f"The timer {self.name!r} is not running. Call start() first.")
         self._unread.append((self._start, record_timing_event(self._timed_device)))
         self._start = None

@@ -23,7 +23,10 @@ class Buffer:
         self, memory: Memory, numel: int, dtype: torch.dtype, target: OffloadTarget, tensor: Tensor | None = None
     ):
         """The contents are undefined, unless `tensor`, which the buffer then uses in place, is given."""
-        self.memory, self.numel, self.dtype, self.target = memory, numel, dtype, memory.resolve(target)
+        self.memory = memory
+        self.numel = numel
+        self.dtype = dtype
+        self.target = memory.resolve(target)
         self.tensor = tensor  # The contents. For the disk, only while they are being read or are open.
         self.is_offloaded = False  # Whether it belongs on the device, and is on the host for a while.
         self._copy: Copy | None = None  # The last copy between `tensor` and the device.
@@ -127,14 +130,18 @@ class Buffer:
     def offload(self, pinned: bool) -> None:
         """Move a device buffer to the host until `reload`. Views of `tensor` must be made anew after both."""
         if self.on_device and not self.memory.host_is_device:
-            contents, self.tensor = self.to_device(), self.memory.on_host(self.numel, self.dtype, pinned)
-            self.target, self.is_offloaded = OffloadTarget(Tier.HOST, pinned), True
+            contents = self.to_device()
+            self.tensor = self.memory.on_host(self.numel, self.dtype, pinned)
+            self.target = OffloadTarget(Tier.HOST, pinned)
+            self.is_offloaded = True
             self.copy_from(contents)
 
     def reload(self) -> None:
         if self.is_offloaded:
             self.tensor = self.to_device()
-            self.target, self.is_offloaded, self._copy = DEVICE, False, None
+            self.target = DEVICE
+            self.is_offloaded = False
+            self._copy = None
 
     def _start_upload(self) -> Tensor:
         self._drop_upload()

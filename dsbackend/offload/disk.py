@@ -29,7 +29,9 @@ class SwapFile:
     def __init__(self, folder: Path) -> None:
         if sys.platform != "linux":
             raise OSError(errno.ENOSYS, "Disk offload needs Linux")
-        self.folder, self._end, self._pid = folder, 0, os.getpid()
+        self.folder = folder
+        self._end = 0
+        self._pid = os.getpid()
         self.reserved = 0
         self._reader = ThreadPoolExecutor(1, "dsbackend-swap-read")
         self._writer = ThreadPoolExecutor(1, "dsbackend-swap-write")

@@ -42,7 +42,8 @@ def _inspect(folder: Path, nbytes: int) -> _FolderUse:
     use = _FolderUse(socket.gethostname(), str(folder), nbytes)
     try:
         # What `zero.Init` has put there already is given back as the engine takes the weights over.
-        reserved, free = SwapFile.of(folder).reserved, shutil.disk_usage(folder).free
+        reserved = SwapFile.of(folder).reserved
+        free = shutil.disk_usage(folder).free
         return use._replace(disk=folder.stat().st_dev, free_bytes=free, reserved_bytes=reserved)
     except OSError as error:
         return use._replace(problem=error.strerror or str(error))

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn import Parameter
 from torch.optim import LBFGS, Optimizer, SparseAdam
 
+from dsbackend._torch_private import mark_as_stepped
 from dsbackend.errors import UnsupportedError, UsageError
 from dsbackend.log import logger
 from dsbackend.optim.client_update import FullTensorUpdate, SliceUpdate
@@ -167,7 +168,7 @@ class ShardedOptimizer(DeepSpeedOptimizer, Optimizer):
 
         self.global_grad_norm = norm.new_full((), math.inf) if self.overflow else norm
         self.host_grad_norm = host_norm.new_full((), math.inf) if self.overflow else host_norm.clone()
-        self._inner._opt_called = True  # type: ignore[attr-defined]  # torch's schedulers warn without it.
+        mark_as_stepped(self._inner)
         torch.clear_autocast_cache()  # An autocast around the training loop would go on using the old weights.
         runtime.discard_gradients()
         if has_gradients:

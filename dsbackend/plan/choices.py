@@ -73,7 +73,9 @@ class Planner:
     ) -> None:
         raw = _with_precision(raw)
         self.config = load_config(raw)
-        self._blocks, self._degrees, self._raw = blocks, degrees, raw
+        self._blocks = blocks
+        self._degrees = degrees
+        self._raw = raw
         zero = self.config.zero_optimization
         self.nvme_path = nvme_path or zero.offload_optimizer.nvme_path or zero.offload_param.nvme_path
         self._optimizer = _optimizer_of(self.config)
@@ -83,12 +85,15 @@ class Planner:
     @property
     def own_choice(self) -> Choice:
         zero = self.config.zero_optimization
-        state, weights = zero.offload_optimizer, zero.offload_param.device if zero.stage == 3 else "none"
+        state = zero.offload_optimizer
+        weights = zero.offload_param.device if zero.stage == 3 else "none"
         return Choice(zero.stage, state.device, weights, state.ratio if state.is_on else 1.0)
 
     def row(self, choice: Choice) -> Row:
         raw = self._config_for(choice)
-        config, ranks, num_states = load_config(raw), self._degrees.data, count_states(self._optimizer)
+        config = load_config(raw)
+        ranks = self._degrees.data
+        num_states = count_states(self._optimizer)
         training = Training(config, zero_policy(config, ranks), self._degrees.dims, num_states, self.accumulation_steps)
         return Row(choice, raw, costs_of(self._blocks, training))
 
@@ -149,7 +154,7 @@ def base_config(path: str | None, degrees: Degrees, schedule: str | None, is_che
 
 
 def _with_precision(raw: dict[str, Any]) -> dict[str, Any]:
-    """A precision that is left to the client becomes 16 bits. It is written down, because every size depends on it."""
+    """A precision that is left as "auto" becomes 16 bits. It is written down, because every size depends on it."""
     config = load_config(raw)
     left_open = [name for name in ("bf16", "bfloat16", "fp16") if f"{name}.enabled" in config.auto_keys]
     chosen = left_open[0] if left_open and config.model_dtype == "float32" else None
@@ -169,10 +174,11 @@ def _optimizer_of(config: Config) -> Optimizer | None:
 
 
 def _accumulation_steps(config: Config, degrees: Degrees) -> int:
-    total, micro = config.train_batch_size, config.train_micro_batch_size_per_gpu
+    total = config.train_batch_size
+    micro = config.train_micro_batch_size_per_gpu
     if STEPS in config.auto_keys and not (total and micro):
-        return 2  # The client may choose any number, and from two on the memory is the same.
+        return 2  # An integration may choose any number, and from two on the memory is the same.
     if total is None and micro is None:
-        return config.gradient_accumulation_steps or 1  # A client will fill in the sizes.
+        return config.gradient_accumulation_steps or 1  # An integration will fill in the sizes.
     tensor_size = degrees.tensor if degrees.pipeline == 1 else 1
     return config.batch_sizes(batch_ranks(config, degrees.replicas, tensor_size)).accumulation_steps

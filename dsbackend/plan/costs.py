@@ -1,4 +1,4 @@
-"""What one config costs a rank: memory in each place, and bytes moved in a step."""
+"""What one config costs a rank: memory on the device, the host and the disk, and bytes moved in a step."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -10,8 +10,11 @@ from dsbackend.plan.footprint import BucketBytes, Footprint, Training, footprint
 from dsbackend.zero.units import Block
 
 # Bytes per second that are typical for one GPU of a recent node. They only put the choices in order.
-_NETWORK, _BUS, _DISK = 100e9, 20e9, 2e9
-_UPDATE_ON_DEVICE, _UPDATE_ON_HOST = 1500e9, 25e9
+_NETWORK = 100e9
+_BUS = 20e9
+_DISK = 2e9
+_UPDATE_ON_DEVICE = 1500e9
+_UPDATE_ON_HOST = 25e9
 
 
 class Costs(NamedTuple):
@@ -28,7 +31,9 @@ class Costs(NamedTuple):
 def costs_of(blocks: Sequence[Block], training: Training) -> Costs:
     trained = {param: 0 for block in blocks for param in block.params if param.requires_grad}
     footprint = footprint_of(blocks, trained, training)
-    network, moved, update_seconds = 0, Counter[Tier](), 0.0
+    network = 0
+    moved = Counter[Tier]()
+    update_seconds = 0.0
     gathers = _gathers_per_step(footprint, training)
     reductions = training.accumulation_steps if training.policy.stage >= 2 else 1
     for bucket in footprint.buckets:
@@ -50,7 +55,8 @@ def costs_of(blocks: Sequence[Block], training: Training) -> Costs:
 
 def _gathers_per_step(footprint: Footprint, training: Training) -> float:
     """At stage 3, for the average unit. What is cached or in the root is gathered once for both passes."""
-    total, cached = sum(bucket.full for bucket in footprint.buckets), _cached_bytes(footprint, training)
+    total = sum(bucket.full for bucket in footprint.buckets)
+    cached = _cached_bytes(footprint, training)
     kept = min(cached + sum(bucket.full for bucket in footprint.units[0]), total)
     if cached and kept == total:
         return 1
@@ -70,7 +76,9 @@ def _sent(bucket: BucketBytes, stage: int, gathers: float, reductions: int) -> i
 
 def _moved(bucket: BucketBytes, gathers: float, reductions: int) -> Counter[Tier]:
     """The bytes that cross the bus, under HOST, and those read from and written to the disk."""
-    weight_tier, state_tier, moved = bucket.weight_target.tier, bucket.state_target.tier, Counter[Tier]()
+    weight_tier = bucket.weight_target.tier
+    state_tier = bucket.state_target.tier
+    moved = Counter[Tier]()
     if weight_tier is not Tier.DEVICE:
         moved[Tier.HOST] += int(bucket.weights * gathers)
     if weight_tier is Tier.DISK:

@@ -142,7 +142,9 @@ class _Cluster:
             raise ConfigError(
                 f"num_gpus_per_node is {gpus_per_node} and num_nodes {num_nodes}. Each must be 1 or more."
             )
-        self._gpus_per_node, self._num_nodes, self._host_factor = gpus_per_node, num_nodes, host_factor
+        self._gpus_per_node = gpus_per_node
+        self._num_nodes = num_nodes
+        self._host_factor = host_factor
         self._sizes = [sum(prod(full_shape(param)) for param in block.params) for block in blocks]
         self._planner = Planner(blocks, _CONFIG, Degrees(gpus_per_node * num_nodes))
 

@@ -37,7 +37,7 @@ class BucketBytes(NamedTuple):
 
 class Footprint(NamedTuple):
     units: list[list[BucketBytes]]  # The root comes first.
-    loose: int  # Parameters that are in no bucket, and so whole on the device.
+    loose: int  # Parameters that are in no bucket, and so unsharded on the device.
 
     @property
     def buckets(self) -> list[BucketBytes]:
@@ -74,7 +74,8 @@ def count_states(optimizer: Optimizer | None) -> int:
 
 def footprint_of(blocks: Sequence[Block], groups: Mapping[Parameter, int], training: Training) -> Footprint:
     """`blocks` are those of `find_blocks`, and `groups` gives each trained parameter's optimizer group."""
-    model_dtype, policy = getattr(torch, training.config.model_dtype), training.policy
+    model_dtype = getattr(torch, training.config.model_dtype)
+    policy = training.policy
 
     def dtype_of(param: Parameter) -> torch.dtype:
         return model_dtype if param.is_floating_point() and model_dtype != torch.float32 else param.dtype
@@ -91,7 +92,8 @@ def footprint_of(blocks: Sequence[Block], groups: Mapping[Parameter, int], train
 
 
 def _bucket_bytes(plan: BucketPlan, training: Training, state_target: OffloadTarget) -> BucketBytes:
-    policy, num_ranks = training.policy, training.dims.size(spec_of(plan.params[0]).zero_axis)
+    policy = training.policy
+    num_ranks = training.dims.size(spec_of(plan.params[0]).zero_axis)
     layout = FlatLayout(
         [full_shape(param) for param in plan.params], num_ranks if policy.stage else 1, plan.format.alignment
     )
@@ -104,7 +106,8 @@ def _bucket_bytes(plan: BucketPlan, training: Training, state_target: OffloadTar
     if plan.role is Role.FROZEN:
         return sizes
 
-    sent, summed = policy.reduce_dtype(plan.dtype, num_ranks), policy.sum_dtype(plan.dtype)
+    sent = policy.reduce_dtype(plan.dtype, num_ranks)
+    summed = policy.sum_dtype(plan.dtype)
     accumulates = training.accumulation_steps > 1
     kept = summed if accumulates and policy.stage >= 2 else policy.communication_dtype or plan.dtype
     sizes = sizes._replace(reduced=layout.numel * sent.itemsize, gradient=layout.shard_numel * kept.itemsize)
@@ -116,7 +119,8 @@ def _bucket_bytes(plan: BucketPlan, training: Training, state_target: OffloadTar
     if plan.role is not Role.TRAINED:
         return sizes
 
-    dtypes, wide = optimizer_dtypes(training.config), torch.promote_types(plan.dtype, torch.float32)
+    dtypes = optimizer_dtypes(training.config)
+    wide = torch.promote_types(plan.dtype, torch.float32)
     master = plan.dtype if plan.dtype == dtypes.master else wide
     has_master = master != plan.dtype or state_target.tier is not sizes.weight_target.tier
     per_weight = (master.itemsize if has_master else 0) + training.num_states * (dtypes.state or wide).itemsize

@@ -12,7 +12,8 @@ from dsbackend.errors import ConfigError
 _COUNT = re.compile(r"([-+]?\d[\d,_]*\.?\d*(?:e[-+]?\d{1,2})?)\s*([kmbgt]?)", re.IGNORECASE)
 _GROUPED = re.compile(r"\d{1,3}(,\d{3})+")
 _MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
-_MIN_COUNT, _MAX_COUNT = 10**6, 10**14
+_MIN_COUNT = 10**6
+_MAX_COUNT = 10**14
 _MAX_LAYERS = 2000
 
 
@@ -43,7 +44,8 @@ def load_model(name: str) -> Model:
 def typical_decoder(count: int) -> Model:
     """Llama's proportions: a layer has 12 x hidden squared weights, and there are hidden / 128 layers."""
     hidden = max(round((count * 128 / 12) ** (1 / 3) / 128), 1) * 128
-    vocabulary, layers = min(32_000, count // (8 * hidden)), hidden // 128
+    vocabulary = min(32_000, count // (8 * hidden))
+    layers = hidden // 128
     inner = round(((count - 2 * vocabulary * hidden) / layers - 4 * hidden**2) / (3 * hidden))
 
     def layer() -> nn.Module:

@@ -51,10 +51,10 @@ def test_gloo_takes_nccls_interface_and_a_failure_names_it(monkeypatch, variable
     monkeypatch.setattr(dist, "new_group", lambda **options: SimpleNamespace(size=lambda: 2))
     monkeypatch.setattr(dist, "all_gather", mock.Mock(side_effect=RuntimeError("Connection refused")))
     with pytest.raises(CommunicationError, match=f"Set GLOO_SOCKET_IFNAME .* it is {expected}. .*Connection refused"):
-        host.new_gloo_twin(mock.Mock(size=lambda: 2))
+        host.new_host_group(mock.Mock(size=lambda: 2))
 
 
-def share_as_under_ray(affinities, is_one_node, over_lazy_twin):
+def share_as_under_ray(affinities, is_one_node, over_lazy_gloo):
     rank = dist.get_rank()
     with (
         mock.patch.dict(os.environ, OMP_NUM_THREADS="1", TORCH_GLOO_LAZY_INIT="1"),
@@ -63,12 +63,12 @@ def share_as_under_ray(affinities, is_one_node, over_lazy_twin):
     ):
         del os.environ["LOCAL_WORLD_SIZE"]
         host.counted_shares.clear()
-        host.new_gloo_twin(dist.group.WORLD) if over_lazy_twin else host.host_group()
+        host.new_host_group(dist.group.WORLD) if over_lazy_gloo else host.host_group()
         with share_of_cores():
             return ranks_on_this_node(), torch.get_num_threads()
 
 
-@pytest.mark.parametrize("over_lazy_twin", [False, True])
+@pytest.mark.parametrize("over_lazy_gloo", [False, True])
 @pytest.mark.parametrize(
     ("affinities", "is_one_node", "expected"),
     [
@@ -79,5 +79,5 @@ def share_as_under_ray(affinities, is_one_node, over_lazy_twin):
     ],
     ids=["unbound", "bound", "overlapping", "two_nodes"],
 )
-def test_ranks_find_their_share_of_the_node_untold(ranks, affinities, is_one_node, over_lazy_twin, expected):
-    assert ranks.run(share_as_under_ray, affinities, is_one_node, over_lazy_twin) == expected
+def test_ranks_find_their_share_of_the_node_untold(ranks, affinities, is_one_node, over_lazy_gloo, expected):
+    assert ranks.run(share_as_under_ray, affinities, is_one_node, over_lazy_gloo) == expected

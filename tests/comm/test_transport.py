@@ -1,4 +1,4 @@
-"""Each wire gives the results of the definitions."""
+"""Each backend gives the results of the definitions."""
 
 import os
 from contextlib import nullcontext
@@ -11,7 +11,7 @@ import torch.distributed as dist
 from dsbackend._torch_private import timeout_of
 from dsbackend.distributed import backends
 from dsbackend.distributed.group import Group
-from dsbackend.distributed.shm import _WINDOW_BYTES, ShmChannel
+from dsbackend.distributed.shm import _MAPPED_BYTES, ShmChannel
 from tests.support.ranks import DEVICE, run_on_ranks
 
 BACKENDS = {
@@ -25,8 +25,8 @@ def values_of(rank, numel, dtype):
     return ((torch.arange(numel, device=DEVICE) + rank) % 7).to(dtype)
 
 
-def run_every_operation(wire, numel, dtype):
-    with BACKENDS[wire]():
+def run_every_operation(backend, numel, dtype):
+    with BACKENDS[backend]():
         group = Group.world(torch.device(DEVICE))
         rank, ranks, total = group.rank, range(group.size), numel * group.size
         full, shard = torch.empty(total, dtype=dtype, device=DEVICE), torch.empty(numel, dtype=dtype, device=DEVICE)
@@ -54,25 +54,25 @@ def run_every_operation(wire, numel, dtype):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("wire", BACKENDS)
+@pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(
     ("world", "numel", "dtype"), [(1, 5, torch.float32), (2, 70_001, torch.bfloat16), (3, 50_000, torch.float16)]
 )
-def test_operations_give_their_definitions(wire, world, numel, dtype):
-    run_on_ranks(run_every_operation, wire, numel, dtype, world=world)
+def test_operations_give_their_definitions(backend, world, numel, dtype):
+    run_on_ranks(run_every_operation, backend, numel, dtype, world=world)
 
 
-def mean_of_large_halves(wire):
-    with BACKENDS[wire]():
+def mean_of_large_halves(backend):
+    with BACKENDS[backend]():
         group, values = Group.world(torch.device(DEVICE)), torch.full((32,), 60_000, dtype=torch.float16, device=DEVICE)
         group.all_reduce(values, "a test", scale=1 / group.size).wait()
     return values.tolist()
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("wire", BACKENDS)
-def test_a_mean_in_fp16_does_not_overflow_on_the_way(wire):
-    assert run_on_ranks(mean_of_large_halves, wire)[0] == [60_000] * 32
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_mean_in_fp16_does_not_overflow_on_the_way(backend):
+    assert run_on_ranks(mean_of_large_halves, backend)[0] == [60_000] * 32
 
 
 def open_shm_channels():
@@ -82,13 +82,13 @@ def open_shm_channels():
     with mock.patch.object(ShmChannel, "_connect", side_effect=[PermissionError if group.rank() else None]):
         assert ShmChannel.open(group, timeout) is None
 
-    mailbox, peer, out = ShmChannel.open(group, timeout), 1 - group.rank(), torch.empty(5000)
+    channel, peer, out = ShmChannel.open(group, timeout), 1 - group.rank(), torch.empty(5000)
     for number in range(50):
-        mailbox.send(torch.full((5000,), float(number)), [peer], 0)
-        mailbox.expect(out, peer, 0)()
+        channel.send(torch.full((5000,), float(number)), [peer], 0)
+        channel.expect(out, peer, 0)()
         assert out.eq(number).all()
     dist.barrier()
-    return os.fstat(mailbox._outbox_of[peer]).st_blocks * 512
+    return os.fstat(channel._send_buffer_of[peer]).st_blocks * 512
 
 
 def test_shared_memory_is_used_by_all_ranks_or_none_and_its_space_is_reused():
@@ -96,8 +96,8 @@ def test_shared_memory_is_used_by_all_ranks_or_none_and_its_space_is_reused():
 
 
 def reduce_past_the_window():
-    """The first message lies in the mapped part of the outbox, the second across its end, and the third beyond."""
-    group, numel = Group.world(torch.device("cpu")), _WINDOW_BYTES * 5 // 32
+    """The first message lies in the mapped part of the send buffer, the second across its end, and the third beyond."""
+    group, numel = Group.world(torch.device("cpu")), _MAPPED_BYTES * 5 // 32
     shards = [torch.empty(numel) for _ in range(3)]
     fulls = [values_of(group.rank + number, 2 * numel, torch.float32) for number in range(3)]
     transfers = [group.reduce_scatter(*pair, "a test") for pair in zip(shards, fulls, strict=True)]
@@ -113,24 +113,24 @@ def test_messages_are_read_in_place_or_copied_wherever_they_lie():
 
 
 def flood_then_trim():
-    """More notices than a pipe holds, from both sides at once."""
+    """More headers than a pipe holds, from both sides at once."""
     group = dist.group.WORLD
-    mailbox, peer, out = ShmChannel.open(group, timeout_of(group)), 1 - group.rank(), torch.empty(1)
+    channel, peer, out = ShmChannel.open(group, timeout_of(group)), 1 - group.rank(), torch.empty(1)
     for number in range(4000):
-        mailbox.send(torch.tensor([float(number)]), [peer], 0)
+        channel.send(torch.tensor([float(number)]), [peer], 0)
     for number in range(4000):
-        mailbox.expect(out, peer, 0)()
+        channel.expect(out, peer, 0)()
         assert out.item() == number
     for _ in range(2):  # Until both have every receipt.
-        mailbox.send(out, [peer], 1)
-        mailbox.expect(out, peer, 1)()
+        channel.send(out, [peer], 1)
+        channel.expect(out, peer, 1)()
     dist.barrier()
-    mailbox.trim()
+    channel.trim()
     dist.barrier()
-    return os.fstat(mailbox._outbox_of[peer]).st_blocks
+    return os.fstat(channel._send_buffer_of[peer]).st_blocks
 
 
-def test_a_full_pipe_holds_nobody_up_and_the_outbox_can_be_freed():
+def test_a_full_pipe_holds_nobody_up_and_the_send_buffer_can_be_freed():
     assert run_on_ranks(flood_then_trim, deadline=30) == [0, 0]
 
 

@@ -1,4 +1,4 @@
-"""`deepspeed.moe.sharded_moe`: the classes by which programs find an MoE layer's parts."""
+"""`deepspeed.moe.sharded_moe`: the classes by which user code finds an MoE layer's parts."""
 
 from dsbackend.parallel.moe.gate import TopKGate
 from dsbackend.parallel.moe.layer import MOELayer

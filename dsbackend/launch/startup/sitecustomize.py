@@ -1,4 +1,4 @@
-"""Notes a rank's uncaught exception and the signals that it catches, for the launcher to read.
+"""Records a rank's uncaught exception and the signals that it catches, for the launcher to read.
 
 Python imports this at start-up, which lets the user's script run as a true `__main__` with no wrapper around it. It may
 be any Python (`--no_python`), so only the standard library is used.
@@ -14,20 +14,20 @@ import traceback
 from types import TracebackType
 
 
-def _note_uncaught_exception_in(path: str) -> None:
-    """With its time, so that the launcher can tell the cause of a failure from its echoes."""
+def _record_uncaught_exception_in(path: str) -> None:
+    """With its time, so that the launcher can tell the cause of a failure from its consequences."""
     print_exception, rank_pid = sys.excepthook, os.getpid()
 
     def hook(kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:
         if os.getpid() == rank_pid:
-            with contextlib.suppress(OSError), open(path, "w", encoding="utf-8", errors="backslashreplace") as note:
-                note.write(f"{time.time()}\n{''.join(traceback.format_exception(kind, error, frames))}")
+            with contextlib.suppress(OSError), open(path, "w", encoding="utf-8", errors="backslashreplace") as file:
+                file.write(f"{time.time()}\n{''.join(traceback.format_exception(kind, error, frames))}")
         print_exception(kind, error, frames)
 
     sys.excepthook = hook
 
 
-def _note_caught_signals_in(path: str) -> None:
+def _record_caught_signals_in(path: str) -> None:
     """A byte for each, so that the launcher does not pass on a signal that was sent to the rank as well."""
     with contextlib.suppress(OSError):
         signal.set_wakeup_fd(os.open(path, os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK))
@@ -49,7 +49,7 @@ def _step_aside() -> None:
 
 if __name__ == "sitecustomize":
     _step_aside()
-    if note_path := os.environ.pop("DSBACKEND_EXCEPTION_NOTE", None):
-        _note_uncaught_exception_in(note_path)
-    if note_path := os.environ.pop("DSBACKEND_SIGNAL_NOTE", None):
-        _note_caught_signals_in(note_path)
+    if path := os.environ.pop("DSBACKEND_EXCEPTION_FILE", None):
+        _record_uncaught_exception_in(path)
+    if path := os.environ.pop("DSBACKEND_SIGNAL_FILE", None):
+        _record_caught_signals_in(path)

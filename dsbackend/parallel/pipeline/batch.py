@@ -19,7 +19,8 @@ def agree_to_start(world: Group, call: str, num_micro_batches: int, feed: Feed |
             feed.read()
         except Exception as error:
             fault = error
-    action, has_run_out = f"start {call} with {num_micro_batches} micro-batches", bool(feed and feed.has_run_out)
+    action = f"start {call} with {num_micro_batches} micro-batches"
+    has_run_out = bool(feed and feed.has_run_out)
     if control.raise_if_any_failed(world, action, fault, UsageError, flag=has_run_out):
         raise_exhausted(world, call, num_micro_batches, feed)
 
@@ -45,13 +46,14 @@ def ending_all_ranks(runtime: Runtime, running: Callable[[], Action | None], sta
     try:
         yield
     except Exception as error:
-        mesh, earlier_cause = runtime.mesh, failure.announced_cause()
+        mesh = runtime.mesh
+        earlier_cause = failure.announced_cause()
         where = f" in {action}" if (action := running()) else ""
         cause = f"Rank {mesh.world.rank} (pipeline stage {stage}) failed{where}: {type(error).__name__}: {error}."
         failure.announce(str(error) if isinstance(error, CommunicationError) else cause)
         for group in mesh.groups():
             control.abort(group)
-        failure.linger()
+        failure.wait_until_all_informed()
         runtime.abort(f"a batch failed. {earlier_cause or cause}".rstrip("."))
         if earlier_cause and not isinstance(error, CommunicationError):
             raise CommunicationError(f"{earlier_cause} Then {cause[0].lower()}{cause[1:]}") from error

@@ -83,7 +83,8 @@ def _check_no_deadlock(programs: Sequence[Sequence[Step]]) -> None:
             continue
         step = queue[0]
         assert not isinstance(step, Action)
-        theirs, counterpart = waiting[step.peer], Receive if isinstance(step, Send) else Send
+        theirs = waiting[step.peer]
+        counterpart = Receive if isinstance(step, Send) else Send
         if theirs and isinstance(theirs[0], counterpart) and theirs[0] == (step.message, stage):
             queue.popleft()
             theirs.popleft()

@@ -14,7 +14,7 @@ from dsbackend.parallel.pipeline.backward_weight import BackwardWeights
 from dsbackend.parallel.pipeline.feed import Feed
 from dsbackend.parallel.pipeline.links import Links
 from dsbackend.parallel.pipeline.module import PipelineModule
-from dsbackend.parallel.pipeline.packing import Spec, pack, packed_size, put_together, take_apart, unpack
+from dsbackend.parallel.pipeline.packing import TensorSpec, flatten_value, pack, packed_size, unflatten_value, unpack
 from dsbackend.parallel.pipeline.program import Message, MessageKind, Receive, Send, Step
 from dsbackend.parallel.pipeline.schedules import Action, Kind
 from dsbackend.zero.accumulation import Accumulation
@@ -31,7 +31,7 @@ class Stage:
     runtime: Runtime
     accumulation: Accumulation
     active_chunks: dict[int, ActiveChunk]  # By chunk, if the stage has several.
-    halves: BackwardWeights | None
+    backward_weights: BackwardWeights | None
     forward: Callable[[Any], Any]
     scale_loss: Callable[[Tensor], Tensor]
     phase: Callable[[str], AbstractContextManager[None]]
@@ -50,13 +50,17 @@ class Executor:
     def __init__(
         self, stage: Stage, links: Links, feed: Feed, computes_loss: bool = True, keeps_output: bool = False
     ) -> None:
-        self._stage, self._links, self._feed = stage, links, feed
+        self._stage = stage
+        self._links = links
+        self._feed = feed
         self._loss_fn = stage.module.loss_fn if computes_loss else None
-        self._keeps_output, self._is_training = keeps_output, torch.is_grad_enabled()
-        self._device, self._last_chunk = stage.runtime.mesh.device, len(stage.module.owners) - 1
+        self._keeps_output = keeps_output
+        self._is_training = torch.is_grad_enabled()
+        self._device = stage.runtime.mesh.device
+        self._last_chunk = len(stage.module.owners) - 1
         self._labels: dict[int, Any] = {}
         self._graphs: dict[tuple[int, int], _Graph] = {}
-        self._weight_halves: dict[tuple[int, int], dict[Tensor, Callable[[], None]]] = {}
+        self._deferred_weight_grads: dict[tuple[int, int], dict[Tensor, Callable[[], None]]] = {}
         self.action: Action | None = None  # The one that is running.
         self.losses: list[Any] = []
         self.additional_losses: list[dict[str, Tensor]] = []
@@ -85,7 +89,7 @@ class Executor:
         elif action.kind is Kind.BACKWARD_WEIGHT:
             with stage.phase("backward"):
                 stage.runtime.backward_weight(
-                    self._weight_halves.pop((action.chunk, action.micro_batch)), is_last, only
+                    self._deferred_weight_grads.pop((action.chunk, action.micro_batch)), is_last, only
                 )
         else:
             self._backward(action.chunk, action.micro_batch, is_last, is_split=action.kind is Kind.BACKWARD_INPUT)
@@ -107,9 +111,9 @@ class Executor:
         if is_last:
             outputs = self._take_loss(value, self._labels.pop(micro_batch))
         else:
-            description, outputs = take_apart(value)
+            description, outputs = flatten_value(value)
             buffer = pack(outputs, description.specs, self._device)
-            self._links.leave(Message(MessageKind.ACTIVATION, chunk, micro_batch), buffer, description)
+            self._links.put(Message(MessageKind.ACTIVATION, chunk, micro_batch), buffer, description)
         if self._is_training:
             self._graphs[chunk, micro_batch] = _Graph(inputs, [tensor for tensor in outputs if tensor.requires_grad])
 
@@ -125,12 +129,13 @@ class Executor:
     def _receive_inputs(self, chunk: int, micro_batch: int) -> tuple[Any, list[Tensor]]:
         message = Message(MessageKind.ACTIVATION, chunk - 1, micro_batch)
         structure, specs = self._links.take_description(message)
-        tensors, leaves = unpack(self._links.take(message), specs), []
+        tensors = unpack(self._links.take(message), specs)
+        leaves = []
         for position, spec in enumerate(specs):
             if spec.requires_grad and self._is_training:
                 leaves.append(tensors[position].requires_grad_())
                 tensors[position] = BackwardHook.apply(leaves[-1], _nothing)  # A leaf could not be changed in place.
-        return put_together(structure, tensors), leaves
+        return unflatten_value(structure, tensors), leaves
 
     def _take_loss(self, output: Any, labels: Any) -> list[Tensor]:
         """Record the loss, and return what backward starts from."""
@@ -151,23 +156,24 @@ class Executor:
         return [self._stage.scale_loss(loss / self._stage.accumulation.steps)]
 
     def _backward(self, chunk: int, micro_batch: int, is_last: bool, is_split: bool) -> None:
-        stage, (inputs, outputs) = self._stage, self._graphs.pop((chunk, micro_batch))
+        stage = self._stage
+        (inputs, outputs) = self._graphs.pop((chunk, micro_batch))
         grads = None
         if chunk != self._last_chunk:
             grads = unpack(self._links.take(Message(MessageKind.GRADIENT, chunk, micro_batch)), _specs(outputs))
         with stage.phase("backward"), stage.runtime.backward(is_last, stage.active_chunks.get(chunk), is_split):
-            if is_split and stage.halves:
-                with stage.halves.collecting() as self._weight_halves[chunk, micro_batch]:
+            if is_split and stage.backward_weights:
+                with stage.backward_weights.collecting() as self._deferred_weight_grads[chunk, micro_batch]:
                     torch.autograd.backward(outputs, grads)
             else:
                 torch.autograd.backward(outputs, grads)
         if chunk:
             buffer = pack([tensor.grad for tensor in inputs], _specs(inputs), self._device)
-            self._links.leave(Message(MessageKind.GRADIENT, chunk - 1, micro_batch), buffer)
+            self._links.put(Message(MessageKind.GRADIENT, chunk - 1, micro_batch), buffer)
 
 
-def _specs(tensors: Sequence[Tensor]) -> list[Spec]:
-    return [Spec.of(tensor) for tensor in tensors]
+def _specs(tensors: Sequence[Tensor]) -> list[TensorSpec]:
+    return [TensorSpec.of(tensor) for tensor in tensors]
 
 
 def _nothing() -> None:

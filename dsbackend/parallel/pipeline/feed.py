@@ -28,7 +28,9 @@ class Feed:
     def __init__(
         self, iterator: Iterator[Any] | None, batch_fn: Callable[[Any], Any] | None, device: torch.device
     ) -> None:
-        self._iterator, self._batch_fn, self._device = iterator, batch_fn, device
+        self._iterator = iterator
+        self._batch_fn = batch_fn
+        self._device = device
         self._latest: Any = None
         self.num_read = self._num_taken = 0
         self.has_run_out = False
@@ -53,7 +55,8 @@ class Feed:
                 f"A pipeline's micro-batch must be a pair (inputs, labels), and is a {type(item).__name__}. Change the "
                 "data, or convert each item with engine.set_batch_fn."
             )
-        self._latest, self.num_read = item, self.num_read + 1
+        self._latest = item
+        self.num_read = self.num_read + 1
 
     def take(self, wants_inputs: bool, wants_labels: bool) -> tuple[Any, Any]:
         """Return copies on the device, because an iterator may reuse its tensors and a layer may change them."""

@@ -22,7 +22,7 @@ from dsbackend.sharding.spec import set_global_name
 MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "gemma", "olmo2", "phi3")
 
 # The hidden states, the distinct sets of keyword arguments, and which of them each decoder layer takes.
-State = tuple[Tensor, tuple[dict[str, Any], ...], str]
+DecoderState = tuple[Tensor, tuple[dict[str, Any], ...], str]
 
 
 def from_causal_lm(model: Any, module_class: type[PipelineModule] = PipelineModule, **options: Any) -> PipelineModule:
@@ -73,10 +73,10 @@ class Embedding(nn.Module):
         super().__init__()
         self._calls: list[dict[str, Any]] = []
         self.decoder = copy.copy(decoder)
-        stand_ins = nn.ModuleList(_StandIn(layer, self._calls) for layer in decoder.layers)
-        set_own_children(self.decoder, {**own_children(decoder), "layers": stand_ins, "norm": nn.Identity()})
+        stubs = nn.ModuleList(_StubLayer(layer, self._calls) for layer in decoder.layers)
+        set_own_children(self.decoder, {**own_children(decoder), "layers": stubs, "norm": nn.Identity()})
 
-    def forward(self, inputs: Tensor | tuple[Tensor, ...]) -> State:
+    def forward(self, inputs: Tensor | tuple[Tensor, ...]) -> DecoderState:
         input_ids, attention_mask = (inputs, None) if isinstance(inputs, Tensor) else inputs
         self._calls.clear()
         hidden = self.decoder(input_ids=input_ids, attention_mask=attention_mask, use_cache=False)[0]
@@ -89,9 +89,10 @@ class Embedding(nn.Module):
 class DecoderLayer(nn.Module):
     def __init__(self, layer: nn.Module, index: int) -> None:
         super().__init__()
-        self.layer, self.index = layer, index
+        self.layer = layer
+        self.index = index
 
-    def forward(self, state: State) -> State:
+    def forward(self, state: DecoderState) -> DecoderState:
         hidden, keywords, choices = state
         output = self.layer(hidden, **keywords[int(choices[self.index])])
         return output if isinstance(output, Tensor) else output[0], keywords, choices
@@ -100,16 +101,18 @@ class DecoderLayer(nn.Module):
 class Head(nn.Module):
     def __init__(self, norm: nn.Module, projection: nn.Module) -> None:
         super().__init__()
-        self.norm, self.projection = norm, projection
+        self.norm = norm
+        self.projection = projection
 
-    def forward(self, state: State) -> Tensor:
+    def forward(self, state: DecoderState) -> Tensor:
         return self.projection(self.norm(state[0]))
 
 
-class _StandIn(nn.Module):
+class _StubLayer(nn.Module):
     def __init__(self, layer: nn.Module, calls: list[dict[str, Any]]) -> None:
         super().__init__()
-        self.attention_type, self._calls = getattr(layer, "attention_type", None), calls
+        self.attention_type = getattr(layer, "attention_type", None)
+        self._calls = calls
 
     def forward(self, hidden: Tensor, **keywords: Any) -> Tensor:
         self._calls.append(keywords)

@@ -9,12 +9,12 @@ receive with a dummy send, and the activation follows as a `LATE_ACTIVATION`.
 
 from collections import defaultdict, deque
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from dsbackend.distributed import control
+from dsbackend.distributed.backends import Wait
 from dsbackend.distributed.group import Group, Work
 from dsbackend.parallel.pipeline.packing import Description, packed_size
 from dsbackend.parallel.pipeline.program import Message, MessageKind, Receive, Send
@@ -44,22 +44,24 @@ class ShapeCache:
             for link, sizes in self._seen.items()
             if self._is_enabled and len(sizes) == 1 and self._last.get(link, sizes) == sizes
         }
-        self._last, self._seen = self._seen, defaultdict(set)
+        self._last = self._seen
+        self._seen = defaultdict(set)
 
 
 class Links:
     """One batch's messages. Between two chunks on the same stage, `put` and `take` hand a buffer over directly."""
 
     def __init__(self, group: Group, shape_cache: ShapeCache) -> None:
-        self._group, self._shape_cache = group, shape_cache
+        self._group = group
+        self._shape_cache = shape_cache
         self._buffers: dict[Message, Tensor] = {}
         self._descriptions: dict[Message, Description] = {}
-        self._notes: dict[Message, Callable[[], bytes]] = {}
+        self._metadata_receives: dict[Message, Callable[[], bytes]] = {}
         self._receives: dict[Message, Work] = {}
         self._sends: deque[Work] = deque()
-        self._sent_notes: list[Callable[[], Any]] = []
+        self._metadata_sends: list[Wait] = []
 
-    def leave(self, message: Message, buffer: Tensor, description: Description | None = None) -> None:
+    def put(self, message: Message, buffer: Tensor, description: Description | None = None) -> None:
         self._buffers[message] = buffer
         if description:
             self._descriptions[message] = description
@@ -74,35 +76,37 @@ class Links:
 
     def send(self, step: Send) -> None:
         message, peer = step
-        if message.message_kind is MessageKind.GRADIENT:
+        if message.kind is MessageKind.GRADIENT:
             self._start_send(message, self._buffers.pop(message), peer)
             return
-        if message.message_kind is MessageKind.LATE_ACTIVATION:
-            message = message._replace(message_kind=MessageKind.ACTIVATION)
+        if message.kind is MessageKind.LATE_ACTIVATION:
+            message = message._replace(kind=MessageKind.ACTIVATION)
             if message in self._buffers:
                 self._start_send(message, self._buffers.pop(message), peer)
             return
         text = self._descriptions.pop(message).to_bytes()
-        self._sent_notes.append(
+        self._metadata_sends.append(
             control.send_metadata(self._group, text, peer, f"the sending of {_label(message)}", message.link)
         )
-        size, expected = self._buffers[message].numel(), self._shape_cache.expected(message.link)
+        size = self._buffers[message].numel()
+        expected = self._shape_cache.expected(message.link)
         self._shape_cache.record(message.link, size)
-        self._start_send(message, self._buffers.pop(message) if size == expected else self._blank(expected), peer)
+        self._start_send(message, self._buffers.pop(message) if size == expected else self._new_buffer(expected), peer)
 
     def receive_gradient(self, step: Receive, size: int) -> None:
         self._start_receive(step.message, size, step.peer)
 
     def receive_activation(self, step: Receive) -> None:
-        message, peer = step.message._replace(message_kind=MessageKind.ACTIVATION), step.peer
+        message = step.message._replace(kind=MessageKind.ACTIVATION)
+        peer = step.peer
         expected = self._shape_cache.expected(message.link)
-        if step.message.message_kind is MessageKind.ACTIVATION:
-            self._notes[message] = control.expect_metadata(
+        if step.message.kind is MessageKind.ACTIVATION:
+            self._metadata_receives[message] = control.expect_metadata(
                 self._group, peer, f"the wait for {_label(message)}", message.link
             )
             self._start_receive(message, expected, peer)
             return
-        description = self._descriptions[message] = Description.from_bytes(self._notes.pop(message)())
+        description = self._descriptions[message] = Description.from_bytes(self._metadata_receives.pop(message)())
         size = packed_size(description.specs)
         self._shape_cache.record(message.link, size)
         if size != expected:
@@ -112,7 +116,7 @@ class Links:
     def finish(self) -> None:
         for transfer in self._sends:
             transfer.wait()
-        for wait in self._sent_notes:
+        for wait in self._metadata_sends:
             wait()
         self._shape_cache.end_batch()
 
@@ -123,18 +127,18 @@ class Links:
             self._sends.popleft().wait()
 
     def _start_receive(self, message: Message, size: int, peer: int) -> None:
-        buffer = self._buffers[message] = self._blank(size)
+        buffer = self._buffers[message] = self._new_buffer(size)
         if size:
             self._receives[message] = self._group.send_and_receive([], [(buffer, peer)], _label(message), _tag(message))
 
-    def _blank(self, size: int) -> Tensor:
+    def _new_buffer(self, size: int) -> Tensor:
         return torch.empty(size, dtype=torch.uint8, device=self._group.device)
 
 
 def _label(message: Message) -> str:
-    message_kind = "gradient" if message.message_kind is MessageKind.GRADIENT else "output"
-    return f"the {message_kind} of pipeline chunk {message.link} for micro-batch {message.micro_batch}"
+    what = "gradient" if message.kind is MessageKind.GRADIENT else "output"
+    return f"the {what} of pipeline chunk {message.link} for micro-batch {message.micro_batch}"
 
 
 def _tag(message: Message) -> int:
-    return 2 * message.link + (message.message_kind is MessageKind.GRADIENT)
+    return 2 * message.link + (message.kind is MessageKind.GRADIENT)

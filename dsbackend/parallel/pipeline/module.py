@@ -78,9 +78,13 @@ class PipelineModule(nn.Module):
         self._world = world = Group.world(select_device())
         self.global_rank, self.world_size, self.local_rank = world.rank, world.size, get_local_rank()
         self._layer_specs = list(layers)
-        self.loss_fn, self.dynamic_shape = loss_fn, dynamic_shape
-        self.seed_layers, self.seed_fn, self.base_seed = seed_layers, seed_fn, base_seed
-        self.activation_checkpoint_func, self.checkpointable_layers = activation_checkpoint_func, checkpointable_layers
+        self.loss_fn = loss_fn
+        self.dynamic_shape = dynamic_shape
+        self.seed_layers = seed_layers
+        self.seed_fn = seed_fn
+        self.base_seed = base_seed
+        self.activation_checkpoint_func = activation_checkpoint_func
+        self.checkpointable_layers = checkpointable_layers
         self.set_checkpoint_interval(activation_checkpoint_interval)
         if isinstance(checkpointable_layers, str):
             raise ConfigError(f"checkpointable_layers is a list of class names, such as [{checkpointable_layers!r}].")
@@ -89,7 +93,8 @@ class PipelineModule(nn.Module):
 
         self._topo = _choose_topology(num_stages, topology, world.size)
         self._grid = PipelineParallelGrid(self._topo)
-        self.num_stages, self.stage_id = self._grid.pipe_parallel_size, self._grid.stage_id
+        self.num_stages = self._grid.pipe_parallel_size
+        self.stage_id = self._grid.stage_id
         owners = self._first_owners(chunks_per_stage)
         _check_layers(self._layer_specs)
         _refuse_sharded(self._layer_specs)
@@ -100,7 +105,7 @@ class PipelineModule(nn.Module):
         self.tied_modules = nn.ModuleDict()
         self.tied_weight_attrs: dict[str, list[str]] = {}
         self.chunks: dict[int, Chunk] = {}  # This stage's, by their number in the whole model.
-        self.place(owners)
+        self.assign_chunks(owners)
         self.ties.synchronize()
 
     def forward(self, forward_input: Any) -> Any:
@@ -112,7 +117,9 @@ class PipelineModule(nn.Module):
         Returns:
             The output of the chunk's last layer.
         """
-        chunk, interval, value = self.active_chunk, self.activation_checkpoint_interval, forward_input
+        chunk = self.active_chunk
+        interval = self.activation_checkpoint_interval
+        value = forward_input
         chunk.num_forwards += 1
         first_seed = self.base_seed * (chunk.num_forwards + 1)
         if not interval or not torch.is_grad_enabled():
@@ -124,9 +131,10 @@ class PipelineModule(nn.Module):
             value = checkpointed(self.activation_checkpoint_func, run, value) if is_checkpointed else run(value)
         return value
 
-    def place(self, owners: tuple[int, ...]) -> None:
+    def assign_chunks(self, owners: tuple[int, ...]) -> None:
         """Cut the model into one chunk for each of `owners`, and build this stage's. Every rank calls it."""
-        weights, count = self._layer_weights, len(owners)
+        weights = self._layer_weights
+        count = len(owners)
         self.parts = partition_balanced(weights, count) if weights else partition_uniform(len(self._layer_specs), count)
         self.owners = owners
         with control.fail_together(self._world, "build its layers", ConfigError):
@@ -232,7 +240,8 @@ class PipelineModule(nn.Module):
         earlier = {
             index: own_children(self).pop(str(index), None) for own in self.chunks.values() for index in own.indices
         }
-        self.chunks, self.tied_weight_attrs = {}, {}
+        self.chunks = {}
+        self.tied_weight_attrs = {}
         for number, (start, stop) in enumerate(pairwise(self.parts)):
             if self.owners[number] == self.stage_id:
                 functions = [self._build_layer(index, earlier.pop(index, None)) for index in range(start, stop)]

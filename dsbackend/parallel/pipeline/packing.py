@@ -16,13 +16,13 @@ from dsbackend.errors import UsageError
 _ALIGNMENT = 256  # Kernels may expect a tensor to start where an allocation would.
 
 
-class Spec(NamedTuple):
+class TensorSpec(NamedTuple):
     dtype: torch.dtype
     shape: Sequence[int]
     requires_grad: bool
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "Spec":
+    def of(cls, tensor: Tensor) -> "TensorSpec":
         return cls(tensor.dtype, tensor.shape, tensor.requires_grad)
 
     @property
@@ -32,7 +32,7 @@ class Spec(NamedTuple):
 
 class Description(NamedTuple):
     structure: Any  # Pairs of a kind and its contents, nested, with each tensor as its index in `specs`.
-    specs: list[Spec]
+    specs: list[TensorSpec]
 
     def to_bytes(self) -> bytes:
         specs = [
@@ -43,31 +43,31 @@ class Description(NamedTuple):
     @classmethod
     def from_bytes(cls, text: bytes) -> "Description":
         structure, specs = json.loads(text)
-        return cls(structure, [Spec(getattr(torch, dtype), *rest) for dtype, *rest in specs])
+        return cls(structure, [TensorSpec(getattr(torch, dtype), *rest) for dtype, *rest in specs])
 
 
-def take_apart(value: Any) -> tuple[Description, list[Tensor]]:
+def flatten_value(value: Any) -> tuple[Description, list[Tensor]]:
     indices: dict[Tensor, int] = {}
     structure = _describe(value, indices)
-    return Description(structure, [Spec.of(tensor) for tensor in indices]), list(indices)
+    return Description(structure, [TensorSpec.of(tensor) for tensor in indices]), list(indices)
 
 
-def put_together(structure: Any, tensors: Sequence[Tensor]) -> Any:
+def unflatten_value(structure: Any, tensors: Sequence[Tensor]) -> Any:
     kind, contents = structure
     if kind == "tensor":
         return tensors[contents]
     if kind == "constant":
         return contents
-    items = [put_together(item, tensors) for item in contents]
+    items = [unflatten_value(item, tensors) for item in contents]
     return dict(items) if kind == "dict" else tuple(items) if kind == "tuple" else items
 
 
-def packed_size(specs: Sequence[Spec]) -> int:
+def packed_size(specs: Sequence[TensorSpec]) -> int:
     return sum(_padded(spec.nbytes) for spec in specs)
 
 
 @torch.no_grad()
-def pack(tensors: Sequence[Tensor | None], specs: Sequence[Spec], device: torch.device) -> Tensor:
+def pack(tensors: Sequence[Tensor | None], specs: Sequence[TensorSpec], device: torch.device) -> Tensor:
     """A tensor that is None becomes zeros."""
     buffer = torch.empty(packed_size(specs), dtype=torch.uint8, device=device)
     for view, tensor in zip(unpack(buffer, specs), tensors, strict=True):
@@ -78,8 +78,9 @@ def pack(tensors: Sequence[Tensor | None], specs: Sequence[Spec], device: torch.
     return buffer
 
 
-def unpack(buffer: Tensor, specs: Sequence[Spec]) -> list[Tensor]:
-    views, offset = [], 0
+def unpack(buffer: Tensor, specs: Sequence[TensorSpec]) -> list[Tensor]:
+    views = []
+    offset = 0
     for spec in specs:
         # `data` has its own version counter, so that changing one in place does not spoil the others for autograd.
         views.append(buffer[offset : offset + spec.nbytes].view(spec.dtype).view(tuple(spec.shape)).data)

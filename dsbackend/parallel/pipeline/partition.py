@@ -75,7 +75,7 @@ def weigh(
         weights = _time_layers(layers, sample_batch, loss_fn, world.device)
     else:
         raise ConfigError(f'partition_method is {method!r}. Use "parameters", "uniform", "type:REGEX" or "profile".')
-    # Timings differ by rank, and so may the sizes of tensor-parallel slices.
+    # Timings differ by rank, and so may the sizes of tensor-parallel shards.
     return control.all_gather_json(world, weights if world.rank == 0 else None, "the partitioning of the pipeline")[0]
 
 

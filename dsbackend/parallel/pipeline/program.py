@@ -22,7 +22,7 @@ class MessageKind(Enum):
 
 
 class Message(NamedTuple):
-    message_kind: MessageKind
+    kind: MessageKind
     link: int  # Link n joins chunk n to chunk n + 1.
     micro_batch: int
 
@@ -40,7 +40,7 @@ class Receive(NamedTuple):
 Step = Action | Send | Receive
 
 
-class _Place(NamedTuple):
+class _Position(NamedTuple):
     """A step's position in the order of all steps. Both ends of a transfer have the same position."""
 
     time: float
@@ -52,21 +52,21 @@ class _Place(NamedTuple):
 def build_programs(schedule: Schedule) -> list[list[Step]]:
     """Each stage's steps. Chunks that follow one another on one stage need no transfer."""
     owners = schedule.owners
-    placed: list[list[tuple[_Place, Step]]] = [[] for _ in schedule.actions]
+    ordered: list[list[tuple[_Position, Step]]] = [[] for _ in schedule.actions]
 
-    def transfer(place: _Place, message: Message, source: int, target: int) -> None:
+    def transfer(position: _Position, message: Message, source: int, target: int) -> None:
         if owners[source] != owners[target]:
-            placed[owners[source]].append((place, Send(message, owners[target])))
-            placed[owners[target]].append((place, Receive(message, owners[source])))
+            ordered[owners[source]].append((position, Send(message, owners[target])))
+            ordered[owners[target]].append((position, Receive(message, owners[source])))
 
-    for stage, action, start, end in simulate(schedule).spans:
+    for stage, action, start, end in simulate(schedule).timed_actions:
         kind, chunk, micro_batch = action
-        before, after = _Place(start, True, stage, False), _Place(end, False, stage, True)
-        placed[stage].append((_Place(end, False, stage, False), action))
+        before, after = _Position(start, True, stage, False), _Position(end, False, stage, True)
+        ordered[stage].append((_Position(end, False, stage, False), action))
         if kind is Kind.FORWARD and chunk + 1 < len(owners):
             transfer(after, Message(MessageKind.ACTIVATION, chunk, micro_batch), chunk, chunk + 1)
         if kind is Kind.FORWARD and chunk > 0:
             transfer(before, Message(MessageKind.LATE_ACTIVATION, chunk - 1, micro_batch), chunk - 1, chunk)
         if kind in (Kind.BACKWARD, Kind.BACKWARD_INPUT) and chunk > 0:
             transfer(after, Message(MessageKind.GRADIENT, chunk - 1, micro_batch), chunk, chunk - 1)
-    return [[step for _, step in sorted(own, key=lambda pair: pair[0])] for own in placed]
+    return [[step for _, step in sorted(own, key=lambda pair: pair[0])] for own in ordered]

@@ -14,7 +14,7 @@ from dsbackend.distributed import control
 from dsbackend.distributed.group import Group
 from dsbackend.errors import ConfigError
 from dsbackend.parallel.pipeline.module import PipelineModule
-from dsbackend.parallel.pipeline.packing import Spec, pack, packed_size, unpack
+from dsbackend.parallel.pipeline.packing import TensorSpec, pack, packed_size, unpack
 from dsbackend.parallel.pipeline.ties import named_tensors
 from dsbackend.zero.bucket import slot_of
 
@@ -25,7 +25,7 @@ _ADVICE = "Pass chunks_per_stage=2 to PipelineModule, which then cuts the model 
 _Layers = dict[int, dict[str, Tensor]]  # A stage's tensors, by the index of their layer and their name in it.
 
 
-class _Facts(NamedTuple):
+class _TensorInfo(NamedTuple):
     """What a tensor's next stage must know of it."""
 
     shape: list[int]
@@ -38,7 +38,7 @@ class _Origin(NamedTuple):
     """Where a layer was, and its tensors there by name."""
 
     stage: int
-    tensors: dict[str, _Facts]
+    tensors: dict[str, _TensorInfo]
 
 
 def as_groups(parameters: Iterable[Any]) -> list[dict[str, Any]]:
@@ -53,7 +53,8 @@ def as_groups(parameters: Iterable[Any]) -> list[dict[str, Any]]:
 def repartition(module: PipelineModule, owners: tuple[int, ...], groups: list[dict[str, Any]], has_state: bool) -> None:
     """Give the module's chunks to `owners`, and put this stage's new parameters into `groups`. Every rank calls it."""
     module.check_chunk_count(len(owners))
-    pipeline, before = module.mpu().pipeline, _own_tensors(module)
+    pipeline = module.mpu().pipeline
+    before = _own_tensors(module)
     is_used = has_state or any(slot_of(param) for param in module.parameters())
     _refuse_if_any(module, "the model or its optimizer has been used before" if is_used else None)
     options = [
@@ -63,7 +64,7 @@ def repartition(module: PipelineModule, owners: tuple[int, ...], groups: list[di
     _refuse_if_any(module, None if are_alike else "the stages have different parameter groups")
 
     origins = _share_origins(before, groups, pipeline)
-    module.place(owners)
+    module.assign_chunks(owners)
     after = _own_tensors(module)
     changed = [index for index, tensors in after.items() if _shapes(tensors) != _shapes(origins[index].tensors)]
     _refuse_if_any(module, f"layer {changed[0]} has been changed since it was built" if changed else None)
@@ -83,7 +84,7 @@ def _all_of(layers: _Layers) -> set[Tensor]:
     return {tensor for tensors in layers.values() for tensor in tensors.values()}
 
 
-def _shapes(tensors: dict[str, Tensor] | dict[str, _Facts]) -> dict[str, list[int]]:
+def _shapes(tensors: dict[str, Tensor] | dict[str, _TensorInfo]) -> dict[str, list[int]]:
     return {name: list(tensor.shape) for name, tensor in tensors.items()}
 
 
@@ -91,13 +92,13 @@ def _share_origins(own: _Layers, groups: list[dict[str, Any]], pipeline: Group) 
     """Gather the origin of every layer of the model, by the layer's index."""
     number_of = {param: number for number, group in enumerate(groups) for param in group["params"]}
 
-    def describe(tensor: Tensor) -> _Facts:
+    def describe(tensor: Tensor) -> _TensorInfo:
         dtype = str(tensor.dtype).removeprefix("torch.")
-        return _Facts(list(tensor.shape), dtype, tensor.requires_grad, number_of.get(tensor))
+        return _TensorInfo(list(tensor.shape), dtype, tensor.requires_grad, number_of.get(tensor))
 
     ours = {index: {name: describe(tensor) for name, tensor in tensors.items()} for index, tensors in own.items()}
     return {
-        int(index): _Origin(stage, {name: _Facts(*facts) for name, facts in tensors.items()})
+        int(index): _Origin(stage, {name: _TensorInfo(*info) for name, info in tensors.items()})
         for stage, layers in enumerate(control.all_gather_json(pipeline, ours, _LABEL))
         for index, tensors in layers.items()
     }
@@ -108,7 +109,7 @@ def _move_values(module: PipelineModule, before: _Layers, after: _Layers, origin
     pipeline = module.mpu().pipeline
     for index, (source, layer) in sorted(origins.items()):
         target = module.stage_owner(index)
-        specs = [Spec(getattr(torch, facts.dtype), facts.shape, requires_grad=False) for facts in layer.values()]
+        specs = [TensorSpec(getattr(torch, info.dtype), info.shape, requires_grad=False) for info in layer.values()]
         if source == target or not packed_size(specs):
             continue
         if pipeline.rank == source:
@@ -127,11 +128,11 @@ def _regroup(groups: list[dict[str, Any]], before: _Layers, after: _Layers, orig
     members = [[param for param in group["params"] if param not in earlier] for group in groups]
     for index, tensors in after.items():
         for name, tensor in tensors.items():
-            facts = origins[index].tensors[name]
+            info = origins[index].tensors[name]
             if isinstance(tensor, nn.Parameter):
-                tensor.requires_grad_(facts.requires_grad)
-            if facts.group is not None:
-                members[facts.group].append(tensor)
+                tensor.requires_grad_(info.requires_grad)
+            if info.group is not None:
+                members[info.group].append(tensor)
     for group, params in zip(groups, members, strict=True):
         group["params"] = list(dict.fromkeys(params))  # Layers may share a parameter.
         group.pop("param_names", None)

@@ -11,7 +11,7 @@ from dsbackend.distributed import control
 from dsbackend.distributed.group import Group
 from dsbackend.distributed.mesh import Mesh
 from dsbackend.errors import UsageError
-from dsbackend.parallel.pipeline.packing import Description, pack, put_together, take_apart, unpack
+from dsbackend.parallel.pipeline.packing import Description, flatten_value, pack, unflatten_value, unpack
 
 
 def average(results: Sequence[Any]) -> Any:
@@ -32,14 +32,14 @@ def from_stage(result: Any, source: int, pipeline: Group) -> Any:
     """The `result` of one stage, on all stages."""
     if pipeline.size == 1:
         return result
-    description, tensors = take_apart(result)
+    description, tensors = flatten_value(result)
     text = control.all_gather_json(
         pipeline, description.to_bytes().decode() if pipeline.rank == source else None, "the loss"
     )[source]
     structure, specs = Description.from_bytes(text.encode())
     buffer = pack(tensors if pipeline.rank == source else [None] * len(specs), specs, pipeline.device)
     pipeline.broadcast(buffer, "the loss", source).wait()
-    return put_together(structure, [view.clone() for view in unpack(buffer, specs)])
+    return unflatten_value(structure, [view.clone() for view in unpack(buffer, specs)])
 
 
 def _mean(values: Sequence[Any]) -> Any:

@@ -10,7 +10,7 @@ from dsbackend.errors import ConfigError
 
 class Kind(Enum):
     FORWARD = "F"
-    BACKWARD = "B"  # Both halves at once.
+    BACKWARD = "B"  # Backward-input and backward-weight at once.
     BACKWARD_INPUT = "I"  # The gradient of the chunk's input, which the chunk before it is waiting for.
     BACKWARD_WEIGHT = "W"  # The gradients of the weights, which nobody needs before the update.
 
@@ -83,16 +83,16 @@ def _zero_bubble(stage: int, num_stages: int, num_micro_batches: int) -> Iterato
 
     No stage holds more micro-batches than the first does under 1F1B.
     """
-    owed: deque[Action] = deque()
+    deferred: deque[Action] = deque()
     for action in _one_f_one_b(stage, num_stages, num_micro_batches):
-        if action.kind is Kind.FORWARD or stage == 0:  # Nobody waits for the first stage's input half.
+        if action.kind is Kind.FORWARD or stage == 0:  # Nobody waits for the first stage's backward-input.
             yield action
             continue
         yield action._replace(kind=Kind.BACKWARD_INPUT)
-        owed.append(action._replace(kind=Kind.BACKWARD_WEIGHT))
-        if len(owed) > stage:
-            yield owed.popleft()
-    yield from owed
+        deferred.append(action._replace(kind=Kind.BACKWARD_WEIGHT))
+        if len(deferred) > stage:
+            yield deferred.popleft()
+    yield from deferred
 
 
 def _interleaved(stage: int, num_stages: int, num_micro_batches: int, chunks_per_stage: int) -> Iterator[Action]:
@@ -109,33 +109,33 @@ def _interleaved(stage: int, num_stages: int, num_micro_batches: int, chunks_per
 
 def _dual_pipe_v(stage: int, num_stages: int, num_micro_batches: int) -> Iterator[Action]:
     """DeepSeek's DualPipeV. With too few micro-batches to fill it, the missing ones' actions are left out."""
-    out, back = stage, 2 * num_stages - 1 - stage
+    down, up = stage, 2 * num_stages - 1 - stage  # The chunks on the two arms of the V.
     later, so_far = num_stages - 1 - stage, stage + 1
-    f_out, f_back = (Kind.FORWARD, out), (Kind.FORWARD, back)
-    b_out, b_back = (Kind.BACKWARD, out), (Kind.BACKWARD, back)
-    i_out, i_back = (Kind.BACKWARD_INPUT, out), (Kind.BACKWARD_INPUT, back)
+    f_down, f_up = (Kind.FORWARD, down), (Kind.FORWARD, up)
+    b_down, b_up = (Kind.BACKWARD, down), (Kind.BACKWARD, up)
+    i_down, i_up = (Kind.BACKWARD_INPUT, down), (Kind.BACKWARD_INPUT, up)
     oldest_w = (Kind.BACKWARD_WEIGHT, -1)
     moves = [
-        *[f_out] * (2 * later),
-        *[f_out, f_back] * so_far,
-        *[i_back, oldest_w, f_back] * later,
-        *[f_out, b_back, f_back, b_out] * (max(num_micro_batches - 2 * num_stages, 0) + so_far),
-        *[b_back, f_back, b_out] * later,
-        *([b_back, b_out] * so_far)[:so_far],
-        *([i_back, i_out] * so_far)[so_far:],
-        *[oldest_w, i_out] * later,
+        *[f_down] * (2 * later),
+        *[f_down, f_up] * so_far,
+        *[i_up, oldest_w, f_up] * later,
+        *[f_down, b_up, f_up, b_down] * (max(num_micro_batches - 2 * num_stages, 0) + so_far),
+        *[b_up, f_up, b_down] * later,
+        *([b_up, b_down] * so_far)[:so_far],
+        *([i_up, i_down] * so_far)[so_far:],
+        *[oldest_w, i_down] * later,
         *[oldest_w] * so_far,
     ]
-    counts = dict.fromkeys([(True, out), (True, back), (False, out), (False, back)], 0)
-    owed: deque[Action] = deque()
+    counts = dict.fromkeys([(True, down), (True, up), (False, down), (False, up)], 0)
+    deferred: deque[Action] = deque()
     for kind, chunk in moves:
         if kind is Kind.BACKWARD_WEIGHT:
-            action = owed.popleft()
+            action = deferred.popleft()
         else:
             action = Action(kind, chunk, counts[kind is Kind.FORWARD, chunk])
             counts[kind is Kind.FORWARD, chunk] += 1
         if kind is Kind.BACKWARD_INPUT:
-            owed.append(action._replace(kind=Kind.BACKWARD_WEIGHT))
+            deferred.append(action._replace(kind=Kind.BACKWARD_WEIGHT))
         if action.micro_batch < num_micro_batches:
             yield action
 

@@ -23,7 +23,9 @@ class LayerSpec:
                 f"A LayerSpec takes a subclass of torch.nn.Module, and got {typename!r}. A function or a module that "
                 "is already built goes into the list of layers as it is."
             )
-        self.typename, self.module_args, self.module_kwargs = typename, module_args, module_kwargs
+        self.typename = typename
+        self.module_args = module_args
+        self.module_kwargs = module_kwargs
 
     def build(self, log: bool = False) -> nn.Module:
         """Construct the layer.
@@ -67,7 +69,8 @@ class TiedLayerSpec(LayerSpec):
         super().__init__(typename, *module_args, **module_kwargs)
         if not isinstance(key, str) or not key or "." in key:
             raise ConfigError(f"The key of a TiedLayerSpec names a module, so it is text without dots. Got {key!r}.")
-        self.key, self.forward_fn = key, forward_fn
+        self.key = key
+        self.forward_fn = forward_fn
         self.tied_weight_attr = [tied_weight_attr] if isinstance(tied_weight_attr, str) else list(tied_weight_attr)
 
 

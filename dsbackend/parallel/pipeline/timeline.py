@@ -11,7 +11,7 @@ _MAX_COLUMNS = 110
 _MAX_ACTIONS_DRAWN = 200_000
 
 
-class Span(NamedTuple):
+class TimedAction(NamedTuple):
     stage: int
     action: Action
     start: float
@@ -20,16 +20,16 @@ class Span(NamedTuple):
 
 class Timeline(NamedTuple):
     schedule: Schedule
-    spans: list[Span]  # Each comes after all that it depends on.
+    timed_actions: list[TimedAction]  # Each comes after all that it depends on.
 
     @property
     def length(self) -> float:
-        return max(span.end for span in self.spans)
+        return max(timed.end for timed in self.timed_actions)
 
     @property
     def bubble(self) -> float:
         """The share of all stages' time in which they are idle."""
-        busy = sum(span.end - span.start for span in self.spans)
+        busy = sum(timed.end - timed.start for timed in self.timed_actions)
         return 1 - busy / (self.length * len(self.schedule.actions))
 
 
@@ -43,19 +43,19 @@ def simulate(schedule: Schedule, cost: Callable[[Action], float] = nominal_cost)
     waiting = [deque(own) for own in schedule.actions]
     clocks: list[float] = [0] * len(waiting)
     ends: dict[Action, float] = {}
-    spans: list[Span] = []
+    timed_actions: list[TimedAction] = []
     while any(waiting):
-        done_before = len(spans)
+        done_before = len(timed_actions)
         for stage, queue in enumerate(waiting):
             while queue and all(need in ends for need in _needs(queue[0], schedule)):
                 action = queue.popleft()
                 start = max([clocks[stage], *(ends[need] for need in _needs(action, schedule))])
                 clocks[stage] = ends[_result(action)] = start + cost(action)
-                spans.append(Span(stage, action, start, clocks[stage]))
-        if len(spans) == done_before:
+                timed_actions.append(TimedAction(stage, action, start, clocks[stage]))
+        if len(timed_actions) == done_before:
             stuck = "; ".join(f"stage {stage} before {queue[0]}" for stage, queue in enumerate(waiting) if queue)
             raise ConfigError(f"The pipeline schedule deadlocks: {stuck}.")
-    return Timeline(schedule, spans)
+    return Timeline(schedule, timed_actions)
 
 
 def peak_activations(schedule: Schedule) -> list[float]:
@@ -82,7 +82,7 @@ def draw(schedule: str, num_stages: int, num_micro_batches: int) -> str:
     owners = timeline.schedule.owners
     width = len(str(num_micro_batches - 1)) + 2
     rows = [[".".ljust(width)] * int(timeline.length) for _ in range(num_stages)]
-    for stage, action, start, end in timeline.spans:
+    for stage, action, start, end in timeline.timed_actions:
         letter = action.kind.value if action.chunk == owners.index(stage) else action.kind.value.lower()
         cells = [f"{letter}{action.micro_batch}", *["-"] * int(end - start - 1)]
         rows[stage][int(start) : int(end)] = [cell.ljust(width) for cell in cells]
@@ -92,7 +92,7 @@ def draw(schedule: str, num_stages: int, num_micro_batches: int) -> str:
         half = _MAX_COLUMNS // width // 2
         shown = row if len(row) <= 2 * half else [*row[:half], "~ ", *row[-half:]]
         lines.append(f"stage {stage:<{len(str(num_stages - 1))}} | {''.join(shown).rstrip()}")
-    kinds = {span.action.kind for span in timeline.spans}
+    kinds = {timed.action.kind for timed in timeline.timed_actions}
     legend = [f"{kind.value} {kind.name.lower().replace('_', ' ')}" for kind in Kind if kind in kinds]
     legend.append(". idle")
     if len(owners) > num_stages:

@@ -26,7 +26,8 @@ class ProcessTopology:
     def __init__(self, axes: Sequence[str], dims: Sequence[int]) -> None:
         if len(axes) != len(dims) or not all(isinstance(size, int) and size > 0 for size in dims):
             raise ConfigError(f"A topology needs one positive whole number for each of {list(axes)}, and got {dims}.")
-        self.axes, self.dims = list(axes), list(dims)
+        self.axes = list(axes)
+        self.dims = list(dims)
         self.ProcessCoord = cast(Any, namedtuple)("ProcessCoord", self.axes)  # mypy wants fields that it can see.
         self._grid = ParallelDims(dict(zip(axes, dims, strict=True)))
         self._coords = [self.ProcessCoord(**self._grid.coordinates(rank)) for rank in range(self._grid.world_size)]
@@ -92,8 +93,8 @@ class ProcessTopology:
         Returns:
             Text such as "model_01".
         """
-        places = zip(self.axes, self.get_coord(rank), strict=True)
-        return outer_sep.join(f"{axis}{inner_sep}{index:02d}" for axis, index in places if axis not in omit_axes)
+        indices = zip(self.axes, self.get_coord(rank), strict=True)
+        return outer_sep.join(f"{axis}{inner_sep}{index:02d}" for axis, index in indices if axis not in omit_axes)
 
     def filter_match(self, **wanted: int) -> list[int]:
         """Find the ranks that have some coordinates.
@@ -195,8 +196,10 @@ class PipelineParallelGrid:
         # The getters below give out process groups, so even an axis of one rank needs one.
         self.pipeline, self.data, self.tensor = (mesh.make_group(axis) for axis in ("pp", "dp", "tp"))
         self._replica = mesh.make_group(("pp", "tp"))
-        self.stage_id, self.data_parallel_id = self.pipeline.rank, self.data.rank
-        self.pipe_parallel_size, self.data_parallel_size = self.pipeline.size, self.data.size
+        self.stage_id = self.pipeline.rank
+        self.data_parallel_id = self.data.rank
+        self.pipe_parallel_size = self.pipeline.size
+        self.data_parallel_size = self.data.size
         self.model_parallel_size = self.slice_parallel_size = self.tensor.size
         self.is_first_stage, self.is_last_stage = self.stage_id == 0, self.stage_id == self.pipe_parallel_size - 1
         self.pipe_groups, self.dp_groups = dims.groups("pp"), dims.groups("dp")
@@ -289,11 +292,15 @@ class PipelineParallelGrid:
 
 def _near_square(world_size: int) -> ProcessTopology:
     """Deal the prime factors of the world size, smallest first, to the two axes in turn."""
-    sizes, left, factor, turn = [1, 1], world_size, 2, 0
+    sizes = [1, 1]
+    left = world_size
+    factor = 2
+    turn = 0
     while left > 1:
         if left % factor:
             factor += 1
         else:
             sizes[turn] *= factor
-            left, turn = left // factor, 1 - turn
+            left = left // factor
+            turn = 1 - turn
     return PipeDataParallelTopology(*sizes)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
+from dsbackend._torch_private import call_override, default_call, own_parameters, set_call_override, set_own_parameters
 from dsbackend.patching.forwards import skippable_hook
 from dsbackend.zero.bucket import sharded_slot_of
 from dsbackend.zero.partitioned import Partitioned
@@ -97,8 +98,8 @@ def _wrap_call(module: Any, hooked: HookedModule, hooks: CallHooks) -> list[Any]
 
     Hooks would slow every call of every layer. `Module.__call__` looks here first, and copies leave it out.
     """
-    unit, previous = hooked.unit, module._compiled_call_impl
-    inner = previous or module._call_impl
+    unit, previous = hooked.unit, call_override(module)
+    inner = previous or default_call(module)
     assert unit is not None
 
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -113,8 +114,8 @@ def _wrap_call(module: Any, hooked: HookedModule, hooks: CallHooks) -> list[Any]
         marked = hooks.leave(output)
         return output if marked is None else marked
 
-    module._compiled_call_impl = call
-    return [_Undo(partial(setattr, module, "_compiled_call_impl", previous))]
+    set_call_override(module, call)
+    return [_Undo(partial(set_call_override, module, previous))]
 
 
 class _WatchedParameters(OrderedDict[str, Any]):
@@ -133,11 +134,11 @@ class _WatchedParameters(OrderedDict[str, Any]):
 
 
 def _watch_parameters(module: nn.Module, hooks: CallHooks) -> list[Any]:
-    watched = _WatchedParameters(module._parameters)
+    watched = _WatchedParameters(own_parameters(module))
     watched.on_read = hooks.on_read
-    module._parameters = watched
+    set_own_parameters(module, watched)
     return [
-        _Undo(lambda: setattr(module, "_parameters", dict(module._parameters.items()))),
+        _Undo(lambda: set_own_parameters(module, dict(own_parameters(module).items()))),
         module.register_load_state_dict_pre_hook(_Hook(_refuse_partitioned_load)),
     ]
 

@@ -50,7 +50,7 @@ class UtilsBuilder(OpBuilder):
         return SimpleNamespace(flatten=flatten_dense_tensors, unflatten=unflatten_dense_tensors)
 
 
-# Features that dsbackend lacks. Programs import these builders to find that out.
+# Features that dsbackend lacks. User code imports these builders to find that out.
 
 
 class EvoformerAttnBuilder(OpBuilder):

@@ -1,4 +1,4 @@
-"""`deepspeed.ops.op_builder.builder`: user code asks a builder whether a feature can run, and builds it ahead of time."""
+"""`deepspeed.ops.op_builder.builder`: user code asks a builder whether a feature can run."""
 
 from typing import Any, ClassVar
 
