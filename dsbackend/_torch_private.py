@@ -5,7 +5,7 @@ and fails if another file uses one.
 """
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from types import ModuleType
 from typing import Any, TypeVar
@@ -48,9 +48,11 @@ disabled_torch_function: Any = torch._C._disabled_torch_function_impl
 CAN_SWAP_STORAGE_MEMORY = hasattr(torch.UntypedStorage, "_swap_data_ptr_")  # Older releases of torch cannot.
 
 
-def make_wrapper_subclass(cls: type[_TensorT], shape: torch.Size, dtype: torch.dtype, device: torch.device) -> _TensorT:
+def make_wrapper_subclass(
+    cls: type[_TensorT], shape: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> _TensorT:
     """A tensor of a `__torch_dispatch__` subclass that has no memory of its own."""
-    return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)  # type: ignore[return-value,arg-type]
+    return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
 
 
 def allow_foreach(cls: type[Tensor]) -> None:

@@ -15,7 +15,7 @@ from dsbackend.engine.data import DeepSpeedDataLoader
 from dsbackend.engine.engine import DeepSpeedEngine
 from dsbackend.engine.pipeline import PipelineEngine
 from dsbackend.errors import ConfigError
-from dsbackend.optim.sharded import ShardedOptimizer
+from dsbackend.optim.sharded import DeepSpeedOptimizer
 from dsbackend.parallel.pipeline.module import PipelineModule
 from dsbackend.zero.init import init_paused
 
@@ -34,7 +34,7 @@ def initialize(
     config: Any = None,
     mesh_param: Any = None,
     config_params: Any = None,
-) -> tuple[DeepSpeedEngine, ShardedOptimizer | None, DeepSpeedDataLoader | None, Any]:
+) -> tuple[DeepSpeedEngine, DeepSpeedOptimizer | None, DeepSpeedDataLoader | None, Any]:
     """Wrap a model in an engine that trains it as the config says.
 
     Every rank calls it. The model is changed in place: it moves to this rank's device, takes the config's dtype, and at

@@ -66,7 +66,7 @@ def test_the_checker_finds_a_missing_and_a_repeated_action():
     schedule = build_schedule("zero_bubble", 2, 3)
     programs = build_programs(schedule)
     last = schedule.actions[1].pop()
-    with pytest.raises(ConfigError, match=r"Stage 1 .* lacks the weight half of micro-batch 2"):
+    with pytest.raises(ConfigError, match=r"Stage 1 .* lacks the backward weight of micro-batch 2"):
         check(schedule, programs)
     schedule.actions[1] += [last, last]
     with pytest.raises(ConfigError, match="one too many"):
