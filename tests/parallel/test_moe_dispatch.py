@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from dsbackend.parallel.moe.dispatch import through_experts
@@ -57,3 +58,25 @@ def test_outputs_and_gradients_are_those_of_a_dense_sum(num_tokens, kept_share):
 @pytest.mark.gpu
 def test_so_they_are_on_a_gpu():
     run_on_gpu(compare_with_a_dense_sum, 20, 0.6, torch.float32)
+
+
+@pytest.mark.parametrize("k", [1, 2, 3])
+def test_unused_tokens_take_no_capacity_and_get_no_output(k):
+    torch.manual_seed(0)
+    options = {"capacity_factor": 0.0, "min_capacity": 3, "use_rts": False, "top2_2nd_expert_sampling": False}
+    layer = MoE(4, nn.Linear(4, 4), num_experts=4, k=k, **options)
+    tokens, is_used = torch.randn(20, 4), torch.arange(20) >= 17
+
+    output, _, counts = layer(tokens, is_used)
+    wanted, _, wanted_counts = layer(tokens[is_used])
+    torch.testing.assert_close((output[is_used], counts), (wanted, wanted_counts))
+    assert not output[~is_used].any()
+
+
+@pytest.mark.parametrize("k", [1, 2, 3])
+def test_rsample_varies_the_choice_in_training_only(k):
+    torch.manual_seed(0)
+    layer = MoE(4, nn.Linear(4, 4), num_experts=8, k=k, noisy_gate_policy="RSample", top2_2nd_expert_sampling=False)
+    gate, tokens = layer.deepspeed_moe.gate, torch.randn(50, 4)
+    assert not torch.equal(gate(tokens).experts, gate(tokens).experts)
+    assert torch.equal(gate.eval()(tokens).experts, gate(tokens).experts)

@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dsbackend.errors import ConfigError
-from dsbackend.log import logger
 
 _JITTER = 1e-2
 
@@ -21,7 +20,7 @@ class Routing(NamedTuple):
 
 
 class TopKGate(nn.Module):
-    """The three cases differ as DeepSpeed's do: in the noise, in who is dropped, and in whether weights sum to 1."""
+    """As in DeepSpeed, a `k` of 1, of 2 and of more differ in which tokens are dropped and whether weights sum to 1."""
 
     def __init__(
         self,
@@ -46,34 +45,31 @@ class TopKGate(nn.Module):
                 f"capacity_factor is {capacity_factor}, eval_capacity_factor {eval_capacity_factor} and min_capacity "
                 f"{min_capacity}. None of them can be negative; for no limit, pass drop_tokens=False."
             )
-        if noisy_gate_policy == "RSample" and k > 1:
-            logger.warning(f'As in DeepSpeed, noisy_gate_policy "RSample" has no effect unless k is 1. Here it is {k}.')
         self.wg = nn.Linear(model_dim, num_experts, bias=False)
-        self.k, self.noisy_gate_policy = k, noisy_gate_policy
+        self.k = k
+        self.noisy_gate_policy = noisy_gate_policy
         self.capacity_factor, self.eval_capacity_factor = capacity_factor, eval_capacity_factor
-        self.min_capacity, self.drop_tokens = min_capacity, drop_tokens
-        self.use_rts, self.top2_2nd_expert_sampling = use_rts, top2_2nd_expert_sampling
-        self._has_warned = False
+        self.min_capacity = min_capacity
+        self.drop_tokens = drop_tokens
+        self.use_rts = use_rts
+        self.top2_2nd_expert_sampling = top2_2nd_expert_sampling
 
     def forward(self, tokens: Tensor, used_token: Tensor | None = None) -> Routing:
         tokens = tokens.float()
         if self.noisy_gate_policy == "Jitter" and self.training:
             tokens = tokens * torch.empty_like(tokens).uniform_(1 - _JITTER, 1 + _JITTER)
         logits = F.linear(tokens, self.wg.weight.float())
-        if self.k == 1:
-            return self._top_1(logits, used_token)
-        if used_token is not None and not self._has_warned:
-            self._has_warned = True
-            logger.warning(f"As in DeepSpeed, used_token has no effect unless k is 1. Here it is {self.k}.")
-        return self._top_2(logits) if self.k == 2 else self._top_k(logits)
-
-    def _top_1(self, logits: Tensor, used_token: Tensor | None) -> Routing:
         probabilities = logits.softmax(1)
         is_noisy = self.noisy_gate_policy == "RSample" and self.training
-        experts = (logits + _gumbel_like(logits) if is_noisy else probabilities).argmax(1, keepdim=True)
-        kept = chosen = _one_hot(experts, logits)
-        if used_token is not None:
-            kept = chosen = chosen * (used_token.reshape(-1, 1) != 0)
+        scores = logits.detach() + _gumbel_like(logits) if is_noisy else probabilities.detach()
+        is_used = None if used_token is None else used_token.reshape(-1, 1) != 0
+        if self.k == 2:
+            return self._top_2(logits, probabilities, scores, is_used)
+        return (self._top_1 if self.k == 1 else self._top_k)(probabilities, scores, is_used)
+
+    def _top_1(self, probabilities: Tensor, scores: Tensor, is_used: Tensor | None) -> Routing:
+        experts = scores.argmax(1, keepdim=True)
+        kept = chosen = _one_hot(experts, scores, is_used)
         if self.drop_tokens:
             priorities = chosen * torch.rand(chosen.shape, device=chosen.device) if self.use_rts else chosen
             kept = chosen * self._best_for_each_expert(priorities)
@@ -81,25 +77,25 @@ class TopKGate(nn.Module):
         weights = probabilities.gather(1, experts)
         return Routing(experts, is_kept, weights, _balance_loss(probabilities, chosen), chosen.sum(0))
 
-    def _top_2(self, logits: Tensor) -> Routing:
-        probabilities = logits.softmax(1)
-        first = probabilities.argmax(1, keepdim=True)
+    def _top_2(self, logits: Tensor, probabilities: Tensor, scores: Tensor, is_used: Tensor | None) -> Routing:
+        first = scores.argmax(1, keepdim=True)
         scores = logits.detach() + _gumbel_like(logits) if self.top2_2nd_expert_sampling else logits.detach()
         second = scores.scatter(1, first, -torch.inf).argmax(1, keepdim=True)
         experts = torch.cat([first, second], 1)
         # All first choices queue before any second choice.
         in_turn = experts.T.reshape(-1, 1)
-        chosen = _one_hot(in_turn, logits)
+        chosen = _one_hot(in_turn, logits, None if is_used is None else is_used.repeat(2, 1))
         is_kept = torch.ones_like(experts, dtype=torch.bool)
         if self.drop_tokens:
             is_kept = self._capacity(logits) >= chosen.cumsum(0).gather(1, in_turn).view(2, len(logits)).T
+        if is_used is not None:
+            is_kept = is_kept & is_used
         loss = _balance_loss(probabilities, chosen[: len(logits)])
         return Routing(experts, is_kept, _normalised(probabilities, experts, is_kept), loss, chosen.sum(0))
 
-    def _top_k(self, logits: Tensor) -> Routing:
-        probabilities = logits.softmax(1)
-        experts = probabilities.topk(self.k, 1).indices
-        kept = chosen = _one_hot(experts, logits)
+    def _top_k(self, probabilities: Tensor, scores: Tensor, is_used: Tensor | None) -> Routing:
+        experts = scores.topk(self.k, 1).indices
+        kept = chosen = _one_hot(experts, scores, is_used)
         if self.drop_tokens:
             kept = chosen * self._best_for_each_expert(probabilities.detach() * chosen)
         is_kept = kept.gather(1, experts).bool()
@@ -118,8 +114,10 @@ class TopKGate(nn.Module):
         return torch.zeros_like(priorities, dtype=torch.bool).scatter_(0, best, True)
 
 
-def _one_hot(experts: Tensor, logits: Tensor) -> Tensor:
-    return experts.new_zeros(len(experts), logits.shape[1]).scatter_(1, experts, 1)
+def _one_hot(experts: Tensor, scores: Tensor, is_used: Tensor | None) -> Tensor:
+    """An unused token chooses no expert, so it takes no capacity and adds to no expert's load."""
+    chosen = experts.new_zeros(len(experts), scores.shape[1]).scatter_(1, experts, 1)
+    return chosen if is_used is None else chosen * is_used
 
 
 def _gumbel_like(logits: Tensor) -> Tensor:
