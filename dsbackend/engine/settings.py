@@ -30,7 +30,8 @@ def loss_scaler(config: Config, mesh: Mesh) -> LossScaler:
 
 def prepare_model(model: nn.Module, config: Config, device: torch.device) -> Callable[[Parameter], torch.dtype]:
     """Move and cast the buffers and mark the leaf modules. Returns what gives each parameter's dtype."""
-    zero, dtype = config.zero_optimization, getattr(torch, config.model_dtype)
+    zero = config.zero_optimization
+    dtype = getattr(torch, config.model_dtype)
     kept = kept_in_fp32(model, config.data_types.keep_in_fp32_modules, dtype)
     buffer_dtype = dtype_named(config.data_types.buffer_dtype)
     for buffer in model.buffers():

@@ -1,4 +1,4 @@
-"""Reading what a function computes from its source, without running it."""
+"""Reading what a function computes from its source. It finds candidates, which `candidate.py` then checks."""
 
 import ast
 import copy
@@ -81,7 +81,10 @@ class _Inliner(ast.NodeTransformer):
     """Rewrites one function's expressions in terms of its arguments, with one spelling for each thing."""
 
     def __init__(self, function: FunctionType, values: dict[str, ast.expr], owner: type | None, depth: int) -> None:
-        self._function, self._values, self._owner, self._depth = function, values, owner, depth
+        self._function = function
+        self._values = values
+        self._owner = owner
+        self._depth = depth
         self._unread: set[str] = set()  # A value that is never read may have been computed for a side effect.
 
     def assign(self, name: str, value: ast.expr) -> None:

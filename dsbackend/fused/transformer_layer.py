@@ -19,11 +19,29 @@ from dsbackend.errors import ConfigError, UnsupportedError
 
 @dataclass(eq=False)
 class DeepSpeedTransformerConfig:
-    """-1 means "not given", as in DeepSpeed.
+    """The settings of a `DeepSpeedTransformerLayer`. As in DeepSpeed, -1 means "not given".
 
-    `batch_size`, `normalize_invertible`, `attn_dropout_checkpoint` and `stochastic_mode` tune DeepSpeed's workspace and
-    kernels, and have nothing to tune here. The dtype follows the parameters, not `fp16`, and `training` the module.
-    Dropout draws from torch's generator, so `torch.manual_seed` does the work of `seed`.
+    Args:
+        batch_size: Not needed, because there is no workspace to size.
+        hidden_size: The size of a token's input and output.
+        intermediate_size: The MLP's width. The default is four times `hidden_size`.
+        heads: The number of attention heads.
+        attn_dropout_ratio: The dropout on the attention weights.
+        hidden_dropout_ratio: The dropout before each residual add.
+        num_hidden_layers: The model's depth, for `adjust_init_range`.
+        initializer_range: The standard deviation of the weights that are drawn.
+        layer_norm_eps: The norms' epsilon.
+        local_rank: If given, the device to select.
+        seed: Not needed. Dropout draws from torch's generator, which `torch.manual_seed` seeds.
+        fp16: Not needed. The dtype is that of the parameters.
+        pre_layer_norm: Whether the norms come before attention and the MLP, or after the residual adds.
+        normalize_invertible: Tunes DeepSpeed's kernels, and changes nothing here.
+        gelu_checkpoint: Whether backward recomputes the GELU, to save memory.
+        adjust_init_range: Whether the output weights are drawn smaller in a deeper model.
+        attn_dropout_checkpoint: Tunes DeepSpeed's kernels, and changes nothing here.
+        stochastic_mode: Tunes DeepSpeed's kernels, and changes nothing here.
+        return_tuple: Whether the output comes in a tuple.
+        training: Not needed. The module's own mode counts.
     """
 
     batch_size: int = -1
@@ -65,8 +83,14 @@ class DeepSpeedTransformerConfig:
 
 
 class DeepSpeedTransformerLayer(nn.Module):
-    """Self-attention and a tanh-GELU MLP. `initial_weights` and `initial_biases` each list the query, key, value,
-    attention output, attention norm, MLP input, MLP output and layer norm, in that order."""
+    """Self-attention and a tanh-GELU MLP.
+
+    Args:
+        config: The layer's settings.
+        initial_weights: Those of the query, key, value, attention output, attention norm, MLP input, MLP output and
+            layer norm, in that order. Without them the weights are drawn.
+        initial_biases: The biases, in the same order.
+    """
 
     layer_id = 0
 
@@ -137,7 +161,8 @@ class DeepSpeedTransformerLayer(nn.Module):
                 "DeepSpeedTransformerLayer takes only hidden_states and attention_mask. It has no head masks, "
                 "cross-attention, cache, attention outputs or `grads`; DeepSpeed silently drops most of these."
             )
-        x, eps = hidden_states, self.config.layer_norm_eps
+        x = hidden_states
+        eps = self.config.layer_norm_eps
         if self.config.pre_layer_norm:
             attended = self._attend(kernels.layer_norm(x, self.norm_w, self.norm_b, eps), attention_mask)
             x = self._add(attended, self.attn_ob, x)

@@ -1,29 +1,32 @@
-"""Tensor, expert and sequence parallelism. These names are for hand-written models; see docs/parallelism.md."""
+"""Tensor, expert and sequence parallelism. These names are for hand-written models; see docs/parallelism.md.
 
-from dsbackend.parallel.groups import use_mpu
-from dsbackend.parallel.mpu import initialize_model_parallel
-from dsbackend.parallel.tensor.layers import (
-    ColumnParallelLinear,
-    RowParallelLinear,
-    VocabParallelEmbedding,
-    gather_sequence,
-    mark_sequence_sharded,
-    split_sequence,
-)
-from dsbackend.parallel.tensor.losses import vocab_parallel_cross_entropy
-from dsbackend.parallel.tensor.randomness import independent_randomness
-from dsbackend.parallel.tensor.shards import gathered_slices
+They are imported on first use, because the pipeline's schedules lie in this package and must load without torch.
+"""
 
-__all__ = [
-    "ColumnParallelLinear",
-    "RowParallelLinear",
-    "VocabParallelEmbedding",
-    "gather_sequence",
-    "gathered_slices",
-    "independent_randomness",
-    "initialize_model_parallel",
-    "mark_sequence_sharded",
-    "split_sequence",
-    "use_mpu",
-    "vocab_parallel_cross_entropy",
-]
+from importlib import import_module
+from typing import Any
+
+_MODULES = {
+    "ColumnParallelLinear": "tensor.layers",
+    "RowParallelLinear": "tensor.layers",
+    "VocabParallelEmbedding": "tensor.layers",
+    "gather_sequence": "tensor.layers",
+    "gathered_slices": "tensor.shards",
+    "independent_randomness": "tensor.randomness",
+    "initialize_model_parallel": "mpu",
+    "mark_sequence_sharded": "tensor.layers",
+    "split_sequence": "tensor.layers",
+    "use_mpu": "groups",
+    "vocab_parallel_cross_entropy": "tensor.losses",
+}
+__all__ = list(_MODULES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

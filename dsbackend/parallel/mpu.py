@@ -1,4 +1,4 @@
-"""A mesh under Megatron's names: the "model-parallel unit" that clients pass around and ask for groups."""
+"""A mesh under Megatron's names: the "model-parallel unit" that integrations ask for process groups."""
 
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
@@ -11,7 +11,15 @@ from dsbackend.sharding.dims import ParallelDims, check_degree
 
 
 def initialize_model_parallel(tensor_parallel_size: int = 1, sequence_parallel_size: int = 1) -> "ModelParallelUnit":
-    """Make the groups on which parallel layers are then built. Every rank calls it, and gives `initialize` the mpu."""
+    """Make the groups on which parallel layers are then built. Every rank calls it.
+
+    Args:
+        tensor_parallel_size: The number of ranks that shard each parallel layer.
+        sequence_parallel_size: The number of ranks that share each sequence, for Ulysses attention.
+
+    Returns:
+        The mpu to pass to `initialize`. The ranks that the two degrees leave are data parallel.
+    """
     init_distributed()
     world_size = dist.get_world_size()
     check_degree("The tensor-parallel degree", tensor_parallel_size, world_size, "ranks")
@@ -24,7 +32,7 @@ def initialize_model_parallel(tensor_parallel_size: int = 1, sequence_parallel_s
 
 
 class ModelParallelUnit:
-    """Without a mesh of its own it answers for the current one."""
+    """Megatron's getters for a mesh, or for the current mesh if none is given."""
 
     def __init__(self, mesh: Mesh | None = None) -> None:
         self._mesh = mesh

@@ -4,6 +4,8 @@ from torch import Tensor
 
 from dsbackend.sharding.spec import Shard
 
+SHARD_ATTRIBUTES = ("model_parallel", "tensor_model_parallel", "partition_dim", "partition_stride")
+
 
 def placement_of(param: Tensor, local_shape: tuple[int, ...], degree: int) -> Shard | None:
     """How the parameter was cut, if its attributes say so. A stride of n means n fused sections of equal size."""

@@ -49,7 +49,7 @@ def duties_of_program(degrees: Degrees, is_checkpointed: bool) -> Iterator[str]:
 
 
 def check_model_fits(model: Model, config: Config, degrees: Degrees) -> None:
-    """Refuse a model whose heads or layers cannot be shared out so."""
+    """Refuse a model whose heads or layers cannot be divided by these degrees."""
     if degrees.sequence > 1 and model.config is not None:
         check_model_config(model.config, degrees.sequence)
     if degrees.pipeline > 1 and config.dsbackend.pipeline_schedule == "interleaved":

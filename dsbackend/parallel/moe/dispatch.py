@@ -1,7 +1,8 @@
-"""Taking tokens to their experts and back: by index, unpadded, and each expert's transfers beside the others' work.
+"""Dispatching tokens to their experts and combining the results. Tokens go by index, with no padding to a capacity.
 
-A rank's j-th expert has an all-to-all of its own, whose result is that expert's input as it stands. Every rank runs
-every expert, even on no tokens, so all ranks issue the same collectives, forward and backward.
+Each local expert has an all-to-all of its own, which overlaps with the other experts' work and whose result is that
+expert's input without a further copy. Every rank runs every expert, even on no tokens, so that all ranks issue the same
+collectives in forward and in backward.
 """
 
 from collections.abc import Callable, Sequence
@@ -23,9 +24,10 @@ def through_experts(
     tokens: Tensor, routing: Routing, experts: Sequence[Callable[[Tensor], Tensor]], group: Group | None
 ) -> Tensor:
     """Each token's weighted sum of its experts' outputs. `experts` are this rank's, out of those of `group`."""
-    num_local, num_ranks = len(experts), group.size if group else 1
+    num_local = len(experts)
+    num_ranks = group.size if group else 1
     num_experts = num_local * num_ranks
-    # Routes are sorted by the expert's place on its rank, then by that rank. Dropped ones come last.
+    # Routes are sorted by the expert's index on its rank, then by that rank. Dropped ones come last.
     keys = routing.experts % num_local * num_ranks + routing.experts // num_local
     keys = keys.masked_fill(~routing.is_kept, num_experts).reshape(-1)
     counts = keys.new_zeros(num_experts + 1).scatter_add_(0, keys, torch.ones_like(keys))
@@ -38,12 +40,12 @@ def through_experts(
     if group is None:
         results = [expert(batch) for expert, batch in zip(experts, batches, strict=True)]
     else:
-        arriving = [_send(*trip, group) for trip in zip(batches, sent, received, strict=True)]
-        returning = [
-            _send(expert(arrival()), came, went, group)
-            for expert, arrival, came, went in zip(experts, arriving, received, sent, strict=True)
+        dispatches = [_start_all_to_all(*each, group) for each in zip(batches, sent, received, strict=True)]
+        combines = [
+            _start_all_to_all(expert(dispatch.wait()), num_received, num_sent, group)
+            for expert, dispatch, num_received, num_sent in zip(experts, dispatches, received, sent, strict=True)
         ]
-        results = [arrival() for arrival in returning]
+        results = [combine.wait() for combine in combines]
 
     outputs = torch.cat(results)
     weighted = outputs * routing.weights.reshape(-1, 1).index_select(0, routes).to(outputs.dtype)
@@ -87,62 +89,72 @@ class _Unpermute(torch.autograd.Function):
 
 
 def _exchange_counts(counts: Tensor, group: Group | None) -> tuple[list[list[int]], list[list[int]]]:
-    """By local expert and rank, how many tokens go out and how many come in. The layer's one wait for the device."""
-    going = coming = counts.T.contiguous()
+    """The numbers of tokens sent and received, by local expert and rank. Only this waits for the device."""
+    sent = received = counts.T.contiguous()
     if group:
-        coming = torch.empty_like(going)
-        group.all_to_all(coming, going, "the token counts of an MoE layer").wait()
-    sent, received = torch.stack([going.T, coming.T]).tolist()
-    return sent, received
+        received = torch.empty_like(sent)
+        group.all_to_all(received, sent, "the token counts of an MoE layer").wait()
+    num_sent, num_received = torch.stack([sent.T, received.T]).tolist()
+    return num_sent, num_received
 
 
-def _send(rows: Tensor, sizes: list[int], sizes_in: list[int], group: Group) -> Callable[[], Tensor]:
-    """Start an all-to-all. Returns what waits for it; in backward the two change roles."""
-    trip = _Trip(sizes, sizes_in, group)
-    ticket = _Depart.apply(rows, trip)
-    return lambda: _Arrive.apply(ticket, trip)
+class _AllToAll:
+    """One all-to-all and its reverse. It holds the buffers while they are in flight, where autograd cannot see them."""
 
-
-class _Trip:
-    """It keeps the buffers from autograd while they are in flight."""
-
-    def __init__(self, sizes: list[int], sizes_in: list[int], group: Group) -> None:
-        self._sizes, self._group = (sizes, sizes_in), group
+    def __init__(self, input_sizes: list[int], output_sizes: list[int], group: Group) -> None:
+        self._sizes = (input_sizes, output_sizes)
+        self._group = group
         self._in_flight: tuple[Work, Tensor] | None = None
 
-    def start(self, rows: Tensor, is_return: bool) -> Tensor:
-        sizes, sizes_in = reversed(self._sizes) if is_return else self._sizes
-        arrived = rows.new_empty(sum(sizes_in), rows.shape[1])
-        transfer = self._group.all_to_all(arrived, rows.detach().contiguous(), _LABEL, sizes_in, sizes)
-        self._in_flight = (transfer, arrived)
+    def start(self, rows: Tensor, is_backward: bool) -> Tensor:
+        """Returns an empty tensor, which only links the start and the wait in the graph."""
+        input_sizes, output_sizes = reversed(self._sizes) if is_backward else self._sizes
+        output = rows.new_empty(sum(output_sizes), rows.shape[1])
+        work = self._group.all_to_all(output, rows.detach().contiguous(), _LABEL, output_sizes, input_sizes)
+        self._in_flight = (work, output)
         return rows.new_empty(0)
 
-    def finish(self) -> Tensor:
+    def wait(self) -> Tensor:
         assert self._in_flight is not None
-        (transfer, arrived), self._in_flight = self._in_flight, None
-        transfer.wait()
-        return arrived
+        work, output = self._in_flight
+        self._in_flight = None
+        work.wait()
+        return output
 
 
-class _Depart(torch.autograd.Function):
+class _PendingAllToAll(NamedTuple):
+    link: Tensor
+    all_to_all: _AllToAll
+
+    def wait(self) -> Tensor:
+        return _Wait.apply(self.link, self.all_to_all)
+
+
+def _start_all_to_all(rows: Tensor, input_sizes: list[int], output_sizes: list[int], group: Group) -> _PendingAllToAll:
+    """The start and the wait are separate autograd nodes that change roles in backward, so it overlaps there too."""
+    all_to_all = _AllToAll(input_sizes, output_sizes, group)
+    return _PendingAllToAll(_Start.apply(rows, all_to_all), all_to_all)
+
+
+class _Start(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, trip: _Trip) -> Tensor:
-        ctx.trip = trip
-        return trip.start(rows, is_return=False)
+    def forward(ctx: Any, rows: Tensor, all_to_all: _AllToAll) -> Tensor:
+        ctx.all_to_all = all_to_all
+        return all_to_all.start(rows, is_backward=False)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, _ticket: Tensor) -> Any:
-        return ctx.trip.finish(), None
+    def backward(ctx: Any, _link: Tensor) -> Any:
+        return ctx.all_to_all.wait(), None
 
 
-class _Arrive(torch.autograd.Function):
+class _Wait(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, _ticket: Tensor, trip: _Trip) -> Tensor:
-        ctx.trip = trip
-        return trip.finish()
+    def forward(ctx: Any, _link: Tensor, all_to_all: _AllToAll) -> Tensor:
+        ctx.all_to_all = all_to_all
+        return all_to_all.wait()
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> Any:
-        return ctx.trip.start(grad, is_return=True), None
+        return ctx.all_to_all.start(grad, is_backward=True), None

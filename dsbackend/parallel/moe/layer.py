@@ -13,16 +13,31 @@ from dsbackend.parallel import collectives
 from dsbackend.parallel.moe.dispatch import through_experts
 from dsbackend.parallel.moe.gate import TopKGate
 from dsbackend.parallel.tensor.randomness import independent_randomness
+from dsbackend.patching.megatron import SHARD_ATTRIBUTES
 from dsbackend.sharding.dims import check_degree
-
-_MEGATRON_MARKS = ("model_parallel", "tensor_model_parallel", "partition_dim", "partition_stride")
 
 
 class MoE(nn.Module):
-    """Sends each token to `k` of `num_experts` copies of `expert`, which are shared out over `ep_size` ranks.
+    """A mixture of experts that sends each token to `k` of them. `initialize` gives the layer its groups.
 
     `forward` returns the output, the auxiliary loss to add to the job's own, and how many tokens chose each expert.
-    `initialize` gives the layer its groups. `use_tutel` has nothing to tune: there is one dispatch.
+
+    Args:
+        hidden_size: The size of a token's input and output.
+        expert: The module of which every expert starts as a copy.
+        num_experts: The number of experts on all ranks together.
+        ep_size: The number of ranks over which they are spread.
+        k: The number of experts for each token.
+        capacity_factor: An expert takes at most this many times its even share of the tokens, in training.
+        eval_capacity_factor: The same in eval mode.
+        min_capacity: An expert's capacity is never lower.
+        use_residual: Whether every token also passes through a dense copy of `expert`.
+        noisy_gate_policy: "Jitter" scales the gate's input at random, and "RSample" samples the choice of experts.
+        drop_tokens: If False, capacity is unlimited.
+        use_rts: With `k` of 1, whether a full expert drops tokens at random.
+        use_tutel: Not needed, because there is one way to dispatch.
+        enable_expert_tensor_parallelism: Whether `expert` does tensor parallelism of its own.
+        top2_2nd_expert_sampling: With `k` of 2, whether the second expert is sampled.
     """
 
     def __init__(
@@ -47,8 +62,11 @@ class MoE(nn.Module):
         if not isinstance(num_experts, int) or num_experts < 1:
             raise ConfigError(f"num_experts is {num_experts!r}. It should be a whole number, 1 or more.")
         check_degree("ep_size", ep_size, num_experts, "experts")
-        self.num_experts, self.ep_size, self.num_local_experts = num_experts, ep_size, num_experts // ep_size
-        self.use_residual, self.enable_expert_tensor_parallelism = use_residual, enable_expert_tensor_parallelism
+        self.num_experts = num_experts
+        self.ep_size = ep_size
+        self.num_local_experts = num_experts // ep_size
+        self.use_residual = use_residual
+        self.enable_expert_tensor_parallelism = enable_expert_tensor_parallelism
         self.expert_group_name = f"ep_size_{ep_size}"
         capacity = (capacity_factor, eval_capacity_factor, min_capacity)
         gate = TopKGate(
@@ -75,10 +93,10 @@ class Experts(nn.Module):
         super().__init__()
         self.deepspeed_experts = nn.ModuleList(copy.deepcopy(expert) for _ in range(num_local_experts))
         self.num_local_experts = num_local_experts
-        for twin in self.deepspeed_experts:
-            for param, original in zip(twin.parameters(), expert.parameters(), strict=True):
+        for replica in self.deepspeed_experts:
+            for param, original in zip(replica.parameters(), expert.parameters(), strict=True):
                 # A deep copy of a parameter drops its attributes.
-                kept = {name: value for name, value in vars(original).items() if name in _MEGATRON_MARKS}
+                kept = {name: value for name, value in vars(original).items() if name in SHARD_ATTRIBUTES}
                 vars(param).update(kept, allreduce=False, group_name=expert_group_name)
 
 
@@ -87,7 +105,9 @@ class MOELayer(nn.Module):
 
     def __init__(self, gate: TopKGate, experts: Experts, ep_size: int) -> None:
         super().__init__()
-        self.gate, self.experts, self.ep_size = gate, experts, ep_size
+        self.gate = gate
+        self.experts = experts
+        self.ep_size = ep_size
         self.expert_group: Group | None = None
         self.unlike_ranks: Group | None = None  # Tensor-parallel ranks whose experts get different tokens.
         self.token_sharers: Group | None = None  # Tensor-parallel ranks, which hold the same tokens and share them out.
@@ -107,7 +127,8 @@ class MOELayer(nn.Module):
             output = through_experts(tokens, routing, experts, self.expert_group)
         if sharers:
             output = collectives.sum_over(output, sharers, in_place=True)
-        self.l_aux, self.exp_counts = routing.balance_loss, routing.counts
+        self.l_aux = routing.balance_loss
+        self.exp_counts = routing.counts
         return output.view(*hidden_states.shape[:-1], output.shape[1]), routing.balance_loss, routing.counts
 
 

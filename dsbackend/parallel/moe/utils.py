@@ -1,4 +1,4 @@
-"""Telling experts' parameters from the others. The engine needs no separate groups for them, but programs make them."""
+"""Telling experts' parameters from the others. The engine needs no separate groups for them, but users make them."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -59,7 +59,7 @@ def split_params_into_different_moe_groups_for_optimizer(
         for name, params in by_name.items():
             added += [{**group, "name": name, "moe": True, "params": run} for run in _runs(params, max_group_size)]
     if isinstance(param_groups, list):
-        param_groups += added  # Some programs ignore the result and use their own list.
+        param_groups += added  # Some callers ignore the result and use their own list.
         return param_groups
     return groups + added
 

@@ -22,7 +22,7 @@ def vocab_parallel_cross_entropy(
     gather_sequence_loss: bool = False,
     backend: str = "torch",
 ) -> Tensor:
-    """A sum or mean is over the whole sequence, and each rank's gradient is that of its own tokens.
+    """A sum or mean is over the full sequence, and each rank's gradient is that of its own tokens.
 
     The ranks hold the vocabulary in their order. The three arguments that describe it are checked against that.
     """
@@ -31,7 +31,8 @@ def vocab_parallel_cross_entropy(
         raise UnsupportedError(f'backend is {backend!r}, but dsbackend has only "torch". Leave it out.')
     _check_gathering(gather_sequence_loss, reduction, sp_group)
     tensor, sequence = (Group(group, target.device) if group else None for group in (tp_group, sp_group))
-    sizes, rank = class_counts(vocab_parallel_logits, tensor), tensor.rank if tensor else 0
+    sizes = class_counts(vocab_parallel_logits, tensor)
+    rank = tensor.rank if tensor else 0
     given = (vocab_start_index, vocab_end_index, global_vocab_size)
     found = (sum(sizes[:rank]), sum(sizes[: rank + 1]), sum(sizes))
     if any(number not in (None, expected) for number, expected in zip(given, found, strict=True)):

@@ -1,4 +1,4 @@
-"""Ulysses attention: each rank trades its part of the sequence, with all heads, for all of it with some heads."""
+"""Ulysses attention: an all-to-all turns a shard of the sequence with all heads into the full sequence with some."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,10 +19,16 @@ HEADS = 2  # The dimension, in all that follows.
 
 
 class DistributedAttention(nn.Module):
-    """Wraps an attention function of (sequence, batch, heads, size) tensors, or of batch-first ones.
+    """Ulysses attention around a function of (sequence, batch, heads, size) tensors, or of batch-first ones.
 
-    As in DeepSpeed, `batch_dim_idx` says where the sequence is, whatever `gather_idx`. `sp_stream` has nothing to tune:
-    queries, keys and values travel in one all-to-all. `validate_shards` checks that the ranks' parts are equally long.
+    Args:
+        local_attention: Called with the full sequence of this rank's heads.
+        sequence_process_group: The ranks that share each sequence.
+        scatter_idx: The heads' dimension, which must be 2.
+        gather_idx: 0 or 1. As in DeepSpeed, it is `batch_dim_idx` in each call that says where the sequence is.
+        sp_stream: Not needed, because queries, keys and values travel in one all-to-all.
+        num_kv_heads: If given, the degree is checked against it at once.
+        validate_shards: Whether each call checks that the ranks' parts are equally long.
     """
 
     def __init__(
@@ -75,7 +81,7 @@ class DistributedAttention(nn.Module):
 
 
 def to_heads(query: Tensor, key: Tensor, value: Tensor, dim: int, group: Group) -> tuple[Tensor, ...]:
-    """The whole sequence, which lies along `dim`, of this rank's heads. Ranks that share a key head each get a copy."""
+    """The full sequence, which lies along `dim`, of this rank's heads. Ranks that share a key head each get a copy."""
     check_heads(group.size, query.shape[HEADS], key.shape[HEADS])
     if (copies := group.size // key.shape[HEADS]) > 1:
         key, value = key.repeat_interleave(copies, HEADS), value.repeat_interleave(copies, HEADS)

@@ -23,16 +23,24 @@ class UlyssesSPDataLoaderAdapter:
 
     `labels` becomes `shift_labels`, since a part's last token is labelled by the next part's first. Entries that are
     not tensors are copied, and JSON must be able to hold them. The parts come on the host, as DeepSpeed's do.
+
+    Args:
+        dl: This rank's loader.
+        sp_rank: This rank's number in `sp_group`.
+        sp_group: The ranks that share each sequence.
+        sp_world_size: The size of `sp_group`.
+        device: Not read. The parts are exchanged on this rank's device.
     """
 
     def __init__(self, dl: Any, sp_rank: int, sp_group: ProcessGroup, sp_world_size: int, device: Any) -> None:
-        self.dl, self._group = dl, Group(sp_group, select_device())
+        self.dl = dl
+        self._group = Group(sp_group, select_device())
         if (sp_rank, sp_world_size) != (self._group.rank, self._group.size):
             raise ConfigError(
                 f"sp_rank is {sp_rank} and sp_world_size {sp_world_size}, but this is rank {self._group.rank} of the "
                 f"{self._group.size} in sp_group."
             )
-        self._batches, self._num_taken = iter(dl), 0
+        self._start_epoch()
         self._parts: deque[dict[str, Any]] = deque()
 
     def __len__(self) -> int:
@@ -47,7 +55,7 @@ class UlyssesSPDataLoaderAdapter:
 
     def __next__(self) -> dict[str, Any]:
         if not self._parts:
-            self._parts.extend(self._trade(next(self._batches, None)))
+            self._parts.extend(self._exchange(next(self._batches, None)))
             self._num_taken += 1
         if not self._parts:
             self._start_epoch()
@@ -55,11 +63,14 @@ class UlyssesSPDataLoaderAdapter:
         return self._parts.popleft()
 
     def _start_epoch(self) -> None:
-        self._batches, self._num_taken = iter(self.dl), 0
+        self._batches = iter(self.dl)
+        self._num_taken = 0
 
-    def _trade(self, batch: Mapping[str, Any] | None) -> list[dict[str, Any]]:
+    def _exchange(self, batch: Mapping[str, Any] | None) -> list[dict[str, Any]]:
         """This rank's part of each rank's batch. The ranks' batches may differ in size, and some may have run out."""
-        group, tensors, description = self._group, {}, None
+        group = self._group
+        tensors = {}
+        description = None
         if batch is not None:
             fault = _find_fault(batch, group.size)
             tensors = {} if fault else _with_shifted_labels(batch)

@@ -1,9 +1,9 @@
-"""Tensor-parallel layers for hand-written models. On a job without a tensor-parallel group they are plain layers.
+"""Tensor-parallel layers for hand-written models. In a job without a tensor-parallel group they are plain layers.
 
-Each draws the whole weight as torch's own layer would and keeps its slice, so one seed gives one model at any degree.
+Each draws the full weight as torch's own layer would and keeps its shard, so one seed gives one model at any degree.
 
-With `sequence_dim`, what lies between a row layer and the next column layer (norms, dropout, residuals) is split along
-that dimension, as in Megatron's sequence parallelism. Pass the modules there to `mark_sequence_sharded`.
+With `sequence_dim`, the activations between a row layer and the next column layer (norms, dropout, residuals) are
+sharded along that dimension, as in Megatron's sequence parallelism. Pass the modules there to `mark_sequence_sharded`.
 """
 
 from collections.abc import Callable, Sequence
@@ -36,26 +36,33 @@ class ParallelLayer(nn.Module):
         if self.group:
             record_ranks(self, self.group)
 
-    def _keep(self, name: str, whole: Tensor | None, dim: int | None, sections: Sequence[int] = ()) -> None:
-        """Register this rank's slice of `whole` along `dim`, or all of it."""
-        if whole is None or dim is None or self.group is None:
-            self.register_parameter(name, None if whole is None else nn.Parameter(whole.detach()))
+    def _register_shard(self, name: str, full: Tensor | None, dim: int | None, sections: Sequence[int] = ()) -> None:
+        """Register this rank's shard of `full` along `dim`, or all of it."""
+        if full is None or dim is None or self.group is None:
+            self.register_parameter(name, None if full is None else nn.Parameter(full.detach()))
             return
-        if whole.shape[dim] < self.group.size:
+        if full.shape[dim] < self.group.size:
             raise ConfigError(
-                f"{type(self).__name__} cannot share {whole.shape[dim]} features among {self.group.size} ranks. "
-                f"Use a tensor-parallel degree of at most {whole.shape[dim]}."
+                f"{type(self).__name__} cannot share {full.shape[dim]} features among {self.group.size} ranks. "
+                f"Use a tensor-parallel degree of at most {full.shape[dim]}."
             )
-        spec = ShardingSpec(None, tuple(whole.shape), {"tp": Shard(dim, tuple(sections))})
-        self.register_parameter(name, nn.Parameter(local_shard(whole.detach(), spec, job_mesh())))
+        spec = ShardingSpec(None, tuple(full.shape), {"tp": Shard(dim, tuple(sections))})
+        self.register_parameter(name, nn.Parameter(local_shard(full.detach(), spec, job_mesh())))
         record_spec(self, name, spec)
 
 
 class ColumnParallelLinear(ParallelLayer):
-    """A linear layer whose outputs are split over the ranks, unless `gather_output`.
+    """A linear layer whose outputs are sharded over the tensor-parallel ranks.
 
-    `sections` gives the sizes of a fused weight's parts, such as queries, keys and values: each rank gets its share of
-    each. With `head_size`, only whole heads are shared out.
+    Args:
+        in_features: The size of the full input.
+        out_features: The size of the full output.
+        bias: Whether the layer has a bias.
+        gather_output: Whether to all-gather the output, so that every rank has all of it.
+        sections: The sizes of a fused weight's parts, such as queries, keys and values. Each is sharded by itself.
+        head_size: If given, a degree that would cut through a head is refused.
+        sequence_dim: The dimension along which the input is sharded, under Megatron's sequence parallelism.
+        init_method: Called on the full weight to initialize it. The default is that of torch's layer.
     """
 
     weight: nn.Parameter
@@ -83,10 +90,10 @@ class ColumnParallelLinear(ParallelLayer):
                 raise ConfigError(f"{section} features are not a whole number of heads of size {head_size}.")
             if head_size and self.group:
                 check_degree("The tensor-parallel degree", self.group.size, section // head_size, "heads")
-        whole = _drawn(lambda: nn.Linear(in_features, out_features, bias), init_method)
+        full = _drawn(lambda: nn.Linear(in_features, out_features, bias), init_method)
         sections = () if gather_output else sections
-        self._keep("weight", whole.weight, 0, sections)
-        self._keep("bias", whole.bias, 0, sections)
+        self._register_shard("weight", full.weight, 0, sections)
+        self._register_shard("bias", full.bias, 0, sections)
 
     def forward(self, x: Tensor) -> Tensor:
         if self.group is None:
@@ -98,9 +105,15 @@ class ColumnParallelLinear(ParallelLayer):
 
 
 class RowParallelLinear(ParallelLayer):
-    """A linear layer whose inputs are split over the ranks, as a column layer leaves them. Its output is whole.
+    """A linear layer whose inputs are sharded, as a column layer leaves them. It sums its output over the ranks.
 
-    If not `input_is_parallel`, it takes the whole input and picks its part.
+    Args:
+        in_features: The size of the full input.
+        out_features: The size of the full output.
+        bias: Whether the layer has a bias.
+        input_is_parallel: If False, the layer takes the full input and picks its own shard.
+        sequence_dim: The dimension along which the output is sharded, under Megatron's sequence parallelism.
+        init_method: Called on the full weight to initialize it. The default is that of torch's layer.
     """
 
     weight: nn.Parameter
@@ -119,9 +132,9 @@ class RowParallelLinear(ParallelLayer):
         super().__init__(sequence_dim)
         self.in_features, self.out_features = in_features, out_features
         self.input_is_parallel = input_is_parallel
-        whole = _drawn(lambda: nn.Linear(in_features, out_features, bias), init_method)
-        self._keep("weight", whole.weight, 1)
-        self._keep("bias", whole.bias, None)
+        full = _drawn(lambda: nn.Linear(in_features, out_features, bias), init_method)
+        self._register_shard("weight", full.weight, 1)
+        self._register_shard("bias", full.bias, None)
         if sequence_dim is not None:
             mark_sequence_sharded(self)
 
@@ -133,7 +146,14 @@ class RowParallelLinear(ParallelLayer):
 
 
 class VocabParallelEmbedding(ParallelLayer):
-    """An embedding whose rows are split over the ranks. A `ColumnParallelLinear` to the vocabulary may share them."""
+    """An embedding whose rows are sharded over the ranks. A `ColumnParallelLinear` to the vocabulary may share them.
+
+    Args:
+        num_embeddings: The size of the full vocabulary.
+        embedding_dim: The size of each embedding.
+        sequence_dim: The dimension along which the output is sharded, under Megatron's sequence parallelism.
+        init_method: Called on the full weight to initialize it. The default is that of torch's layer.
+    """
 
     weight: nn.Parameter
 
@@ -147,7 +167,9 @@ class VocabParallelEmbedding(ParallelLayer):
     ) -> None:
         super().__init__(sequence_dim)
         self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
-        self._keep("weight", _drawn(lambda: nn.Embedding(num_embeddings, embedding_dim), init_method).weight, 0)
+        self._register_shard(
+            "weight", _drawn(lambda: nn.Embedding(num_embeddings, embedding_dim), init_method).weight, 0
+        )
 
     def forward(self, ids: Tensor) -> Tensor:
         if self.group is None:
@@ -157,19 +179,23 @@ class VocabParallelEmbedding(ParallelLayer):
 
 
 def local_rows(look_up: Callable[[Tensor], Tensor], ids: Tensor, vocabulary_size: int, group: Group) -> Tensor:
-    """The embeddings of the ids that lie in this rank's share of the vocabulary, and zeros for the others."""
+    """The embeddings of the ids that lie in this rank's shard of the vocabulary, and zeros for the others."""
     sizes = part_sizes(vocabulary_size, group.size)
     own = ids - sum(sizes[: group.rank])
     is_foreign = (own < 0) | (own >= sizes[group.rank])
-    # An id outside the whole vocabulary stays outside every share, so that the look-up fails on every rank.
+    # An id outside the full vocabulary stays outside every shard, so that the look-up fails on every rank.
     own = torch.where((ids < 0) | (ids >= vocabulary_size), ids, own.masked_fill(is_foreign, 0))
     return look_up(own).masked_fill(is_foreign.unsqueeze(-1), 0)
 
 
 def mark_sequence_sharded(module: AnyModule) -> AnyModule:
-    """Declare that each tensor-parallel rank runs `module` on its own part of the sequence. Returns the module.
+    """Declare that each tensor-parallel rank runs a module on its own shard of the sequence.
 
-    The gradients of its parameters, other than slices, are then summed over those ranks.
+    Args:
+        module: The gradients of its replicated parameters will be summed over those ranks.
+
+    Returns:
+        The same module.
     """
     group = tensor_group()
     for inner in module.modules():
@@ -180,13 +206,29 @@ def mark_sequence_sharded(module: AnyModule) -> AnyModule:
 
 
 def split_sequence(tensor: Tensor, dim: int) -> Tensor:
-    """This tensor-parallel rank's part of a sequence that all of them hold."""
+    """Enter the sequence-sharded form.
+
+    Args:
+        tensor: A tensor that is replicated on the tensor-parallel ranks.
+        dim: Its sequence dimension, whose size the degree must divide.
+
+    Returns:
+        This rank's shard.
+    """
     group = tensor_group()
     return collectives.split_along(tensor, dim, group) if group else tensor
 
 
 def gather_sequence(tensor: Tensor, dim: int) -> Tensor:
-    """The whole sequence, for a use that is the same on every tensor-parallel rank."""
+    """Leave the sequence-sharded form, for code that is the same on every tensor-parallel rank.
+
+    Args:
+        tensor: This rank's shard.
+        dim: Its sequence dimension.
+
+    Returns:
+        The full sequence.
+    """
     group = tensor_group()
     return collectives.gather_along(tensor, dim, group) if group else tensor
 

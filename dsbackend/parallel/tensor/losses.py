@@ -1,4 +1,4 @@
-"""Cross-entropy over logits whose vocabulary is split across the ranks. Two numbers a token travel, not the logits."""
+"""Cross-entropy over logits whose vocabulary is sharded. The ranks exchange two numbers a token, and not the logits."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -24,9 +24,18 @@ def vocab_parallel_cross_entropy(
     label_smoothing: float = 0.0,
     reduction: str = "mean",
 ) -> Tensor:
-    """torch's `cross_entropy`, in fp32, of a column layer's `logits` (..., this rank's classes) for `labels` (...).
+    """torch's `cross_entropy`, in fp32, of logits whose classes are sharded over the tensor-parallel ranks.
 
-    Without `vocab_size` the ranks first tell each other how many classes they hold, on the host.
+    Args:
+        logits: A column layer's output, of shape (..., this rank's classes).
+        labels: Class numbers in the full vocabulary, of shape (...).
+        vocab_size: The number of classes. Without it the ranks exchange their counts on the host in every call.
+        ignore_index: The label of a token that has no loss.
+        label_smoothing: As in torch.
+        reduction: "mean", "sum" or "none".
+
+    Returns:
+        The loss, which is the same on every rank.
     """
     check_reduction(reduction)
     group = tensor_group()
@@ -56,19 +65,20 @@ def token_losses(
 
     A label that is out of range is an IndexError on the CPU, and NaN on a GPU, where a check would wait for it.
     """
-    rank, total = group.rank if group else 0, sum(sizes)
+    rank = group.rank if group else 0
+    total = sum(sizes)
     if logits.shape != (*labels.shape, sizes[rank]):
         raise UsageError(
             f"For labels of shape {list(labels.shape)} and {total} classes this rank's logits should have the shape "
             f"{[*labels.shape, sizes[rank]]}, but they have {list(logits.shape)}."
         )
     counts = labels != ignore_index
-    is_stray = counts & ((labels < 0) | (labels >= total))
-    if labels.is_cpu and is_stray.any():
-        raise IndexError(f"The label {int(labels[is_stray][0])} is outside the {total} classes.")
+    is_out_of_range = counts & ((labels < 0) | (labels >= total))
+    if labels.is_cpu and is_out_of_range.any():
+        raise IndexError(f"The label {int(labels[is_out_of_range][0])} is outside the {total} classes.")
     own_labels = labels.reshape(-1, 1).long() - sum(sizes[:rank])
     losses = _SplitCrossEntropy.apply(logits.reshape(-1, sizes[rank]), own_labels, group, total, smoothing)
-    return (losses.view(labels.shape) * torch.where(is_stray, torch.nan, 1.0)).masked_fill(~counts, 0)
+    return (losses.view(labels.shape) * torch.where(is_out_of_range, torch.nan, 1.0)).masked_fill(~counts, 0)
 
 
 class _SplitCrossEntropy(torch.autograd.Function):
@@ -79,16 +89,17 @@ class _SplitCrossEntropy(torch.autograd.Function):
         dtype = torch.promote_types(logits.dtype, torch.float32)
         peak = logits.amax(1, keepdim=True).to(dtype).clamp_(min=torch.finfo(dtype).min)
         powers = logits.to(dtype, copy=True).sub_(peak).exp_()
-        aimed_at = logits.gather(1, labels).to(dtype).masked_fill_(~is_own, 0) * (1 - smoothing)
+        target_logits = logits.gather(1, labels).to(dtype).masked_fill_(~is_own, 0) * (1 - smoothing)
         if smoothing:
-            aimed_at += logits.sum(1, keepdim=True, dtype=dtype) * (smoothing / total)
+            target_logits += logits.sum(1, keepdim=True, dtype=dtype) * (smoothing / total)
 
-        parts = torch.stack([peak + powers.sum(1, keepdim=True).log_(), aimed_at]).unsqueeze(0)
+        parts = torch.stack([peak + powers.sum(1, keepdim=True).log_(), target_logits]).unsqueeze(0)
         if group:
             parts = all_gather(parts, 0, group)
         log_sum = parts[:, 0].logsumexp(0)
         ctx.save_for_backward(powers, (peak - log_sum).exp_(), labels, is_own)
-        ctx.smoothing, ctx.total = smoothing, total
+        ctx.smoothing = smoothing
+        ctx.total = total
         return (log_sum - parts[:, 1].sum(0)).squeeze(1)
 
     @staticmethod

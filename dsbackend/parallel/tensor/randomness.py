@@ -1,7 +1,7 @@
 """Random numbers under tensor parallelism.
 
-The ranks of a tensor-parallel group share one stream, so dropout on what they all hold is the same on each. Where each
-holds its own part, such as its attention heads, it draws from a stream of its own.
+The ranks of a tensor-parallel group share one stream, so dropout on a replicated tensor is the same on each. For a
+sharded tensor, such as the attention heads, each rank draws from a stream of its own.
 """
 
 from collections.abc import Iterator
@@ -20,6 +20,9 @@ def independent_randomness(group: Group | None = None) -> Iterator[None]:
 
     The seed comes from torch's default generator. So there is no other state, and whatever restores that generator
     (any kind of activation checkpointing, or a resume) repeats the numbers.
+
+    Args:
+        group: The ranks that are to differ. The default is the current tensor-parallel group.
     """
     group = group or tensor_group()
     if group is None:

@@ -15,13 +15,24 @@ AnyModule = TypeVar("AnyModule", bound=nn.Module)
 class Request(NamedTuple):
     size: int
     dtype: torch.dtype | None = None
-    ranks: list[int] | None = None  # Of this rank's group, if the program has chosen them.
+    ranks: list[int] | None = None  # Of this rank's group, if the user has chosen them.
 
 
 def tp_model_init(
     model: AnyModule, tp_size: int, dtype: torch.dtype, config: Any = None, tp_group: ProcessGroup | None = None
 ) -> AnyModule:
-    """Have `initialize` split `model` over `tp_size` ranks. The config that counts is the one given to `initialize`."""
+    """Have `initialize` shard a model's layers, as `tensor_parallel.autotp_size` does.
+
+    Args:
+        model: The model, which is not changed until `initialize`.
+        tp_size: The tensor-parallel degree.
+        dtype: The dtype to train in. It must agree with the config's, if that is a 16-bit one.
+        config: Not read. The config that counts is the one given to `initialize`.
+        tp_group: This rank's tensor-parallel group. The default is a run of neighbouring ranks.
+
+    Returns:
+        The same model.
+    """
     if not isinstance(tp_size, int) or tp_size < 1:
         raise ConfigError(f"tp_size is {tp_size!r}. It should be a whole number of ranks, 1 or more.")
     if tp_group is not None and tp_group.size() != tp_size:
