@@ -123,6 +123,11 @@ def is_in_function_transform() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+def gradient_hooks(tensor: Tensor) -> list[Callable[..., Any]]:
+    """Those that `tensor.register_hook` has added."""
+    return list((tensor._backward_hooks or {}).values())
+
+
 def num_post_accumulate_grad_hooks(param: Tensor) -> int:
     return len(param._post_accumulate_grad_hooks or ())
 

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from dsbackend.distributed.mesh import Mesh
 from dsbackend.fused.transform import FusedKernels
 from dsbackend.parallel.moe.placement import ExpertParallel
+from dsbackend.parallel.sequence.transform import SequenceParallel
 from dsbackend.parallel.tensor.auto.splitting import AutoTensorParallel
 from dsbackend.parallel.tensor.replicas import TensorParallelReplicas
 from dsbackend.patching.transform import Job, Transform
@@ -20,6 +21,7 @@ from dsbackend.patching.transform import Job, Transform
 TRANSFORMS: list[Transform[Any]] = [
     AutoTensorParallel(),
     ExpertParallel(),
+    SequenceParallel(),
     TensorParallelReplicas(),  # After all that shards a parameter, since it makes the others equal across ranks.
     FusedKernels(),
 ]

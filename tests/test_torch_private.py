@@ -156,6 +156,13 @@ def test_function_transforms_are_noticed():
     assert seen == [False, True, True]
 
 
+def test_tensor_hooks_are_listed():
+    tensor = torch.ones(1, requires_grad=True)
+    with tensor.register_hook(torch.neg):
+        assert private.gradient_hooks(tensor) == [torch.neg]
+    assert private.gradient_hooks(tensor) == []
+
+
 def test_hooks_are_listed():
     module, before, after = nn.Linear(1, 1), mock.Mock(), mock.Mock()
     assert private.num_post_accumulate_grad_hooks(module.weight) == 0

@@ -5,7 +5,6 @@ The model's own forward still runs. It is given a proxy for `self`, whose `lm_he
 """
 
 import ast
-import copy
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -52,10 +51,7 @@ def _run_both(forward: Callable[..., Any], probe: Probe, module: nn.Module) -> t
             inner.forward = lambda *args, **kwargs: _DecoderOutput(hidden)
     model.lm_head.weight = nn.Parameter(probe.random((_NUM_CLASSES, hidden.shape[-1])) * 8 / hidden.shape[-1] ** 0.5)
     model.lm_head.bias = None
-    model.vocab_size = model.config.vocab_size = _NUM_CLASSES
-    if hasattr(model.config, "text_config"):
-        model.config.text_config = copy.copy(model.config.text_config)
-        model.config.text_config.vocab_size = _NUM_CLASSES
+    model.vocab_size = model.config.vocab_size = model.config.get_text_config().vocab_size = _NUM_CLASSES
     model.config.return_dict = True
     model.config.output_router_logits = False
     inputs = {"input_ids": probe.token_ids(2, 3), "labels": probe.token_ids(2, 3)}

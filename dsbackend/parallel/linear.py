@@ -12,8 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from dsbackend._torch_private import gradient_hooks, version_of
 from dsbackend.distributed.group import Group
 from dsbackend.parallel import collectives
+from dsbackend.patching.forwards import is_skippable
 
 _DEFERRAL = "_ds_deferral"
 
@@ -88,6 +90,11 @@ def _column_input(x: Tensor, group: Group, sequence_dim: int | None) -> Tensor:
     return collectives.gather_for_own_use(x, sequence_dim, group)
 
 
+def _can_bypass_autograd(param: Tensor) -> bool:
+    """A user's hook on a weight, such as a gradient mask, would not see a gradient that is added later."""
+    return all(map(is_skippable, gradient_hooks(param)))
+
+
 class _Options(NamedTuple):
     group: Group | None  # Over which the outputs are sharded.
     sequence_dim: int | None
@@ -143,8 +150,8 @@ class _Linear(torch.autograd.Function):
                 pending = collectives.start_reduce_scatter(grad_x, sequence_dim, group)
 
         grad_weight = None
-        if needs_weight and deferral and deferral.products is not None:
-            deferral.products[param].append(DeferredProduct(grad, x.detach(), (grad._version, x._version)))
+        if needs_weight and deferral and deferral.products is not None and _can_bypass_autograd(param):
+            deferral.products[param].append(DeferredProduct(grad, x.detach(), (version_of(grad), version_of(x))))
         elif needs_weight:
             grad_weight = as_matrix(grad).T @ as_matrix(x)
         grad_bias = as_matrix(grad).sum(0) if needs_bias else None

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch import nn
 
+from dsbackend._torch_private import forward_hooks, has_backward_hooks
 from dsbackend.errors import UsageError
 
 Forward = Callable[..., Any]
@@ -93,17 +94,21 @@ def forget_patches(module: nn.Module) -> None:
 
 
 def skippable_hook(hook: Hook) -> Hook:
-    """Mark a hook function or class whose work is not needed when a fused kernel reads the module's weights itself."""
+    """Mark one of our hook functions or classes as changing no value, so that a faster path may go round it."""
     hook.ds_is_skippable = True  # type: ignore[attr-defined]
     return hook
 
 
+def is_skippable(hook: object) -> bool:
+    return getattr(hook, "ds_is_skippable", False)
+
+
 def can_bypass(module: nn.Module, skip_marked_hooks: bool = False) -> bool:
     """Whether a kernel may do a module's work without calling it, because no patch and no hook would be missed."""
-    if "forward" in module.__dict__ or module._backward_hooks or module._backward_pre_hooks:
+    if "forward" in module.__dict__ or has_backward_hooks(module):
         return False
-    hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
-    return all(skip_marked_hooks and getattr(hook, "ds_is_skippable", False) for hook in hooks)
+    hooks = forward_hooks(module)
+    return all(skip_marked_hooks and is_skippable(hook) for hook in hooks)
 
 
 def _record_of(module: nn.Module) -> _Record:

@@ -10,7 +10,7 @@ import inspect
 import random
 import warnings
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from math import prod
@@ -21,8 +21,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
+from dsbackend._torch_private import own_buffers, own_children, own_parameters, set_call_override, tree_leaves
+from dsbackend.device.current import fork_generators
 from dsbackend.patching.forwards import foreign_forward, forget_patches
 from dsbackend.patching.transformers import is_config, portable_config
 
@@ -61,26 +62,27 @@ class Probe:
             return nn.Parameter(self.random(shape[-1:], name).expand(*shape))
         return nn.Parameter(self.random(shape, name) / (max(shape[-1], 1) ** 0.5 if len(shape) > 1 else 1))
 
-    def copy(self, root: nn.Module, training: bool = False) -> Copies:
-        """Copy `root` and every module within it."""
+    def copy(self, root: nn.Module, training: bool = False, attention: str | None = None) -> Copies:
+        """Copy `root` and every module within it. `attention` selects transformers' attention function."""
         copies: Copies = {module: object.__new__(type(module)) for module in root.modules()}
         for module in copies:
-            if (compiled := module._modules.get("_orig_mod")) is not None:  # The wrapper that torch.compile returns.
+            if (
+                compiled := own_children(module).get("_orig_mod")
+            ) is not None:  # The wrapper that torch.compile returns.
                 copies[module] = copies[compiled]
-        configs: dict[int, object] = {}
+        copy_config = partial(portable_config, copies={}, attention=attention)
         for module, copy in copies.items():
             if type(copy) is type(module):
-                self._fill(copy, module, copies, configs)
+                self._fill(copy, module, copies, copy_config)
                 copy.training = training
         return copies
 
     @contextmanager
     def running(self) -> Iterator[None]:
         """Call copies within this. Dropout is off, and the random generators are left as they were."""
-        devices = [] if self.device == _CPU else [self.device]
         python_state = random.getstate()
         with (
-            torch.random.fork_rng(devices, device_type=self.device.type),
+            fork_generators(self.device),
             torch.inference_mode(False),
             torch.enable_grad(),
             torch.autocast(self.device.type, enabled=False),
@@ -108,7 +110,7 @@ class Probe:
         down = self.random((in_features, _RANK), "down").detach().requires_grad_()
         return x.to(self.dtype) @ down @ self.random((_RANK, out_features), "up") / (in_features * _RANK) ** 0.5
 
-    def _fill(self, copy: Any, module: nn.Module, copies: Copies, configs: dict[int, object]) -> None:
+    def _fill(self, copy: Any, module: nn.Module, copies: Copies, copy_config: Callable[[Any], Any]) -> None:
         def translate(value: Any) -> Any:
             if isinstance(value, nn.Module):
                 return copies.get(value, value)
@@ -119,9 +121,7 @@ class Probe:
             if isinstance(value, Tensor):
                 return self._buffer(value)
             if is_config(value):
-                if id(value) not in configs:
-                    configs[id(value)] = portable_config(value)
-                return configs[id(value)]
+                return copy_config(value)
             if isinstance(value, list):
                 return [translate(item) for item in value.copy()]
             return value.copy() if type(value) in (dict, set) else value
@@ -130,13 +130,13 @@ class Probe:
         state = vars(copy)
         state.update({name: translate(value) for name, value in vars(module).items() if name not in state})
         forget_patches(copy)
-        state.pop("_compiled_call_impl", None)
+        set_call_override(copy, None)
         if state.get("gradient_checkpointing"):
             copy.gradient_checkpointing = False
-        for name, param in module._parameters.items():
-            copy._parameters[name] = None if param is None else self.parameter(_full_shape(param), name)
-        copy._buffers.update({name: translate(buffer) for name, buffer in module._buffers.items()})
-        copy._modules.update({name: translate(child) for name, child in module._modules.items()})
+        for name, param in own_parameters(module).items():
+            own_parameters(copy)[name] = None if param is None else self.parameter(_full_shape(param), name)
+        own_buffers(copy).update({name: translate(buffer) for name, buffer in own_buffers(module).items()})
+        own_children(copy).update({name: translate(child) for name, child in own_children(module).items()})
         if isinstance(foreign := foreign_forward(module), MethodType):
             copy.forward = translate(foreign)
         elif stub := self._stub_for(module):
@@ -147,7 +147,7 @@ class Probe:
         shapes = [_full_shape(param) for param in module.parameters(recurse=False)]
         if "Expert" in type(module).__name__ and any(len(shape) == 3 for shape in shapes):
             return lambda hidden, *args, **kwargs: hidden.clone()
-        is_linear = hasattr(module, "in_features") and hasattr(module, "out_features") and not module._modules
+        is_linear = hasattr(module, "in_features") and hasattr(module, "out_features") and not own_children(module)
         if is_linear and "Linear" in type(module).__name__ and type(module).forward is not nn.Linear.forward:
             return partial(self.low_rank_linear, module.in_features, module.out_features)  # type: ignore[arg-type]
         return None
@@ -162,12 +162,17 @@ class Probe:
         return self._values[buffer].clone() if buffer.numel() <= _LARGE_NUMEL else self._values[buffer]
 
 
-def call_with(module: nn.Module, first: Tensor, **offered: Any) -> Any:
-    """Call a module with `first`, with those of `offered` that its forward names, and None for all else it requires."""
-    parameters = list(inspect.signature(module.forward).parameters.values())[1:]
+def probes_for(device: torch.device) -> list[Probe]:
+    """The host's comes first. Code with kernels of its own may run only on the device, and in 16 bits."""
+    return [Probe()] if device.type == "cpu" else [Probe(), Probe(device, torch.bfloat16)]
+
+
+def call_with(module: nn.Module, first: Tensor, inputs: Mapping[str, Any] | None = None, **offered: Any) -> Any:
+    """Call a module with `first`, `inputs`, those of `offered` that it names, and None for whatever else it needs."""
+    parameters = list(inspect.signature(type(module).forward).parameters.values())[2:]
     named = [each for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
     wanted = [each.name for each in named if each.name in offered or each.default is each.empty]
-    return module(first, **{name: offered.get(name) for name in wanted})
+    return module(first, **{name: offered.get(name) for name in wanted} | dict(inputs or {}))
 
 
 def tensors_in(value: object) -> list[Tensor]:
@@ -198,4 +203,4 @@ class _CheapOperations(TorchFunctionMode):
 
 
 def _full_shape(param: Tensor) -> tuple[int, ...]:
-    return tuple(getattr(param, "ds_shape", param.shape))
+    return tuple(vars(param).get("ds_shape") or param.shape)

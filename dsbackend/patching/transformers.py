@@ -1,7 +1,9 @@
-"""What we know of the transformers library. It is never imported here, because a job may not have it."""
+"""What we know of the transformers library. It is imported only on behalf of one of its models."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 import torch.nn.functional as F
@@ -50,13 +52,49 @@ def attention_implementation(config: Any) -> str | None:
     return config._attn_implementation
 
 
-def portable_config(config: Any) -> Any:
-    """A copy of a model's config that selects code which runs on any device, in any dtype."""
-    config = copy.copy(config)
-    if attention_implementation(config) not in (None, "eager"):
-        config._attn_implementation_internal = "sdpa"
-    config._experts_implementation_internal = "eager"
-    return config
+def attention_functions() -> Mapping[str, Any]:
+    """By the name that a model's config selects."""
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+    return ALL_ATTENTION_FUNCTIONS
+
+
+@contextmanager
+def replaced_attention(name: str, function: Callable[..., Any]) -> Iterator[None]:
+    """Within this, models that use the attention `name` call `function(transformers' own sdpa, *arguments)`."""
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+    before = ALL_ATTENTION_FUNCTIONS[name]
+    ALL_ATTENTION_FUNCTIONS[name] = partial(function, sdpa_attention_forward)
+    try:
+        yield
+    finally:
+        del ALL_ATTENTION_FUNCTIONS[name]
+        if ALL_ATTENTION_FUNCTIONS[name] is not before:
+            ALL_ATTENTION_FUNCTIONS[name] = before
+
+
+def scales_rotary_by_length(module: nn.Module) -> bool:
+    """Whether it is a rotary embedding that picks its frequencies by the largest position that it is given."""
+    kinds = str(vars(module).get("rope_type"))  # A name, or one for each kind of layer.
+    return "Rotary" in type(module).__name__ and ("dynamic" in kinds or "longrope" in kinds)
+
+
+def portable_config(config: Any, copies: dict[int, Any], attention: str | None = None) -> Any:
+    """A copy of a model's config that selects code which runs on any device, in any dtype.
+
+    `copies` has those made so far, by the original's id, so that modules which shared a config still do.
+    """
+    if id(config) not in copies:
+        result = copies[id(config)] = copy.copy(config)
+        for name, value in vars(config).items():
+            if is_config(value):
+                vars(result)[name] = portable_config(value, copies, attention)
+        own = "sdpa" if attention_implementation(config) == "sdpa" else "eager"
+        result._attn_implementation_internal = attention or own
+        result._experts_implementation_internal = "eager"
+    return copies[id(config)]
 
 
 def head_size_of(attention: nn.Module) -> int | None:

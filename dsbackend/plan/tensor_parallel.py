@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import nn
 
 from dsbackend.config.tensor_parallel import TensorParallel
@@ -15,12 +16,12 @@ class Cut(NamedTuple):
 
 
 def tensor_cuts(model: Model, options: TensorParallel, degree: int) -> dict[nn.Parameter, Cut]:
-    """The parameters that do not stay whole. Raises what `initialize` would, if the model cannot be split so."""
+    """The parameters that are sharded. Raises what `initialize` would, if the model cannot be split so."""
     if degree == 1:
         return {}
     if model.config is None:  # A count says nothing of heads, so every matrix of a layer is taken to divide.
         return dict.fromkeys(model.module.get_submodule("layers").parameters(), Cut(degree))
-    plan = plan_model(model.module, options, degree)
+    plan = plan_model(model.module, options, degree, torch.device("cpu"))
     cuts: dict[nn.Parameter, Cut] = {}
     for split in plan.split:
         for name, layer in split.pair.columns.items():

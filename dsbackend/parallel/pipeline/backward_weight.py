@@ -13,6 +13,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from dsbackend._torch_private import version_of
 from dsbackend.errors import UsageError
 from dsbackend.parallel.linear import Deferral, DeferredProduct, as_matrix, plain_linear, set_deferral
 from dsbackend.patching.forwards import can_replace_forward, replace_forward, undo_patches
@@ -63,7 +64,7 @@ class BackwardWeights:
 def _add_gradient(param: Tensor, products: list[DeferredProduct]) -> None:
     while products:
         grad, inputs, versions = products.pop()
-        if (grad._version, inputs._version) != versions:
+        if (version_of(grad), version_of(inputs)) != versions:
             raise UsageError(
                 "The input of a linear layer, or the gradient of its output, was changed in place between the two "
                 'halves of backward. Change a copy, or use the pipeline schedule "1f1b".'

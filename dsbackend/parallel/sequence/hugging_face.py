@@ -1,34 +1,43 @@
 """Ulysses attention for transformers models, as Accelerate and the Trainer turn it on."""
 
-from collections.abc import Callable
-from itertools import pairwise
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from dsbackend.distributed import control
 from dsbackend.distributed.group import Group
 from dsbackend.errors import ConfigError, UnsupportedError, UsageError
-from dsbackend.parallel.collectives import all_gather
 from dsbackend.parallel.mpu import ModelParallelUnit, initialize_model_parallel
+from dsbackend.parallel.sequence.full_attention import Attention, FullSequence, MaskedAttention
 from dsbackend.parallel.sequence.layer import check_heads, to_heads, to_sequence
+from dsbackend.patching.transformers import attention_implementation
 
-Attention = Callable[..., tuple[Tensor, Any]]
+FULL_SEQUENCE = "_ds_full_sequence"  # On the `position_ids` of a model that `initialize` has prepared.
 # In any other kind of layer, tokens meet outside the attention function or by a mask that it is not told of.
 _LAYER_TYPES = {"full_attention", "sliding_attention", "attention", "moe", "dense", "sparse"}
 
 
 class UlyssesSPAttentionHF:
-    """Stands in for one of transformers' attention functions, for every model in the process.
+    """Replaces one of transformers' attention functions, for every model in the process.
 
-    The model's own mask covers only this rank's tokens, so it is dropped. Packed documents are told apart by
-    `position_ids`.
+    It is not limited to one model, because another that gets the same split batches, such as a reference model, would
+    silently attend within each rank's part. Make one with `register_with_transformers`.
+
+    Args:
+        core: The attention function that it replaces.
+        is_sdpa: Whether that is "sdpa". Otherwise it is a flash attention.
+        group: The ranks that share each sequence.
+        model_type: That of the text model. Other towers, such as a vision encoder, are left alone.
+        disable_in_eval: Whether modules in eval mode attend within their own rank's tokens.
     """
 
     def __init__(self, core: Attention, is_sdpa: bool, group: Group, model_type: str, disable_in_eval: bool) -> None:
-        self.core, self._is_sdpa, self._group = core, is_sdpa, group
-        self._model_type, self._disable_in_eval = model_type, disable_in_eval
-        self._positions: _Positions | None = None
+        self.core = core
+        self.group = group
+        self.model_type = model_type
+        self._is_sdpa = is_sdpa
+        self._disable_in_eval = disable_in_eval
 
     @classmethod
     def register_with_transformers(
@@ -42,7 +51,21 @@ class UlyssesSPAttentionHF:
         disable_in_eval: bool = False,
         max_length: int | None = None,
     ) -> ModelParallelUnit | None:
-        """Returns the mpu for `initialize`, or None for a size of 1. Batches may have any size and length."""
+        """Turn on sequence parallelism for transformers models. Every rank calls it, before `initialize`.
+
+        Args:
+            model_name_or_path: The model, or where to load its config from.
+            core_attn_implementation: "sdpa" or a flash attention. It must be the one that the model uses.
+            sequence_parallel_size: The number of ranks that share each sequence.
+            micro_batch_size: Not needed, since batches may have any size.
+            seq_length: The length of every sequence, if it is fixed.
+            seq_length_is_variable: If False, `seq_length` is checked against the number of ranks.
+            disable_in_eval: Whether each rank has full sequences of its own in eval mode.
+            max_length: An older name of `seq_length`.
+
+        Returns:
+            The mpu for `initialize`, or None for a size of 1.
+        """
         if sequence_parallel_size == 1:
             return None
         from transformers import AutoConfig
@@ -51,10 +74,10 @@ class UlyssesSPAttentionHF:
         config = getattr(model_name_or_path, "config", None)
         if config is None:
             config = AutoConfig.from_pretrained(model_name_or_path)
-        elif config._attn_implementation not in (None, core_attn_implementation):
+        elif attention_implementation(config) not in (None, core_attn_implementation):
             raise ConfigError(
                 f"core_attn_implementation is {core_attn_implementation!r}, but the model uses "
-                f"{config._attn_implementation!r}. Make them agree."
+                f"{attention_implementation(config)!r}. Make them agree."
             )
         core = _core_function(core_attn_implementation)
         text = config.get_text_config()
@@ -70,37 +93,54 @@ class UlyssesSPAttentionHF:
         ALL_ATTENTION_FUNCTIONS[core_attn_implementation] = attention
         return mpu
 
+    def is_active(self, module: nn.Module) -> bool:
+        return module.training or not self._disable_in_eval
+
     @torch.compiler.disable
     def __call__(
         self, module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Any]:
-        own_positions = kwargs.get("position_ids")
-        model_type = getattr(getattr(module, "config", None), "model_type", self._model_type)
-        is_other_tower = own_positions is None and model_type != self._model_type  # Such as a vision encoder.
-        if is_other_tower or (self._disable_in_eval and not module.training):
+        positions = kwargs.get("position_ids")
+        model_type = getattr(getattr(module, "config", None), "model_type", self.model_type)
+        is_other_tower = positions is None and model_type != self.model_type
+        if is_other_tower or not self.is_active(module):
             return self.core(module, query, key, value, attention_mask, *args, **kwargs)
-        if own_positions is None:
+        if positions is None:
             raise UsageError(
                 f"Sequence parallelism needs `position_ids`, and {type(module).__name__} got none. Put them in each "
                 "batch, before it is split."
             )
-        # All layers of a forward get the same tensor, so it is gathered once.
-        if self._positions is None or not self._positions.come_from(own_positions):
-            self._positions = _Positions(own_positions, self._group)
-        kwargs["position_ids"] = self._positions.whole
+        sequence = getattr(positions, FULL_SEQUENCE, None) or self._gather_sequence(positions, attention_mask, query)
+        if sequence.has_separate_samples:
+            return self.core(module, query, key, value, attention_mask, *args, **kwargs)
 
-        tensors = to_heads(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), 1, self._group)
-        query, key, value = (tensor.transpose(1, 2) for tensor in tensors)
-        view = _WithHeadsPerKey(module, query.shape[1] // key.shape[1])
+        tensors = to_heads(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), 1, self.group)
+        attention = MaskedAttention(self.core, module, args, kwargs | {"position_ids": sequence.positions})
+        if attention.is_causal and not sequence.is_mask_checked:
+            sequence.is_mask_checked = True
+            self._check_is_causal(attention_mask)
+        attend = attention.sdpa if self._is_sdpa else attention.flash
+        return to_sequence(attend(sequence, *(tensor.transpose(1, 2) for tensor in tensors)), 1, self.group), None
 
-        def attend(*tensors: Tensor) -> Tensor:
-            mask = _window_mask(tensors[0], kwargs.get("sliding_window")) if self._is_sdpa else None
-            return self.core(view, *tensors, mask, *args, **kwargs)[0]
+    def _check_is_causal(self, mask: Tensor | None) -> None:
+        """Some inputs change the mask, as images do in Gemma 3. The check at start-up has seen only text."""
+        looks_ahead = mask is not None and mask.dim() == 4 and mask.dtype == torch.bool and bool(mask.triu(1).any())
+        if control.all_reduce_flags(self.group, looks_ahead, 1, "the check of the attention mask"):
+            raise UnsupportedError(
+                "In this batch the attention_mask lets some tokens of a causal model see later ones, as an image's "
+                "tokens do. Sequence parallelism cannot rebuild such a mask. Train on these batches without it."
+            )
 
-        # Flash attention finds documents and windows by itself.
-        documents = self._positions.documents() if self._is_sdpa else None
-        context = _by_document(attend, documents, query, key, value) if documents else attend(query, key, value)
-        return to_sequence(context, 1, self._group), None
+    def _gather_sequence(self, positions: Tensor, mask: Tensor | None, query: Tensor) -> FullSequence:
+        """For a model that no engine has prepared. Its padding can only be read from the mask that each layer gets."""
+        is_real = query.new_ones(len(query), query.shape[2], dtype=torch.bool)
+        if mask is not None:
+            own = mask if mask.dim() == 2 else mask[:, 0].diagonal(dim1=-2, dim2=-1)  # A real token attends to itself.
+            is_real &= own == 0 if own.is_floating_point() else own != 0
+        sequence = FullSequence.gather(positions, is_real, self.group)
+        if sequence.padding_mask is None:
+            sequence.is_real = None
+        return sequence
 
 
 def check_model_config(text: Any, degree: int) -> None:
@@ -116,36 +156,6 @@ def check_model_config(text: Any, degree: int) -> None:
     check_heads(degree, heads, getattr(text, "num_key_value_heads", None) or heads)
 
 
-class _Positions:
-    """The positions of the whole sequence."""
-
-    def __init__(self, own: Tensor, group: Group) -> None:
-        self._own, self._version = own, _version_of(own)
-        self.whole = all_gather(own, -1, group)
-        self._documents: list[list[int]] | None = None
-
-    def come_from(self, own: Tensor) -> bool:
-        return own is self._own and _version_of(own) == self._version
-
-    def documents(self) -> list[list[int]]:
-        """For each row the lengths of its documents, or nothing if no row has several. It waits for the device once."""
-        if self._documents is None:
-            rows = self.whole.reshape(-1, self.whole.shape[-1])
-            lengths = [_document_lengths(row) for row in rows.cpu()]
-            self._documents = lengths if any(len(of_row) > 1 for of_row in lengths) else []
-        return self._documents
-
-
-class _WithHeadsPerKey:
-    """An attention module as the core function should see it: with this rank's ratio of query heads to key heads."""
-
-    def __init__(self, module: Any, ratio: int) -> None:
-        self._module, self.num_key_value_groups = module, ratio
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._module, name)
-
-
 def _core_function(name: str) -> Attention:
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
@@ -159,32 +169,3 @@ def _core_function(name: str) -> Attention:
         raise ConfigError(f"transformers has no attention {name!r}. It has {ALL_ATTENTION_FUNCTIONS.valid_keys()}.")
     core = ALL_ATTENTION_FUNCTIONS[name]
     return core.core if isinstance(core, UlyssesSPAttentionHF) else core
-
-
-def _version_of(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
-
-
-def _document_lengths(positions: Tensor) -> list[int]:
-    starts = torch.cat([torch.tensor([True]), positions.diff() != 1])
-    # Padding has one position over and over. A run of it counts as one document, not as one for each token.
-    is_alone = starts & torch.cat([starts[1:], torch.tensor([True])])
-    starts[1:] &= ~(is_alone[1:] & is_alone[:-1])
-    return [stop - start for start, stop in pairwise([*starts.nonzero().flatten().tolist(), len(positions)])]
-
-
-def _by_document(attend: Callable[..., Tensor], documents: list[list[int]], *tensors: Tensor) -> Tensor:
-    """Attention within each document, without a mask of the sequence's length squared."""
-    rows = []
-    for index, row in enumerate(zip(*(tensor.split(1) for tensor in tensors), strict=True)):
-        lengths = documents[index % len(documents)]  # One row of positions may stand for the whole batch.
-        parts = zip(*(tensor.split(lengths, 2) for tensor in row), strict=True)
-        rows.append(torch.cat([attend(*part) for part in parts], 1))
-    return torch.cat(rows)
-
-
-def _window_mask(query: Tensor, window: int | None) -> Tensor | None:
-    length = query.shape[2]
-    if window is None or length <= window:
-        return None
-    return torch.ones(1, 1, length, length, dtype=torch.bool, device=query.device).tril_().triu_(1 - window)

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from dsbackend._torch_private import own_parameters
 from dsbackend.distributed.group import Group
 from dsbackend.distributed.mesh import Mesh
 from dsbackend.parallel.groups import job_mesh
@@ -37,14 +38,14 @@ def local_shard(full: Tensor, spec: ShardingSpec, mesh: Mesh) -> Tensor:
 
 def record_spec(module: nn.Module, name: str, spec: ShardingSpec) -> None:
     """Give one of the module's parameters its spec. The module keeps it too, since a parameter's deep copy loses it."""
-    set_spec(module._parameters[name], spec)
+    set_spec(own_parameters(module)[name], spec)
     vars(module).setdefault(_SPECS, {})[name] = spec
 
 
 def restore_specs(model: nn.Module) -> None:
     for module in model.modules():
         for name, spec in vars(module).get(_SPECS, {}).items():
-            param = module._parameters.get(name)
+            param = own_parameters(module).get(name)
             if param is not None and not hasattr(param, "ds_sharding_spec"):
                 set_spec(param, spec)
 

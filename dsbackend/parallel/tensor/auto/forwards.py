@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from dsbackend._torch_private import version_of
 from dsbackend.distributed.group import Group
 from dsbackend.parallel import collectives
 from dsbackend.parallel.linear import reduce_terms, row_linear
@@ -56,7 +57,7 @@ class PairCall:
             self._set_independent(True)
         if not (self._is_called and x.requires_grad and torch.is_grad_enabled()):
             return collectives.copy_to(x, self.group)
-        version = 0 if torch.compiler.is_compiling() else x._version
+        version = 0 if torch.compiler.is_compiling() else version_of(x)
         for shared in self._inputs:
             if shared.source is x and shared.version == version:
                 return shared.copy
@@ -110,7 +111,7 @@ def head(group: Group, sizes: Sequence[int], gathers: bool, inner: Forward, x: T
         return own
     logits = collectives.gather_along(own, -1, group, sizes)
     if logits.requires_grad and not torch.compiler.is_compiling():
-        logits._ds_own_logits = (own, logits._version)  # type: ignore[attr-defined]
+        logits._ds_own_logits = (own, version_of(logits))  # type: ignore[attr-defined]
     return logits
 
 
@@ -130,7 +131,7 @@ def causal_loss(
     own, version = getattr(logits, "_ds_own_logits", (None, None))
     if logits.shape[-1] < sum(sizes):
         own = logits
-    elif own is None or version != logits._version:
+    elif own is None or version != version_of(logits):
         options = {"num_items_in_batch": num_items_in_batch, "ignore_index": ignore_index, "shift_labels": shift_labels}
         return original(logits, labels, vocab_size, **options, **kwargs)
     else:

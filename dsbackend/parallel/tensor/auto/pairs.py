@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
+from dsbackend._torch_private import own_parameters
 from dsbackend.config.tensor_parallel import LayerRule, PartitionRules
 from dsbackend.patching import peft
 from dsbackend.patching.forwards import foreign_forward
@@ -64,7 +65,7 @@ def styles_of(model: nn.Module, rules: PartitionRules) -> dict[nn.Module, str]:
         if not rule.model_types or model_type in map(str.lower, rule.model_types):
             for name, module in model.named_modules():
                 is_named = any(pattern.match(f"{name}.weight") for pattern in rule.patterns)
-                if is_named and ("weight" in module._parameters or peft.base_layer_of(module) is not None):
+                if is_named and ("weight" in own_parameters(module) or peft.base_layer_of(module) is not None):
                     styles[module] = _style_of(rule)
     return styles
 
@@ -107,7 +108,7 @@ def linear_within(layer: nn.Module) -> nn.Module | None:
     is_plain = type(layer).forward is nn.Linear.forward or is_conv1d(layer)
     if not is_plain or foreign_forward(layer):
         return None
-    return layer if parameter_type(layer._parameters.get("weight")) is nn.Parameter else None
+    return layer if parameter_type(own_parameters(layer).get("weight")) is nn.Parameter else None
 
 
 def _planned(model: nn.Module, styles: dict[nn.Module, str]) -> Iterator[Pair]:

@@ -1,7 +1,7 @@
 """Deciding how a pair is cut. It reads only shapes, and changes nothing.
 
-Activations stay split between the columns and the row only where all that lies between is understood. Anywhere else the
-columns gather their outputs and the row picks its part, which is right whatever the code does.
+Activations stay sharded between the columns and the row only where the modules between them are understood and the pair
+passes the check in `checking.py`. Anywhere else the columns gather their outputs, and the row takes its shard.
 """
 
 import copy
@@ -12,6 +12,7 @@ from math import prod
 
 from torch import nn
 
+from dsbackend._torch_private import own_parameters
 from dsbackend.errors import ConfigError
 from dsbackend.parallel.tensor.auto.pairs import FUSED_NAMES, Pair, linear_within
 from dsbackend.patching.transformers import head_size_of, is_conv1d, shard_head_counts
@@ -23,21 +24,25 @@ _QUERY_NAMES = ("q_proj", "wq", "self.query", "query_key_value", "qkv_proj", "c_
 _STACKED_QKV = ("Phi3Attention", "Phi4MultimodalAttention", "GPT2Attention")
 
 
-@dataclass
+@dataclass(eq=False)
 class PairPlan:
     pair: Pair
     shards_activations: bool = False
     head_size: int | None = None
     sections: dict[str, list[int]] = field(default_factory=dict)  # Of the fused columns.
     copies: dict[str, int] = field(default_factory=dict)  # How many ranks hold each key or value head, if several.
-    summed: list[nn.Module] = field(default_factory=list)
+    summed: list[nn.Module] = field(default_factory=list)  # Between the layers, and shared by all heads.
+    why_demoted: str | None = None  # If it gathers because it failed its check.
+
+    def gather_activations(self, reason: str) -> None:
+        vars(self).update(vars(PairPlan(self.pair, why_demoted=reason)))
 
 
 def widths(layer: nn.Module) -> tuple[int, int]:
     """A linear layer's numbers of inputs and outputs."""
     linear = linear_within(layer)
     assert linear is not None
-    first, second = full_shape(linear._parameters["weight"])  # type: ignore[arg-type]
+    first, second = full_shape(own_parameters(linear)["weight"])
     return (first, second) if is_conv1d(linear) else (second, first)
 
 

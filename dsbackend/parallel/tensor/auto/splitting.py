@@ -10,16 +10,20 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from dsbackend._torch_private import own_parameters
 from dsbackend.config.tensor_parallel import TensorParallel
+from dsbackend.distributed import control
 from dsbackend.distributed.mesh import Mesh
 from dsbackend.errors import UnsupportedError
 from dsbackend.log import logger
 from dsbackend.parallel.collectives import make_traceable
 from dsbackend.parallel.tensor.auto import forwards
+from dsbackend.parallel.tensor.auto.checking import check_pairs
 from dsbackend.parallel.tensor.auto.forwards import PairCall
 from dsbackend.parallel.tensor.auto.pairs import Pair, find_pairs, linear_within, styles_of
 from dsbackend.parallel.tensor.auto.planning import PairPlan, make_head_counts_local, plan_pair, widths
 from dsbackend.parallel.tensor.auto.request import request_of
+from dsbackend.parallel.tensor.auto.state_dict import guard_state_dict
 from dsbackend.parallel.tensor.auto.vocabulary import VocabularyPlan, plan_vocabulary
 from dsbackend.parallel.tensor.shards import local_shard, ranks_sharded_over, record_ranks, record_spec
 from dsbackend.patching.forwards import replace_forward, wrap_forward
@@ -28,7 +32,7 @@ from dsbackend.patching.transform import Job, Transform
 from dsbackend.patching.transformers import is_conv1d
 from dsbackend.sharding.dims import SubAxis
 from dsbackend.sharding.layout import part_sizes
-from dsbackend.sharding.spec import Partial, Shard, ShardingSpec
+from dsbackend.sharding.spec import Partial, Shard, ShardingSpec, set_spec, spec_of
 from dsbackend.zero.attributes import full_shape
 from dsbackend.zero.bucket import sharded_slot_of
 from dsbackend.zero.regroup import replace_values
@@ -43,8 +47,8 @@ class ModelPlan(NamedTuple):
     unused_rules: list[str]
 
 
-def plan_model(model: nn.Module, options: TensorParallel, degree: int) -> ModelPlan:
-    """How the model is cut, or an error if it cannot be. It reads only shapes, and needs no other rank."""
+def plan_model(model: nn.Module, options: TensorParallel, degree: int, device: torch.device) -> ModelPlan:
+    """How the model is cut, or an error if it cannot be. It reads no weight, and needs no other rank."""
     owners: dict[nn.Parameter, set[nn.Module]] = defaultdict(set)
     for module in model.modules():
         for param in module.parameters(recurse=False):
@@ -57,6 +61,7 @@ def plan_model(model: nn.Module, options: TensorParallel, degree: int) -> ModelP
     styles = styles_of(model, options.partition_rules)
     pairs = find_pairs(model, styles)
     split = [plan for pair in pairs if (plan := plan_pair(pair, degree)) and not shares_weights(pair)]
+    split = check_pairs(model, split, degree, device)
     if not split:
         raise UnsupportedError(
             f"tensor_parallel.autotp_size is {degree}, but {type(model).__name__} has no layers that can "
@@ -74,10 +79,11 @@ class AutoTensorParallel(Transform[ModelPlan]):
     def plan(self, model: nn.Module, job: Job) -> ModelPlan | None:
         if request_of(model, job.config).size == 1 or ranks_sharded_over(model):
             return None
-        return plan_model(model, job.config.tensor_parallel, job.dims.size("tp"))
+        return plan_model(model, job.config.tensor_parallel, job.dims.size("tp"), job.device)
 
     @torch.no_grad()
     def apply(self, model: nn.Module, plan: ModelPlan, mesh: Mesh, optimizer: Optimizer | None) -> None:
+        _check_same_plan(plan, mesh)
         splitter = _Splitter(mesh, optimizer)
         for pair_plan in plan.split:
             splitter.split_pair(pair_plan)
@@ -146,10 +152,17 @@ class _Splitter:
 
     def _cut(self, module: nn.Module, name: str, dim: int, sections: Sequence[int] = (), copies: int = 1) -> None:
         """Replace a parameter's values, and its optimizer state, by this rank's shard. `copies` ranks hold each."""
-        param = module._parameters.get(name)
-        if param is None or param in self._done:
+        param = own_parameters(module).get(name)
+        if param is None:
             return
-        self._done.add(param)
+        if param not in self._done:  # A tied weight is cut once.
+            self._done.add(param)
+            self._cut_values(param, dim, sections, copies)
+        record_spec(module, name, spec_of(param))
+        if shard := self._mesh.shard_of(spec_of(param)):
+            guard_state_dict(module, name, shard)
+
+    def _cut_values(self, param: nn.Parameter, dim: int, sections: Sequence[int], copies: int) -> None:
         shard = Shard(dim, tuple(sections))
         spec = ShardingSpec(None, full_shape(param), {"tp": shard})
         if copies > 1:
@@ -161,7 +174,7 @@ class _Splitter:
             self._group.broadcast(values, "a weight that is being split").wait()
             param.data = values
         replace_values(param, lambda full: local_shard(full, spec, self._mesh), self._mesh.data)
-        record_spec(module, name, spec)
+        set_spec(param, spec)
         state = self._optimizer_state.get(param, {})
         for key, value in state.items():
             if isinstance(value, torch.Tensor) and value.shape == spec.global_shape:
@@ -186,12 +199,26 @@ def _unused_rules(model: nn.Module, options: TensorParallel, pairs: list[Pair]) 
     ]
 
 
+def _check_same_plan(plan: ModelPlan, mesh: Mesh) -> None:
+    """Ranks that cut a pair in different ways would wait for different collectives."""
+    ours = [f"{each.pair.name} {each.shards_activations}" for each in plan.split]
+    plans = [set(other) for other in control.all_gather_json(mesh["tp"], ours, "the tensor-parallel plan")]
+    if differing := set.union(*plans) - set.intersection(*plans):
+        raise UnsupportedError(
+            f"The tensor-parallel ranks would cut {min(differing).split(' ')[0] or 'the model'} in different ways, "
+            "because its code or its buffers differ between them. Build the same model on every rank."
+        )
+
+
 def _log_plan(plan: ModelPlan, degree: int) -> None:
     if unused := plan.unused_rules:
         logger.warning(
             f"partition_config names {len(unused)} layers, such as {unused[0]}, that stay whole: a column layer is "
             "split only together with a row layer of the same parent module."
         )
+    examples = {each.why_demoted: each.pair.name for each in reversed(plan.split) if each.why_demoted}
+    for reason, name in examples.items():
+        logger.info(f"Tensor parallelism gathers the activations of blocks such as {name or 'the model'}: {reason}.")
     num_gathering = sum(not each.shards_activations for each in plan.split)
     num_replicated = len(plan.pairs) - len(plan.split)
     logger.info(

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from dsbackend._torch_private import own_children
 from dsbackend.config.tensor_parallel import TensorParallel
 from dsbackend.errors import UnsupportedError
 from dsbackend.parallel.tensor.auto.pairs import is_column_style, linear_within
@@ -59,7 +60,12 @@ def plan_vocabulary(
 
 
 def _first_child(model: nn.Module, names: tuple[str, ...]) -> tuple[Any, Any]:
-    found = ((module, module._modules[name]) for module in model.modules() for name in names if name in module._modules)
+    found = (
+        (module, own_children(module)[name])
+        for module in model.modules()
+        for name in names
+        if name in own_children(module)
+    )
     return next(found, (None, None))
 
 
