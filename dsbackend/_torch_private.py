@@ -23,6 +23,7 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 from torch.utils import _pytree
 from torch.utils._foreach_utils import _foreach_supported_types
 from torch.utils.data._utils import signal_handling
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 _TensorT = TypeVar("_TensorT", bound=Tensor)
 
@@ -261,6 +262,9 @@ def timeout_of(group: dist.ProcessGroup) -> timedelta:
 def call_when_initialized(device_module: ModuleType, callback: Callable[[], None]) -> None:
     """Call back once a device module such as `torch.cuda` is initialized, which may be now."""
     device_module._lazy_call(callback)
+
+
+DataLoaderIterator = _BaseDataLoaderIter  # The base class of what `iter(loader)` returns.
 
 
 def call_in_new_loader_workers(callback: Callable[[], None]) -> None:

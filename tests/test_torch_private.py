@@ -304,3 +304,9 @@ def test_loader_workers_call_back(monkeypatch):
     )
     assert list(loader) == [True]
     assert not callers
+
+
+def test_a_loaders_iterator_knows_its_length():
+    iterator = iter(DataLoader(range(6), batch_size=2))
+    assert isinstance(iterator, private.DataLoaderIterator)
+    assert len(iterator) == 3

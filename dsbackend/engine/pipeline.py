@@ -121,6 +121,7 @@ class PipelineEngine(DeepSpeedEngine):
         if data_iter is not None:
             self.set_dataiterator(data_iter)
         self.module.train()
+        self._checkpoints.before_training()
         executor = self._run("train_batch", self.data_iterator, self.micro_batches)
 
         result = None

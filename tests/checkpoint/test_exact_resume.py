@@ -16,6 +16,7 @@ import dsbackend
 from dsbackend import checkpoint
 from dsbackend.errors import CheckpointError
 from dsbackend.optim.schedulers import WarmupLR
+from dsbackend.pipe import PipelineModule
 from tests.checkpoint.checkpoint_jobs import SLOTS, Job, Model, batch, plain_run, train, version_of, weights_of
 from tests.support.ranks import DEVICE, run_on_ranks
 
@@ -143,9 +144,31 @@ def restores_its_own(path, steps):
 def shuffles_each_epoch(path, steps):
     engine = start_seeded()
     engine.load_checkpoint(path)
-    engine.restore_rng_state()
     epochs = range(engine.global_steps // 3, steps // 3)
     return engine, [(int(x), take_step(engine)) for _ in epochs for x in DataLoader(range(3), shuffle=True)]
+
+
+def permutes_each_epoch(path, steps):
+    """Without a DataLoader nothing shows that an epoch has ended."""
+    engine = start_seeded()
+    engine.load_checkpoint(path)
+    engine.restore_rng_state()
+    epochs = range(engine.global_steps // 3, steps // 3)
+    return engine, [(int(x), take_step(engine)) for _ in epochs for x in np.random.permutation(3)]
+
+
+def permutes_and_skips(path, steps):
+    engine = start_seeded()
+    engine.load_checkpoint(path)
+    return engine, [(int(x), take_step(engine)) for x in np.random.permutation(6)[engine.global_steps : steps]]
+
+
+def samples_each_batch(path, steps):
+    """It seeds after `initialize`, and Python's sampling rejects some of its draws."""
+    engine = start_seeded()
+    seed_all(7)
+    engine.load_checkpoint(path)
+    return engine, [(random.sample(range(65), 9), draw(), take_step(engine)) for _ in range(engine.global_steps, steps)]
 
 
 def interrupt(script, path):
@@ -157,10 +180,36 @@ def interrupt(script, path):
 
 
 @pytest.mark.parametrize(
-    "script", [shuffles_and_skips, draws_each_batch, seeds_each_step, restores_its_own, shuffles_each_epoch]
+    "script",
+    [
+        shuffles_and_skips,
+        draws_each_batch,
+        seeds_each_step,
+        restores_its_own,
+        shuffles_each_epoch,
+        permutes_each_epoch,
+        permutes_and_skips,
+        samples_each_batch,
+    ],
 )
 def test_a_resumed_script_gets_the_same_data_and_dropout(script, tmp_path):
     run_on_ranks(interrupt, script, tmp_path, world=1)
+
+
+def shuffles_for_a_pipeline(path, steps):
+    seed_all(0)
+    module = PipelineModule([nn.Linear(4, 4), nn.Dropout(), nn.Linear(4, 4)], num_stages=1, loss_fn=nn.MSELoss())
+    config = {"train_micro_batch_size_per_gpu": 1, "optimizer": {"type": "Adam"}}
+    engine = dsbackend.initialize(model=module, config=config)[0]
+    engine.load_checkpoint(path)
+    batches = iter(DataLoader([(row, row) for row in torch.arange(32.0).view(8, 4)], sampler=torch.randperm(8)))
+    for _ in range(engine.global_steps):
+        next(batches)
+    return engine, [engine.train_batch(batches).item() for _ in range(engine.global_steps, steps)]
+
+
+def test_a_resumed_pipeline_gets_the_same_data_and_dropout(tmp_path):
+    run_on_ranks(interrupt, shuffles_for_a_pipeline, tmp_path, world=1)
 
 
 SCHEDULES = {

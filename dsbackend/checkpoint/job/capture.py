@@ -65,7 +65,7 @@ class Capture:
         shared = self._shared_records
         written = {f"{kind}-{self._rank}": packed for kind, packed in shared.items() if not replicas[kind].position}
         own: dict[str, Any] = {kind: f"{kind}-{replicas[kind].first_rank}" for kind in shared}
-        own["random"] = self._state.context.rng.state_dict()
+        own["random"] = self._state.context.rng.state_dict(self._state.num_micro_batches)
         if replicas[_BUFFER_VALUES].first_rank != replicas[BUFFER].first_rank:
             own["buffers"] = self._tensors.buffers()  # Such as BatchNorm's statistics, which each rank keeps apart.
         written[f"rank-{self._rank}"] = records.pack(own, "this rank's state")

@@ -51,6 +51,12 @@ class TrainState:
         }
 
     @property
+    def num_micro_batches(self) -> int:
+        """How many this rank has trained on. `micro_steps` may be fewer, since not all callers step after each."""
+        samples_in_each = self.train_batch_size // self.accumulation.steps
+        return self.counters["global_samples"] // samples_in_each + self.accumulation.position
+
+    @property
     def user_optimizer(self) -> Optimizer:
         """The one that user code or the config made, which `optimizer` wraps."""
         assert self.optimizer is not None
