@@ -253,6 +253,33 @@ def test_the_rate_after_a_partial_load_is_the_schedules(schedule, tmp_path):
     run_on_ranks(load_one_of_optimizer_and_schedule, schedule, tmp_path, world=1)
 
 
+def load_own_scheduler_without_the_empty_group(path):
+    def start(num_empty):
+        model = Model()
+        optimizer = torch.optim.Adam([{"params": []}] * num_empty + [{"params": model.parameters()}], 0.01)
+        config = Job(2).config() | {"gradient_accumulation_steps": 1}
+        engine, optimizer, _, _ = dsbackend.initialize(model=model, optimizer=optimizer, config=config)
+        return engine, lr_scheduler.CosineAnnealingWarmRestarts(optimizer, 10)
+
+    def rates(engine, scheduler):
+        for step in range(3):
+            engine.backward(engine(batch(step, 0).to(DEVICE)))
+            engine.step()
+            scheduler.step()
+            yield engine.get_lr()[-1]
+
+    saver, loader = start(0), start(1)
+    list(rates(*saver))
+    saver[0].save_checkpoint(path)
+    loader[0].load_checkpoint(path)
+    loader[1].load_state_dict(saver[1].state_dict())
+    assert list(rates(*loader)) == list(rates(*saver))
+
+
+def test_a_scheduler_that_the_script_loads_may_lack_the_empty_groups(tmp_path):
+    run_on_ranks(load_own_scheduler_without_the_empty_group, tmp_path, world=1)
+
+
 class WithOddBuffers(Model):
     def __init__(self, seed):
         super().__init__(seed)

@@ -126,7 +126,12 @@ def test_a_run_moves_between_the_backends_by_import_and_export(trained, stages, 
     for name in ("theirs", "imported", "ours", "exported"):
         assert checkpoint.verify(tmp_path / name)["problems"] == []
     torch.testing.assert_close(on_deepspeed(tmp_path / "back", third, tmp_path / "exported"), expected)
-    if not lora:
+    if lora:  # DeepSpeed has dropped the empty group from scheduler.pt.
+        resumed = run_client(
+            train, start, tmp_path / "on", second, tmp_path / "theirs/checkpoint-2", lora=True, max_steps=6
+        )
+        torch.testing.assert_close(resumed[0], expected)
+    else:
         (merged,) = checkpoint.merge(tmp_path / "theirs/checkpoint-6", tmp_path / "merged")
         assert load_file(merged).keys() == {*expected, "lm_head.weight"}
         assert json.loads((merged.parent / "config.json").read_text())["model_type"] == "llama"

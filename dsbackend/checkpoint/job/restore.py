@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -208,6 +209,8 @@ class Restore:
             sharded_optimizer.loss_scaler.load_state_dict(self._checkpoint.job.get("loss_scaler", {}))
 
         has_params = [bool(names) for names in self._tensors.group_members()]
+        if not all(has_params):
+            self._state.context.deferred.append(partial(schedule.add_empty_groups, optimizer, has_params))
         if scheduler is None:
             return
         if self._options.scheduler and (position := self._job_record.get("lr_scheduler")) is not None:

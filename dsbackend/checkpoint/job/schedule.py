@@ -12,6 +12,8 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from dsbackend._torch_private import last_learning_rates
+from dsbackend.checkpoint.deepspeed_format.schedulers import PER_GROUP_KEYS
+from dsbackend.checkpoint.job.instances import live_instances
 from dsbackend.optim.schedulers import Schedule
 
 Settings = list[dict[str, Any]]  # For each group.
@@ -48,6 +50,17 @@ def with_empty_groups(saved: Any, own: Any, has_params: list[bool]) -> Any:
         return saved
     values = iter(saved)
     return [next(values) if is_saved else value for value, is_saved in zip(own, has_params, strict=True)]
+
+
+def add_empty_groups(optimizer: Optimizer, has_params: list[bool]) -> None:
+    """Like `with_empty_groups`, for the schedulers that user code keeps and loads itself, as the Trainer does."""
+    for scheduler in live_instances(LRScheduler):
+        if getattr(getattr(scheduler, "optimizer", None), "param_groups", None) is not optimizer.param_groups:
+            continue
+        for key in PER_GROUP_KEYS:
+            saved = getattr(scheduler, key, None)
+            if isinstance(saved, list) and saved:  # An empty group's rate has no effect, so any will do.
+                setattr(scheduler, key, with_empty_groups(saved, saved[:1] * len(has_params), has_params))
 
 
 def follow_schedule(optimizer: Optimizer, scheduler: Any, known: Settings) -> None:

@@ -46,11 +46,10 @@ def converted(
         for name, path in copies.items():
             (directory / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, directory / name)
-        changes_backend = to_deepspeed != checkpoint.format.startswith("deepspeed")
-        if changes_backend and {Path(trainer.SCHEDULER), Path(trainer.STATE)} <= copies.keys():
+        if to_deepspeed and {Path(trainer.SCHEDULER), Path(trainer.STATE)} <= copies.keys():
             from dsbackend.checkpoint.deepspeed_format import schedulers  # It imports torch.
 
-            schedulers.convert_file(directory / trainer.SCHEDULER, checkpoint, to_deepspeed)
+            schedulers.convert_file(directory / trainer.SCHEDULER, checkpoint)
 
 
 def _find(source: Path, checkpoint: Checkpoint, out: Path, world_size: int) -> dict[Path, Path]:
