@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from safetensors.torch import load_file
 from torch import nn
 from torch.ao.quantization import PerChannelMinMaxObserver
 from torch.optim import lr_scheduler
@@ -309,3 +310,42 @@ def resume_odd_buffers(path):
 
 def test_sparse_hidden_and_growing_buffers_resume(tmp_path):
     run_on_ranks(resume_odd_buffers, tmp_path)
+
+
+def convert_odd_buffers(path):
+    saver = Job(3).start(dsbackend, WithOddBuffers(0))
+    saver.save_checkpoint(path / "saved")
+    (merged,) = checkpoint.merge(path / "saved", path / "merged")
+    torch.testing.assert_close(load_file(merged)["graph"], saver.module.graph.to_dense().cpu())
+    checkpoint.split(merged, path / "split", world_size=1)
+    checkpoint.export_deepspeed(path / "saved", path / "exported", world_size=1, stage=2)
+    for name in ("split", "exported"):
+        loader = Job(3).start(dsbackend, WithOddBuffers(1))
+        loader.load_checkpoint(path / name)
+        torch.testing.assert_close(dict(loader.named_buffers()), dict(saver.named_buffers()), rtol=0, atol=0)
+
+
+def test_sparse_and_hidden_buffers_survive_merge_and_export(tmp_path):
+    run_on_ranks(convert_odd_buffers, tmp_path, world=1)
+
+
+def resume_uneven_buffers(path, sizes):
+    def start(seed):
+        model = Model(seed)
+        model.register_buffer("seen", torch.zeros(1))
+        model.register_buffer("mean", torch.zeros(2))
+        return Job(2).start(dsbackend, model)
+
+    saver, loader = start(0), start(1)
+    saver.module.seen = torch.arange(sizes[dist.get_rank()], dtype=torch.float32, device=DEVICE) + dist.get_rank()
+    saver.module.mean += dist.get_rank()
+    saver.save_checkpoint(path)
+    loader.load_checkpoint(path)
+    torch.testing.assert_close(dict(loader.named_buffers()), dict(saver.named_buffers()), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("sizes", [(2, 5), (0, 3), (1, 0)])
+def test_each_rank_gets_its_buffers_back_whatever_their_shapes(sizes, tmp_path):
+    run_on_ranks(resume_uneven_buffers, tmp_path, sizes)
+    assert checkpoint.verify(tmp_path)["problems"] == []
+    assert version_of(tmp_path) == 2

@@ -277,10 +277,12 @@ class DeepSpeedFiles:
         is_same_job = checkpoint.job.get("ranks", {}).get("world_size") == self._world_size
         client = f"client-{rank}" if is_same_job and f"client-{rank}" in checkpoint.records else "client-0"
         job = records.unpack(checkpoint, "job-0", trust=self._trust, inert=True)
-        module.update(job.get("extra_state") or {})
+        recorded_buffers = job.get("buffers", {})
+        module.update((job.get("extra_state") or {}) | recorded_buffers)
         return {
             "module": module,
-            "buffer_names": [alias for alias, name in checkpoint.names().items() if tensors[name].kind == BUFFER],
+            "buffer_names": [alias for alias, name in checkpoint.names().items() if tensors[name].kind == BUFFER]
+            + list(recorded_buffers),
             "optimizer": None if self._stage else self._unsharded_optimizer(file),
             "param_shapes": [shapes(names) for _, names in self._flats] if self._stage else None,
             "frozen_param_shapes": shapes(frozen) if has_frozen else None,

@@ -13,6 +13,7 @@ from xxhash import xxh3_64_hexdigest as checksum
 
 from dsbackend.checkpoint.format import boxes, lfs, values
 from dsbackend.checkpoint.format.contents import (
+    BUFFER,
     WEIGHT,
     Array,
     Checkpoint,
@@ -104,7 +105,8 @@ def dumps(checkpoint: Checkpoint) -> bytes:
 
 def _version_of(checkpoint: Checkpoint) -> int:
     """The oldest version whose readers would miss nothing."""
-    is_extended = checkpoint.has_optimizer_record or checkpoint.job.keys() & {"accumulation", "recorded_buffers"}
+    new_keys = {"accumulation", "recorded_buffers", "uneven_buffers"}
+    is_extended = checkpoint.has_optimizer_record or checkpoint.job.keys() & new_keys
     return 2 if is_extended else 1
 
 
@@ -175,10 +177,10 @@ def _parse(content: dict[str, Any], path: Path) -> Checkpoint:
     checkpoint = Checkpoint(path, FORMAT, content["save"], content["layout"], values.decode(content["job"]))
     for name, entry in content["tensors"].items():
         arrays = {role: parse_array(part, entry["shape"]) for role, part in entry.get("elementwise", {}).items()}
-        whole = parse_shaped(entry.get("whole", {}))
+        unsharded = parse_shaped(entry.get("whole", {}))
         aliases, scalars = entry.get("aliases", []), values.decode(entry.get("scalar", {}))
         checkpoint.tensors[name] = SavedTensor(
-            tuple(entry["shape"]), entry["dtype"], entry["kind"], aliases, arrays | whole, scalars, set(whole)
+            tuple(entry["shape"]), entry["dtype"], entry["kind"], aliases, arrays | unsharded, scalars, set(unsharded)
         )
         checkpoint.tensors[name].record = entry.get("record")
     for group in content["groups"]:
@@ -190,20 +192,26 @@ def _parse(content: dict[str, Any], path: Path) -> Checkpoint:
 def combine(parts: list[Checkpoint]) -> Checkpoint:
     """Join what several ranks hold into one checkpoint. Of two copies of anything, the earlier part's is kept."""
     first = parts[0]
-    whole = Checkpoint(first.path, first.format, first.save_id, first.layout)
+    full = Checkpoint(first.path, first.format, first.save_id, first.layout)
+    uneven: dict[str, None] = {}
     for part in parts:
-        whole.job = part.job | whole.job
-        whole.records |= {name: record for name, record in part.records.items() if name not in whole.records}
-        whole.unusable_optimizer = whole.unusable_optimizer or part.unusable_optimizer
+        recorded = [*full.job.get("recorded_buffers", ()), *part.job.get("recorded_buffers", ())]
+        full.job = part.job | full.job | ({"recorded_buffers": list(dict.fromkeys(recorded))} if recorded else {})
+        full.records |= {name: record for name, record in part.records.items() if name not in full.records}
+        full.unusable_optimizer = full.unusable_optimizer or part.unusable_optimizer
         for name, tensor in part.tensors.items():
-            _add_tensor(
-                whole.tensors.setdefault(name, SavedTensor(tensor.shape, tensor.dtype, tensor.kind)), tensor, name
-            )
-    whole.groups = combine_groups(group for part in parts for group in part.groups)
-    for name, tensor in whole.tensors.items():
+            total = full.tensors.setdefault(name, SavedTensor(tensor.shape, tensor.dtype, tensor.kind))
+            if total.kind == tensor.kind == BUFFER and total.shape != tensor.shape:
+                uneven[name] = None  # The other ranks have theirs in their own records.
+            else:
+                _add_tensor(total, tensor, name)
+    if uneven:
+        full.job["uneven_buffers"] = list(uneven)
+    full.groups = combine_groups(group for part in parts for group in part.groups)
+    for name, tensor in full.tensors.items():
         for role, array in tensor.arrays.items():
             array.pieces = _without_copies(array, label(name, role))
-    return whole
+    return full
 
 
 def _add_tensor(total: SavedTensor, part: SavedTensor, name: str) -> None:

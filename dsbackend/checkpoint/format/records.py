@@ -112,3 +112,12 @@ def _pickle(objects: list[Any], what: str) -> bytes:
     except Exception as error:  # A class decides for itself what pickling it raises.
         raise CheckpointError(f"Cannot save {what}: {error}. Keep only data in it.") from error
     return buffer.getvalue()
+
+
+def recorded_buffers(checkpoint: Checkpoint, trust: bool = False) -> dict[str, torch.Tensor]:
+    """The buffers that lie in records and not in shards, of all pipeline stages. The first rank's copy counts."""
+    buffers: dict[str, torch.Tensor] = {}
+    for name in checkpoint.records:
+        if name.startswith("job-") and checkpoint.job.get("recorded_buffers"):
+            buffers = unpack(checkpoint, name, trust=trust, inert=True).get("buffers", {}) | buffers
+    return buffers

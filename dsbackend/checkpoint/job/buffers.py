@@ -35,5 +35,10 @@ def set_buffer(owner: nn.Module, key: str, value: Tensor) -> None:
         if buffer.shape != value.shape:
             buffer.data = buffer.new_empty(value.shape)
         buffer.copy_(value)
+    elif buffer.layout is not value.layout:  # Merged weights hold a sparse buffer as a dense one.
+        dense = value.to_dense().to(buffer.device, buffer.dtype)
+        own_buffers(owner)[key] = dense if buffer.layout is torch.strided else dense.to_sparse(layout=buffer.layout)
+    elif buffer.is_quantized and not value.is_quantized:
+        buffer.copy_(value)
     else:
         own_buffers(owner)[key] = value.to(buffer.device, buffer.dtype, copy=True)

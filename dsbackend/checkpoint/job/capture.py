@@ -10,7 +10,7 @@ import torch
 from xxhash import xxh3_128
 
 from dsbackend.checkpoint.format import dtypes, manifest, pickles, records, values
-from dsbackend.checkpoint.format.contents import BUFFER, WEIGHT, Array, Checkpoint, SavedGroup, SavedTensor, some
+from dsbackend.checkpoint.format.contents import WEIGHT, Array, Checkpoint, SavedGroup, SavedTensor, some
 from dsbackend.checkpoint.format.records import Packed
 from dsbackend.checkpoint.format.tensors import as_numpy
 from dsbackend.checkpoint.job.live import TensorState
@@ -21,7 +21,8 @@ from dsbackend.errors import CheckpointError
 from dsbackend.optim.nested import extra_state_dict, has_arrays
 from dsbackend.optim.update import is_step
 
-_BUFFER_VALUES = "buffer values"
+# A rank keeps its own buffers if their values differ from those of its pipeline stage's first rank.
+_BUFFER_VALUES, _STAGE = "buffer values", "pipeline stage"
 
 
 class Capture:
@@ -58,7 +59,7 @@ class Capture:
         found = {kind: data + (pickled or b"") for kind, (data, pickled) in self._shared_records.items()}
         if not client_state_per_rank:
             found["client"] = repr(self._state.mesh.data.global_ranks[0]).encode()
-        return found | {_BUFFER_VALUES: self._buffer_values}
+        return found | {_BUFFER_VALUES: self._buffer_values, _STAGE: repr(self._state.mesh["pp"].rank).encode()}
 
     def records(self, replicas: dict[str, Replicas]) -> dict[str, Packed]:
         """Those that this rank writes, by name."""
@@ -66,7 +67,7 @@ class Capture:
         written = {f"{kind}-{self._rank}": packed for kind, packed in shared.items() if not replicas[kind].position}
         own: dict[str, Any] = {kind: f"{kind}-{replicas[kind].first_rank}" for kind in shared}
         own["random"] = self._state.context.rng.state_dict(self._state.num_micro_batches)
-        if replicas[_BUFFER_VALUES].first_rank != replicas[BUFFER].first_rank:
+        if replicas[_BUFFER_VALUES].first_rank != replicas[_STAGE].first_rank:
             own["buffers"] = self._tensors.buffers()  # Such as BatchNorm's statistics, which each rank keeps apart.
         written[f"rank-{self._rank}"] = records.pack(own, "this rank's state")
         if self._objects:
@@ -159,6 +160,6 @@ class Capture:
 def _fingerprint(buffers: dict[str, torch.Tensor]) -> bytes:
     digest = xxh3_128()
     for name, buffer in buffers.items():
-        digest.update(name.encode())
+        digest.update(f"{name}{buffer.shape}".encode())
         digest.update(dtypes.bytes_of(as_numpy(buffer.cpu())))
     return digest.digest()

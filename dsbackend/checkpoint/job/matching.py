@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from dsbackend.checkpoint.format.contents import (
@@ -38,7 +38,9 @@ class Match:
         self._names = checkpoint.names()
         self.saved: dict[str, SavedTensor] = {}  # By the job's name.
         self.stored_as: dict[str, str] = {}
-        self.resized: dict[str, SavedTensor] = {}  # Resizable buffers that were saved with another shape.
+        self.resized: dict[
+            str, SavedTensor
+        ] = {}  # Buffers that cannot be filled in place, as their shape or layout differs.
         for info in infos:
             # A stage whose copy of a tied layer was not saved starts from the first stage's.
             known = (info.name, *info.aliases, original_name(info.name))
@@ -48,7 +50,7 @@ class Match:
             tensor = checkpoint.tensors[stored]
             if tensor.shape == info.shape:
                 self.saved[info.name], self.stored_as[info.name] = tensor, stored
-            elif info.is_resizable:
+            elif info.is_resizable or stored in checkpoint.job.get("uneven_buffers", ()):
                 self.resized[info.name] = tensor
             elif checks_shapes:
                 raise CheckpointError(
@@ -71,9 +73,14 @@ class Match:
             names = some([repr(info.name) for info in missing])
             raise CheckpointError(f"{self._checkpoint.path} has no {names}. {cause}. {_NOT_STRICT}")
 
+    def match_recorded(self, names: Iterable[str]) -> None:
+        """Buffers that a save keeps in a record are ordinary tensors in merged weights and in DeepSpeed's files."""
+        self.resized |= {name: self._checkpoint.tensors[self._names[name]] for name in names if name in self._names}
+
     def used(self) -> str:
         """One bit for each of the checkpoint's tensors, in hexadecimal."""
         used = {self._names.get(name) for info in self._infos for name in (info.name, *info.aliases)}
+        used |= {self._names.get(name) for name in self.resized}
         return f"{sum(1 << bit for bit, name in enumerate(sorted(self._checkpoint.tensors)) if name in used):x}"
 
     def check_all_used(self, used_by_ranks: list[str], is_strict: bool) -> list[None]:

@@ -49,6 +49,7 @@ class Restore:
         self._reader = TensorReader(checkpoint, state.mesh.data.rank, state.mesh.data.size)
 
         self.match = Match(checkpoint, tensors.infos, checks_shapes=not options.custom_load_fn)
+        self.match.match_recorded(tensors.recorded_buffers())
         if options.strict:
             self.match.check_complete()
         self._loads_optimizer = self._match_optimizer()

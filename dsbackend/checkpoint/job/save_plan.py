@@ -30,7 +30,7 @@ class SavePlan:
 
     dtypes: dict[WriteItem, str]  # Of every piece that this rank writes.
     pieces_of: dict[WriteItem, list[WriteItem]]  # Those pieces, by the box that this rank holds them in.
-    replicas: dict[str, Replicas]  # Of the buffers, under BUFFER, and for each of the fingerprints.
+    replicas: dict[str, Replicas]  # For each of the fingerprints.
 
     def select(self, buckets: Iterable[list[TensorState]]) -> Iterator[tuple[WriteItem, torch.Tensor]]:
         """The live values of this rank's pieces."""
@@ -46,7 +46,7 @@ def plan_save(transaction: Transaction, tensors: list[TensorState], fingerprints
     Ranks that hold the same boxes divide their pieces evenly. The values of buffers may differ between such ranks, so
     there the first writes all.
     """
-    held: dict[Hashable, list[tuple[WriteItem, str]]] = defaultdict(list, {BUFFER: []})
+    held: dict[Hashable, list[tuple[WriteItem, str]]] = defaultdict(list)
     for state in tensors:
         for role, view in state.views():
             key: Hashable = BUFFER if state.info.kind == BUFFER else (role, state.info.replica_key)
@@ -56,7 +56,7 @@ def plan_save(transaction: Transaction, tensors: list[TensorState], fingerprints
     rows = transaction.run(lambda: (transaction.coordinator, digests), _find_replicas)
     replicas = {key: Replicas(*row) for key, row in zip(contents, rows, strict=True)}
 
-    plan = SavePlan({}, defaultdict(list), {key: replicas[key] for key in (BUFFER, *fingerprints)})
+    plan = SavePlan({}, defaultdict(list), {key: replicas[key] for key in fingerprints})
     for key, boxes in held.items():
         loads = [(0, position) for position in range(1 if key == BUFFER else replicas[key].size)]
         for box, dtype in boxes:

@@ -7,7 +7,7 @@ from dsbackend.checkpoint.format import dtypes, folder
 from dsbackend.checkpoint.format.contents import TRAINED, Checkpoint, is_unnamed, label
 from dsbackend.checkpoint.format.reader import Reader
 from dsbackend.checkpoint.sources import PathLike, open_checkpoint
-from dsbackend.checkpoint.tool import client_files, merging, output
+from dsbackend.checkpoint.tool import client_files, output
 from dsbackend.checkpoint.tool.placement import Layout
 from dsbackend.errors import CheckpointError
 from dsbackend.log import logger
@@ -97,7 +97,6 @@ def _check_exportable(checkpoint: Checkpoint, stage: int) -> None:
             f"{checkpoint.path} was saved within an accumulation window. DeepSpeed's files cannot hold its gradients, "
             "so the job starts that window again."
         )
-    merging.warn_of_recorded_buffers(checkpoint)
     for name, tensor in checkpoint.tensors.items():
         if tensor.record:
             raise CheckpointError(f"The optimizer keeps objects of its own for {name!r}, which export cannot write.")

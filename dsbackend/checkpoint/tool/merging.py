@@ -16,12 +16,13 @@ from dsbackend.checkpoint.format.contents import (
     BUFFER,
     FROZEN,
     TRAINED,
+    WEIGHT,
+    Array,
     Checkpoint,
     File,
     SavedTensor,
     is_in_model_order,
     is_unnamed,
-    some,
 )
 from dsbackend.checkpoint.format.reader import Reader
 from dsbackend.checkpoint.format.shards import SafetensorsWriter
@@ -30,9 +31,11 @@ from dsbackend.checkpoint.sources import PathLike, open_description
 from dsbackend.checkpoint.tool import output
 from dsbackend.errors import CheckpointError
 from dsbackend.log import logger
+from dsbackend.sharding.layout import Box
 
 _WROTE_CONFIG_KEY = "dsbackend.wrote_config"  # In the metadata of weights whose config.json is from the same merge.
 _WEIGHT_FILES = ["model-*-of-*.safetensors", weights.SINGLE_NAME, weights.INDEX_NAME]
+_MAX_DENSIFIED_BYTES = 1 << 30
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
 
@@ -123,7 +126,26 @@ def open_for_merging(
     pieces = (piece for tensor in checkpoint.tensors.values() for piece in tensor.best.pieces)
     Reader(check_members=False).check_files(piece.source for piece in pieces if isinstance(piece.source, File))
     _name_tied_head(checkpoint)
+    if checkpoint.job.get("recorded_buffers"):
+        _add_recorded_buffers(checkpoint, trust)
     return checkpoint
+
+
+def _add_recorded_buffers(checkpoint: Checkpoint, trust: bool) -> None:
+    """safetensors holds only dense tensors, so sparse and quantized buffers become such."""
+    from dsbackend.checkpoint.format import records, tensors  # They import torch.
+
+    for name, buffer in records.recorded_buffers(checkpoint, trust).items():
+        dtype = "float32" if buffer.is_quantized else str(buffer.dtype).removeprefix("torch.")
+        is_huge = "sparse" in str(buffer.layout) and buffer.numel() * buffer.element_size() > _MAX_DENSIFIED_BYTES
+        if is_huge or dtype not in dtypes.SAFETENSORS_CODES:
+            cause = "it is too large to be made dense" if is_huge else f"safetensors has no {dtype}"
+            logger.warning(f"The buffer {name!r} is left out, because {cause}. Only load_checkpoint restores it.")
+            continue
+        dense = buffer.dequantize() if buffer.is_quantized else buffer.to_dense()
+        array = Array(dtype, tuple(dense.shape))
+        array.add(Box.whole(array.shape), tensors.as_numpy(dense).tobytes(), 0)
+        checkpoint.tensors[name] = SavedTensor(array.shape, dtype, BUFFER, arrays={WEIGHT: array})
 
 
 def _name_tied_head(checkpoint: Checkpoint) -> None:
@@ -137,19 +159,10 @@ def _name_tied_head(checkpoint: Checkpoint) -> None:
 def tensors_to_merge(checkpoint: Checkpoint, exclude_frozen: bool) -> dict[str, SavedTensor]:
     if checkpoint.job.get("frozen_excluded") and not exclude_frozen:
         logger.warning(f"{checkpoint.path} was saved with exclude_frozen_parameters, so it has no frozen weights.")
-    warn_of_recorded_buffers(checkpoint)
     tensors = {name: t for name, t in checkpoint.tensors.items() if not (exclude_frozen and t.kind == FROZEN)}
     if not tensors:
         raise CheckpointError(f"{checkpoint.path} holds no weights to merge. Check the path.")
     return tensors
-
-
-def warn_of_recorded_buffers(checkpoint: Checkpoint) -> None:
-    if names := checkpoint.job.get("recorded_buffers"):
-        logger.warning(
-            f"The buffers {some(names)} are left out: they are not in the model's state dict, or are not plain "
-            "tensors. Only load_checkpoint restores them."
-        )
 
 
 def output_dtype(tensor: SavedTensor, precision: str | None) -> str:
