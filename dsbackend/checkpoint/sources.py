@@ -56,7 +56,7 @@ def _open(path: Path, tag: str | None, trust: bool, hints: Hints) -> Checkpoint:
         return open_tag(path, (tag and previous.resolve(path, tag)) or "", trust, hints)
     tag, plain = folder.read_latest(path, folder.LATEST, folder.LATEST_UNIVERSAL), weights.find(path)
     try:
-        if tag := previous.resolve(path, tag or None):
+        if tag := previous.resolve(path, tag or None, is_asked_for=False):
             return open_tag(path, tag, trust, hints)
         _check_no_tag_is_lost(path)
     except CheckpointError as error:

@@ -19,7 +19,9 @@ class Checkpoint(Section):
     tag_validation: Annotated[Literal["ignore", "warn", "fail"], AnyCase, _AS_USUALLY_WRITTEN] = honoured(
         "warn", "What to do when ranks save under different tags."
     )
-    use_node_local_storage: bool = tuning(False, "Ranks find out by themselves which of them share a folder.")
+    use_node_local_storage: bool = honoured(
+        False, "Let ranks on different disks give different paths. They find out by themselves which share a folder."
+    )
     load_universal: bool = honoured(False, "Without a tag, load the one in `latest_universal` ahead of `latest`.")
     parallel_write: ParallelWrite = tuning(ParallelWrite(), _PARALLEL)
     checkpoint_serialization: bool = tuning(True, "Tensors are always written as safetensors.")

@@ -62,7 +62,7 @@ class ZeroOptimization(Section):
     )
     stage3_gather_16bit_weights_on_model_save: bool = honoured(
         False,
-        "Let `save_16bit_model` and clients gather the whole model to save it.",
+        "Tells Accelerate and the Trainer to gather the full model when they save. `save_16bit_model` always does.",
         **_stage3("gather_16bit_weights_on_model_save", "stage3_gather_fp16_weights_on_model_save"),
     )
 
