@@ -63,6 +63,9 @@ def load_state_dict_from_zero_checkpoint(
             f"The model has none of the tensors in {checkpoint_dir}, such as {next(iter(state_dict))!r}. "
             "Pass the module that was given to initialize."
         )
+    for name, buffer in model.named_buffers():
+        if name in state_dict and buffer.layout is not torch.strided:
+            state_dict[name] = state_dict[name].to_sparse(layout=buffer.layout)
     model.cpu().load_state_dict(state_dict, strict=False)
     return model
 

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 
 import dsbackend
 from dsbackend import checkpoint
+from dsbackend.checkpoint.zero_to_fp32 import load_state_dict_from_zero_checkpoint
 from dsbackend.errors import CheckpointError
 from dsbackend.optim.schedulers import WarmupLR
 from dsbackend.pipe import PipelineModule
@@ -319,6 +320,8 @@ def convert_odd_buffers(path):
     torch.testing.assert_close(load_file(merged)["graph"], saver.module.graph.to_dense().cpu())
     checkpoint.split(merged, path / "split", world_size=1)
     checkpoint.export_deepspeed(path / "saved", path / "exported", world_size=1, stage=2)
+    plain = load_state_dict_from_zero_checkpoint(WithOddBuffers(1), path / "exported")
+    torch.testing.assert_close(plain.graph, saver.module.graph.cpu())
     for name in ("split", "exported"):
         loader = Job(3).start(dsbackend, WithOddBuffers(1))
         loader.load_checkpoint(path / name)

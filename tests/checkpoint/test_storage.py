@@ -86,6 +86,8 @@ def delete_the_older_and_fail(path, new_folder, tags, older_tag):
     for tag in (tags[1], None):
         with pytest.raises(CheckpointError, match=f"did not finish.*with the tag '{older_tag}'"):
             engine.load_checkpoint(new, tag)
+    with pytest.raises(CheckpointError, match="did not finish"):
+        checkpoint.inspect(new)
     engine.load_checkpoint(new, older_tag)
     assert engine.global_steps == 1
     torch.testing.assert_close(weights_of(dsbackend, engine), plain_run(1)[0].state_dict())

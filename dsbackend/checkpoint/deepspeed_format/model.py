@@ -9,6 +9,7 @@ import torch
 
 from dsbackend.checkpoint.deepspeed_format.archive import Archive, Stored
 from dsbackend.checkpoint.format.contents import BUFFER, FROZEN, TRAINED, WEIGHT, SavedTensor
+from dsbackend.checkpoint.format.tensors import as_dense, fits_in_shards
 from dsbackend.errors import CheckpointError
 
 _CHECKPOINT_WRAPPER = "_checkpoint_wrapped_module."
@@ -22,6 +23,7 @@ class Weights:
     tensors: dict[str, SavedTensor] = field(default_factory=dict)
     stored: dict[str, Stored] = field(default_factory=dict)
     extra_state: dict[str, Any] = field(default_factory=dict)
+    recorded_buffers: dict[str, torch.Tensor] = field(default_factory=dict)  # Such as sparse ones.
 
     def add(self, archive: Archive, state_dict: dict[str, Any], buffer_names: Iterable[str], prefix: str = "") -> None:
         buffers = {name.replace(_CHECKPOINT_WRAPPER, "") for name in buffer_names}
@@ -30,6 +32,9 @@ class Weights:
             name = prefix + key
             if not isinstance(value, torch.Tensor) or key.rpartition(".")[2] == "_extra_state":
                 self.extra_state[name] = value
+                continue
+            if not fits_in_shards(value) and (name in buffers or value.layout is not torch.strided):
+                self.recorded_buffers[name] = value
                 continue
             place = (value.data_ptr(), value.shape, value.stride(), value.dtype) if value.numel() else name
             if (first := first_names.setdefault(place, name)) != name:
@@ -69,7 +74,8 @@ def read_state_dict(path: Path, trust: bool) -> dict[str, SavedTensor]:
     if not isinstance(archive.content, dict):
         raise CheckpointError(f"{path} holds no state dict. Name a checkpoint's folder or a model's weights.")
     weights.add(archive, archive.content, ())
-    return {name: replace(tensor, kind=TRAINED) for name, tensor in weights.tensors.items()}
+    tensors = {name: replace(tensor, kind=TRAINED) for name, tensor in weights.tensors.items()}
+    return tensors | as_dense(weights.recorded_buffers)
 
 
 def ends(values: torch.Tensor, dtype: torch.dtype | None = None) -> bytes:

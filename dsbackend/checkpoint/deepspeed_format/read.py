@@ -5,7 +5,6 @@ Each tensor-parallel rank's files are read as a whole model with local shapes, a
 
 from collections import ChainMap, defaultdict
 from pathlib import Path
-from typing import Any
 
 from dsbackend.checkpoint.deepspeed_format import (
     experts,
@@ -22,7 +21,15 @@ from dsbackend.checkpoint.deepspeed_format.hints import Hints
 from dsbackend.checkpoint.deepspeed_format.model import Weights
 from dsbackend.checkpoint.deepspeed_format.tag_folder import TagFolder, stage_of
 from dsbackend.checkpoint.format import manifest, records, values
-from dsbackend.checkpoint.format.contents import BUFFER, COUNTERS, LOSS_SCALER_DEFAULTS, TRAINED, Checkpoint, SavedGroup
+from dsbackend.checkpoint.format.contents import (
+    BUFFER,
+    COUNTERS,
+    LOSS_SCALER_DEFAULTS,
+    TRAINED,
+    Checkpoint,
+    Record,
+    SavedGroup,
+)
 from dsbackend.errors import CheckpointError
 from dsbackend.sharding.layout import Box
 
@@ -131,6 +138,8 @@ def _read_model(folder: TagFolder, tensor_rank: int, hints: Hints) -> Checkpoint
                 tensor.kind = BUFFER if tensor.kind == BUFFER else TRAINED
     part.tensors, part.groups = weights.tensors, manifest.combine_groups(part.groups)
     part.records["job-0"] = _job_record(folder, weights)
+    if weights.recorded_buffers:
+        part.job["recorded_buffers"] = list(weights.recorded_buffers)
     return part
 
 
@@ -207,8 +216,10 @@ def _read_universal(folder: TagFolder) -> Checkpoint:
     return Checkpoint(folder.path, "deepspeed", tensors=weights.tensors, groups=groups, records={"job-0": job_record})
 
 
-def _job_record(folder: TagFolder, weights: Weights) -> Any:
+def _job_record(folder: TagFolder, weights: Weights) -> Record:
     state = {"lr_scheduler": folder.first.get("lr_scheduler"), "extra_state": weights.extra_state}
+    if weights.recorded_buffers:
+        state["buffers"] = weights.recorded_buffers
     return records.in_memory(state, "the scheduler's state")
 
 
@@ -225,7 +236,7 @@ def _add_job(checkpoint: Checkpoint, folder: TagFolder, is_universal: bool) -> N
         "pipeline": folder.model_degree // folder.tensor_degree,
     }
     config = values.plain({"config": first.get("ds_config")}).get("config") or {}
-    checkpoint.job = values.plain({key: first.get(key) for key in COUNTERS})
+    checkpoint.job |= values.plain({key: first.get(key) for key in COUNTERS})
     checkpoint.job |= {"ranks": checkpoint.layout, "config": config}
     scaler = getattr(optimizer.get("loss_scaler"), "state", optimizer)
     if optimizer.get("dynamic_loss_scale"):

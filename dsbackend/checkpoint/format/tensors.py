@@ -8,6 +8,11 @@ import numpy as np
 import torch
 
 from dsbackend.checkpoint.format import dtypes
+from dsbackend.checkpoint.format.contents import BUFFER, WEIGHT, Array, SavedTensor
+from dsbackend.log import logger
+from dsbackend.sharding.layout import Box
+
+_MAX_DENSIFIED_BYTES = 1 << 30
 
 
 def as_numpy(tensor: torch.Tensor) -> np.ndarray:
@@ -28,8 +33,30 @@ def as_numpy(tensor: torch.Tensor) -> np.ndarray:
     return np.asarray(SimpleNamespace(__array_interface__=interface, owner=tensor)).view(dtype)
 
 
+def as_dense(buffers: dict[str, torch.Tensor]) -> dict[str, SavedTensor]:
+    """safetensors holds only dense tensors, so sparse and quantized buffers become such, in memory."""
+    converted = {}
+    for name, buffer in buffers.items():
+        dtype = "float32" if buffer.is_quantized else str(buffer.dtype).removeprefix("torch.")
+        is_huge = buffer.layout is not torch.strided and buffer.numel() * buffer.element_size() > _MAX_DENSIFIED_BYTES
+        if is_huge or dtype not in dtypes.SAFETENSORS_CODES:
+            cause = "it is too large to be made dense" if is_huge else f"safetensors has no {dtype}"
+            logger.warning(f"The buffer {name!r} is left out, because {cause}.")
+            continue
+        dense = buffer.dequantize() if buffer.is_quantized else buffer.to_dense()
+        array = Array(dtype, tuple(dense.shape))
+        array.add(Box.whole(array.shape), as_numpy(dense).tobytes(), 0)
+        converted[name] = SavedTensor(array.shape, dtype, BUFFER, arrays={WEIGHT: array})
+    return converted
+
+
+def fits_in_shards(tensor: torch.Tensor) -> bool:
+    """A sparse tensor does not, nor one of a dtype that safetensors lacks."""
+    return tensor.layout is torch.strided and str(tensor.dtype).removeprefix("torch.") in dtypes.SAFETENSORS_CODES
+
+
 def clone_tensors_for_torch_save(item: Any, device: torch.device | str = "cpu") -> Any:
-    """Copy nested tensors out of the flat buffers that they are views of, which torch.save would write whole.
+    """Copy nested tensors out of the flat buffers that they are views of, which torch.save would write in full.
 
     Tied tensors get a copy each, as in DeepSpeed.
     """

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor, nn
 
 from dsbackend._torch_private import has_own_state_dict_loader, non_persistent_buffer_names, own_buffers
-from dsbackend.checkpoint.format import dtypes
 
 
 def persistent_buffers(module: nn.Module) -> dict[str, tuple[nn.Module, str]]:
@@ -15,11 +14,6 @@ def persistent_buffers(module: nn.Module) -> dict[str, tuple[nn.Module, str]]:
         for key, buffer in own_buffers(owner).items()
         if buffer is not None and key not in non_persistent_buffer_names(owner)
     }
-
-
-def fits_in_shards(tensor: Tensor) -> bool:
-    """A sparse tensor does not, nor one of a dtype that safetensors lacks."""
-    return tensor.layout is torch.strided and str(tensor.dtype).removeprefix("torch.") in dtypes.SAFETENSORS_CODES
 
 
 def is_resizable(owner: nn.Module, buffer: Tensor) -> bool:

@@ -154,7 +154,8 @@ def _write_shard(
     if lists_all:
         return description
     written = {piece.name for piece in plan.dtypes}
-    tensors = {name: t for name, t in description.tensors.items() if name in written or t.scalars or t.record}
+    # An empty tensor has no pieces, but it may have some on another rank, and the manifest must note that.
+    tensors = {n: t for n, t in description.tensors.items() if n in written or t.scalars or t.record or 0 in t.shape}
     groups = [replace(g, params=[name for name in g.params if name in tensors]) for g in description.groups]
     return replace(description, job={}, tensors=tensors, groups=[group for group in groups if group.params])
 

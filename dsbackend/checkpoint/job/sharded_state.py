@@ -25,6 +25,7 @@ from dsbackend.checkpoint.format.contents import (
     TRAINED,
     WEIGHT,
 )
+from dsbackend.checkpoint.format.tensors import fits_in_shards
 from dsbackend.checkpoint.job import buffers as checkpoint_buffers
 from dsbackend.checkpoint.job.live import SavedState, TensorInfo, TensorState, View
 from dsbackend.checkpoint.job.names import names_in_model
@@ -209,7 +210,7 @@ class ShardedStateDict:
                 self.extra_state[name] = value
             elif value not in own and name in params:  # A wrapper's copy, which is empty if the parameter is sharded.
                 names[params[name]].append(name)
-            elif value not in buffers or checkpoint_buffers.fits_in_shards(value):
+            elif value not in buffers or fits_in_shards(value):
                 names[value].append(name)
                 if value not in own:
                     self._derived[name] = value

@@ -16,8 +16,6 @@ from dsbackend.checkpoint.format.contents import (
     BUFFER,
     FROZEN,
     TRAINED,
-    WEIGHT,
-    Array,
     Checkpoint,
     File,
     SavedTensor,
@@ -31,11 +29,9 @@ from dsbackend.checkpoint.sources import PathLike, open_description
 from dsbackend.checkpoint.tool import output
 from dsbackend.errors import CheckpointError
 from dsbackend.log import logger
-from dsbackend.sharding.layout import Box
 
 _WROTE_CONFIG_KEY = "dsbackend.wrote_config"  # In the metadata of weights whose config.json is from the same merge.
 _WEIGHT_FILES = ["model-*-of-*.safetensors", weights.SINGLE_NAME, weights.INDEX_NAME]
-_MAX_DENSIFIED_BYTES = 1 << 30
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
 
@@ -132,20 +128,9 @@ def open_for_merging(
 
 
 def _add_recorded_buffers(checkpoint: Checkpoint, trust: bool) -> None:
-    """safetensors holds only dense tensors, so sparse and quantized buffers become such."""
     from dsbackend.checkpoint.format import records, tensors  # They import torch.
 
-    for name, buffer in records.recorded_buffers(checkpoint, trust).items():
-        dtype = "float32" if buffer.is_quantized else str(buffer.dtype).removeprefix("torch.")
-        is_huge = "sparse" in str(buffer.layout) and buffer.numel() * buffer.element_size() > _MAX_DENSIFIED_BYTES
-        if is_huge or dtype not in dtypes.SAFETENSORS_CODES:
-            cause = "it is too large to be made dense" if is_huge else f"safetensors has no {dtype}"
-            logger.warning(f"The buffer {name!r} is left out, because {cause}. Only load_checkpoint restores it.")
-            continue
-        dense = buffer.dequantize() if buffer.is_quantized else buffer.to_dense()
-        array = Array(dtype, tuple(dense.shape))
-        array.add(Box.whole(array.shape), tensors.as_numpy(dense).tobytes(), 0)
-        checkpoint.tensors[name] = SavedTensor(array.shape, dtype, BUFFER, arrays={WEIGHT: array})
+    checkpoint.tensors |= tensors.as_dense(records.recorded_buffers(checkpoint, trust))
 
 
 def _name_tied_head(checkpoint: Checkpoint) -> None:
