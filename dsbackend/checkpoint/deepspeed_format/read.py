@@ -1,6 +1,6 @@
 """Opening a tag folder that DeepSpeed wrote as a `Checkpoint`.
 
-Each tensor-parallel rank's files are read as a whole model with local shapes, and these are then joined.
+Each tensor-parallel rank's files are read as a complete model with local shapes, and these are then joined.
 """
 
 from collections import ChainMap, defaultdict
@@ -31,6 +31,7 @@ from dsbackend.checkpoint.format.contents import (
     SavedGroup,
 )
 from dsbackend.errors import CheckpointError
+from dsbackend.sharding.dims import ParallelDims
 from dsbackend.sharding.layout import Box
 
 # Whatever else is in a model file is the client's state.
@@ -88,8 +89,8 @@ def _read_tensor_parallel(folder: TagFolder, hints: Hints) -> list[Checkpoint]:
 
 
 def _read_own_slices(folder: TagFolder, hints: Hints) -> Checkpoint:
-    """The files do not say how they join, but the job that loads them knows where its own slices lie."""
-    suffix = f".tensor_rank_{hints.tensor_rank}_of_{hints.tensor_degree}"  # On slices that the job cannot place.
+    """The files do not say how they join, but the job that loads them knows where its own shards lie."""
+    suffix = f".tensor_rank_{hints.tensor_rank}_of_{hints.tensor_degree}"  # On shards that the job cannot place.
     groups = hints.groups and [[name.removesuffix(suffix) for name in group] for group in hints.groups]
     part = _read_model(folder, hints.tensor_rank, Hints(groups, tied_layers=hints.tied_layers))
     names = {name: name + suffix if name + suffix in hints.names else name for name in part.tensors}
@@ -244,10 +245,10 @@ def _add_job(checkpoint: Checkpoint, folder: TagFolder, is_universal: bool) -> N
             {key: scaler[key] for key in LOSS_SCALER_DEFAULTS if key in scaler}
         )
 
-    # Ranks are numbered by pipeline stage, then data-parallel rank, then tensor-parallel rank.
+    dims = ParallelDims.of(checkpoint.layout["world_size"], pp=checkpoint.layout["pipeline"], tp=folder.tensor_degree)
     for model_rank in range(1 if is_universal else folder.model_degree):
         stage_index, tensor_rank = divmod(model_rank, folder.tensor_degree)
         for data_rank, model in enumerate(folder.models(model_rank)):
-            rank = (stage_index * folder.data_degree + data_rank) * folder.tensor_degree + tensor_rank
+            rank = dims.rank_at(pp=stage_index, dp_shard=data_rank, tp=tensor_rank)
             client_state = {key: value for key, value in model.content.items() if key not in _OWN_KEYS}
             checkpoint.records[f"client-{rank}"] = records.in_memory(client_state, "the client's state")

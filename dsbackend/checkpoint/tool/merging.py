@@ -29,6 +29,7 @@ from dsbackend.checkpoint.sources import PathLike, open_description
 from dsbackend.checkpoint.tool import output
 from dsbackend.errors import CheckpointError
 from dsbackend.log import logger
+from dsbackend.sharding.runs import bounded_runs
 
 _WROTE_CONFIG_KEY = "dsbackend.wrote_config"  # In the metadata of weights whose config.json is from the same merge.
 _WEIGHT_FILES = ["model-*-of-*.safetensors", weights.SINGLE_NAME, weights.INDEX_NAME]
@@ -164,14 +165,7 @@ def parse_size(size: int | str) -> int:
 
 def name_shards(sizes: dict[str, int], limit: int, stem: str, suffix: str) -> dict[str, list[str]]:
     """Deal tensors into files in order. One that is over the limit gets a file to itself."""
-    shards: list[list[str]] = [[]]
-    used = 0
-    for name, size in sizes.items():
-        if shards[-1] and size and used + size > limit:
-            shards.append([])
-            used = 0
-        shards[-1].append(name)
-        used += size
+    shards = bounded_runs(sizes, sizes.__getitem__, limit)
     if len(shards) == 1:
         return {stem + suffix: shards[0]}
     return {f"{stem}-{number:05d}-of-{len(shards):05d}{suffix}": names for number, names in enumerate(shards, 1)}

@@ -12,6 +12,7 @@ from dataclasses import asdict, dataclass
 from dsbackend.checkpoint.format import boxes
 from dsbackend.checkpoint.format.contents import BUFFER, WEIGHT, Checkpoint, SavedTensor, block_of
 from dsbackend.errors import CheckpointError
+from dsbackend.sharding.dims import ParallelDims, divisors
 from dsbackend.sharding.layout import Box, FlatLayout, Shape, boxes_of_range
 
 # One file per rank: beyond this the number is a typing mistake.
@@ -28,7 +29,7 @@ Placed = tuple[int, Box]
 
 @dataclass(frozen=True)
 class Layout:
-    """Ranks are numbered by pipeline stage, then data-parallel rank, then tensor-parallel rank."""
+    """The job that a checkpoint is laid out for, as the manifest records it."""
 
     world_size: int
     zero_stage: int
@@ -48,13 +49,14 @@ class Layout:
             )
 
     @property
-    def data(self) -> int:
-        return self.world_size // (self.tensor * self.pipeline)
+    def dims(self) -> ParallelDims:
+        return ParallelDims.of(self.world_size, pp=self.pipeline, tp=self.tensor)
 
 
 class Placement:
     def __init__(self, checkpoint: Checkpoint, layout: Layout) -> None:
         self._layout = layout
+        self._dims = layout.dims
         self._tensors = checkpoint.tensors
         self._stages = _pipeline_stages(checkpoint.tensors, layout.pipeline)
         self._expert_ranks = _expert_ranks(checkpoint.tensors, layout.expert)
@@ -72,17 +74,20 @@ class Placement:
 
     def place(self, name: str, role: str) -> Iterator[Placed]:
         """Boxes that cover one array once, each with its rank."""
-        tensor, layout, data_ranks = self._tensors[name], self._layout, self._data_ranks(name)
-        is_whole = role in tensor.unsharded
-        is_sharded = name in self._flat and not is_whole and layout.zero_stage >= (3 if role == WEIGHT else 1)
-        for tensor_rank, local in enumerate([Box.whole(tensor.arrays[role].shape)] if is_whole else self._local[name]):
-            ranks = [(self._stages[name] * layout.data + rank) * layout.tensor + tensor_rank for rank in data_ranks]
+        tensor = self._tensors[name]
+        data_ranks = self._data_ranks(name)
+        is_unsharded = role in tensor.unsharded
+        is_sharded = name in self._flat and not is_unsharded and self._layout.zero_stage >= (3 if role == WEIGHT else 1)
+        for tensor_rank, local in enumerate(
+            [Box.whole(tensor.arrays[role].shape)] if is_unsharded else self._local[name]
+        ):
+            ranks = [self._dims.rank_at(pp=self._stages[name], dp_shard=rank, tp=tensor_rank) for rank in data_ranks]
             yield from self._shards(name, local, ranks) if is_sharded else self._in_turn(local, ranks)
 
     def _data_ranks(self, name: str) -> range:
         if name in self._expert_ranks:
-            return range(self._expert_ranks[name], self._layout.data, self._layout.expert)
-        return range(self._layout.data)
+            return range(self._expert_ranks[name], self._dims.size("dp"), self._layout.expert)
+        return range(self._dims.size("dp"))
 
     def _shards(self, name: str, local: Box, ranks: list[int]) -> Iterator[Placed]:
         flat, index = self._flat[name]
@@ -98,7 +103,7 @@ class Placement:
 
 
 def _pipeline_stages(tensors: dict[str, SavedTensor], num_stages: int) -> dict[str, int]:
-    """Blocks are shared out evenly. A tensor outside them goes with the block before it."""
+    """Blocks are divided evenly. A tensor outside them goes with the block before it."""
     blocks = list(dict.fromkeys(block for name in tensors if (block := block_of(name))))
     if num_stages > max(len(blocks), 1):
         raise CheckpointError(f"The model has {len(blocks)} numbered blocks, too few for {num_stages} pipeline stages.")
@@ -121,18 +126,17 @@ def _expert_ranks(tensors: dict[str, SavedTensor], degree: int) -> dict[str, int
         counts[layer] = max(counts[layer], number + 1)
     for layer, count in counts.items():
         if count % degree:
-            fitting = [size for size in range(1, count + 1) if count % size == 0]
             raise CheckpointError(
-                f"{layer} has {count} experts, which {degree} does not divide. Choose from {fitting}."
+                f"{layer} has {count} experts, which {degree} does not divide. Choose from {divisors(count)}."
             )
     return {name: number * degree // counts[layer] for name, (layer, number) in experts.items()}
 
 
 def _local_boxes(name: str, shape: Shape, degree: int) -> list[Box]:
     """What each tensor-parallel rank holds; one box if all hold the same."""
-    whole = Box.whole(shape)
+    full = Box.whole(shape)
     for dim, pattern in _CUT_DIMS:
         if pattern.search(name) and len(shape) > dim and shape[dim] % degree == 0:
             size = shape[dim] // degree
-            return [boxes.narrow(whole, dim, rank * size, (rank + 1) * size) for rank in range(degree)]
-    return [whole]
+            return [boxes.narrow(full, dim, rank * size, (rank + 1) * size) for rank in range(degree)]
+    return [full]
