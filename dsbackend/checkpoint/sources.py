@@ -30,7 +30,7 @@ def open_description(path: PathLike, tag: str | None, trust: bool, hints: Hints)
 
     `trust` lets pickles run code.
     """
-    background.wait()  # A program may read what it has just saved.
+    background.wait()  # User code may read what it has just saved.
     path = Path(path).expanduser()
     try:
         checkpoint = _open(path, tag, trust, hints)

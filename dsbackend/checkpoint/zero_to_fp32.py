@@ -44,9 +44,16 @@ class LazyTensor:
 def get_fp32_state_dict_from_zero_checkpoint(
     checkpoint_dir: PathLike, tag: str | None = None, exclude_frozen_parameters: bool = False, lazy_mode: bool = False
 ) -> dict[str, Any]:
-    """The whole state dict, with floating-point tensors in fp32 and tied ones shared.
+    """Read a checkpoint's full state dict into host memory.
 
-    With `lazy_mode` each value is read only when its `contiguous()` is called.
+    Args:
+        checkpoint_dir: The directory that was given to `save_checkpoint`.
+        tag: The tag to read. None takes the one that `latest` names.
+        exclude_frozen_parameters: Whether to leave out the frozen parameters.
+        lazy_mode: Whether each value is read only when its `contiguous()` is called.
+
+    Returns:
+        The state dict, with floating-point tensors in fp32 and tied ones shared.
     """
     checkpoint = merging.open_for_merging(checkpoint_dir, tag, "float32")
     lazy = _lazy_state_dict(checkpoint, "float32", exclude_frozen_parameters)
@@ -56,7 +63,16 @@ def get_fp32_state_dict_from_zero_checkpoint(
 def load_state_dict_from_zero_checkpoint(
     model: torch.nn.Module, checkpoint_dir: PathLike, tag: str | None = None
 ) -> torch.nn.Module:
-    """Move a model to the CPU and give it the checkpoint's weights."""
+    """Move a model to the CPU and give it the checkpoint's weights.
+
+    Args:
+        model: The module that was given to `initialize`, or one like it.
+        checkpoint_dir: The directory that was given to `save_checkpoint`.
+        tag: The tag to read. None takes the one that `latest` names.
+
+    Returns:
+        That model.
+    """
     state_dict = get_fp32_state_dict_from_zero_checkpoint(checkpoint_dir, tag)
     if not state_dict.keys() & model.state_dict().keys():
         raise CheckpointError(
@@ -79,7 +95,17 @@ def convert_zero_checkpoint_to_state_dict(
     tag: str | None = None,
     exclude_frozen_parameters: bool = False,
 ) -> None:
-    """Write pytorch_model.bin, or with `safe_serialization` model.safetensors. As in DeepSpeed, they are replaced."""
+    """Write pytorch_model.bin or model.safetensors. As in DeepSpeed, existing ones are replaced.
+
+    Args:
+        checkpoint_dir: The directory that was given to `save_checkpoint`.
+        output_dir: The folder to write into.
+        dtype: The dtype of floating-point tensors.
+        max_shard_size: The most that one file may hold, in bytes or as text like "5GB".
+        safe_serialization: Whether to write safetensors in place of pickles.
+        tag: The tag to read. None takes the one that `latest` names.
+        exclude_frozen_parameters: Whether to leave out the frozen parameters.
+    """
     limit = 1 << 62 if max_shard_size is None else merging.parse_size(max_shard_size)
     precision, out = dtypes.parse_precision(dtype), Path(output_dir).expanduser()
     checkpoint = merging.open_for_merging(checkpoint_dir, tag, precision)
@@ -109,6 +135,16 @@ def convert_zero_checkpoint_to_fp32_state_dict(
     tag: str | None = None,
     exclude_frozen_parameters: bool = False,
 ) -> None:
+    """Like `convert_zero_checkpoint_to_state_dict`, in fp32.
+
+    Args:
+        checkpoint_dir: The directory that was given to `save_checkpoint`.
+        output_dir: The folder to write into.
+        max_shard_size: The most that one file may hold, in bytes or as text like "5GB".
+        safe_serialization: Whether to write safetensors in place of pickles.
+        tag: The tag to read. None takes the one that `latest` names.
+        exclude_frozen_parameters: Whether to leave out the frozen parameters.
+    """
     convert_zero_checkpoint_to_state_dict(
         checkpoint_dir, output_dir, torch.float32, max_shard_size, safe_serialization, tag, exclude_frozen_parameters
     )
@@ -139,6 +175,7 @@ def get_model_state_file(checkpoint_dir: PathLike, zero_stage: int) -> str:
 
 
 def main() -> None:
+    """Run the `zero_to_fp32.py` script that every save directory has, with the arguments of the command line."""
     parser = argparse.ArgumentParser(description="Write a checkpoint's weights as one fp32 state dict.")
     parser.add_argument("checkpoint_dir", help="the directory that was given to save_checkpoint")
     parser.add_argument("output_dir", help="the folder to write the state dict into")

@@ -19,7 +19,7 @@ _WAY_OUT = "A save or a copy of it was cut off. Copy the tag again, or use anoth
 
 def check_masters(model: Archive, shard: Archive, groups: list[SavedGroup], weights: Weights) -> None:
     """At stages 1 and 2 the model file has the masters too, rounded."""
-    if _steps_apart(model, groups, weights) == 0:  # Then weights that differ are the program's own edits.
+    if _steps_apart(model, groups, weights) == 0:  # Then weights that differ are edits by user code.
         return
     reader = Reader(check_members=False)
     for group in groups:

@@ -1,4 +1,4 @@
-"""Joining the slices of DeepSpeed's tensor-parallel ranks, by the rules that its model file records."""
+"""Joining the shards of DeepSpeed's tensor-parallel ranks, by the rules that its model file records."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -13,7 +13,7 @@ from dsbackend.checkpoint.format.contents import BUFFER, Array, Checkpoint
 from dsbackend.errors import CheckpointError
 from dsbackend.sharding.layout import Box, Shape
 
-Move = tuple[Box, Shape]  # A box of a rank's slice, and its offsets in the full tensor.
+Move = tuple[Box, Shape]  # A box of a rank's shard, and its offsets in the full tensor.
 Rule = tuple[Shape, list[list[Move]]]  # The full shape, and each rank's moves.
 
 _WAY_OUT = "Convert the checkpoint with DeepSpeed's ds_to_universal, and use the result."
@@ -113,7 +113,7 @@ def _affine_rule(name: str, entry: dict[str, Any], shapes: list[Shape]) -> Rule:
 def _strided_moves(
     name: str, sizes: Sequence[int], source: Sequence[Any], target: Sequence[Any], full: Shape, local: Shape
 ) -> Iterator[Move]:
-    """`source` and `target` are each an offset and strides, into the full tensor and into the slice."""
+    """`source` and `target` are each an offset and strides, into the full tensor and into the shard."""
     if not prod(sizes):
         return
     if len(sizes) > len(full):  # A view with more dimensions, such as (3, heads, width) of a fused weight.

@@ -17,7 +17,7 @@ _FILES = {MASTER: "fp32.pt", "exp_avg": "exp_avg.pt", "exp_avg_sq": "exp_avg_sq.
 
 
 def read_parameters(folder: TagFolder, weights: Weights, shapes: list[dict[str, Shape]]) -> list[SavedGroup]:
-    """Overlay the weights, as the model files have them, with the whole tensors under zero/.
+    """Overlay the weights, as the model files have them, with the full tensors under zero/.
 
     `shapes` has each group's parameters, or at stage 3 each sub-group's.
     """

@@ -128,7 +128,7 @@ class DeepSpeedFiles:
                     used += self._slice_size(name)
         return sub_groups
 
-    def _whole(self, file: ArchiveWriter, array: Array, dtype: str) -> torch.Tensor:
+    def _unsharded(self, file: ArchiveWriter, array: Array, dtype: str) -> torch.Tensor:
         placeholder = file.tensor(array.shape, dtype)
         self.targets[id(array)].append(Target(0, placeholder.numel(), file, placeholder, 0))
         return placeholder
@@ -148,7 +148,7 @@ class DeepSpeedFiles:
         for role in roles:
             holder = next(self._tensors[name] for name in names if role in self._tensors[name].arrays)
             if role in holder.unsharded:  # It has no dimensions, like NAdam's mu_product.
-                state[role] = self._whole(file, holder.arrays[role], holder.arrays[role].dtype)
+                state[role] = self._unsharded(file, holder.arrays[role], holder.arrays[role].dtype)
             else:
                 state[role] = self._vector(file, role, parts, length)
         return state
@@ -225,7 +225,7 @@ class DeepSpeedFiles:
             return saved | {"fp32_groups_flat": masters, "optimizer_state_dict": self._optimizer(states)}
         states = [(index, self._state(file, name)) for index, names in self._flats for name in names]
         groups = [
-            [self._whole(file, self._tensors[name].best, "float32") for name in names] for _, names in self._flats
+            [self._unsharded(file, self._tensors[name].best, "float32") for name in names] for _, names in self._flats
         ]
         return saved | {"fp32_groups": groups, "optimizer_state_dict": self._optimizer(states)}
 
@@ -239,7 +239,7 @@ class DeepSpeedFiles:
             return {}
         arrays = {role: tensor.arrays[role] for role in tensor.state_roles}
         return _scalars(tensor.scalars) | {
-            role: self._whole(file, array, array.dtype) for role, array in arrays.items()
+            role: self._unsharded(file, array, array.dtype) for role, array in arrays.items()
         }
 
     def _static_scale(self) -> float:
@@ -259,7 +259,7 @@ class DeepSpeedFiles:
         for name, tensor in tensors.items():
             array = tensor.weights_for(tensor.dtype)
             if self._stage < 3 or tensor.kind == BUFFER:
-                module[name] = fragments[name] = self._whole(file, array, tensor.dtype)
+                module[name] = fragments[name] = self._unsharded(file, array, tensor.dtype)
             else:
                 module[name] = torch.empty(0, dtype=getattr(torch, tensor.dtype))
                 if tensor.kind == FROZEN:

@@ -26,7 +26,7 @@ def cut(box: Box, itemsize: int) -> Iterator[Box]:
 
 
 def follow_each_other(parts: list[Box], shape: Shape) -> bool:
-    """Whether the boxes, laid end to end, give a whole tensor in row-major order."""
+    """Whether the boxes, laid end to end, give a full tensor in row-major order."""
     strides = [prod(shape[dim + 1 :]) for dim in range(len(shape))]
     position = 0
     for box in parts:

@@ -1,6 +1,6 @@
 """Keeping the checkpoint before a background save until that save is committed.
 
-A program may delete the older checkpoint as soon as `save_checkpoint` returns. So its files get hard links in
+User code may delete the older checkpoint as soon as `save_checkpoint` returns. So its files get hard links in
 `<new tag>/.previous/<older tag>`. That copy never stands in for the new save: it loads only under its own tag.
 """
 

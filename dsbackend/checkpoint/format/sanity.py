@@ -48,7 +48,7 @@ def check_not_empty(checkpoint: Checkpoint) -> None:
         empty = list(parameters)
     elif checkpoint.format == manifest.FORMAT and "ranks" in checkpoint.job:  # The engine knows the real shapes.
         return
-    else:  # Small parameters stay whole at stage 3, and a bias of a pruned layer may really be empty.
+    else:  # Small parameters stay unsharded at stage 3, and a bias of a pruned layer may really be empty.
         empty = [name for name, shape in parameters.items() if shape == (0,) and name.endswith("weight")]
     if empty:
         raise CheckpointError(

@@ -26,7 +26,7 @@ from dsbackend.checkpoint.format.contents import (
     WEIGHT,
 )
 from dsbackend.checkpoint.format.tensors import fits_in_shards
-from dsbackend.checkpoint.job import buffers as checkpoint_buffers
+from dsbackend.checkpoint.job.buffers import is_resizable, persistent_buffers, set_buffer
 from dsbackend.checkpoint.job.live import SavedState, TensorInfo, TensorState, View
 from dsbackend.checkpoint.job.names import names_in_model
 from dsbackend.device.targets import Tier
@@ -62,11 +62,11 @@ class ShardedStateDict:
         self._infos: dict[Tensor, TensorInfo] = {}
         self.extra_state: dict[str, Any] = {}  # From `get_extra_state`.
         self._derived: dict[str, Tensor] = {}  # Tensors that a state dict hook has made, such as quantization scales.
-        self._buffer_owners = checkpoint_buffers.persistent_buffers(module)
+        self._buffer_owners = persistent_buffers(module)
         resizable = {
             buffer
             for owner, key in self._buffer_owners.values()
-            if (buffer := own_buffers(owner)[key]) is not None and checkpoint_buffers.is_resizable(owner, buffer)
+            if (buffer := own_buffers(owner)[key]) is not None and is_resizable(owner, buffer)
         }
         for tensor, names in self._local_names().items():
             self._add(names, tensor, groups.get(tensor), tensor in resizable)
@@ -185,7 +185,7 @@ class ShardedStateDict:
             if (buffer := own_buffers(owner)[key]) in self._infos:
                 owners[self._infos[buffer].name] = owner, key
         for name in values.keys() & owners.keys():
-            checkpoint_buffers.set_buffer(*owners[name], values[name])
+            set_buffer(*owners[name], values[name])
 
     def finish_load(self, extra_state: dict[str, Any]) -> None:
         """A master is replaced wherever it does not round to the model's weight."""
@@ -218,7 +218,7 @@ class ShardedStateDict:
             names[param].append(name)  # The module's state dict leaves it out.
         return names
 
-    def _add(self, local_names: list[str], tensor: Tensor, group: int | None, is_resizable: bool = False) -> None:
+    def _add(self, local_names: list[str], tensor: Tensor, group: int | None, resizable: bool = False) -> None:
         spec = spec_of(tensor)
         mesh = self._runtime.mesh
         kind = TRAINED if group is not None else FROZEN if isinstance(tensor, nn.Parameter) else BUFFER
@@ -227,7 +227,7 @@ class ShardedStateDict:
         replica_key = (spec.tie, spec.is_tensor_parallel, num_replicas, bool(sharded_slot_of(tensor)))
         name, *aliases = names_in_model(tensor, local_names)
         self._infos[tensor] = TensorInfo(
-            name, aliases, shape, tensor.dtype, kind, group, mesh.shard_of(spec), replica_key, is_resizable
+            name, aliases, shape, tensor.dtype, kind, group, mesh.shard_of(spec), replica_key, resizable
         )
 
     def _shard(self, bucket: Bucket) -> Shard | None:

@@ -1,4 +1,4 @@
-"""The files that a program keeps beside and inside a tag. A converted checkpoint needs them to resume."""
+"""The files that user code keeps beside and inside a tag. A converted checkpoint needs them to resume."""
 
 import glob
 import shutil

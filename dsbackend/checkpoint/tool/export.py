@@ -26,10 +26,22 @@ def export_deepspeed(
     trust: bool = False,
     progress: bool = False,
 ) -> Path:
-    """Write a save directory for a data-parallel DeepSpeed job of this size and stage. Returns the folder of its tag.
+    """Write a save directory from which a data-parallel DeepSpeed job resumes.
 
-    `sub_group_size` is that job's setting at stage 3, if it is not the saved job's. `groups` names that job's
-    parameters, group by group, for a source that does not record them.
+    Args:
+        source: A save directory, the folder of one tag, or a model's weights.
+        out: The save directory to write.
+        world_size: The job's number of ranks.
+        stage: Its ZeRO stage.
+        tag: The tag to read. None takes the one that `latest` names.
+        sub_group_size: Its setting of that name at stage 3, if it is not the saved job's.
+        groups: The names of its parameters, group by group, for a source that does not record them.
+        overwrite: Whether to replace what `out` already holds under the same names.
+        trust: Whether pickles in the source may run code.
+        progress: Whether to show a progress bar.
+
+    Returns:
+        The folder of the new tag.
     """
     from dsbackend.checkpoint.deepspeed_format.write import DeepSpeedFiles  # It imports torch.
 

@@ -49,10 +49,23 @@ def merge(
     trust: bool = False,
     progress: bool = False,
 ) -> list[Path]:
-    """Write the weights into the folder `out`, or into one file if its name ends in .safetensors.
+    """Write a checkpoint's full weights as safetensors, in the layout that transformers reads.
 
-    Without `dtype` each tensor keeps the highest precision that was saved. `groups` names the optimizer's parameters,
-    for masters of DeepSpeed's stage 0 that cannot be told apart. Returns the files that hold weights.
+    Args:
+        source: A save directory, the folder of one tag, or a model's weights.
+        out: The folder to write into, or one file if its name ends in .safetensors.
+        tag: The tag to read. None takes the one that `latest` names.
+        dtype: The dtype of floating-point tensors. With None each keeps the highest precision that was saved.
+        max_shard_size: The most that one file may hold, in bytes or as text like "5GB".
+        exclude_frozen: Whether to leave out the frozen parameters.
+        groups: The names of the optimizer's parameters, group by group, for masters of DeepSpeed's stage 0 that cannot
+            be told apart.
+        overwrite: Whether to replace what `out` already holds under the same names.
+        trust: Whether pickles in the source may run code.
+        progress: Whether to show a progress bar.
+
+    Returns:
+        The files that hold weights.
     """
     precision, limit = None if dtype is None else dtypes.parse_precision(dtype), parse_size(max_shard_size)
     checkpoint = open_for_merging(source, tag, precision, trust, groups)

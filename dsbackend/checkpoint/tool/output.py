@@ -1,4 +1,4 @@
-"""The tool's output: it appears whole or not at all, and replaces nothing unless it is told to."""
+"""The tool's output: it appears complete or not at all, and replaces nothing unless it is told to."""
 
 import fnmatch
 import os

@@ -22,7 +22,14 @@ from dsbackend.sharding.layout import Box
 def inspect(source: PathLike, *, tag: str | None = None, trust: bool = False) -> dict[str, Any]:
     """Describe a checkpoint without reading its tensors.
 
-    A Trainer's output folder also has "checkpoints", and "resume_from" with the newest that can resume.
+    Args:
+        source: A save directory, the folder of one tag, or a model's weights.
+        tag: The tag to read. None takes the one that `latest` names.
+        trust: Whether pickles in the source may run code.
+
+    Returns:
+        What `dsbackend checkpoint inspect --json` prints. For a Trainer's output folder it also has "checkpoints", and
+        "resume_from" with the newest that can resume.
     """
     path = Path(source).expanduser()
     folders = trainer.checkpoints_in(path) if tag is None else []
@@ -94,9 +101,18 @@ def _describe(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def verify(source: PathLike, *, tag: str | None = None, trust: bool = False, progress: bool = False) -> dict[str, Any]:
-    """Read every piece and check that the pieces make up every tensor. Lists the first problem of each bad file.
+    """Read every piece, and check that the pieces make up every tensor.
 
     In a folder, the weights and adapters beside the tag count too, and so do a Trainer's own files and checkpoints.
+
+    Args:
+        source: A save directory, the folder of one tag, or a model's weights.
+        tag: The tag to read. None takes the one that `latest` names.
+        trust: Whether pickles in the source may run code.
+        progress: Whether to show a progress bar.
+
+    Returns:
+        What `dsbackend checkpoint verify --json` prints: "ok", and under "problems" the first one of each bad file.
     """
     path, verifier = Path(source).expanduser(), _Verifier(trust, progress)
     folders = trainer.checkpoints_in(path) if tag is None else []

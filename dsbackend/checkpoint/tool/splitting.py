@@ -29,9 +29,23 @@ def split(
     trust: bool = False,
     progress: bool = False,
 ) -> Path:
-    """Write a save directory whose files divide the state as the given job would. Returns the folder of its tag.
+    """Write a save directory whose files divide the state as the given job would.
 
-    `stage` defaults to the source's, or to 3 for plain weights.
+    Args:
+        source: A save directory, the folder of one tag, or a model's weights.
+        out: The save directory to write.
+        world_size: The job's number of ranks.
+        stage: Its ZeRO stage. None takes the source's, or 3 for plain weights.
+        tp: Its degree of tensor parallelism.
+        pp: Its number of pipeline stages.
+        ep: Its degree of expert parallelism.
+        tag: The tag to read. None takes the one that `latest` names.
+        overwrite: Whether to replace what `out` already holds under the same names.
+        trust: Whether pickles in the source may run code.
+        progress: Whether to show a progress bar.
+
+    Returns:
+        The folder of the new tag.
     """
     layout = Layout(world_size, 3 if stage is None else stage, tp, pp, ep)
     checkpoint = open_checkpoint(source, tag, trust=trust)
@@ -52,9 +66,21 @@ def import_deepspeed(
     trust: bool = False,
     progress: bool = False,
 ) -> Path:
-    """Write a checkpoint of DeepSpeed's as a save directory in our format. Returns the folder of its tag.
+    """Write a checkpoint of DeepSpeed's as a save directory in our format.
 
-    `groups` names the optimizer's parameters, group by group, for a stage 0 checkpoint where they cannot be told.
+    Args:
+        source: DeepSpeed's save directory, or the folder of one tag.
+        out: The save directory to write.
+        tag: The tag to read. None takes the one that `latest` names.
+        groups: The names of the optimizer's parameters, group by group, for a stage 0 checkpoint where they cannot be
+            told apart.
+        without_optimizer: Whether to leave the optimizer's state out.
+        overwrite: Whether to replace what `out` already holds under the same names.
+        trust: Whether pickles in the source may run code.
+        progress: Whether to show a progress bar.
+
+    Returns:
+        The folder of the new tag.
     """
     checkpoint = open_checkpoint(source, tag, trust=trust, groups=groups)
     if not checkpoint.format.startswith("deepspeed"):
