@@ -13,7 +13,7 @@ def live_instances(cls: type[T]) -> list[T]:
     return [found for found in gc.get_referrers(*classes) if type(found) in classes]
 
 
-def _with_subclasses(cls: type) -> Iterator[type]:
+def _with_subclasses(cls: type[T]) -> Iterator[type[T]]:
     yield cls
     for subclass in cls.__subclasses__():
         yield from _with_subclasses(subclass)
