@@ -1,3 +1,5 @@
+import os
+
 import pytest
 from hypothesis import settings
 
@@ -13,6 +15,15 @@ settings.load_profile("seeded")
 def shared_ranks():
     yield
     close_shared_ranks()
+
+
+@pytest.fixture
+def cpp_kernels():
+    """A machine without a compiler may go without the C++. CI may not, or a broken build would pass unnoticed."""
+    from dsbackend_kernels import native
+
+    if not native.load():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("The C++ kernels are not built. Run `make setup`.")
 
 
 @pytest.hookimpl(wrapper=True)

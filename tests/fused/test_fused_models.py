@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from dsbackend.errors import ConfigError, UsageError
 from dsbackend.fused import KERNELS, apply_fused_kernels
-from dsbackend_kernels import native, use_backend
+from dsbackend_kernels import use_backend
 from tests.fused.tiny_models import VOCABULARY, batch, gradients, tiny_model
 from tests.support.ranks import DEVICE
 
@@ -89,7 +89,7 @@ def test_low_precision_gradients_are_as_close_to_fp32_as_the_unfused_ones(family
     assert fused < 1.25 * plain
 
 
-@pytest.mark.skipif(not native.load(), reason="the C++ was not built")
+@pytest.mark.usefixtures("cpp_kernels")
 def test_the_kernels_run_and_only_in_the_model_that_asked():
     plain, fused = twins("llama")
     for model, expected in [(fused, {"norm", "activation", "rotary", "cross"}), (plain, set())]:
@@ -213,7 +213,8 @@ def test_hooks_and_losses_added_later_still_take_effect():
 
 
 def test_lora_and_activation_checkpointing():
-    peft = pytest.importorskip("peft")
+    import peft
+
     results = []
     for is_fused in (False, True):
         config = peft.LoraConfig(target_modules=["q_proj", "gate_proj", "down_proj"], init_lora_weights=False)

@@ -9,7 +9,6 @@ import pytest
 import torch
 
 import dsbackend_kernels as kernels
-from dsbackend_kernels import native
 from tests.support.ranks import DEVICE
 
 WIDTH = 4096
@@ -42,8 +41,7 @@ pytestmark = pytest.mark.not_on_standin("It fills all fresh memory, and its inte
 @pytest.fixture(params=[pytest.param("triton", marks=pytest.mark.gpu), pytest.param("cpu", marks=pytest.mark.slow)])
 def device(request, monkeypatch):
     if request.param == "cpu":
-        if not native.load():
-            pytest.skip("the C++ was not built")
+        request.getfixturevalue("cpp_kernels")
         yield "cpu"
         return
     if DEVICE == "cpu":

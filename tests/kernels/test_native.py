@@ -14,7 +14,7 @@ import dsbackend_kernels as kernels
 from dsbackend_kernels import backends, native
 from tests.support.ranks import Ranks
 
-needs_extension = pytest.mark.skipif(not native.load(), reason="the C++ was not built")
+needs_extension = pytest.mark.usefixtures("cpp_kernels")
 
 
 def lamb_and_norm():
