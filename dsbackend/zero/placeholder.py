@@ -21,8 +21,10 @@ from dsbackend._torch_private import (
     allow_foreach,
     current_graph_task_id,
     make_wrapper_subclass,
+    storage_id,
     tree_leaves,
     tree_map_only,
+    version_of,
     without_subclass_dispatch,
 )
 from dsbackend.errors import UsageError
@@ -30,6 +32,9 @@ from dsbackend.sharding.layout import Span
 
 _SIZES = {"shape", "size", "dim", "ndim", "numel", "nelement", "len", "stride", "nbytes", "is_contiguous"}
 _FREE = {"element_size", "get_device", "is_floating_point", "is_complex", "hash", "dir"}
+# `Module.to` asks the first, and the compiler the others when it meets a parameter.
+_FREE |= {"_has_compatible_shallow_copy_type", "_is_view", "is_inference", "is_neg", "is_conj", "is_pinned"}
+_FREE |= {"storage_offset", "untyped_storage"}
 _ALIASES = {"data", "detach", "detach_", "contiguous", "requires_grad_"}
 _RESHAPES = {"view", "view_as", "reshape", "reshape_as", "flatten", "ravel", "squeeze", "unsqueeze"}
 _CASTS = {"to", "type", "type_as", "cpu", "cuda", "float", "double", "half", "bfloat16", "bool", "clone", "deepcopy"}
@@ -53,6 +58,7 @@ _FORMS = {
 _REDUCTIONS: dict[tuple[str, str], Callable[[Tensor, Tensor], Tensor]] = {
     ("gradient", "2-norm"): lambda norm, largest: norm.clone(),
     ("gradient", "inf-norm"): lambda norm, largest: largest.clone(),
+    ("gradient", "any"): lambda norm, largest: largest != 0,
     ("abs", "2-norm"): lambda norm, largest: norm.clone(),
     ("abs", "max"): lambda norm, largest: largest.clone(),
     ("abs", "amax"): lambda norm, largest: largest.clone(),
@@ -135,7 +141,7 @@ class ShardedGrad(Tensor):
             with without_subclass_dispatch():
                 return func(*args, **kwargs)
         edited: list[Values] = []
-        with torch.no_grad():
+        with torch.inference_mode(False), torch.no_grad():
             if name.startswith("_foreach_"):
                 result = _call_each(name.removeprefix("_foreach_"), args, kwargs, edited)
             else:
@@ -202,7 +208,7 @@ def _call(name: str, func: Any, args: Any, kwargs: dict[str, Any], edited: list[
     """Run one operation, and add to `edited` what must be measured again."""
     grads = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, ShardedGrad)]
     grad, is_method = grads[0], bool(args) and args[0] is grads[0]
-    if is_method and name in _ALIASES:
+    if is_method and (name in _ALIASES or (name == "copy_" and args[1] is grad)):
         return grad
     if is_method and name == "format":
         return repr(grad)
@@ -219,7 +225,8 @@ def _call(name: str, func: Any, args: Any, kwargs: dict[str, Any], edited: list[
     if is_method and name in _CASTS:
         return _cast(grad, func, args[1:], kwargs)
 
-    target = kwargs.get("out", args[0] if args and (name.endswith("_") or name == "setitem") else None)
+    is_in_place = name.endswith("_") or name == "setitem" or kwargs.get("inplace")
+    target = kwargs.get("out", (args[0] if args else grad) if is_in_place else None)
     is_complete = all(each.values_.is_complete for each in grads)
     is_elementwise = _is_elementwise(name, args, kwargs, grads)
     if isinstance(target, ShardedGrad) and (is_elementwise or is_complete):
@@ -348,17 +355,21 @@ def _call_on_copies(
     """An operation that needs only the shape, or any on gradients that this rank holds in full."""
     if name in ("all_reduce", "broadcast"):
         return _edit(grad, func, args, kwargs, edited)
-    copies: list[Tensor] = []
+    copies: list[tuple[Tensor, int]] = []
 
     def copy(each: ShardedGrad) -> Tensor:
-        copies.append(each.picked(each.unsharded()).to(each.dtype))
-        return copies[-1]
+        full = each.picked(each.unsharded()).to(each.dtype)
+        if each.values_.copy is None:
+            copies.append((full, version_of(full)))
+        return full
 
     args, kwargs = tree_map_only(ShardedGrad, copy, (args, kwargs))
     result = func(*args, **kwargs)
-    is_view = any(isinstance(leaf, Tensor) and _share_memory(leaf, copies[0]) for leaf in tree_leaves(result))
-    if is_view and grad.values_.copy is None:
-        _refuse(name)  # An edit to it would not reach the gradient.
+    results = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor) and leaf.layout is torch.strided]
+    for full, version in copies:
+        # An edit to the copy, now or later through a view, would not reach the gradient.
+        if version_of(full) != version or any(storage_id(full) == storage_id(one) for one in results):
+            _refuse(name)
     return result
 
 
@@ -438,10 +449,6 @@ def _on_meta(grad: ShardedGrad) -> Tensor:
 
 def _empty_like(grad: ShardedGrad) -> Tensor:
     return torch.empty(0, dtype=grad.dtype, device=grad.device)
-
-
-def _share_memory(one: Tensor, other: Tensor) -> bool:
-    return one.layout is torch.strided and one.untyped_storage() is other.untyped_storage()
 
 
 def _refuse(name: str) -> NoReturn:

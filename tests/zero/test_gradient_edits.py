@@ -11,11 +11,12 @@ from torch import nn
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
 import dsbackend
-from dsbackend import utils
+from dsbackend import parallel, utils
 from dsbackend.distributed import group
 from dsbackend.errors import CommunicationError, UsageError
+from tests.parallel import parallel_jobs
 from tests.support.jobs import Job, TinyModel, cross_entropy, sgd, slots_of_this_rank, whole_weights
-from tests.support.ranks import DEVICE, run_on_ranks
+from tests.support.ranks import DEVICE, run_on_gpu, run_on_ranks
 
 ROWS = [0, 7, 20]
 FP16 = {"fp16": {"enabled": True, "initial_scale_power": 10}}
@@ -57,6 +58,9 @@ def mask(model):
     third[third.abs() > 0.5] = 0
     torch.nan_to_num(third, out=third)
     model.head.bias.grad /= 2
+    model.head.bias.grad.data *= 3
+    nn.functional.relu(model.blocks[2].down.weight.grad, inplace=True)
+    model.to(DEVICE)
     model.embedding.weight.grad.zero_()
     return clip(model)
 
@@ -102,10 +106,10 @@ def assert_same_weights(engine, twin, atol=2e-6):
     torch.testing.assert_close(whole_weights(engine.module), wanted, rtol=1e-4, atol=atol)
 
 
-def one_habit_each_step(job, stage):
+def one_habit_each_step(job, stage, habits=HABITS):
     engine, twin, optimizer = with_twin(job, stage)
     close = {"rtol": 0.02, "atol": 1e-4} if job.extra == FP16 else {"rtol": 1e-4, "atol": 1e-6}
-    for step, habit in enumerate(HABITS):
+    for step, habit in enumerate(habits):
         for slot in slots_of_this_rank(job.accumulation):
             engine.module.zero_grad()
             engine.backward(cross_entropy(engine, step, slot))
@@ -135,6 +139,64 @@ def test_edits_reach_gradients_on_disk(stage, tmp_path):
 
 def test_edits_with_hpz():
     run_on_ranks(one_habit_each_step, Job(optimizer=sgd, zero={"zero_hpz_partition_size": 2}), 3, world=4)
+
+
+def rmsprop(model):
+    return torch.optim.RMSprop(model.parameters(), lr=1e-3, eps=0.01, weight_decay=0.1)
+
+
+def test_edits_reach_an_optimizer_without_a_kernel():
+    run_on_ranks(one_habit_each_step, Job(optimizer=rmsprop), 2)
+
+
+@pytest.mark.gpu
+def test_edits_on_a_gpu_with_half_of_the_gradients_on_the_host():
+    offload = {"offload_optimizer": {"device": "cpu", "pin_memory": True, "ratio": 0.5}}
+    run_on_gpu(one_habit_each_step, Job(optimizer=sgd, zero=offload), 3, [mask, replace])
+
+
+def clip_by_hand(job):
+    engine = parallel_jobs.make_engine(job)
+    engine.optimizer.clip_grad, norms = 0.0, []
+    for step in range(job.steps):
+        for micro in range(parallel_jobs.ACCUMULATION):
+            engine.backward(parallel_jobs.own_loss(engine, *parallel_jobs.batch(step, micro, engine.mesh["dp"].rank)))
+            if engine.is_gradient_accumulation_boundary():
+                clip_grad_value_(engine.parameters(), 1e3)  # It changes nothing, but the norms are measured again.
+                norms.append(clip_grad_norm_(engine.parameters(), parallel_jobs.CLIP).item())
+            engine.step()
+    parallel.use_mpu(None)
+    return norms, parallel_jobs.full_state_dict(engine.module, engine.mesh)
+
+
+@pytest.mark.parametrize("stage", [0, 2])
+@pytest.mark.parametrize("split", [{"automatic": 2}, {"tensor": 2, "splits_norms": True}, {"experts": 2}], ids=str)
+def test_clipping_sees_the_gradients_of_all_model_parallel_ranks(split, stage):
+    job = parallel_jobs.Job(stage, **split)
+    wanted = parallel_jobs.expected(job, job.replicas(4))
+    norms, weights = run_on_ranks(clip_by_hand, job, world=4)[0]
+    torch.testing.assert_close((norms, weights), (wanted.norms, dict(wanted.weights)), rtol=1e-4, atol=1e-5)
+
+
+def other_work_before_the_step(stage, folder):
+    engine, twin, optimizer = with_twin(Job(optimizer=sgd), stage)
+    engine.backward(cross_entropy(engine, 0, dist.get_rank()))
+    plain_backward(twin, 0)
+    for model in (engine.module, twin):
+        model.head.bias.grad = None
+    engine.save_checkpoint(folder)
+    torch.compiler.reset()
+    engine.module.blocks[0].compile(backend="aot_eager", fullgraph=True)
+    cross_entropy(engine, 1, 0)
+    torch.testing.assert_close(clip(engine.module), clip(twin))
+    engine.step()
+    optimizer.step()
+    assert_same_weights(engine, twin)
+
+
+@pytest.mark.parametrize("stage", [0, 2, 3])
+def test_a_save_or_a_compilation_may_come_between_backward_and_step(stage, tmp_path):
+    run_on_ranks(other_work_before_the_step, stage, tmp_path)
 
 
 def discard_keep_and_assign(stage):
