@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import dsbackend_kernels as kernels
+from dsbackend_kernels.optimizers import take_in_edits
 
 SIZE = 1061  # Past one Triton block, and a multiple of no vector's width.
 ADAM = {"lr": 0.01, "beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.1}
@@ -25,7 +26,7 @@ STEPS = {
     "adagrad": (
         1,
         lambda *tensors, step, **options: kernels.adagrad_step(
-            *tensors, lr=0.01, eps=1e-10, weight_decay=0.1, **options
+            *tensors, lr=0.01, eps=1e-10, **{"weight_decay": 0.1} | options
         ),
     ),
 }
@@ -158,6 +159,39 @@ def test_rounding_keeps_nan_and_inf(dtype, device):
     STEPS["sgd"][1](param, grad, None, momentum=0, step=1, out=out)
     for result in (param, out):
         torch.testing.assert_close(result.float(), -grad, equal_nan=True)
+
+
+@pytest.mark.parametrize("name", sorted(STEPS.keys() - {"lamb", "lion"}))
+def test_an_infinite_weight_stays_so_without_weight_decay(name, device):
+    param = torch.tensor([-math.inf, 1.0], device=device)
+    STEPS[name][1](param, torch.zeros_like(param), *zero_state(name, param), step=1, weight_decay=0)
+    assert param.tolist() == [-math.inf, 1.0]
+
+
+def edited(dtype, device):
+    """A master, its weights with some of them overwritten, and the master that has taken those in."""
+    master = torch.randn(SIZE, device=device)
+    weights, expected = master.to(dtype), master.clone()
+    weights[::7] = expected[::7] = 8.0
+    return master, weights, expected
+
+
+@pytest.mark.parametrize("name", sorted(STEPS.keys() - {"lamb"}))
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_keep_edits_starts_from_the_weights_that_were_written(name, dtype, device):
+    master, weights, expected = edited(dtype, device)
+    grad = torch.randn_like(master)
+    STEPS[name][1](expected, grad, *zero_state(name, master), step=1)
+    STEPS[name][1](master, grad, *zero_state(name, master), step=1, out=weights, keep_edits=True)
+    assert torch.equal(master, expected)
+    assert torch.equal(weights, expected.to(dtype))
+
+
+def test_take_in_edits_changes_only_what_was_written(device):
+    master, weights, expected = edited(torch.bfloat16, device)
+    weights[1] = expected[1] = -math.inf
+    take_in_edits(master, weights)
+    assert torch.equal(master, expected)
 
 
 def test_denormal_moments_count_when_eps_is_zero(device):

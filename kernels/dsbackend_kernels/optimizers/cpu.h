@@ -106,6 +106,9 @@ INLINE Vec blend(Vec from, Vec to, float weight) {
   return weight < 0.5f ? from + (to - from) * weight : to - (to - from) * (1 - weight);
 }
 
+// A factor of zero adds nothing, even of an infinite value. A learned mask may hold -inf, and 0 * inf is NaN.
+INLINE Vec add_scaled(Vec base, Vec values, float factor) { return factor == 0 ? base : base + values * factor; }
+
 inline void adam_step(Array param, Array grad, Array out, Array grad_scale, int64_t key, bool keep_edits, Array exp_avg,
                       Array exp_avg_sq, float step_size, double beta1, double beta2, float eps, float root_scale,
                       float shrink, float l2) {
@@ -113,7 +116,7 @@ inline void adam_step(Array param, Array grad, Array out, Array grad_scale, int6
   const float new1 = float(1 - beta1), old2 = float(beta2), new2 = float(1 - beta2);
   step.run(hides_denormals(eps), [=](auto place) {
     const Vec weights = step.read_param(place);
-    const Vec gradient = step.read_grad(place) + weights * l2;
+    const Vec gradient = add_scaled(step.read_grad(place), weights, l2);
     const Vec mean = blend(step.read(exp_avg, place), gradient, new1);
     const Vec square = step.read(exp_avg_sq, place) * old2 + gradient * new2 * gradient;
     step.write_state(exp_avg, place, mean, 1);
@@ -140,7 +143,7 @@ inline void adagrad_step(Array param, Array grad, Array out, Array grad_scale, i
   const Step step(param, grad, out, grad_scale, key, keep_edits);
   step.run(hides_denormals(eps), [=](auto place) {
     const Vec weights = step.read_param(place);
-    const Vec gradient = step.read_grad(place) + weights * l2;
+    const Vec gradient = add_scaled(step.read_grad(place), weights, l2);
     const Vec total = step.read(square_sum, place) + gradient * gradient;
     step.write_state(square_sum, place, total, 1);
     step.write_param(place, weights - gradient * lr / (square_root(total) + eps));
@@ -153,13 +156,13 @@ inline void sgd_step(Array param, Array grad, Array out, Array grad_scale, int64
   const float undamped = float(1 - dampening);
   step.run(true, [=](auto place) {
     const Vec weights = step.read_param(place);
-    Vec direction = step.read_grad(place) + weights * l2;
+    Vec direction = add_scaled(step.read_grad(place), weights, l2);
     if (buffer) {
       const Vec velocity = first ? direction : step.read(buffer, place) * momentum + direction * undamped;
       step.write_state(buffer, place, velocity, 1);
       direction = nesterov ? direction + velocity * momentum : velocity;
     }
-    step.write_param(place, weights - direction * lr);
+    step.write_param(place, add_scaled(weights, direction, -lr));
   });
 }
 

@@ -60,6 +60,12 @@ def _write_param(param, out, at, mask, values, key):
 
 
 @triton.jit
+def _add_scaled(base, values, factor):
+    """A factor of zero adds nothing, even of an infinite value."""
+    return tl.where(factor == 0, base, base + values * factor)
+
+
+@triton.jit
 def _blend(start, end, weight):
     return tl.where(weight < 0.5, start + (end - start) * weight, end - (end - start) * (1 - weight))
 
@@ -71,7 +77,7 @@ def _adam_step_kernel(
 ):  # fmt: skip
     at, mask, scale = _begin(grad_scale, size, BLOCK)
     weights = _read_param(param, out, at, mask, KEEP_EDITS)
-    gradient = load_float(grad + at, mask) * scale + weights * l2
+    gradient = _add_scaled(load_float(grad + at, mask) * scale, weights, l2)
     mean = _blend(load_float(exp_avg + at, mask), gradient, new1)
     square = load_float(exp_avg_sq + at, mask) * old2 + gradient * new2 * gradient
     _write_state(exp_avg, at, mask, mean, key, 1)
@@ -102,7 +108,7 @@ def _adagrad_step_kernel(
 ):  # fmt: skip
     at, mask, scale = _begin(grad_scale, size, BLOCK)
     weights = _read_param(param, out, at, mask, KEEP_EDITS)
-    gradient = load_float(grad + at, mask) * scale + weights * l2
+    gradient = _add_scaled(load_float(grad + at, mask) * scale, weights, l2)
     total = load_float(square_sum + at, mask) + gradient * gradient
     _write_state(square_sum, at, mask, total, key, 1)
     _write_param(param, out, at, mask, weights - tl.div_rn(gradient * lr, tl.sqrt_rn(total) + eps), key)
@@ -115,12 +121,12 @@ def _sgd_step_kernel(
 ):  # fmt: skip
     at, mask, scale = _begin(grad_scale, size, BLOCK)
     weights = _read_param(param, out, at, mask, KEEP_EDITS)
-    direction = load_float(grad + at, mask) * scale + weights * l2
+    direction = _add_scaled(load_float(grad + at, mask) * scale, weights, l2)
     if buffer is not None:
         velocity = direction if FIRST else load_float(buffer + at, mask) * momentum + direction * undamped
         _write_state(buffer, at, mask, velocity, key, 1)
         direction = direction + velocity * momentum if NESTEROV else velocity
-    _write_param(param, out, at, mask, weights - direction * lr, key)
+    _write_param(param, out, at, mask, _add_scaled(weights, direction, -lr), key)
 
 
 @triton.jit

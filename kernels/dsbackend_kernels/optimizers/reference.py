@@ -67,6 +67,11 @@ def _pieces(param: Tensor, grad: Tensor, out: Tensor | None, grad_scale: Tensor 
 
 
 @torch.no_grad()
+def _add_scaled(base: Tensor, values: Tensor, factor: float) -> Tensor:
+    """A factor of zero adds nothing, even of an infinite value."""
+    return base.add(values, alpha=factor) if factor else base
+
+
 def adam_step(
     param: Tensor,
     grad: Tensor,
@@ -86,8 +91,7 @@ def adam_step(
 ) -> None:
     for piece in _pieces(param, grad, out, grad_scale, key):
         weights, gradient = piece.read_param(keep_edits), piece.read_grad()
-        if l2 != 0:
-            gradient = gradient.add(weights, alpha=l2)
+        gradient = _add_scaled(gradient, weights, l2)
         mean = piece.read(exp_avg).lerp(gradient, 1 - beta1)
         square = (piece.read(exp_avg_sq) * beta2).addcmul_(gradient, gradient, value=1 - beta2)
         denominator = square.sqrt().mul_(root_scale).add_(eps)
@@ -132,7 +136,7 @@ def adagrad_step(
 ) -> None:
     for piece in _pieces(param, grad, out, grad_scale, key):
         weights = piece.read_param(keep_edits)
-        gradient = piece.read_grad().add(weights, alpha=l2)
+        gradient = _add_scaled(piece.read_grad(), weights, l2)
         total = piece.read(square_sum).addcmul(gradient, gradient)
         piece.write_state(square_sum, total, slot=1)
         piece.write_param(weights.addcdiv(gradient, total.sqrt().add_(eps), value=-lr))
@@ -156,12 +160,12 @@ def sgd_step(
 ) -> None:
     for piece in _pieces(param, grad, out, grad_scale, key):
         weights = piece.read_param(keep_edits)
-        direction = piece.read_grad().add(weights, alpha=l2)
+        direction = _add_scaled(piece.read_grad(), weights, l2)
         if buffer is not None:
             velocity = direction if first else (piece.read(buffer) * momentum).add_(direction, alpha=1 - dampening)
             piece.write_state(buffer, velocity, slot=1)
             direction = direction.add(velocity, alpha=momentum) if nesterov else velocity
-        piece.write_param(weights.sub(direction, alpha=lr))
+        piece.write_param(_add_scaled(weights, direction, -lr))
 
 
 @torch.no_grad()
