@@ -13,9 +13,8 @@ from typing import Any, NamedTuple, NoReturn, Protocol
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from dsbackend._torch_private import without_subclass_dispatch
+from dsbackend._torch_private import tree_leaves, tree_map_only, without_subclass_dispatch
 from dsbackend.errors import UsageError
 from dsbackend.zero.placeholder import set_grad
 

@@ -16,6 +16,7 @@ from dsbackend._torch_private import own_children, set_own_children
 from dsbackend.errors import UnsupportedError
 from dsbackend.parallel.pipeline.module import PipelineModule
 from dsbackend.parallel.pipeline.ties import named_tensors
+from dsbackend.patching.transformers import next_tokens
 from dsbackend.sharding.spec import set_global_name
 
 # Those whose forward is known to be: embed, call each layer on the hidden states alone, normalize, and project.
@@ -64,8 +65,7 @@ def causal_lm_layers(model: Any) -> list[nn.Module]:
 
 def causal_lm_loss(logits: Tensor, labels: Tensor) -> Tensor:
     """The mean cross-entropy of each token's prediction of the next."""
-    targets = functional.pad(labels[..., 1:], (0, 1), value=-100)
-    return functional.cross_entropy(logits.float().flatten(0, -2), targets.flatten())
+    return functional.cross_entropy(logits.float().flatten(0, -2), next_tokens(labels).flatten())
 
 
 class Embedding(nn.Module):
