@@ -40,6 +40,8 @@ tree_map_only = _pytree.tree_map_only
 flatten_dense_tensors = _flatten_dense_tensors
 unflatten_dense_tensors = _unflatten_dense_tensors
 cpu_flash_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+copying_cast = torch.ops.aten._to_copy.default  # What `__torch_dispatch__` sees of a `Tensor.to` that copies.
+zero_all = torch._foreach_zero_  # One launch for a list of tensors.
 
 # Within it, a tensor subclass's `__torch_function__` is not called.
 without_subclass_dispatch = torch._C.DisableTorchFunctionSubclass
@@ -185,6 +187,15 @@ def set_call_override(module: nn.Module, call: Callable[..., Any] | None) -> Non
 def default_call(module: nn.Module) -> Callable[..., Any]:
     """The module's forward with its hooks."""
     return module._call_impl
+
+
+def module_converter() -> Callable[..., nn.Module]:
+    """The method of all modules through which `to`, `half`, `to_empty` and their like change each tensor."""
+    return nn.Module._apply
+
+
+def set_module_converter(convert: Callable[..., nn.Module]) -> None:
+    nn.Module._apply = convert  # type: ignore[method-assign]
 
 
 def has_own_state_dict_loader(module: nn.Module) -> bool:

@@ -42,6 +42,20 @@ def test_attention_on_a_cpu_runs_the_operator_that_we_count():
     assert counter.get_total_flops() == 7
 
 
+def test_a_cast_dispatches_as_the_operator_that_we_expect():
+    tensor = torch.ones(1)
+    counts = {private.copying_cast.overloadpacket: lambda *_, **__: 7}
+    with FlopCounterMode(display=False, custom_mapping=counts) as counter:
+        tensor.half()
+    assert counter.get_total_flops() == 7
+
+
+def test_tensors_are_zeroed_together():
+    tensors = [torch.ones(2), torch.ones(3).half()]
+    private.zero_all(tensors)
+    assert not any(tensor.any() for tensor in tensors)
+
+
 def test_subclass_dispatch_can_be_turned_off():
     class Loud(torch.Tensor):
         @classmethod
@@ -209,6 +223,17 @@ def test_a_call_override_replaces_the_call_and_is_not_copied():
     with mock.patch("torch.compile", return_value=abs):
         twin.compile()
     assert private.call_override(twin) is abs
+
+
+def test_every_conversion_of_a_module_goes_through_the_converter():
+    module, plain, converted = nn.Linear(1, 1), private.module_converter(), []
+    private.set_module_converter(lambda module, *_, **__: converted.append(module) or module)
+    try:
+        module.to(torch.float64).half().to_empty(device="meta")
+    finally:
+        private.set_module_converter(plain)
+    assert converted == [module] * 3
+    assert module.weight.dtype == torch.float32
 
 
 def test_a_state_dict_is_torchs_own_whatever_overrides_it():

@@ -15,6 +15,7 @@ PACKAGES = ["setuptools", "pytest", "hypothesis", "triton", "transformers", "acc
 # One variant of each of these runs. They reach the parts that use torch's private or recent names.
 SELECTION = [
     "tests/tools/test_versions.py",
+    "tests/test_torch_private.py",
     "tests/comm/test_transport.py",
     "tests/zero",
     "tests/engine/test_parity.py",

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dsbackend._torch_private import tree_map_only
+from dsbackend._torch_private import own_children, tree_map_only
 from dsbackend.checkpoint.format.contents import COUNTERS
 from dsbackend.checkpoint.job import loading, saving
 from dsbackend.checkpoint.job.consolidation import full_state_dict
@@ -76,7 +76,7 @@ class DeepSpeedEngine(Accessors, nn.Module):
         self._checkpoints = CheckpointContext(self.runtime, self.sharded_optimizer, config.dsbackend.async_checkpoint)
 
     def __getattr__(self, name: str) -> Any:
-        module = vars(self).get("_modules", {}).get("module")
+        module = own_children(self).get("module")
         if module is None or name.startswith("__") or hasattr(type(self), name):
             return super().__getattr__(name)
         try:

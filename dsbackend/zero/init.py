@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from dsbackend._torch_private import storage_use_count
+from dsbackend._torch_private import module_converter, set_module_converter, storage_use_count
 from dsbackend.config import load_config
 from dsbackend.device.current import select_device
 from dsbackend.device.memory import memory_for
@@ -195,7 +195,7 @@ _in_use = _ParametersInUse()
 
 @contextmanager
 def _gathering_on_use() -> Iterator[None]:
-    plain_convert = nn.Module._apply
+    plain_convert = module_converter()
 
     def convert(module: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
         """`Module.to` and its kin only change a partitioned parameter's dtype, which needs no gather."""
@@ -207,12 +207,12 @@ def _gathering_on_use() -> Iterator[None]:
             gather_during_init.reset(token)
 
     token = gather_during_init.set(_in_use.gather)
-    nn.Module._apply = convert  # type: ignore[method-assign, assignment]
+    set_module_converter(convert)
     try:
         yield
         _in_use.partition(everything=True)
     finally:
-        nn.Module._apply = plain_convert  # type: ignore[method-assign]
+        set_module_converter(plain_convert)
         gather_during_init.reset(token)
         _in_use.forget()
 

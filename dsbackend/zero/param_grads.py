@@ -18,7 +18,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dsbackend._torch_private import without_subclass_dispatch
+from dsbackend._torch_private import without_subclass_dispatch, zero_all
 from dsbackend.distributed.mesh import Mesh
 from dsbackend.errors import UsageError
 from dsbackend.sharding.dims import DATA
@@ -167,7 +167,7 @@ class ParamGrads:
         with without_subclass_dispatch():
             grads = [grad for grad in map(_grad_of, self._params) if grad is not None]
         if grads:
-            torch._foreach_zero_(grads)
+            zero_all(grads)
 
     def release(self, indices: Collection[int] | None = None) -> None:
         """The shards are about to lose these gradients, so a placeholder that user code has kept gets a copy."""

@@ -12,13 +12,13 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from dsbackend._torch_private import disabled_torch_function, make_wrapper_subclass
+from dsbackend._torch_private import copying_cast, disabled_torch_function, make_wrapper_subclass
 from dsbackend.errors import UsageError
 from dsbackend.parallel.tensor.shards import take
 from dsbackend.sharding.layout import TensorShard
 from dsbackend.zero.partitioned import Partitioned
 
-_COPIES = (torch.ops.aten.detach.default, torch.ops.aten.clone.default, torch.ops.aten._to_copy.default)
+_COPIES = (torch.ops.aten.detach.default, torch.ops.aten.clone.default, copying_cast)
 
 
 def guard_state_dict(module: nn.Module, name: str, shard: TensorShard) -> None:
