@@ -4,28 +4,46 @@ They are imported on first use, because the pipeline's schedules lie in this pac
 """
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-_MODULES = {
-    "ColumnParallelLinear": "tensor.layers",
-    "RowParallelLinear": "tensor.layers",
-    "VocabParallelEmbedding": "tensor.layers",
-    "gather_sequence": "tensor.layers",
-    "gathered_slices": "tensor.shards",
-    "independent_randomness": "tensor.randomness",
-    "initialize_model_parallel": "mpu",
-    "mark_sequence_sharded": "tensor.layers",
-    "split_sequence": "tensor.layers",
-    "use_mpu": "groups",
-    "vocab_parallel_cross_entropy": "tensor.losses",
-}
-__all__ = list(_MODULES)
+if TYPE_CHECKING:
+    from dsbackend.parallel.groups import use_mpu
+    from dsbackend.parallel.mpu import initialize_model_parallel
+    from dsbackend.parallel.tensor.layers import (
+        ColumnParallelLinear,
+        RowParallelLinear,
+        VocabParallelEmbedding,
+        gather_sequence,
+        mark_sequence_sharded,
+        split_sequence,
+    )
+    from dsbackend.parallel.tensor.losses import vocab_parallel_cross_entropy
+    from dsbackend.parallel.tensor.randomness import independent_randomness
+    from dsbackend.parallel.tensor.shards import gathered_slices
+
+_MODULES = ("groups", "mpu", "tensor.layers", "tensor.losses", "tensor.randomness", "tensor.shards")
+
+__all__ = [
+    "ColumnParallelLinear",
+    "RowParallelLinear",
+    "VocabParallelEmbedding",
+    "gather_sequence",
+    "gathered_slices",
+    "independent_randomness",
+    "initialize_model_parallel",
+    "mark_sequence_sharded",
+    "split_sequence",
+    "use_mpu",
+    "vocab_parallel_cross_entropy",
+]
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
+    if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+    modules = (import_module(f"{__name__}.{module}") for module in _MODULES)
+    globals()[name] = next(getattr(module, name) for module in modules if hasattr(module, name))
+    return globals()[name]
 
 
 def __dir__() -> list[str]:

@@ -201,7 +201,11 @@ class _AllToAll(torch.autograd.Function):
         return None, None, None, *_AllToAll.apply(*ctx.reverse, *grads)
 
 
-@torch.library.custom_op("dsbackend::collective", mutates_args=())
+@torch.library.custom_op(
+    "dsbackend::collective",
+    mutates_args=(),
+    schema="(Tensor tensor, str forward, str backward, str group, int dim, SymInt[]? sizes) -> Tensor",
+)
 def _collective_operator(
     tensor: Tensor, forward: str, backward: str, group: str, dim: int, sizes: list[int] | None
 ) -> Tensor:
@@ -222,7 +226,11 @@ def _collective_shape(
     return tensor.new_empty(tensor.shape)
 
 
-@torch.library.custom_op("dsbackend::all_to_all", mutates_args=())
+@torch.library.custom_op(
+    "dsbackend::all_to_all",
+    mutates_args=(),
+    schema="(Tensor[] tensors, int split_dim, int join_dim, str group) -> Tensor[]",
+)
 def _all_to_all_operator(tensors: list[Tensor], split_dim: int, join_dim: int, group: str) -> list[Tensor]:
     return [_contiguous_copy(each) for each in _all_to_all(tensors, split_dim, join_dim, _group_named(group))]
 

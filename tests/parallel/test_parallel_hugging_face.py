@@ -59,9 +59,10 @@ def train_split(family, stage, lora=False, fused=False, **options):
     with strict_transport():
         model, widths = build(family, lora), set()
         layer = next(module for name, module in model.named_modules() if name.endswith(FAMILIES[family][1]))
-        layer.register_forward_hook(lambda _module, _inputs, output: widths.add(output.shape[-1]))
         config = config_for(stage, tensor_parallel={"autotp_size": 2, **options}, dsbackend={"fused_kernels": fused})
-        outcome = train_engine(dsbackend.initialize(model=model, optimizer=sgd(model), config=config)[0], causal_loss)
+        engine = dsbackend.initialize(model=model, optimizer=sgd(model), config=config)[0]
+        layer.register_forward_hook(lambda _module, _inputs, output: widths.add(output.shape[-1]))
+        outcome = train_engine(engine, causal_loss)
     parallel.use_mpu(None)
     sliced = [name for name, param in model.named_parameters() if spec_of(param).shards]
     return outcome, train_plain(build(family, lora), causal_loss, 1), widths, sliced

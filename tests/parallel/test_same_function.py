@@ -94,6 +94,35 @@ def test_a_block_that_cannot_be_run_gathers():
     assert forms(Alibi(1.0)) == {"": "gathered"}
 
 
+def test_a_block_with_a_hook_between_its_layers_gathers():
+    model = Mlp("elementwise")
+    model.fc1.register_forward_hook(lambda _module, _inputs, output: output.softmax(-1))
+    assert forms(model) == {"": "gathered"}
+
+
+class ChangesItsInput(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.w1, self.w2, self.w3 = nn.Linear(8, 16), nn.Linear(16, 8), nn.Linear(8, 16)
+
+    def forward(self, x):
+        x = x + 1
+        return self.w2(self.w1(x) * self.w3(x.mul_(2)))
+
+
+def compile_an_input_that_changes():
+    model, x = ChangesItsInput(), torch.ones(3, 8, requires_grad=True)
+    dsbackend.initialize(model=nn.Sequential(model), config=config_for(0, **AUTOMATIC))
+    parallel.use_mpu(None)
+    model.compile(fullgraph=True, backend="eager")
+    torch.testing.assert_close(model(x), ChangesItsInput()(x))
+
+
+def test_compiled_columns_see_a_change_in_place_between_them():
+    run_on_ranks(compile_an_input_that_changes)
+
+
 def outputs_and_input_gradients():
     plain, x = Blocks(), torch.linspace(-2, 2, 48).view(2, 3, 8).sin().requires_grad_()
     engine = dsbackend.initialize(model=Blocks(), config=config_for(0, **AUTOMATIC))[0]
@@ -156,6 +185,7 @@ MODELS = {
         "phimoe",
         GROUPED | {"sliding_window": 5, "num_local_experts": 2, "intermediate_size": 16},
     ),
+    "within a multimodal model": ("gemma3", GROUPED | {"sliding_window": 5}),
     "bart": ("bart", {"decoder_layers": 1, "decoder_attention_heads": 4, "decoder_ffn_dim": 8}),
 }
 # Padding on the left, on the right, in the middle, nowhere, and over all of one rank's part.
@@ -167,7 +197,10 @@ def hugging_face_model(kind, attention="sdpa"):
 
     torch.manual_seed(0)
     family, settings = MODELS[kind]
-    config = AutoConfig.for_model(family, **SIZES | TOKENS | settings, initializer_range=0.3, use_cache=False)
+    settings = SIZES | TOKENS | settings | {"initializer_range": 0.3, "use_cache": False}
+    if family == "gemma3":
+        settings = {"text_config": settings, "vision_config": SIZES | {"intermediate_size": 8}}
+    config = AutoConfig.for_model(family, **settings)
     auto = AutoModelForMaskedLM if "encoder" in kind else AutoModelForCausalLM
     return auto.from_config(config, attn_implementation=attention).train("moe" not in family)
 

@@ -52,7 +52,7 @@ class SequenceParallel(Transform[SequencePlan]):
         for text_model in plan.text_models:
             wrap_forward(text_model, self.name, partial(_with_full_sequence, text_model))
         for rotary in plan.rotary_embeddings:
-            wrap_forward(rotary, self.name, _with_full_length)
+            wrap_forward(rotary, self.name, partial(_with_full_length, plan.text_models[0]))
         for attention, window in plan.windows.items():
             vars(attention)[WINDOW] = window
 
@@ -101,6 +101,8 @@ def _attach_full_sequence(model: nn.Module, args: Any, kwargs: dict[str, Any]) -
             "Sequence parallelism needs `position_ids`, or each rank would count from 0. Put them in each batch, "
             "before it is split."
         )
+    if isinstance(mask, dict):  # An outer model has made each layer's mask, from which attention reads the padding.
+        return (), kwargs
     if mask is not None and not (isinstance(mask, Tensor) and mask.shape[1:] == positions.shape[-1:]):
         raise UsageError(
             "Under sequence parallelism `attention_mask` must be this rank's part of a (batch, sequence) padding mask. "
@@ -111,10 +113,13 @@ def _attach_full_sequence(model: nn.Module, args: Any, kwargs: dict[str, Any]) -
     return (), kwargs
 
 
-def _with_full_length(inner: Forward, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _with_full_length(
+    model: nn.Module, inner: Forward, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any
+) -> Any:
     """These embeddings take the length from the largest position, so they are given that of the full sequence too."""
-    sequence = getattr(position_ids, FULL_SEQUENCE, None)
-    if sequence is None:
+    ulysses = _ulysses_of(model)
+    if ulysses is None or not ulysses.is_active(model):
         return inner(x, position_ids, *args, **kwargs)
+    sequence = getattr(position_ids, FULL_SEQUENCE, None) or FullSequence.gather(position_ids, None, ulysses.group)
     tables = inner(x, torch.cat([position_ids, sequence.positions.amax(-1, keepdim=True)], -1), *args, **kwargs)
     return tables[..., :-1, :] if isinstance(tables, Tensor) else tuple(table[..., :-1, :] for table in tables)

@@ -20,11 +20,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dsbackend._torch_private import tree_map_only
+from dsbackend._torch_private import forward_hooks, has_backward_hooks, own_children, tree_map_only, version_of
 from dsbackend.parallel.tensor.auto.pairs import linear_within
 from dsbackend.parallel.tensor.auto.planning import PairPlan, make_head_counts_local, widths
 from dsbackend.parallel.tensor.shards import take
-from dsbackend.patching.forwards import Forward, foreign_forward
+from dsbackend.patching.forwards import Forward, foreign_forward, is_skippable
 from dsbackend.patching.probe import Copies, Probe, call_with, probes_for, tensors_in
 from dsbackend.patching.transformers import is_conv1d
 from dsbackend.sharding.layout import TensorShard, part_sizes
@@ -35,6 +35,10 @@ _DIFFERS = "the code between its layers gives another result on a shard"
 
 def check_pairs(model: nn.Module, plans: list[PairPlan], degree: int, device: torch.device) -> list[PairPlan]:
     """Demote each plan, in place, to a form that is right. Returns those whose pairs can be cut at all."""
+    for plan in plans:
+        is_opaque = _has_opaque_forward(plan.pair.module) or any(map(_has_unseen_code, _modules_on_shards(plan)))
+        if plan.shards_activations and is_opaque:
+            plan.gather_activations("a hook or a replaced forward within it would see only a shard")
     checker = _Checker(model, plans, degree)
     for probe in probes_for(device):
         checker.check_all(probe)
@@ -136,6 +140,7 @@ class _Run:
     ) -> None:
         self._probe = probe
         self._rank = rank
+        self._input_versions: dict[tuple[PairPlan, Tensor], int] = {}
         self.traces: dict[PairPlan, _Trace] = defaultdict(_Trace)
         with probe.running():
             try:
@@ -163,8 +168,6 @@ class _Run:
             # Only replicated values require a gradient in this run, and each rank would compute only a part of it.
             if any(tensor.requires_grad for tensor in local.row_inputs):
                 return "the code between its layers also uses a value that is not sharded"
-            if any(_has_opaque_forward(module) for module in plan.pair.parent.modules()):
-                return "other code has replaced a forward within it"
             row_inputs = [self._rank.shard(tensor.detach()) for tensor in row_inputs]
         found, wanted = [local.column_inputs, local.row_inputs], [full.column_inputs, row_inputs]
         if not _same_outputs(self._probe, found, wanted, has_heads=False) or len(local.outputs) != len(full.outputs):
@@ -207,6 +210,8 @@ class _Run:
 
     def _column(self, plan: PairPlan, name: str, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         in_features, out_features = widths(plan.pair.columns[name])
+        if self._input_versions.setdefault((plan, x), version_of(x)) != version_of(x):
+            plan.shares_inputs = False
         self.traces[plan].column_inputs.append(x.unflatten(-1, (in_features,)).clone())
         output = self._probe.random((*x.shape[:-1], out_features), name)
         if not plan.shards_activations:
@@ -223,10 +228,23 @@ class _Run:
         return self._probe.random((*x.shape[:-1], out_features), name).detach().requires_grad_().clone()
 
 
+def _modules_on_shards(plan: PairPlan) -> Iterator[nn.Module]:
+    """The pair's layers, and the modules that may run between them: those without weights, and norms for each head."""
+    pair = plan.pair
+    weightless = [child for child in pair.parent.children() if next(child.parameters(), None) is None]
+    for outer in (*pair.columns.values(), *pair.rows.values(), *plan.summed, *weightless):
+        yield from outer.modules()
+
+
+def _has_unseen_code(module: nn.Module) -> bool:
+    """Whether the module runs a user's code that a copy of it does not, and that therefore cannot be checked."""
+    has_hooks = has_backward_hooks(module) or not all(map(is_skippable, forward_hooks(module)))
+    return has_hooks or _has_opaque_forward(module)
+
+
 def _has_opaque_forward(module: nn.Module) -> bool:
-    """Whether the module runs code that a copy of it cannot, because that code is tied to the original."""
     forward = foreign_forward(module)
-    return forward is not None and not inspect.ismethod(forward) and "_orig_mod" not in dict(module.named_children())
+    return forward is not None and not inspect.ismethod(forward) and "_orig_mod" not in own_children(module)
 
 
 def _same_outputs(probe: Probe, local: object, full: object, has_heads: bool) -> bool:

@@ -31,9 +31,10 @@ class PairCall:
     Dropout between the layers acts on sharded activations, so it draws from a random stream that differs by rank.
     """
 
-    def __init__(self, group: Group, has_dropout: bool = False) -> None:
+    def __init__(self, group: Group, has_dropout: bool, shares_inputs: bool) -> None:
         self.group = group
         self._has_dropout = has_dropout
+        self._shares_inputs = shares_inputs
         self._is_called = False
         self._wants_randomness = False
         self._is_independent = False
@@ -55,8 +56,9 @@ class PairCall:
         if self._wants_randomness:
             self._wants_randomness = False
             self._set_independent(True)
-        if not (self._is_called and x.requires_grad and torch.is_grad_enabled()):
+        if not (self._shares_inputs and self._is_called and x.requires_grad and torch.is_grad_enabled()):
             return collectives.copy_to(x, self.group)
+        # A compiled graph cannot read the version, and relies on what the check at start-up has seen.
         version = 0 if torch.compiler.is_compiling() else version_of(x)
         for shared in self._inputs:
             if shared.source is x and shared.version == version:

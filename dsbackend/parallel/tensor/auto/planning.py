@@ -32,10 +32,11 @@ class PairPlan:
     sections: dict[str, list[int]] = field(default_factory=dict)  # Of the fused columns.
     copies: dict[str, int] = field(default_factory=dict)  # How many ranks hold each key or value head, if several.
     summed: list[nn.Module] = field(default_factory=list)  # Between the layers, and shared by all heads.
+    shares_inputs: bool = True  # False if one column's input is changed in place and then given to another.
     why_demoted: str | None = None  # If it gathers because it failed its check.
 
     def gather_activations(self, reason: str) -> None:
-        vars(self).update(vars(PairPlan(self.pair, why_demoted=reason)))
+        vars(self).update(vars(PairPlan(self.pair, shares_inputs=self.shares_inputs, why_demoted=reason)))
 
 
 def widths(layer: nn.Module) -> tuple[int, int]:

@@ -103,7 +103,7 @@ class _Splitter:
     def split_pair(self, plan: PairPlan) -> None:
         pair = plan.pair
         degree = self._group.size
-        call = PairCall(self._group, plan.shards_activations and _has_dropout(pair.parent))
+        call = PairCall(self._group, plan.shards_activations and _has_dropout(pair.parent), plan.shares_inputs)
         wrap_forward(pair.module, _OWNER, partial(call.run, pair.module))
         make_head_counts_local(plan, pair.parent, degree)
         for name, layer in pair.columns.items():
