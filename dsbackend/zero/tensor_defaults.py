@@ -14,6 +14,11 @@ class OnDevice(TorchFunctionMode):
 
     `torch.set_default_dtype` would also lower `arange(n) / n`, and with it the precision of rotary tables. With a
     `dtype` of None, only the device is set.
+
+    Args:
+        dtype: The dtype of new floating-point tensors, or None.
+        device: Their device. On "meta" they take no memory.
+        enabled: If false, the context does nothing.
     """
 
     def __init__(self, dtype: torch.dtype | None, device: torch.device | str = "meta", enabled: bool = True) -> None:

@@ -21,9 +21,12 @@ _forced: str | None = os.environ.get("DSBACKEND_KERNELS") or None
 
 @contextlib.contextmanager
 def use_backend(name: str) -> Iterator[None]:
-    """Force "reference", "triton" or an instruction set in this process, as the variable DSBACKEND_KERNELS does.
+    """Force a backend in this process, as the variable DSBACKEND_KERNELS does.
 
     Triton takes CPU tensors only in its interpreter (TRITON_INTERPRET=1).
+
+    Args:
+        name: "reference", "triton" or an instruction set, such as "avx2".
     """
     global _forced
     previous, _forced = _forced, name
@@ -34,7 +37,14 @@ def use_backend(name: str) -> Iterator[None]:
 
 
 def backend_name(device_type: str) -> str:
-    """The backend for tensors on this kind of device: "reference", "triton" or an instruction set."""
+    """The backend for tensors on this kind of device.
+
+    Args:
+        device_type: "cpu" or "cuda".
+
+    Returns:
+        "reference", "triton" or an instruction set.
+    """
     return _choose(device_type, _forced)
 
 

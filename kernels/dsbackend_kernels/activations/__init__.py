@@ -22,17 +22,43 @@ _activation_backward = kernel(
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    """`silu(gate) * up`."""
+    """`silu(gate) * up`.
+
+    Args:
+        gate: The input of the activation.
+        up: The factor, with the shape and dtype of `gate`.
+
+    Returns:
+        A tensor like `gate`.
+    """
     return _gated(gate, up, SILU)
 
 
 def geglu(gate: Tensor, up: Tensor, *, approximate: str = "none") -> Tensor:
-    """`gelu(gate) * up`. `approximate` is "none" or "tanh", as in torch."""
+    """`gelu(gate) * up`.
+
+    Args:
+        gate: The input of the activation.
+        up: The factor, with the shape and dtype of `gate`.
+        approximate: "none" for the exact GELU, or "tanh".
+
+    Returns:
+        A tensor like `gate`.
+    """
     return _gated(gate, up, _gelu_kind(approximate))
 
 
 def bias_gelu(x: Tensor, bias: Tensor | None, *, approximate: str = "none") -> Tensor:
-    """`gelu(x + bias)`, in the dtype of `x`."""
+    """`gelu(x + bias)`, in the dtype of `x`.
+
+    Args:
+        x: A tensor of (..., features).
+        bias: A vector of features, or None.
+        approximate: "none" for the exact GELU, or "tanh".
+
+    Returns:
+        A tensor like `x`.
+    """
     check_rows("x", x)
     check_shape("bias", bias, x.shape[-1:], x.device)
     return _activation(x, bias, None, _gelu_kind(approximate))

@@ -19,7 +19,18 @@ _bias_dropout_add_backward = kernel(
 
 
 def bias_dropout_add(x: Tensor, bias: Tensor | None, residual: Tensor, p: float, *, training: bool = True) -> Tensor:
-    """`dropout(x + bias, p) + residual`. The device's random generator decides what is dropped."""
+    """`dropout(x + bias, p) + residual`. The device's random generator decides what is dropped.
+
+    Args:
+        x: A tensor of (..., features).
+        bias: A vector of features, or None.
+        residual: A tensor with the shape of `x`.
+        p: The probability of dropping an element.
+        training: If false, nothing is dropped.
+
+    Returns:
+        A tensor with the shape of `x`.
+    """
     check_rows("x", x)
     check_shape("bias", bias, x.shape[-1:], x.device)
     check_float("residual", residual)

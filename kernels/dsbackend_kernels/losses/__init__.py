@@ -31,7 +31,20 @@ def cross_entropy(
     num_items_in_batch: Tensor | float | None = None,
     softcap: float | None = None,
 ) -> Tensor:
-    """The loss of `logits` (..., classes) for `labels` (...), with no fp32 copy of the logits."""
+    """The cross-entropy loss, with no fp32 copy of the logits.
+
+    Args:
+        logits: A tensor of (..., classes).
+        labels: The classes, of (...).
+        ignore_index: The label that adds nothing to the loss.
+        label_smoothing: As in torch's `cross_entropy`.
+        reduction: "mean", "sum" or "none".
+        num_items_in_batch: What "mean" divides by, in place of the number of labels that count.
+        softcap: If given, the logits first become `softcap * tanh(logits / softcap)`.
+
+    Returns:
+        The loss in fp32: one number, or with "none" one for each label.
+    """
     check_rows("logits", logits)
     options = _checked_options(logits, logits.shape[-1], labels, ignore_index, label_smoothing, softcap)
     divisor = _divisor(labels, ignore_index, reduction, num_items_in_batch)
@@ -55,7 +68,22 @@ def linear_cross_entropy(
     num_items_in_batch: Tensor | float | None = None,
     softcap: float | None = None,
 ) -> Tensor:
-    """`cross_entropy(linear(hidden, weight, bias), labels)`, holding the logits of only a chunk of rows at a time."""
+    """`cross_entropy(linear(hidden, weight, bias), labels)`, holding the logits of only a chunk of rows at a time.
+
+    Args:
+        hidden: A tensor of (..., features).
+        weight: The output layer, of (classes, features).
+        labels: The classes, of (...).
+        bias: A vector of classes, or None.
+        ignore_index: The label that adds nothing to the loss.
+        label_smoothing: As in torch's `cross_entropy`.
+        reduction: "mean", "sum" or "none".
+        num_items_in_batch: What "mean" divides by, in place of the number of labels that count.
+        softcap: If given, the logits first become `softcap * tanh(logits / softcap)`.
+
+    Returns:
+        The loss in fp32: one number, or with "none" one for each label.
+    """
     check_rows("hidden", hidden)
     check_float("weight", weight, hidden.device)
     if weight.dim() != 2 or weight.shape[1] != hidden.shape[-1]:

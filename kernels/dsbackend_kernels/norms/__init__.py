@@ -27,14 +27,36 @@ _norm_backward = kernel(
 def rms_norm(
     x: Tensor, weight: Tensor | None, eps: float, *, residual: Tensor | None = None, offset: float = 0.0
 ) -> Any:
-    """`x / sqrt(mean(x**2) + eps) * (weight + offset)`. Gemma's offset is 1."""
+    """`x / sqrt(mean(x**2) + eps) * (weight + offset)`. Gemma's offset is 1.
+
+    Args:
+        x: A tensor of (..., features), which is normalized over its last dimension.
+        weight: A vector of features, or None.
+        eps: Added to the mean square.
+        residual: If given, it is added to `x` first.
+        offset: Added to `weight`.
+
+    Returns:
+        The norm. With `residual`, a pair of the norm and `x + residual`.
+    """
     return _norm(x, residual, weight, None, eps, offset, centre=False)
 
 
 def layer_norm(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, *, residual: Tensor | None = None
 ) -> Any:
-    """`(x - mean(x)) / sqrt(var(x) + eps) * weight + bias`."""
+    """`(x - mean(x)) / sqrt(var(x) + eps) * weight + bias`.
+
+    Args:
+        x: A tensor of (..., features), which is normalized over its last dimension.
+        weight: A vector of features, or None.
+        bias: A vector of features, or None.
+        eps: Added to the variance.
+        residual: If given, it is added to `x` first.
+
+    Returns:
+        The norm. With `residual`, a pair of the norm and `x + residual`.
+    """
     return _norm(x, residual, weight, bias, eps, 0.0, centre=True)
 
 

@@ -20,7 +20,14 @@ _rotary = kernel(
 def rotary(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     """`x * cos + rotate_half(x) * sin` for both `q` and `k`, each in its own dtype.
 
-    They are (batch, heads, tokens, dim), and may differ in heads. `cos` and `sin` are (batch or 1, tokens, dim).
+    Args:
+        q: The queries, of (batch, heads, tokens, dim).
+        k: The keys, which may have fewer heads.
+        cos: The cosines, of (batch or 1, tokens, dim).
+        sin: The sines, like `cos`.
+
+    Returns:
+        The rotated queries and keys.
     """
     check_float("q", q)
     check_float("k", k, q.device)

@@ -19,7 +19,16 @@ _softmax_backward = kernel(__name__, "softmax_backward(Tensor grad_y, Tensor y, 
 
 
 def scaled_masked_softmax(x: Tensor, mask: Tensor, scale: float = 1.0) -> Tensor:
-    """`softmax(x * scale)` for `x` of (batch, heads, queries, keys). `mask` broadcasts to it; True hides a key."""
+    """`softmax(x * scale)` over the keys that `mask` leaves.
+
+    Args:
+        x: The scores, of (batch, heads, queries, keys).
+        mask: A bool tensor that broadcasts to `x`. True hides a key.
+        scale: The factor on the scores.
+
+    Returns:
+        A tensor like `x`. A row whose keys are all hidden is zero.
+    """
     _check_scores(x)
     if not isinstance(mask, Tensor) or mask.dtype is not torch.bool:
         raise TypeError(f"mask must be a bool tensor, not {getattr(mask, 'dtype', type(mask).__name__)}.")
@@ -31,7 +40,15 @@ def scaled_masked_softmax(x: Tensor, mask: Tensor, scale: float = 1.0) -> Tensor
 
 
 def scaled_causal_softmax(x: Tensor, scale: float = 1.0) -> Tensor:
-    """The same with later keys hidden. The last query sees every key, as it must with a cache."""
+    """`softmax(x * scale)` with later keys hidden. The last query sees every key, as it must with a cache.
+
+    Args:
+        x: The scores, of (batch, heads, queries, keys).
+        scale: The factor on the scores.
+
+    Returns:
+        A tensor like `x`.
+    """
     _check_scores(x)
     return _softmax(x, None, scale)
 
