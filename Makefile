@@ -1,4 +1,4 @@
-# Every target sets up what it needs, in .venv. ARGS goes to pytest or to the benchmark: make test ARGS="-k swap".
+# Every target sets up what it needs, in .venv. ARGS goes to pytest or to the benchmark: make test ARGS="-k resume".
 PYTHON ?= python3
 ARGS ?=
 BIN := .venv/bin
@@ -10,7 +10,7 @@ PYTEST := $(BIN)/python -m pytest
 # Two ranks cannot share one GPU over NCCL.
 DEMO_RANKS ?= $(if $(filter 1,$(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU')),1,2)
 
-.PHONY: help setup demo test lint bench gpu-kit gpu-test gpu-bench
+.PHONY: help setup demo test lint docs bench gpu-kit gpu-test gpu-bench
 .PHONY: test-slow test-standin test-versions test-rehearsal test-kernels test-clients test-parallel test-hosts test-packaging
 
 help: ## List the targets
@@ -33,6 +33,10 @@ lint: setup ## Check style, types and the direction of imports
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+docs: setup ## Build the manual into out/site, and fail on a broken link
+	$(BIN)/python -m tools.docs_site
+	$(BIN)/python -m zensical build --clean
 
 bench: setup ## Compare step time and memory with DeepSpeed and FSDP2, on both transports
 	$(BIN)/python -m benchmarks.step $(ARGS)
