@@ -31,6 +31,8 @@ _ATTRIBUTES = (
 
 
 class ZeroParamStatus(Enum):
+    """The values of `param.ds_status`. A partitioned parameter is NOT_AVAILABLE, and a gathered one AVAILABLE."""
+
     AVAILABLE = 1
     NOT_AVAILABLE = 2
     INFLIGHT = 3

@@ -1,11 +1,9 @@
 """A bucket: parameters of one dtype that lie in one flat buffer, and so move in one collective."""
 
-import copy
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -15,7 +13,6 @@ from torch.nn import Parameter
 from dsbackend._torch_private import storage_use_count, without_subclass_dispatch
 from dsbackend.device.memory import Memory
 from dsbackend.device.targets import DEVICE, OffloadTarget
-from dsbackend.distributed import control
 from dsbackend.distributed.group import Group, Work
 from dsbackend.errors import UsageError
 from dsbackend.offload.buffer import Buffer
@@ -72,7 +69,7 @@ class BucketRuntime(Protocol):
 
 
 class Slot(NamedTuple):
-    """Where a parameter's values are. It hangs on the parameter, so sharding outlives any engine."""
+    """Where a parameter's values are. It is an attribute of the parameter, so sharding outlives any engine."""
 
     bucket: "Bucket"
     position: int
@@ -104,9 +101,9 @@ class Bucket:
     So freeing the buffer shrinks its storage to nothing, and gathering grows that same storage again. Gathering into
     any other would leave autograd reading the old one.
 
-    Note [Writes to weights]: a write through `param.data` leaves no trace. So wherever the program has had the weights,
-    their values are passed on: from the gathered buffer to the shard here, and from there to the master in
-    `optim/shard.py`. Every rank makes the same write, and each keeps its own range of it.
+    Note [Writes to weights]: a write through `param.data` leaves no trace. So whenever user code has had the weights,
+    their values are passed on: from the gathered buffer to the shard in this class, and from the shard to the master in
+    `optim/shard.py`. As with DDP, every rank must make the same write. Each keeps its own range of it.
     """
 
     def __init__(
@@ -119,9 +116,14 @@ class Bucket:
         tag: int,
         weight_format: WeightFormat,
     ) -> None:
-        """Fill `views` of the new bucket, then call `adopt`."""
-        self.params, self.dtype, self.sharding, self.memory = list(params), dtype, sharding, memory
-        self.label, self.tag, self.format = label, tag, weight_format
+        """The caller fills `views` with the first weights, and then calls `adopt`."""
+        self.params = list(params)
+        self.dtype = dtype
+        self.sharding = sharding
+        self.memory = memory
+        self.label = label
+        self.tag = tag
+        self.format = weight_format
         self.is_sharded = sharding.weights is not None
         self.layout = FlatLayout([full_shape(param) for param in params], sharding.num_shards, weight_format.alignment)
         self.flat = memory.on_device(self.layout.numel, dtype)
@@ -129,7 +131,7 @@ class Bucket:
         for gap in self.layout.padding():
             self.flat[gap] = 0
 
-        # This rank's ranges of the flat buffer. The state's lies within the weights'.
+        # This rank holds the weights of one range of the flat buffer, and the optimizer state of a range within that.
         self.state_range = self.layout.shard_in_flat(sharding.shard_index)
         part = self.layout.shard_numel * sharding.state_parts
         start = self.state_range.start // max(part, 1) * part
@@ -138,19 +140,19 @@ class Bucket:
         self.weights = Buffer.around(self.flat[self.weight_range], memory)
 
         self.buffer_state = BufferState.GATHERED
-        self.is_unsharded = False  # Whether the parameters are the views, and not empty.
+        self.is_unsharded = False  # Whether the parameters are the views. Otherwise they are empty.
         self.gather_counts: Counter[int] = Counter()  # By position, how many `GatheredParameters` hold a parameter.
         self.was_edited = False  # Whether offloaded weights have been written since the master last saw them.
         self.runtime: Callable[[], BucketRuntime | None] = _nobody  # A weak reference.
         self._gather: _PendingGather | None = None
-        self._is_own_shard = False  # Whether the flat buffer is this rank's shard itself, and so is never released.
+        self._is_own_shard = False  # Whether the flat buffer is this rank's shard itself, and so is never freed.
         self._empty = self.flat.new_empty(0)
         self._types = [parameter_type(param) for param in params]
         self._guarded_types = [guarded_type(plain) for plain in self._types]
         self._byte_offsets = [offset * dtype.itemsize for offset in self.layout.offsets]
         self._may_be_written = False  # Whether a forward has seen the gathered buffer since the shard was last set.
         self._checksum: Tensor | None = None  # Of this rank's range before that forward, unless it is always copied.
-        self._use_count = storage_use_count(self.flat)  # Before the program could make views.
+        self._use_count = storage_use_count(self.flat)  # Taken before user code could make views.
 
     @property
     def weight_group(self) -> Group:
@@ -169,8 +171,6 @@ class Bucket:
         for position, (param, shape) in enumerate(zip(self.params, self.layout.shapes, strict=True)):
             if self.is_sharded or self.sharding.is_persistent:
                 attributes.mark_stage3(param, shape, group, self.sharding.is_persistent)
-                vars(param).update(all_gather=partial(_all_gather, param), partition=partial(_partition, param))
-                vars(param)["__deepcopy__"] = partial(_copy_sharded, param)
             else:
                 attributes.unmark(param)
             param.grad = None
@@ -206,19 +206,22 @@ class Bucket:
 
     def _show_weights(self) -> None:
         """Point the parameters, or their `ds_tensor`, at the place where the weights now lie."""
-        shard = self.weights.tensor
         if self.is_sharded:
             self._use_flat_as_shard()
-            shard, own = self.weights.tensor, self.weight_range
-        else:
-            assert shard is not None
-            self.flat, self.views = shard, self.views_of(shard)
-            self.to_unsharded()
-            shard, own = shard[self.state_range], self.state_range
-        for position, param in enumerate(self.params) if self.is_sharded or self.sharding.is_persistent else ():
-            vars(param)["ds_tensor"] = (
-                self._empty if shard is None else shard[self.layout.overlap(position, own).in_shard]
-            )
+            self._show_ds_tensors(self.weights.tensor, self.weight_range)
+            return
+        assert self.weights.tensor is not None
+        self.flat = self.weights.tensor
+        self.views = self.views_of(self.flat)
+        self.to_unsharded()
+        if self.sharding.is_persistent:
+            self._show_ds_tensors(self.flat[self.state_range], self.state_range)
+
+    def _show_ds_tensors(self, shard: Tensor | None, in_flat: slice) -> None:
+        """`shard` is None while the weights are on disk."""
+        for position, param in enumerate(self.params):
+            span = self.layout.overlap(position, in_flat)
+            vars(param)["ds_tensor"] = self._empty if shard is None else shard[span.in_shard]
 
     def _use_flat_as_shard(self) -> None:
         """In a group of one rank, weights on the device need no gather: the shard is all of them."""
@@ -229,13 +232,14 @@ class Bucket:
             if self.buffer_state is BufferState.FREED:
                 self.memory.refill(self.flat)
             self.flat.copy_(self.weights.to_device())
-            self.weights.tensor, self.buffer_state = self.flat, BufferState.GATHERED
+            self.weights.tensor = self.flat
+            self.buffer_state = BufferState.GATHERED
         elif was_own_shard and not self.is_unsharded:
             self._use_count = storage_use_count(self.flat)
             self.free_unsharded()
 
     def start_unshard(self) -> None:
-        """Take part in a gather. Other ranks may need one when this rank has the weights already."""
+        """Start the all-gather. A rank that has the weights already still joins it, because others may need them."""
         if not self.is_sharded or self._is_own_shard:
             return
         if self.buffer_state is BufferState.FREED:
@@ -256,7 +260,7 @@ class Bucket:
         self.is_unsharded = True
         for position, view in enumerate(self.views):
             if position not in self.gather_counts:
-                self._give_values(position, view)
+                self.give_values(position, view)
 
     def to_sharded(self) -> None:
         """Make the parameters empty, and guard them. The weights may stay gathered behind them."""
@@ -288,7 +292,7 @@ class Bucket:
         num_new_views = storage_use_count(self.flat) - self._use_count
         is_shared_with_numpy = not self.flat.untyped_storage().resizable()
         if is_shared_with_numpy or has_kept_views(self.flat, self.views, num_new_views, tuple(self.layout.shapes)):
-            # The old storage stays whole, for those views and for autograd's, until they have all gone.
+            # The old storage keeps its values, for those views and for autograd's, until they have all gone.
             with torch.inference_mode(False):
                 self.flat = self.memory.on_device(self.layout.numel, self.dtype)
                 self.views = self.views_of(self.flat)
@@ -296,7 +300,7 @@ class Bucket:
         self.buffer_state = BufferState.FREED
 
     def before_shard_access(self) -> None:
-        """The program is about to use `ds_tensor`, and may write to it. Weights that stay gathered would go stale."""
+        """User code is about to use `ds_tensor`, and may write to it. Weights that stay gathered would go stale."""
         runtime = self.runtime()
         if runtime and not runtime.in_pass and self.buffer_state is not BufferState.FREED:
             runtime.drop_gathered()
@@ -307,53 +311,8 @@ class Bucket:
         runtime = self.runtime()
         return runtime is not None and runtime.hold_in_pass(self)
 
-    @torch.inference_mode(False)
-    @torch.no_grad()
-    def gather_own_copies(self, positions: Sequence[int]) -> None:
-        """Make these parameters ordinary, full tensors until as many calls of `drop_own_copies` have come.
-
-        They are never views of the bucket's buffer, because the program may keep them after that has been freed.
-        """
-        if not self.is_sharded:
-            return
-        if fresh := [position for position in positions if position not in self.gather_counts]:
-            flat = self.flat if self.hold_in_pass() else self._gather_between_passes()
-            for position in fresh:
-                view = flat[self.layout.in_flat(position)]
-                is_own = flat is not self.flat and view.numel() == flat.numel()
-                self._give_values(position, (view if is_own else view.clone()).view(self.layout.shapes[position]))
-        self.gather_counts.update(positions)
-
-    def drop_own_copies(self, positions: Sequence[int]) -> None:
-        if not self.is_sharded:
-            return
-        self.gather_counts -= Counter(positions)
-        if self.is_unsharded:
-            self.to_unsharded()
-        else:
-            self.to_sharded()
-
-    @torch.no_grad()
-    def keep_edit(self, position: int, modifier_rank: int) -> None:
-        """Give every rank the values that `modifier_rank` has in its own copy of a parameter."""
-        param = self.params[position]
-        self._check_shape(position)
-        values = param.data = param.data.to(self.memory.device, self.dtype).contiguous()
-        source = modifier_rank
-        for group in filter(None, (self.sharding.weights, self.sharding.replicas)):
-            group.broadcast(values, f"the edited weights of {self.label}", source % group.size).wait()
-            source //= group.size
-        self.write(position, values)
-
-    def _gather_between_passes(self) -> Tensor:
-        call, runtime = f"GatheredParameters for {self.label}", self.runtime()
-        control.checked_barrier(
-            self.weight_group, runtime.qualified(call) if runtime and not runtime.is_closed else call
-        )
-        return self.gather_copy()
-
     def write(self, position: int, values: Tensor) -> None:
-        """Set one parameter from its whole `values`, which every rank passes alike."""
+        """Set one parameter from its full `values`, which every rank passes alike."""
         self.was_edited = True
         self._write_back()
         if self.buffer_state is not BufferState.FREED:
@@ -365,18 +324,18 @@ class Bucket:
                 weights[span.in_shard] = values.reshape(-1)[span.start : span.stop]
 
     def notice_edits(self) -> None:
-        """Bring what the program has written to the parameters into `weights`. See Note [Writes to weights]."""
+        """Bring what user code has written to the parameters into `weights`. See Note [Writes to weights]."""
         if self.is_sharded:
             self._write_back()
         elif self._replaced_positions():
-            # Into a new buffer: a program that swaps in averaged weights keeps the old views as its backup.
+            # Into a new buffer: code that swaps in averaged weights keeps the old views as its backup.
             with torch.inference_mode(False):
                 self.weights.tensor = self.flat.clone()
             self._take_in_replaced(self.views_of(self.weights.tensor))
             self._show_weights()
 
     def _replaced_positions(self) -> list[int]:
-        """Those of the parameters whose `data` the program has replaced."""
+        """Those of the parameters whose `data` user code has replaced."""
         base = self.flat.data_ptr()
         return [
             position
@@ -386,7 +345,7 @@ class Bucket:
 
     def _take_in_replaced(self, views: Sequence[Tensor]) -> None:
         for position in self._replaced_positions():
-            self._check_shape(position)
+            self.check_shape(position)
             views[position].copy_(self.params[position].detach())
 
     def _write_back(self) -> None:
@@ -398,7 +357,8 @@ class Bucket:
         self._may_be_written = self.is_unsharded
         if self._is_own_shard:
             return
-        own, before = self.flat[self.weight_range], self._checksum
+        own = self.flat[self.weight_range]
+        before = self._checksum
         if before is not None:
             self._checksum = checksum(own)
             if torch.equal(self._checksum, before):  # This waits for the device, so that nothing has to be sent back.
@@ -406,15 +366,16 @@ class Bucket:
             self.was_edited = True
         self.weights.copy_from(own)
 
-    def _check_shape(self, position: int) -> None:
-        shape, new_shape = self.layout.shapes[position], self.params[position].shape
+    def check_shape(self, position: int) -> None:
+        shape = self.layout.shapes[position]
+        new_shape = self.params[position].shape
         if new_shape != shape:
             raise UsageError(
                 f"A parameter of {self.label} changed its shape from {list(shape)} to {list(new_shape)}. To resize a "
                 "weight, assign a new Parameter to its module, and then call `initialize`."
             )
 
-    def _give_values(self, position: int, values: Tensor) -> None:
+    def give_values(self, position: int, values: Tensor) -> None:
         param = self.params[position]
         param.__class__ = self._types[position]
         param.data = values
@@ -448,42 +409,8 @@ class Bucket:
     def _wait_for_unshard(self) -> None:
         if self._gather:
             self._gather.wait()
-            self._gather, self.buffer_state = None, BufferState.GATHERED
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Bucket":
-        """A sharded copy, with new parameters. It needs no other rank, so `copy.deepcopy` of a module does not."""
-        twins = [Parameter(self.flat.new_empty(0), param.requires_grad) for param in self.params]
-        for twin, shape in zip(twins, self.layout.shapes, strict=True):
-            twin.ds_shape = torch.Size(shape)  # type: ignore[attr-defined]
-        copied = Bucket(twins, self.dtype, self.sharding, self.memory, self.label, self.tag, self.format)
-        self._write_back()
-        copied.weights = self.weights
-        copied.adopt(self.weights.target)
-        return copied
-
-
-def _all_gather(param: Tensor, param_list: Iterable[Tensor] | None = None) -> None:
-    """`param.all_gather()`. These calls do not nest: one `partition` undoes any number."""
-    for one in param_list or [param]:
-        if (slot := stage3_slot_of(one)) and not vars(one).get("_ds_awaits_partition"):
-            slot.bucket.gather_own_copies([slot.position])
-            vars(one)["_ds_awaits_partition"] = True
-
-
-def _partition(param: Tensor, param_list: Iterable[Tensor] | None = None, has_been_updated: bool = False) -> None:
-    for one in param_list or [param]:
-        if (slot := stage3_slot_of(one)) and vars(one).pop("_ds_awaits_partition", False):
-            if has_been_updated:
-                slot.bucket.keep_edit(slot.position, modifier_rank=0)
-            slot.bucket.drop_own_copies([slot.position])
-
-
-def _copy_sharded(param: Any, memo: dict[int, Any]) -> Tensor:
-    """Parameter's own `__deepcopy__` would copy the empty tensor and drop the shard."""
-    bucket, position = param._ds_slot
-    if not bucket.is_sharded or position in bucket.gather_counts:
-        return type(param).__deepcopy__(param, memo)
-    return copy.deepcopy(bucket, memo).params[position]
+            self._gather = None
+            self.buffer_state = BufferState.GATHERED
 
 
 def _nobody() -> None:

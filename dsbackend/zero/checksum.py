@@ -6,10 +6,14 @@ from torch import Tensor
 _PIECE = 1 << 22  # In words of 8 bytes. It bounds the temporary tensor.
 
 
-def checksum(flat: Tensor) -> Tensor:
+def checksum(values: Tensor) -> Tensor:
     """Fletcher's sums of the bytes, on the tensor's device. The second changes when values only trade places."""
+    data = values.detach().contiguous().view(-1).view(torch.uint8)
+    if data.storage_offset() % 8:
+        data = data.clone()
+    words, rest = data.tensor_split([len(data) // 8 * 8])
     sums = []
-    for piece in flat.view(torch.int64).split(_PIECE):
+    for piece in (*words.view(torch.int64).split(_PIECE), *([rest] if len(rest) else [])):
         running = piece.cumsum(0)
         sums += [running[-1:].sum(), running.sum()]
     return torch.stack(sums)

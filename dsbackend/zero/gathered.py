@@ -1,4 +1,4 @@
-"""`GatheredParameters`: sharded parameters made whole for a while."""
+"""`GatheredParameters`: partitioned parameters made full for a while."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -8,17 +8,67 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dsbackend.distributed import control
 from dsbackend.errors import UsageError
+from dsbackend.log import logger
 from dsbackend.zero.bucket import Bucket, sharded_slot_of, stage3_slot_of
+from dsbackend.zero.checksum import checksum
+from dsbackend.zero.own_copies import broadcast_edit, drop_own_copies, gather_own_copies
 from dsbackend.zero.regroup import cast_sharded
 
 
-class GatheredParameters:
-    """Within this context the parameters are ordinary, whole tensors. Every rank enters it with the same ones.
+class _WriteWatch:
+    """Notices writes to gathered copies when no `modifier_rank` says whose values count.
 
-    With `modifier_rank`, that rank's values are kept on exit; without it, edits are dropped. Parameters that are not
-    sharded are left alone. Contexts nest. `fwd_module` needs no action: a weight that is used outside its module is
-    gathered for backward in any case.
+    A write that all ranks make is kept, as it would be without ZeRO. One that only some make is dropped, as DeepSpeed
+    drops it: scripts rely on that when rank 0 merges an adapter just to save the result.
+    """
+
+    def __init__(self, bucket: Bucket, positions: list[int]) -> None:
+        self._bucket = bucket
+        self._positions = positions
+        # Within a pass the ranks may enter different contexts, so they cannot compare.
+        self._checksums = None if bucket.is_in_pass else self._measure()
+
+    def keep_common_writes(self) -> None:
+        bucket = self._bucket
+        if self._checksums is None:
+            for position in self._unconverted() if bucket.is_unsharded else ():
+                bucket.views[position].copy_(bucket.params[position])  # It is then a write within the pass.
+            return
+        changed = {at: sums for at, sums in self._measure().items() if sums != self._checksums[at]}
+        label = f"the end of GatheredParameters for {bucket.label}"
+        if control.all_reduce_flags_if_same(bucket.weight_group, str(changed), 0, 0, label) is not None:
+            for position in changed:
+                bucket.write(position, bucket.params[position].detach())
+        elif changed:
+            logger.warning("A write to %s is dropped: the ranks differ, and no modifier_rank is given.", bucket.label)
+
+    def _unconverted(self) -> list[int]:
+        """The positions of the copies that still fit the bucket. `cpu()` or `half()` before a save is not a write."""
+        bucket = self._bucket
+        return [
+            at
+            for at in self._positions
+            if (param := bucket.params[at]).shape == bucket.layout.shapes[at]
+            and (param.dtype, param.device) == (bucket.dtype, bucket.flat.device)
+        ]
+
+    def _measure(self) -> dict[int, list[int]]:
+        checksums = {at: checksum(self._bucket.params[at]) for at in self._unconverted()}
+        return {at: sums.tolist() for at, sums in checksums.items()}
+
+
+class GatheredParameters:
+    """Make partitioned parameters ordinary, full tensors within a context. Every rank enters it with the same ones.
+
+    A write that every rank makes is kept. Contexts nest, and parameters that are not partitioned are left alone.
+
+    Args:
+        params: A parameter, or several.
+        modifier_rank: The rank whose values all ranks take on exit, when only that rank writes.
+        fwd_module: Not needed, because a weight that is used outside its module is gathered for backward anyway.
+        enabled: If False, the context does nothing.
     """
 
     def __init__(
@@ -32,6 +82,7 @@ class GatheredParameters:
         # Sorted, because a list made from a set has another order on each rank.
         self._params: list[Any] = sorted(set(filter(stage3_slot_of, given)), key=lambda param: param.ds_id)
         self._modifier_rank = modifier_rank
+        self._watches: list[_WriteWatch] = []
 
     @torch.inference_mode(False)
     @torch.no_grad()
@@ -44,20 +95,26 @@ class GatheredParameters:
                 and not bucket.gather_counts
                 and bucket.runtime() is None
             ):
-                cast_sharded(param, param.dtype)  # The program has cast the model since `Init`.
+                cast_sharded(param, param.dtype)  # User code has cast the model since `Init`.
         for bucket, positions in self._by_bucket().items():
             self._check_modifier(bucket)
-            bucket.gather_own_copies(positions)
+            fresh = [position for position in positions if position not in bucket.gather_counts]
+            gather_own_copies(bucket, positions)
+            if fresh and bucket.is_sharded and self._modifier_rank is None:
+                self._watches.append(_WriteWatch(bucket, fresh))
 
     @torch.no_grad()
     def __exit__(self, error_type: type[BaseException] | None, *_: Any) -> None:
+        watches, self._watches = self._watches, []
         try:
+            for watch in watches if error_type is None else ():
+                watch.keep_common_writes()
             if self._modifier_rank is not None and error_type is None:
                 for param in self._params:
-                    param._ds_slot.bucket.keep_edit(param._ds_slot.position, self._modifier_rank)
+                    broadcast_edit(param._ds_slot.bucket, param._ds_slot.position, self._modifier_rank)
         finally:
             for bucket, positions in self._by_bucket().items():
-                bucket.drop_own_copies(positions)
+                drop_own_copies(bucket, positions)
 
     def _by_bucket(self) -> dict[Bucket, list[int]]:
         positions = defaultdict(list)
@@ -75,7 +132,14 @@ class GatheredParameters:
 
 @contextmanager
 def unwrap_model_for_generation(model: nn.Module) -> Iterator[nn.Module]:
-    """Gather the whole model once, so that generating needs no other rank."""
+    """Gather the full model once, so that generating needs no other rank. Every rank enters the context.
+
+    Args:
+        model: A model, or its engine.
+
+    Yields:
+        The same object.
+    """
     with GatheredParameters(model.parameters()):
         yield model
 
@@ -84,6 +148,10 @@ def register_external_parameter(module: nn.Module, parameter: nn.Parameter) -> N
     """Have `parameter` gathered whenever `module` runs.
 
     A parameter that is read from its owner, as in `self.other.weight`, is gathered without this.
+
+    Args:
+        module: The module that uses the parameter.
+        parameter: A parameter of another module.
     """
     if not isinstance(parameter, nn.Parameter):
         raise UsageError(f"An external parameter must be a torch.nn.Parameter, not a {type(parameter).__name__}.")
@@ -94,6 +162,12 @@ def register_external_parameter(module: nn.Module, parameter: nn.Parameter) -> N
 
 
 def unregister_external_parameter(module: nn.Module, parameter: nn.Parameter) -> None:
+    """Undo `register_external_parameter`.
+
+    Args:
+        module: The module that the parameter is registered with.
+        parameter: That parameter.
+    """
     if vars(module).get("_ds_externals", {}).pop(parameter, True):
         raise UsageError(f"That parameter is not registered with this {type(module).__name__}.")
 

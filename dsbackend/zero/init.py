@@ -27,6 +27,7 @@ from dsbackend.sharding.spec import spec_of
 from dsbackend.zero.bucket import Bucket, sharded_slot_of
 from dsbackend.zero.gathered import GatheredParameters
 from dsbackend.zero.memory_layouts import TIE_ADVICE, shared_layouts
+from dsbackend.zero.own_copies import broadcast_edit, drop_own_copies, gather_own_copies
 from dsbackend.zero.partitioned import gather_during_init, partitioned_among
 from dsbackend.zero.policy import Sharding
 from dsbackend.zero.precision import declared_fp32_names, fp32_norm_weights, kept_in_fp32
@@ -38,11 +39,24 @@ _entered: list["Init"] = []
 
 
 class Init(ContextDecorator):
-    """Each parameter is sharded alone, with rank 0's values; `initialize` regroups them. Every rank enters it.
+    """Build a model with its parameters already partitioned for stage 3. Every rank enters the context.
 
-    Parameters get `dtype` as they are sharded: by default the config's, or fp16 if there is none. Constructors compute
-    in the dtypes that they would have without it, so buffers and other constants lose no precision.
-    `module` shards a model that is already built. `mem_efficient_linear` has nothing to tune.
+    Each parameter is partitioned, with rank 0's values, as soon as its module's constructor ends. It gets `dtype` only
+    then, so constructors compute buffers and other constants at their usual precision.
+
+    Args:
+        module: A model that is already built, to partition at once.
+        data_parallel_group: The ranks to partition over. By default they are the data-parallel ranks.
+        mem_efficient_linear: Not needed, because a linear layer keeps no gathered weight for its backward.
+        remote_device: "cpu" or "nvme" offloads the shards, in place of the config's `offload_param`.
+        pin_memory: Whether shards that `remote_device` puts on the host are pinned.
+        config_dict_or_path: The job's config.
+        config: The same, under its older name.
+        enabled: If False, the context does nothing.
+        dtype: The parameters' dtype. By default it is the config's, or fp16 if there is no config.
+        mpu: The job's model-parallel unit, if it has one.
+        sequence_data_parallel_group: The same as `data_parallel_group`.
+        **unsupported: DeepSpeed's other arguments, each of which is refused if it is set.
     """
 
     def __init__(
@@ -76,11 +90,12 @@ class Init(ContextDecorator):
             if remote_device not in ("cpu", "nvme"):
                 raise ConfigError(f'remote_device is {remote_device!r}. It should be "cpu", "nvme" or None.')
             offload = offload.model_copy(update={"device": remote_device, "pin_memory": pin_memory})
-        self._place = target_of(offload, "offload_param", settings)
+        self._target = target_of(offload, "offload_param", settings)
 
         init_distributed()
         device = select_device()
-        self._group, self._memory = groups_of(mpu, device)[DATA], memory_for(device)
+        self._group = groups_of(mpu, device)[DATA]
+        self._memory = memory_for(device)
         self._on_device = OnDevice(None, device)
         if process_group := data_parallel_group or sequence_data_parallel_group:
             self._group = Group(process_group, device)
@@ -114,7 +129,7 @@ class Init(ContextDecorator):
         # A parent may have given new parameters to a child that was done.
         for name, param in module.named_parameters(recurse=is_outermost):
             weight_format = format_of(param, self._config)
-            if weight_format and not (sharded_slot_of(param) or param.is_meta or nn.parameter.is_lazy(param)):
+            if weight_format and _awaits_sharding(param):
                 dtype = weight_format.storage_dtype(param, torch.float32 if param in kept else self.dtype)
                 label = f"{type(module).__name__}.{name}"
                 # An Init that was given no mpu must not spread a tensor-parallel shard over the holders of others.
@@ -123,7 +138,7 @@ class Init(ContextDecorator):
                 control.checked_barrier(
                     group, f"zero.Init's sharding of {label}, a {dtype} tensor of shape {list(param.shape)}"
                 )
-                regroup([param], dtype, Sharding(weights=group), self._memory, self._place, label, 0, weight_format)
+                regroup([param], dtype, Sharding(weights=group), self._memory, self._target, label, 0, weight_format)
         for tensor in (*module.parameters(), *module.buffers()) if kept else ():
             if tensor in kept and tensor.dtype != torch.float32:
                 if isinstance(tensor, nn.Parameter) and sharded_slot_of(tensor):
@@ -132,9 +147,15 @@ class Init(ContextDecorator):
                     tensor.data = tensor.data.float()
 
 
+def _awaits_sharding(param: nn.Parameter) -> bool:
+    """Experts that differ from rank to rank are left to `initialize`, which knows which ranks hold the same ones."""
+    is_own_expert = vars(param).get("allreduce") is False and vars(param).get("group_name") != "ep_size_1"
+    return not (sharded_slot_of(param) or param.is_meta or nn.parameter.is_lazy(param) or is_own_expert)
+
+
 @contextmanager
 def init_paused() -> Iterator[None]:
-    """For an engine that is made within `Init`: its own tensors and modules are not the model's."""
+    """Suspend `Init` while an engine is made within it. The engine's own tensors are not the model's."""
     paused = Init(enabled=False)
     _in_use.partition(everything=True)
     token = gather_during_init.set(None)
@@ -148,7 +169,7 @@ def init_paused() -> Iterator[None]:
 
 
 class _ParametersInUse:
-    """Those that were gathered because a constructor used them, as `nn.init.zeros_(self.child.weight)` does.
+    """Parameters that were gathered because a constructor used them, as `nn.init.zeros_(self.child.weight)` does.
 
     The constructor may go on to write through a view, so each stays gathered until no view of it is left.
     """
@@ -161,11 +182,11 @@ class _ParametersInUse:
         for param in dict.fromkeys(partitioned_among(tensors)):
             slot = sharded_slot_of(param)
             assert slot is not None
-            slot.bucket.gather_own_copies([slot.position])
+            gather_own_copies(slot.bucket, [slot.position])
             self._gathered.append((param, storage_use_count(param), *slot))
 
     def partition(self, everything: bool) -> None:
-        """Keep rank 0's values."""
+        """Partition them again, with rank 0's values. Unless `everything`, those that have views stay gathered."""
         self.refuse_shared_memory(())
         gathered, self._gathered = self._gathered, []
         for param, use_count, bucket, position in gathered:
@@ -173,8 +194,8 @@ class _ParametersInUse:
             if not everything and control.all_reduce_flags(bucket.weight_group, has_views, 1, "zero.Init"):
                 self._gathered.append((param, use_count, bucket, position))
                 continue
-            bucket.keep_edit(position, modifier_rank=0)
-            bucket.drop_own_copies([position])
+            broadcast_edit(bucket, position, modifier_rank=0)
+            drop_own_copies(bucket, [position])
 
     def refuse_shared_memory(self, new: Iterable[nn.Parameter]) -> None:
         """Each parameter is partitioned alone, which would silently untie those that share memory."""
@@ -184,10 +205,10 @@ class _ParametersInUse:
             raise UnsupportedError(f"Two parameters share memory, which zero.Init cannot partition. {TIE_ADVICE}")
 
     def forget(self) -> None:
-        """After an error, when the other ranks may not be there to send anything."""
+        """Drop the copies without a collective. After an error the other ranks may not be there to join one."""
         while self._gathered:
             _, _, bucket, position = self._gathered.pop()
-            bucket.drop_own_copies([position])
+            drop_own_copies(bucket, [position])
 
 
 _in_use = _ParametersInUse()

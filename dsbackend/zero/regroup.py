@@ -1,4 +1,4 @@
-"""Moving parameters into a new bucket from wherever they are: whole, or sharded by `Init` or an earlier engine."""
+"""Moving parameters into a new bucket from wherever they are: unsharded, or sharded by `Init` or another engine."""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -11,6 +11,7 @@ from dsbackend.device.targets import OffloadTarget
 from dsbackend.distributed.group import Group
 from dsbackend.zero.attributes import unmark
 from dsbackend.zero.bucket import Bucket, sharded_slot_of
+from dsbackend.zero.own_copies import attach_methods
 from dsbackend.zero.policy import Sharding
 from dsbackend.zero.weight_formats import PLAIN, WeightFormat, is_wrapper_subclass
 
@@ -35,6 +36,7 @@ def regroup(
         for group in filter(None, (sharding.weights, sharding.replicas)):
             group.broadcast(bucket.flat, f"the first weights of {label}").wait()
     bucket.adopt(target)
+    attach_methods(bucket)
     return bucket
 
 
@@ -42,7 +44,8 @@ def regroup(
 @torch.no_grad()
 def replicate(param: Parameter, dtype: torch.dtype, replicas: Group, label: str) -> None:
     """Put a parameter that is in no bucket on the device, with the first rank's values."""
-    was_sharded, values = sharded_slot_of(param), next(_full_values([param]))
+    was_sharded = sharded_slot_of(param) is not None
+    values = next(_full_values([param]))
     if "ds_id" in vars(param):
         unmark(param)
     if was_sharded:
@@ -63,7 +66,7 @@ def replicate(param: Parameter, dtype: torch.dtype, replicas: Group, label: str)
 
 @torch.no_grad()
 def replace_values(param: Parameter, change: Callable[[Tensor], Tensor], holders: Group) -> None:
-    """Give a parameter values of another shape, made from its whole ones. A sharded one stays so, over `holders`."""
+    """Give a parameter values of another shape, made from its full ones. A sharded one stays so, over `holders`."""
     slot = sharded_slot_of(param)
     values = change(next(_full_values([param])))
     unmark(param)
@@ -75,14 +78,16 @@ def replace_values(param: Parameter, change: Callable[[Tensor], Tensor], holders
 
 
 def _full_values(params: Sequence[Parameter]) -> Iterator[Tensor]:
-    old, views = None, []
+    gathered: Bucket | None = None
+    views: list[Tensor] = []
     for param in params:
         slot = sharded_slot_of(param)
         if slot is None:
             yield param.detach()
             continue
-        if slot.bucket is not old:
-            old, views = slot.bucket, slot.bucket.views_of(slot.bucket.gather_copy())
+        if slot.bucket is not gathered:
+            gathered = slot.bucket
+            views = gathered.views_of(gathered.gather_copy())
         yield views[slot.position]
 
 

@@ -232,7 +232,8 @@ def make_engine(job):
     parallel.use_mpu(mpu)
     config = config_for(job.stage, tensor_parallel={"autotp_size": job.automatic})
     config["zero_optimization"] |= job.zero
-    model = Model(job, job, mpu)
+    with dsbackend.zero.Init(dtype=torch.float32, enabled=job.zero_init and job.experts > 0):
+        model = Model(job, job, mpu)
     if job.zero_init:
         dsbackend.zero.Init(module=model, dtype=torch.float32)
     return dsbackend.initialize(model=model, optimizer=sgd(model), config=config, mpu=mpu)[0]

@@ -69,7 +69,9 @@ def test_on_the_cpu_transport_with_offload(kind):
     check(replace(KINDS[kind], stage=3, strict=False, zero=offload), 2)
 
 
-@pytest.mark.parametrize("job", [Job(automatic=2), Job(tensor=2)], ids=["automatic", "layers"])
+@pytest.mark.parametrize(
+    "job", [Job(automatic=2), Job(tensor=2), Job(experts=2)], ids=["automatic", "layers", "experts"]
+)
 def test_after_zero_init_without_an_mpu(job):
     check(replace(job, stage=3, zero_init=True), 4)
 

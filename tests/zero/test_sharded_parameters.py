@@ -78,9 +78,14 @@ def edit_gathered(has_engine):
                 weight.data.fill_(dist.get_rank() + 5)
             assert weight.eq(6).all()
             bias.data.zero_()
+        with zero.GatheredParameters(bias):
+            bias.data.add_(dist.get_rank())  # Ranks differ in this write, so it is dropped.
+        with zero.GatheredParameters(weight):
+            weight.data = weight.data.add(1).half()
         assert weight.numel() == bias.numel() == 0
         assert kept.eq(6).all()
         before["blocks.1.up.weight"].fill_(6)
+        before["blocks.1.up.bias"].zero_()
         torch.testing.assert_close(whole_weights(model), before)
         with pytest.raises(UsageError, match="modifier_rank is 2"), zero.GatheredParameters(weight, modifier_rank=2):
             pass
@@ -88,7 +93,7 @@ def edit_gathered(has_engine):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("has_engine", [False, True])
-def test_gathers_nest_and_only_the_modifier_ranks_edits_are_kept(has_engine):
+def test_gathers_nest_and_keep_the_writes_of_all_ranks_or_of_the_modifier(has_engine):
     run_on_ranks(edit_gathered, has_engine)
 
 

@@ -15,6 +15,7 @@ from dsbackend.parallel.moe.gate import TopKGate
 from dsbackend.parallel.tensor.randomness import independent_randomness
 from dsbackend.patching.megatron import SHARD_ATTRIBUTES
 from dsbackend.sharding.dims import check_degree
+from dsbackend.zero.gathered import GatheredParameters
 
 
 class MoE(nn.Module):
@@ -91,7 +92,8 @@ class Experts(nn.Module):
 
     def __init__(self, expert: nn.Module, num_local_experts: int, expert_group_name: str) -> None:
         super().__init__()
-        self.deepspeed_experts = nn.ModuleList(copy.deepcopy(expert) for _ in range(num_local_experts))
+        with GatheredParameters(expert.parameters()):  # Under zero.Init each rank needs full copies of its own.
+            self.deepspeed_experts = nn.ModuleList(copy.deepcopy(expert) for _ in range(num_local_experts))
         self.num_local_experts = num_local_experts
         for replica in self.deepspeed_experts:
             for param, original in zip(replica.parameters(), expert.parameters(), strict=True):

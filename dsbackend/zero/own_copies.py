@@ -1,0 +1,110 @@
+"""Full copies of partitioned parameters, for `GatheredParameters` and the methods that stage 3 gives a parameter.
+
+A copy is never a view of the bucket's buffer, because user code may keep it after that buffer has been freed.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from dsbackend.distributed import control
+from dsbackend.zero.bucket import Bucket, stage3_slot_of
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def gather_own_copies(bucket: Bucket, positions: Sequence[int]) -> None:
+    """Make these parameters ordinary, full tensors until as many calls of `drop_own_copies` have come."""
+    if not bucket.is_sharded:
+        return
+    if fresh := [position for position in positions if position not in bucket.gather_counts]:
+        flat = bucket.flat if bucket.hold_in_pass() else _gather_between_passes(bucket)
+        for position in fresh:
+            view = flat[bucket.layout.in_flat(position)]
+            is_own = flat is not bucket.flat and view.numel() == flat.numel()
+            bucket.give_values(position, (view if is_own else view.clone()).view(bucket.layout.shapes[position]))
+    bucket.gather_counts.update(positions)
+
+
+def drop_own_copies(bucket: Bucket, positions: Sequence[int]) -> None:
+    if not bucket.is_sharded:
+        return
+    bucket.gather_counts -= Counter(positions)
+    if bucket.is_unsharded:
+        bucket.to_unsharded()
+    else:
+        bucket.to_sharded()
+
+
+@torch.no_grad()
+def broadcast_edit(bucket: Bucket, position: int, modifier_rank: int) -> None:
+    """Give every rank the values that `modifier_rank` has in its own copy of a parameter."""
+    param = bucket.params[position]
+    bucket.check_shape(position)
+    values = param.data = param.data.to(bucket.memory.device, bucket.dtype).contiguous()
+    source = modifier_rank
+    for group in filter(None, (bucket.sharding.weights, bucket.sharding.replicas)):
+        group.broadcast(values, f"the edited weights of {bucket.label}", source % group.size).wait()
+        source //= group.size
+    bucket.write(position, values)
+
+
+def _gather_between_passes(bucket: Bucket) -> Tensor:
+    call = f"GatheredParameters for {bucket.label}"
+    runtime = bucket.runtime()
+    control.checked_barrier(bucket.weight_group, runtime.qualified(call) if runtime and not runtime.is_closed else call)
+    return bucket.gather_copy()
+
+
+def attach_methods(bucket: Bucket) -> None:
+    """Give the parameters of a stage 3 bucket DeepSpeed's `all_gather` and `partition`, and a deep copy that works."""
+    for param in filter(stage3_slot_of, bucket.params):
+        vars(param).update(
+            all_gather=partial(_all_gather, param),
+            partition=partial(_partition, param),
+            __deepcopy__=partial(_copy_parameter, param),
+        )
+
+
+def _all_gather(param: Tensor, param_list: Iterable[Tensor] | None = None) -> None:
+    """These calls do not nest: one `partition` undoes any number of them."""
+    for one in param_list or [param]:
+        if (slot := stage3_slot_of(one)) and not vars(one).get("_ds_awaits_partition"):
+            gather_own_copies(slot.bucket, [slot.position])
+            vars(one)["_ds_awaits_partition"] = True
+
+
+def _partition(param: Tensor, param_list: Iterable[Tensor] | None = None, has_been_updated: bool = False) -> None:
+    for one in param_list or [param]:
+        if (slot := stage3_slot_of(one)) and vars(one).pop("_ds_awaits_partition", False):
+            if has_been_updated:
+                broadcast_edit(slot.bucket, slot.position, modifier_rank=0)
+            drop_own_copies(slot.bucket, [slot.position])
+
+
+def _copy_parameter(param: Any, memo: dict[int, Any]) -> Tensor:
+    """Parameter's own `__deepcopy__` would copy the empty tensor and lose the shard."""
+    bucket, position = param._ds_slot
+    if not bucket.is_sharded or position in bucket.gather_counts:
+        return type(param).__deepcopy__(param, memo)
+    if id(bucket) not in memo:
+        memo[id(bucket)] = _copy_bucket(bucket)
+    return memo[id(bucket)].params[position]
+
+
+def _copy_bucket(bucket: Bucket) -> Bucket:
+    """A sharded copy with new parameters. It needs no other rank, so neither does `copy.deepcopy` of a module."""
+    twins = [Parameter(bucket.flat.new_empty(0), param.requires_grad) for param in bucket.params]
+    for twin, shape in zip(twins, bucket.layout.shapes, strict=True):
+        twin.ds_shape = torch.Size(shape)  # type: ignore[attr-defined]
+    copied = Bucket(twins, bucket.dtype, bucket.sharding, bucket.memory, bucket.label, bucket.tag, bucket.format)
+    bucket.notice_edits()
+    copied.weights = bucket.weights
+    copied.adopt(bucket.weights.target)
+    attach_methods(copied)
+    return copied
