@@ -20,6 +20,7 @@ from dsbackend.config import Config
 from dsbackend.engine import settings
 from dsbackend.engine.accessors import Accessors
 from dsbackend.engine.build import build_parts
+from dsbackend.engine.data import DeepSpeedDataLoader
 from dsbackend.engine.dtype_clash import raise_if_dtypes_clash
 from dsbackend.engine.offloading import Offloader
 from dsbackend.errors import UsageError
@@ -47,7 +48,8 @@ class DeepSpeedEngine(Accessors, nn.Module):
         self.module = model
         self.settings = config
         self.global_steps = self.global_samples = self.skipped_steps = 0
-        self.training_dataloader = self.collate_fn = None
+        self.training_dataloader: DeepSpeedDataLoader | None = None
+        self.collate_fn = None
         self._was_step_applied = False
 
         parts = build_parts(model, config, optimizer, model_parameters, lr_scheduler, mpu)

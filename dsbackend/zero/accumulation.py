@@ -31,6 +31,10 @@ class Accumulation:
         self._origin = 0  # A value of `micro_steps` at which a window began.
         self.forced_boundary: bool | None = None
         self.in_no_sync = False
+        self.num_backwards = 0
+        self._num_direct = 0  # Of those, how many user code has started with `loss.backward()`.
+        self._num_uncounted = 0  # And how many have come since the last `step`.
+        self._has_scaled_loss = False
         self.restart()
 
     @property

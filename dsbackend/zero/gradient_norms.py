@@ -80,8 +80,8 @@ class GradientNorms:
             self._rows()[rows] = 0
             self._unknown -= set(range(rows.start, rows.stop))
         elif self.is_measured and factor is not None:
-            self._rows()[rows, 0] *= factor * factor
-            self._rows()[rows, 1] *= abs(factor)
+            self._rows()[rows, 0] *= factor
+            self._rows()[rows].mul_(factor).abs_()
 
     def invalidate(self, index: int) -> None:
         self.is_edited = True

@@ -11,7 +11,7 @@ import sys
 import weakref
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
-from itertools import accumulate, repeat
+from itertools import repeat
 from operator import attrgetter, is_
 from typing import NamedTuple
 
@@ -42,7 +42,10 @@ class _Slot(NamedTuple):
 
 
 class ParamGrads:
-    """The parameters are numbered through all buckets. A step without edits makes a few passes over them, in C."""
+    """Sets `param.grad` after a backward, and takes it back. Parameters are numbered through all buckets.
+
+    The loops that every step runs use `map`, so that they execute no Python for each parameter.
+    """
 
     def __init__(self, gradients: Sequence[Gradient], mesh: Mesh, accumulation: Accumulation) -> None:
         self.is_shown = False  # Whether `param.grad` was left as a placeholder.
@@ -56,9 +59,7 @@ class ParamGrads:
             for gradient in gradients
             for position in range(len(gradient.bucket.params))
         ]
-        self._first = dict(
-            zip(gradients, accumulate((len(g.bucket.params) for g in gradients), initial=0), strict=False)
-        )
+        self._first = {slot.gradient: index for index, slot in enumerate(self._slots) if not slot.position}
         self._given: set[int] = set()  # The parameters that have a gradient even without a backward.
         self._was_shown = False
         self._may_be_held = False  # Whether user code may have a reference to a placeholder.
@@ -73,9 +74,7 @@ class ParamGrads:
     def __del__(self) -> None:
         """The model may outlive its engine."""
         if self.is_shown:
-            _drop_grads(
-                [param for param, own in zip(self._params, self._placeholders, strict=True) if param.grad is own]
-            )
+            _drop_grads([param for param in self._params if isinstance(param.grad, ShardedGrad)])
 
     @property
     def has_gradients(self) -> bool:

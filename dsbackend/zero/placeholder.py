@@ -40,7 +40,18 @@ _RESHAPES = {"view", "view_as", "reshape", "reshape_as", "flatten", "ravel", "sq
 _CASTS = {"to", "type", "type_as", "cpu", "cuda", "float", "double", "half", "bfloat16", "bool", "clone", "deepcopy"}
 # Elementwise, although torch does not tag them as pointwise.
 _ELEMENTWISE = {"copy", "fill", "zero", "masked_fill", "index_fill", "fill_diagonal", "triu", "tril", "normal"}
-_ELEMENTWISE |= {"uniform", "isfinite", "multiply", "divide", "subtract", "negative", "absolute"}
+_ELEMENTWISE |= {
+    "uniform",
+    "isfinite",
+    "multiply",
+    "divide",
+    "subtract",
+    "negative",
+    "absolute",
+    "rdiv",
+    "rtruediv",
+    "rpow",
+}
 _OPERATORS = {"truediv": "div", "invert": "bitwise_not", "and": "bitwise_and", "or": "bitwise_or"}
 
 # What a tensor holds, in terms of the gradient whose norms are known: its form, and an operation, give the next form.
@@ -151,7 +162,7 @@ class ShardedGrad(Tensor):
         return result
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         # A backward that bypasses the engine's forward is noticed only after its first gradient has been accumulated.
         if current_graph_task_id() != -1 and func in (torch.ops.aten.add_.Tensor, torch.ops.aten.add.Tensor):
             result = args[0] if func is torch.ops.aten.add_.Tensor else args[0].viewed(args[0].full_shape)
@@ -159,7 +170,7 @@ class ShardedGrad(Tensor):
             return result
         _refuse(func.__name__)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"ShardedGrad(size={tuple(self.own_shape)}, dtype={self.dtype}, device='{self.device}')"
 
     def viewed(self, shape: Sequence[int]) -> "ShardedGrad":
@@ -342,7 +353,7 @@ def _compute(grad: ShardedGrad, name: str, func: Any, args: Any, kwargs: dict[st
         name == "mul" and len(args) == 2 and args[0] is args[1]
     )
     if norms is not None and form == "gradient" and (factor := _factor_of(name, args[1:], kwargs)) is not None:
-        norms = norms * abs(factor)
+        norms = (norms * factor).abs()
     elif not (form := _FORMS.get((form, "square" if is_square else name), "")):
         norms = None
     dtype = grad.dtype if result.dtype == _widened(grad.dtype) else result.dtype
@@ -428,7 +439,7 @@ def _name_of(func: Any) -> str:
     name = name.strip("_")
     if name[0] == "i" and name[1:] in ("add", "sub", "mul", "div", "truediv", "pow", "and", "or"):
         return _OPERATORS.get(name[1:], name[1:]) + "_"
-    return "rsub" if name in ("rdiv", "rtruediv", "rpow") else _OPERATORS.get(name, name)  # Only pointwise, as rsub is.
+    return _OPERATORS.get(name, name)
 
 
 def _by_engine(values: Sequence[Values]) -> list[tuple[GradientShards, list[int]]]:

@@ -189,7 +189,8 @@ class Runtime(ABC):
         self._take_back_grads()
         self.grads.release()
         self._finish_reductions()
-        flags = self.grads.has_gradients | self.grads.table.is_edited << 1 | bool(self.grads.assigned) << 2
+        has_changed = self.grads.table.is_edited or self._is_accumulating
+        flags = self.grads.has_gradients | has_changed << 1 | bool(self.grads.assigned) << 2
         flags = control.checked_all_reduce_flags(self.mesh.world, self.qualified("the optimizer's step"), flags, 3)
         if flags & 4:
             self._reduce_assigned()

@@ -93,7 +93,8 @@ def test_each_kind_frees_its_bytes_on_the_device(stage, weights, own_ranks):
         "lp_grads": 0,
         "contiguous_grad_buffer": 0,
     }
-    assert largest_left <= 64  # The norm, and placeholders of an element or a few for the gradients.
+    # The norm stays, and padding, and a table with 24 bytes for each of the gradients in this rank's shards.
+    assert largest_left <= 24 * 11
 
 
 def refuse_bad_arguments():

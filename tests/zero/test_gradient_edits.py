@@ -54,6 +54,7 @@ def mask(model):
     second.data.masked_fill_(pattern(second.shape), 0.01)
     second.data = second.data * 3 + 0.001
     third[5:9] = third[5:9] / 4
+    third[9:].copy_(1 - 1 / (1 + third[9:].abs()))
     third.add_(torch.ones_like(third), alpha=0.01)
     third[third.abs() > 0.5] = 0
     torch.nan_to_num(third, out=third)
