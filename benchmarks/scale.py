@@ -26,7 +26,7 @@ from benchmarks.harness import report
 from benchmarks.harness.contenders import Job
 from dsbackend.checkpoint.format import manifest
 from dsbackend.checkpoint.format.contents import TRAINED, Array, Checkpoint, File, Piece, SavedTensor
-from dsbackend.checkpoint.format.shards import slots_of
+from dsbackend.checkpoint.format.shards import write_items
 from dsbackend.distributed.group import Group
 from dsbackend.sharding.layout import boxes_of_range
 
@@ -51,7 +51,7 @@ def simulated(world: int, counts: Counter[str]) -> Iterator[None]:
 
     stubs = {
         "dsbackend.engine.build.select_device": lambda: META,
-        "dsbackend.zero.build._check_parameters": nothing,  # It refuses meta tensors.
+        "dsbackend.engine.build.check_parameters": nothing,  # It refuses meta tensors.
         "dsbackend.distributed.control._dissemination_rounds": count_rounds,
         "dsbackend.distributed.group.listeners": [lambda *_: counts.update(["collectives"])],
         "dsbackend.device.memory.Memory.copy": copy_norm,
@@ -86,7 +86,7 @@ def checkpoint_of(engine: Any, world: int) -> Checkpoint:
             held = [(rank, box) for rank, span in spans.items() for box in boxes_of_range(shape, span.start, span.stop)]
             tensor = checkpoint.tensors[names[param]] = SavedTensor(shape, "bfloat16", TRAINED)
             for role, dtype in ROLES.items():
-                slots = [(rank, slot) for rank, box in held for slot in slots_of(names[param], role, box, dtype)]
+                slots = [(rank, slot) for rank, box in held for slot in write_items(names[param], role, box, dtype)]
                 pieces = [Piece(slot.box, files[rank], 2**30, "0" * 16) for rank, slot in slots]
                 tensor.arrays[role] = Array(dtype, shape, pieces)
     return checkpoint
