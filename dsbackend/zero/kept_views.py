@@ -1,4 +1,4 @@
-"""Finding out whether the program has kept a view of gathered weights.
+"""Finding out whether user code has kept a view of gathered weights.
 
 Freeing a bucket shrinks its storage to nothing, and reading a view of that would crash the process. Autograd's saved
 views are safe, since backward gathers the weights again before it reads them. A view in a list or an attribute is

@@ -68,7 +68,7 @@ _HARMLESS = {
 
 class _Origin(NamedTuple):
     param: Tensor
-    is_alias: bool  # Else it is a copy, and would have kept the values that the parameter had then.
+    is_alias: bool  # Otherwise it is a copy, and would have kept the values that the parameter had then.
 
 
 class Partitioned(Tensor):
@@ -90,7 +90,7 @@ class Partitioned(Tensor):
 
     @property
     def ds_tensor(self) -> Tensor:
-        """This rank's range of the parameter, which some programs read and write themselves."""
+        """This rank's range of the parameter, which some libraries read and write themselves."""
         if "ds_tensor" not in vars(self):
             raise AttributeError("ds_tensor")
         _owner_of(self).before_shard_access()

@@ -1,4 +1,4 @@
-"""What a ZeRO stage means: which groups of ranks share out which state."""
+"""ZeRO's settings, and which groups of ranks shard which state at each stage."""
 
 from dataclasses import dataclass, field
 from math import prod
@@ -14,16 +14,18 @@ from dsbackend.sharding.degrees import check_node_size
 
 @dataclass(frozen=True)
 class Sharding:
-    """How one bucket is cut.
+    """The groups over which one bucket is sharded and replicated.
 
-    stage 0   replicas only                     stage 3          weights only
-    stage 1-2 replicas, which split the state   hybrid sharding  weights within a node, replicas across nodes
+    stage 0        `replicas` only
+    stages 1, 2    `replicas`, which split the state
+    stage 3        `weights` only
+    hpZ            `weights` within a node, and `replicas`, which split the state, across nodes
     """
 
     weights: Group | None = None  # Each of these ranks holds one part of the weights.
     replicas: Group | None = None  # These ranks hold the same part of them.
-    splits_state: bool = True  # Whether the replicas share out that part's reduced gradient and optimizer state.
-    is_persistent: bool = False  # Whether these are stage 3's small parameters, which lie as at stage 2.
+    splits_state: bool = True  # Whether the replicas shard that part's reduced gradient and optimizer state.
+    is_persistent: bool = False  # Whether these are stage 3's small parameters, which are stored as at stage 2.
 
     @property
     def state_parts(self) -> int:
@@ -51,15 +53,15 @@ class Policy:
 
     stage: int
     gradient_scale: float  # What the sum of the ranks' gradients is multiplied by.
-    communication_dtype: torch.dtype | None = None  # None: see `reduce_dtype`.
-    accumulation_dtype: torch.dtype | None = None  # None: see `sum_dtype`.
+    communication_dtype: torch.dtype | None = None  # If None, `reduce_dtype` chooses.
+    accumulation_dtype: torch.dtype | None = None  # If None, `sum_dtype` chooses.
     weight_target: OffloadTarget = DEVICE
     state_target: OffloadTarget = DEVICE
-    offloaded_share: float = 1.0  # Of the optimizer state; the rest stays on the device.
+    offloaded_share: float = 1.0  # The share of the optimizer state that goes to `state_target`.
     node_size: int = 1  # Above 1, weights are sharded within runs of this many ranks.
     reduce_numel: int = 500_000_000  # Small units are reduced together, up to this size.
     prefetch_numel: int = 50_000_000
-    cache_numel: int = 0  # Released units stay gathered, up to this total.
+    cache_numel: int = 0  # Units stay gathered after their use, up to this total.
     config: ZeroOptimization = field(default_factory=ZeroOptimization)  # Formats and reducers read their keys here.
 
     def reduce_dtype(self, param_dtype: torch.dtype, num_ranks: int) -> torch.dtype:

@@ -1,4 +1,4 @@
-"""Dtypes by their config names, and the tensors that stay in fp32 when the rest of the model does not."""
+"""The tensors that stay in fp32 when the rest of the model does not."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -40,7 +40,7 @@ def kept_in_fp32(model: nn.Module, setting: str | Sequence[str], dtype: torch.dt
 
 
 def fp32_norm_weights(model: nn.Module) -> set[Tensor]:
-    """Those of the batch and instance norms with fp32 running statistics.
+    """The weights of batch and instance norms that have fp32 running statistics.
 
     torch's kernels take 16-bit inputs with both in fp32, but not with weights in one dtype and statistics in another.
     """

@@ -23,7 +23,9 @@ class OnDevice(TorchFunctionMode):
 
     def __init__(self, dtype: torch.dtype | None, device: torch.device | str = "meta", enabled: bool = True) -> None:
         super().__init__()
-        self.dtype, self.device, self.enabled = dtype, device, enabled
+        self.dtype = dtype
+        self.device = device
+        self.enabled = enabled
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})

@@ -1,4 +1,4 @@
-"""Cutting a model into units: the blocks that are gathered, released and reduced as one."""
+"""Cutting a model into units: the blocks that are unsharded, resharded and reduced as one."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -20,7 +20,7 @@ _NEVER_CALLED = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDic
 @dataclass
 class Block:
     name: str
-    module: nn.Module | None  # None for the root: all that lies in no block, and all that blocks share.
+    module: nn.Module | None  # None for the root, which has what lies in no block and what blocks share.
     params: list[nn.Parameter] = field(default_factory=list)
     never_partitioned: set[nn.Parameter] = field(default_factory=set)  # The root lists them, for the whole model.
 
@@ -78,7 +78,7 @@ def _is_composite(module: nn.Module, sizes: dict[nn.Module, int]) -> bool:
 
 
 def _has_stack(module: nn.Module, sizes: dict[nn.Module, int]) -> bool:
-    """Whether there is a list of like blocks anywhere within, as in an encoder."""
+    """Whether there is a list of blocks of one class anywhere within, as in an encoder."""
     for inner in module.modules():
         if isinstance(inner, _LISTS):
             kinds = Counter(type(child) for child in inner.children() if _is_composite(child, sizes))

@@ -1,4 +1,4 @@
-"""Marks in the autograd graph, at a module's inputs and outputs, that call back when backward passes them."""
+"""Stage 3's pre- and post-backward hooks: autograd nodes at a module's outputs and inputs that call back."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ from dsbackend.zero.stage3.residency import Unit
 
 
 class BackwardHook(torch.autograd.Function):
-    """The identity. It returns an alias and not a view, which would forbid changing the result in place."""
+    """The identity. It returns a detached alias, because a view could not be changed in place afterwards."""
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, on_backward: Callable[[], None]) -> Tensor:
@@ -28,7 +28,7 @@ class BackwardHook(torch.autograd.Function):
 
 
 class Call(NamedTuple):
-    """A unit's place in a graph, by weak references to the boundaries at its inputs and outputs."""
+    """One call of a unit in an autograd graph, as weak references to the hooks at its inputs and outputs."""
 
     unit: Unit
     entries: Sequence[Callable[[], Any]]
@@ -36,10 +36,10 @@ class Call(NamedTuple):
 
     @property
     def is_entered_past_outputs(self) -> bool:
-        """Whether the running backward may reach the unit by another way than its outputs.
+        """Whether the running backward may reach the unit without passing its outputs.
 
-        It does when the loss uses only a value that a hook took from within, or one in an object that we cannot see
-        into.
+        That happens when the loss uses only a value that a hook took from within the unit, or an output that is held
+        by an object which `map_outputs` does not look into.
         """
         return not _will_run_any(self.exits) and (not self.entries or _will_run_any(self.entries))
 
@@ -51,21 +51,23 @@ def _will_run_any(nodes: Sequence[Callable[[], Any]]) -> bool:
 def nodes_behind_other_outputs(outputs: Any, first_node: int) -> set[Any]:
     """The nodes of those outputs from which another is computed, as a loss is from the logits.
 
-    A boundary would put another tensor in such an output's target, and a gradient hook on that would miss what comes
-    from the other output. `first_node` is the sequence number at which the module's call began.
+    A `BackwardHook` would replace such an output with another tensor, and a gradient hook on that tensor would miss
+    what comes from the other output. `first_node` is the sequence number at which the module's call began.
     """
     tensors: list[Tensor] = []
 
-    def note(tensor: Tensor) -> Tensor:
+    def collect(tensor: Tensor) -> Tensor:
         tensors.append(tensor)
         return tensor
 
-    map_outputs(outputs, note)
+    map_outputs(outputs, collect)
     nodes: set[Any] = {tensor.grad_fn for tensor in tensors} - {None}
     nodes = {node for node in nodes if sequence_number_of(node) >= first_node}
     if len(nodes) < 2:
         return set()
-    oldest, pending, reached = min(sequence_number_of(node) for node in nodes), list(nodes), set()
+    oldest = min(sequence_number_of(node) for node in nodes)
+    pending = list(nodes)
+    reached = set()
     while pending:
         for node, _ in pending.pop().next_functions:
             if node is not None and node not in reached and sequence_number_of(node) >= oldest:
@@ -75,7 +77,7 @@ def nodes_behind_other_outputs(outputs: Any, first_node: int) -> set[Any]:
 
 
 def watch_output(output: Tensor, first_node: int, on_backward: Callable[[], None]) -> None:
-    """Call back when backward reaches `output`, which stays the tensor that it is."""
+    """Call back when backward reaches `output`, without replacing that tensor."""
     # A view that is changed in place loses its own node.
     for tensor in (output, base_of(output)):
         if tensor is not None and tensor.grad_fn is not None and sequence_number_of(tensor.grad_fn) >= first_node:

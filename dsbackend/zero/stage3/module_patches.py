@@ -1,4 +1,4 @@
-"""Stage 3: what is attached to each module. A copy or a pickle of the module carries none of it along."""
+"""The hooks and watchers that stage 3 attaches to each module. A copy or a pickle of the module has none of them."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
@@ -13,10 +13,11 @@ from dsbackend.patching.forwards import skippable_hook
 from dsbackend.zero.bucket import sharded_slot_of
 from dsbackend.zero.partitioned import Partitioned
 from dsbackend.zero.stage3.residency import Unit
+from dsbackend.zero.stage3.runtime import ShardedRuntime
 
 
 class HookedModule(NamedTuple):
-    """A module whose calls are followed."""
+    """A module that contains a sharded parameter, and whose calls are therefore hooked."""
 
     name: str
     unit: Unit | None  # The unit that it is, or lies in.
@@ -24,7 +25,9 @@ class HookedModule(NamedTuple):
 
 
 class CallHooks(Protocol):
-    runtime: Any
+    """What the patches call."""
+
+    runtime: ShardedRuntime
 
     def enter(self, hooked: HookedModule, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any] | None: ...
 
@@ -84,7 +87,7 @@ class _Hook:
 
 
 def _hook(module: nn.Module, hooked: HookedModule, hooks: CallHooks) -> list[Any]:
-    # First and last, so that the program's own hooks see gathered weights.
+    # These run first and last, so that the user's own hooks see gathered weights.
     before = _Hook(lambda _, args, kwargs: hooks.enter(hooked, args, kwargs))
     after = _Hook(lambda _, args, output: hooks.leave(output))
     return [
@@ -94,11 +97,13 @@ def _hook(module: nn.Module, hooked: HookedModule, hooks: CallHooks) -> list[Any
 
 
 def _wrap_call(module: Any, hooked: HookedModule, hooks: CallHooks) -> list[Any]:
-    """Follow a module within a unit, for the rare call that does not come through the unit's own module.
+    """Watch a module within a unit, for the rare call that does not come through the unit's own module.
 
-    Hooks would slow every call of every layer. `Module.__call__` looks here first, and copies leave it out.
+    Forward hooks would slow every call of every layer. So this replaces the function that `Module.__call__` looks up
+    first, which a copy of the module also leaves out.
     """
-    unit, previous = hooked.unit, call_override(module)
+    unit = hooked.unit
+    previous = call_override(module)
     inner = previous or default_call(module)
     assert unit is not None
 
@@ -144,7 +149,7 @@ def _watch_parameters(module: nn.Module, hooks: CallHooks) -> list[Any]:
 
 
 class _WatchedList(list[Any]):
-    """An attribute that holds other units' parameters, as a model does to use one without registering it twice."""
+    """A list of other units' parameters. Models keep one to use a parameter without registering it twice."""
 
     on_read: Callable[[Tensor], None]
 
@@ -186,5 +191,5 @@ def _refuse_partitioned_load(module: nn.Module, state: Mapping[str, Any], prefix
 
 
 def _no_parameters() -> Iterator[tuple[str, nn.Parameter]]:
-    """Outside parameters need no registering here, so a module lists none."""
+    """A module's external parameters are gathered without being registered, so there are none to list."""
     return iter(())

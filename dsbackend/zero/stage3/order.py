@@ -1,9 +1,11 @@
-"""The tape: how ranks keep to one order of gathers and reductions, whatever their data makes the model do.
+"""The order of stage 3's collectives, which all ranks keep to whatever their data makes the model do.
 
-A pass (one outermost module call, or one backward) replays a tape that all ranks share. A rank plays through the
-entries that it does not need, serving its shard or zeros. When it needs what is not on the rest of the tape, or is
-done, it plays to the end and votes. The ranks append the union of their needs and go on, until nobody needs
-anything. So tapes change only by vote, and a steady pass costs one.
+Note [Collective order]: NCCL hangs unless all ranks issue the same collectives in the same order, but ranks may run
+different layers. So each kind of pass (an outermost module call, or a backward) has a list of all-gathers and
+reduce-scatters that is the same on every rank. A rank that skips a layer still joins that layer's collectives, with its
+shard or a zero gradient. A rank that needs a collective which is not in the rest of the list, or has finished its pass,
+first runs to the end of the list. The ranks then exchange their requests on the host and all append them, until there
+are none. The list changes only in that exchange, and a pass that follows it needs one exchange, at its end.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -14,7 +16,7 @@ from dsbackend.distributed import control
 from dsbackend.distributed.group import Group
 from dsbackend.errors import CommunicationError
 
-_PATIENCE = 8  # An entry that no rank has used for this many passes leaves the tape.
+_MAX_IDLE_PASSES = 8  # An entry that no rank has used for this many passes is removed.
 SAME_CALLS_ADVICE = (
     "At stage 3 every rank must call the same outermost modules, and backward, equally often and in one order. For "
     "`generate`, pass synced_gpus=True."
@@ -22,37 +24,41 @@ SAME_CALLS_ADVICE = (
 
 
 class Entry(NamedTuple):
-    is_reduction: bool  # Else a gather.
+    is_reduction: bool  # Otherwise it is an all-gather.
     unit: int
 
 
 @dataclass
 class CollectiveOrder:
+    """The collectives of one kind of pass, each with the number of passes since any rank last used it."""
+
     entries: list[Entry] = field(default_factory=list)
     idle_passes: list[int] = field(default_factory=list)
 
 
 class Collectives(Protocol):
+    """What carries out the entries of an order."""
+
     def reserve(self, unit: int) -> bool:
-        """Start a gather, and keep the unit until `unreserve`. False if this rank would have had it anyway."""
+        """Start an all-gather, and keep the unit until `unreserve`. Returns False if this rank had it cached."""
 
     def unreserve(self, unit: int) -> None: ...
 
     def prepare(self, unit: int) -> None:
-        """The unit's gather is the next to start."""
+        """Get ready for the unit's all-gather, which is the next to start."""
 
     def reduce(self, unit: int) -> bool:
-        """Start a reduction. False if this rank had nothing to send."""
+        """Start a reduction. Returns False if this rank had nothing to send."""
 
 
 class OrderCursor:
-    """One pass. What it starts at each position depends on the tape alone, so it is the same on every rank."""
+    """One pass through an order. What it starts depends on the order alone, so it is the same on every rank."""
 
     def __init__(
         self,
-        tape: CollectiveOrder,
+        order: CollectiveOrder,
         name: str,
-        player: Collectives,
+        collectives: Collectives,
         group: Group,
         unit_numels: Sequence[int],
         prefetch_numel: int,
@@ -60,32 +66,38 @@ class OrderCursor:
     ) -> None:
         """`outstanding` gives what this rank still has to reduce when the pass ends."""
         self._outstanding = outstanding
-        self._order, self._name, self._collectives, self._group = tape, name, player, group
-        self._numels, self._prefetch_numel = unit_numels, prefetch_numel
-        self._num_recorded = len(tape.entries)
-        self._position = 0  # The next entry to play.
-        self._frontier = 0  # Gathers before it have started.
+        self._order = order
+        self._name = name
+        self._collectives = collectives
+        self._group = group
+        self._numels = unit_numels
+        self._prefetch_numel = prefetch_numel
+        self._num_recorded = len(order.entries)
+        self._position = 0  # The next entry to carry out.
+        self._frontier = 0  # The all-gathers before this position have started.
         self._numel_ahead = 0
-        self._helpful: set[int] = set()  # Positions whose gather brought something.
-        self._used = 0  # A bit per position, modulo the width: the vote has one size, however long the tape.
+        self._cache_misses: set[int] = set()  # The positions whose all-gather brought weights that were not cached.
+        # A bit for each position that was used. Positions wrap around, so that the exchange has a fixed size.
+        self._used = 0
         self._used_bits = 4 * len(unit_numels) + 64
 
     def advance_to(self, entry: Entry) -> None:
+        """Carry out the entries up to and including this one, which is requested first if it is not listed."""
         entries = self._order.entries
         try:
             target = entries.index(entry, self._position)
         except ValueError:
             self._advance_until(len(entries))
-            self._vote([entry])
+            self._exchange_requests([entry])
             target = entries.index(entry, self._position)
         self._advance_until(target + 1)
-        if target in self._helpful:
+        if target in self._cache_misses:
             self._mark_used(target)
 
     def finish(self) -> None:
-        """Serve the other ranks until all are done."""
+        """Join the other ranks' collectives until all of them have finished the pass."""
         self._advance_until(len(self._order.entries))
-        while self._vote(self._outstanding()):
+        while self._exchange_requests(self._outstanding()):
             self._advance_until(len(self._order.entries))
         self._prune()
 
@@ -100,7 +112,7 @@ class OrderCursor:
             self._position += 1
 
     def _prefetch(self) -> None:
-        """Start the gather at the position, and those after it that fit in the budget: one at the least."""
+        """Start the current all-gather, the next one, and any further ones that fit in the prefetch budget."""
         entries = self._order.entries
         if self._frontier <= self._position:
             self._frontier = self._position
@@ -119,21 +131,21 @@ class OrderCursor:
     def _start_gather(self) -> None:
         unit = self._order.entries[self._frontier].unit
         if self._collectives.reserve(unit):
-            self._helpful.add(self._frontier)
+            self._cache_misses.add(self._frontier)
         self._numel_ahead += self._numels[unit]
         self._frontier += 1
 
     def _mark_used(self, position: int) -> None:
         self._used |= 1 << position % self._used_bits
 
-    def _vote(self, needs: Iterable[Entry]) -> bool:
-        """Append what any rank needs, and say whether there was anything."""
+    def _exchange_requests(self, needs: Iterable[Entry]) -> bool:
+        """Append the entries that any rank needs. Returns whether there were any."""
         need_bits = 2 * len(self._numels)
-        ballot = self._used << need_bits
+        flags = self._used << need_bits
         for is_reduction, unit in needs:
-            ballot |= 1 << 2 * unit + is_reduction
-        target = f"{self._name} {len(self._order.entries)}"
-        result = control.all_reduce_flags_if_same(self._group, target, ballot, self._used_bits + need_bits, self._name)
+            flags |= 1 << 2 * unit + is_reduction
+        call = f"{self._name} {len(self._order.entries)}"
+        result = control.all_reduce_flags_if_same(self._group, call, flags, self._used_bits + need_bits, self._name)
         if result is None:
             raise CommunicationError(
                 f"The ranks have diverged: rank {self._group.global_ranks[self._group.rank]} is in {self._name}, and "
@@ -146,11 +158,14 @@ class OrderCursor:
         return bool(added)
 
     def _prune(self) -> None:
-        tape, recorded_again = self._order, set(self._order.entries[self._num_recorded :])
+        """Remove the unused entries that have been idle for too long, or that this pass has listed again later."""
+        order = self._order
+        recorded_again = set(order.entries[self._num_recorded :])
         kept = []
-        for position, (entry, idle) in enumerate(zip(tape.entries, tape.idle_passes, strict=True)):
+        for position, (entry, idle) in enumerate(zip(order.entries, order.idle_passes, strict=True)):
             if position >= self._num_recorded or self._used >> position % self._used_bits & 1:
                 kept.append((entry, 0))
-            elif idle + 1 < _PATIENCE and entry not in recorded_again:
+            elif idle + 1 < _MAX_IDLE_PASSES and entry not in recorded_again:
                 kept.append((entry, idle + 1))
-        tape.entries, tape.idle_passes = [entry for entry, _ in kept], [idle for _, idle in kept]
+        order.entries = [entry for entry, _ in kept]
+        order.idle_passes = [idle for _, idle in kept]

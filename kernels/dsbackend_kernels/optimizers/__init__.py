@@ -1,14 +1,6 @@
 """Optimizer updates in one pass over memory: scale the gradient, update, and write the low-precision weights.
 
-All take contiguous tensors of one size, update `param` and the state in place, and share three options:
-
-- `grad_scale`, a one-element fp32 tensor on the same device, multiplies the gradient. If it is not finite the call
-  changes nothing, and the host never waits to find out.
-- `out` also receives the new weights, rounded to nearest. It may be the same memory as `grad`.
-- `seed` drives the stochastic rounding of a 16-bit `param` or state. Give a new one at every step.
-
-All but Lamb also take `keep_edits`. With it `out` holds the model's weights on entry, and wherever one is not `param`
-rounded, the update starts from that weight: somebody has written to it since the last step.
+The host never waits for a kernel. One that finds `grad_scale` not finite skips the step by itself.
 """
 
 import math
@@ -43,7 +35,26 @@ def adam_step(
     seed: int = 0,
     keep_edits: bool = False,
 ) -> None:
-    """torch.optim.AdamW's update, or Adam's if not `decoupled`. `step` counts from 1."""
+    """The update of torch.optim.AdamW, or of Adam.
+
+    Args:
+        param: The weights or their master copy, updated in place. All tensors are contiguous and of one size.
+        grad: The gradient.
+        exp_avg: The first moment.
+        exp_avg_sq: The second moment.
+        lr: The learning rate.
+        beta1: The decay of the first moment.
+        beta2: The decay of the second moment.
+        eps: Added to the denominator.
+        weight_decay: The weight decay.
+        step: The number of this step, counted from 1.
+        decoupled: If False, weight decay is added to the gradient, as in Adam.
+        bias_correction: Whether to correct the moments for starting at zero.
+        grad_scale: One fp32 element that multiplies the gradient. If it is not finite, nothing changes.
+        out: Also receives the new weights, rounded to nearest. It may be the memory of `grad`.
+        seed: Drives the stochastic rounding of 16-bit weights and state. Give a new one at each step.
+        keep_edits: Whether to start from `out` wherever that is not `param` rounded.
+    """
     backend = _checked_backend(param, grad, out, grad_scale, exp_avg=exp_avg, exp_avg_sq=exp_avg_sq)
     correction1, correction2 = _corrections(beta1, beta2, step) if bias_correction else (1.0, 1.0)
     shrink, l2 = (1 - lr * weight_decay, 0.0) if decoupled else (1.0, weight_decay)
@@ -66,7 +77,21 @@ def lion_step(
     seed: int = 0,
     keep_edits: bool = False,
 ) -> None:
-    """Lion, with decoupled weight decay. As in the paper, the sign of zero is zero."""
+    """Lion's update, with decoupled weight decay. As in the paper, the sign of zero is zero.
+
+    Args:
+        param: The weights or their master copy, updated in place. All tensors are contiguous and of one size.
+        grad: The gradient.
+        exp_avg: The momentum.
+        lr: The learning rate.
+        beta1: The momentum's weight in the update's direction.
+        beta2: The decay of the momentum.
+        weight_decay: The weight decay.
+        grad_scale: One fp32 element that multiplies the gradient. If it is not finite, nothing changes.
+        out: Also receives the new weights, rounded to nearest. It may be the memory of `grad`.
+        seed: Drives the stochastic rounding of 16-bit weights and state. Give a new one at each step.
+        keep_edits: Whether to start from `out` wherever that is not `param` rounded.
+    """
     backend = _checked_backend(param, grad, out, grad_scale, exp_avg=exp_avg)
     backend.lion_step(
         param, grad, out, grad_scale, noise_key(seed), keep_edits, exp_avg, lr, beta1, beta2, 1 - lr * weight_decay
@@ -86,7 +111,20 @@ def adagrad_step(
     seed: int = 0,
     keep_edits: bool = False,
 ) -> None:
-    """torch.optim.Adagrad's update. The caller folds `lr_decay` into `lr`."""
+    """The update of torch.optim.Adagrad. The caller folds `lr_decay` into `lr`.
+
+    Args:
+        param: The weights or their master copy, updated in place. All tensors are contiguous and of one size.
+        grad: The gradient.
+        sum: The sum of the squared gradients.
+        lr: The learning rate.
+        eps: Added to the denominator.
+        weight_decay: The weight decay.
+        grad_scale: One fp32 element that multiplies the gradient. If it is not finite, nothing changes.
+        out: Also receives the new weights, rounded to nearest. It may be the memory of `grad`.
+        seed: Drives the stochastic rounding of 16-bit weights and state. Give a new one at each step.
+        keep_edits: Whether to start from `out` wherever that is not `param` rounded.
+    """
     backend = _checked_backend(param, grad, out, grad_scale, sum=sum)
     backend.adagrad_step(param, grad, out, grad_scale, noise_key(seed), keep_edits, sum, lr, eps, weight_decay)
 
@@ -107,7 +145,23 @@ def sgd_step(
     seed: int = 0,
     keep_edits: bool = False,
 ) -> None:
-    """torch.optim.SGD's update. At `step` 1 the momentum buffer is set to the gradient, whatever it held."""
+    """The update of torch.optim.SGD.
+
+    Args:
+        param: The weights or their master copy, updated in place. All tensors are contiguous and of one size.
+        grad: The gradient.
+        momentum_buffer: The velocity, which `step` 1 sets to the gradient. It may be None if `momentum` is 0.
+        lr: The learning rate.
+        momentum: The decay of the velocity.
+        dampening: The share of the gradient that the velocity leaves out.
+        nesterov: Whether to use Nesterov momentum.
+        weight_decay: The weight decay.
+        step: The number of this step, counted from 1.
+        grad_scale: One fp32 element that multiplies the gradient. If it is not finite, nothing changes.
+        out: Also receives the new weights, rounded to nearest. It may be the memory of `grad`.
+        seed: Drives the stochastic rounding of 16-bit weights and state. Give a new one at each step.
+        keep_edits: Whether to start from `out` wherever that is not `param` rounded.
+    """
     if momentum == 0:
         momentum_buffer = None
     elif momentum_buffer is None:
@@ -119,7 +173,7 @@ def sgd_step(
 
 
 def take_in_edits(param: Tensor, weights: Tensor) -> None:
-    """What `keep_edits` does, with no update: set `param` to `weights` wherever it does not round to them."""
+    """Set `param` to `weights` wherever it does not round to them, because somebody has written to those weights."""
     options: dict[str, Any] = {"momentum": 0, "dampening": 0, "nesterov": False, "weight_decay": 0, "step": 1}
     sgd_step(param, weights, None, lr=0, out=weights, keep_edits=True, **options)
 
@@ -144,9 +198,31 @@ def lamb_step(
     out: Tensor | None = None,
     seed: int = 0,
 ) -> Tensor:
-    """The update of DeepSpeed's FusedLamb, for one whole parameter. Returns the trust ratio as a 0-dim tensor.
+    """The update of DeepSpeed's FusedLamb, for one full parameter.
 
-    The ratio needs two norms of the whole tensor, so this one reads the weights and the state twice.
+    The trust ratio needs two norms of the full tensor, so this kernel reads the weights and the state twice.
+
+    Args:
+        param: The weights or their master copy, updated in place. All tensors are contiguous and of one size.
+        grad: The gradient.
+        exp_avg: The first moment.
+        exp_avg_sq: The second moment.
+        lr: The learning rate.
+        beta1: The decay of the first moment.
+        beta2: The decay of the second moment.
+        eps: Added to the denominator.
+        weight_decay: The weight decay.
+        step: The number of this step, counted from 1.
+        bias_correction: Whether to correct the moments for starting at zero.
+        eps_inside_sqrt: Whether `eps` is added before the square root.
+        max_coeff: The largest trust ratio.
+        min_coeff: The smallest trust ratio.
+        grad_scale: One fp32 element that multiplies the gradient. If it is not finite, nothing changes.
+        out: Also receives the new weights, rounded to nearest. It may be the memory of `grad`.
+        seed: Drives the stochastic rounding of 16-bit weights and state. Give a new one at each step.
+
+    Returns:
+        The trust ratio, as a tensor with no dimensions.
     """
     backend = _checked_backend(param, grad, out, grad_scale, exp_avg=exp_avg, exp_avg_sq=exp_avg_sq)
     correction1, correction2 = _corrections(beta1, beta2, step) if bias_correction else (1.0, 1.0)

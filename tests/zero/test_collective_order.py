@@ -1,4 +1,4 @@
-"""The tape by itself: ranks are threads here, and the player only takes notes."""
+"""The collective order by itself. Ranks are threads here, and the collectives are only recorded."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -16,19 +16,19 @@ NUM_UNITS = 4
 
 
 class Rank:
-    """Stands in for both the group and the player."""
+    """It is both the group and the collectives."""
 
-    def __init__(self, rank, ballots, barrier, prefetch):
-        self.rank, self.ballots, self.barrier, self.prefetch = rank, ballots, barrier, prefetch
-        self.tape, self.started, self.votes, self.reserved, self.dirty = CollectiveOrder(), [], [], 0, set()
+    def __init__(self, rank, requests, barrier, prefetch):
+        self.rank, self.requests, self.barrier, self.prefetch = rank, requests, barrier, prefetch
+        self.order, self.started, self.exchanges, self.reserved, self.dirty = CollectiveOrder(), [], [], 0, set()
 
     def all_reduce_flags(self, bits, num_bits, label):
         assert bits.bit_length() <= num_bits
-        self.ballots[self.rank] = bits
+        self.requests[self.rank] = bits
         self.barrier.wait()
-        result = reduce(or_, self.ballots)
+        result = reduce(or_, self.requests)
         self.barrier.wait()
-        self.votes[-1] += 1
+        self.exchanges[-1] += 1
         return result
 
     def reserve(self, unit):
@@ -49,24 +49,24 @@ class Rank:
 
     def run(self, passes):
         for needs in passes:
-            self.votes.append(0)
-            replay = OrderCursor(self.tape, "a pass", self, self, [1] * NUM_UNITS, self.prefetch, list)
+            self.exchanges.append(0)
+            cursor = OrderCursor(self.order, "a pass", self, self, [1] * NUM_UNITS, self.prefetch, list)
             first = len(self.started)
             for entry in needs:
                 self.dirty |= {entry.unit} if entry.is_reduction else set()
-                replay.advance_to(entry)
+                cursor.advance_to(entry)
                 assert entry in self.started[first:]
                 assert not self.dirty
-            replay.finish()
+            cursor.finish()
             assert self.reserved == 0
         return self
 
 
 def run(passes_by_rank, prefetch=2):
     world = len(passes_by_rank)
-    ballots, barrier = [0] * world, threading.Barrier(world, timeout=10)
+    requests, barrier = [0] * world, threading.Barrier(world, timeout=10)
     with mock.patch.object(control, "all_reduce_flags", Rank.all_reduce_flags), ThreadPoolExecutor(world) as pool:
-        ranks = [Rank(rank, ballots, barrier, prefetch) for rank in range(world)]
+        ranks = [Rank(rank, requests, barrier, prefetch) for rank in range(world)]
         return list(pool.map(Rank.run, ranks, passes_by_rank))
 
 
@@ -79,20 +79,20 @@ three_passes = st.lists(st.lists(entries, max_size=6), min_size=3, max_size=3)
 def test_whatever_ranks_need_they_start_the_same_operations_in_one_order(passes_by_rank, prefetch):
     first, *others = run(passes_by_rank, prefetch)
     for other in others:
-        assert (other.started, other.tape) == (first.started, first.tape)
+        assert (other.started, other.order) == (first.started, first.order)
 
 
 def gathers(*units):
     return [Entry(False, unit) for unit in units]
 
 
-def test_a_steady_pass_costs_one_vote():
+def test_a_steady_pass_costs_one_exchange():
     first, _ = run([[gathers(0, 1, 2)] * 3, [gathers(0, 3)] * 3])
-    assert first.votes[1:] == [1, 1]
+    assert first.exchanges[1:] == [1, 1]
 
 
-def test_the_tape_follows_a_new_order_and_forgets_what_nobody_uses():
+def test_the_order_follows_a_change_and_forgets_what_nobody_uses():
     (rank,) = run([[gathers(0, 2, 3), gathers(0, 1, 2, 3)]])
-    assert rank.tape.entries == gathers(0, 1, 2, 3)
+    assert rank.order.entries == gathers(0, 1, 2, 3)
     (rank,) = run([[gathers(0, 1, 2)] + [gathers(0, 2)] * 8])
-    assert rank.tape.entries == gathers(0, 2)
+    assert rank.order.entries == gathers(0, 2)
