@@ -142,10 +142,6 @@ def train(features, folder):
 
 def train_plain(features, num_replicas):
     model = nn.Sequential(*(spec.build() for spec in layer_specs(job_for(features))))
-    if {"`zero.Init`", "Experts"} <= features:  # Under zero.Init every rank's experts take the values of rank 0's.
-        for layer in model[1:3]:
-            experts = layer.inner.mlp.deepspeed_moe.experts.deepspeed_experts
-            experts[2:].load_state_dict(experts[:2].state_dict())
     optimizer = optimizer_for(features, model)
     norms = []
     for step in range(3):
