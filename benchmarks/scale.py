@@ -3,7 +3,7 @@
     python -m benchmarks.scale
 
 The process group is torch's fake one and the tensors are on the meta device, so only Python and bookkeeping take time.
-Kernels do nothing, and the other ranks answer each host message as this one does. The manifest is built from all
+Kernels do nothing, and host messages are counted but not sent. The manifest is built from all
 ranks' layouts by the checkpoint code.
 """
 

@@ -53,10 +53,10 @@ def _layer_width(layer: nn.Module, model: Model, cuts: Mapping[nn.Parameter, Cut
     ]
     width = 0.0
     for name, param in matrices.items():
-        whole, cut = sorted(param.shape[-2:], key=lambda size: size != model.hidden_size)
+        hidden, cut = sorted(param.shape[-2:], key=lambda size: size != model.hidden_size)
         if is_expert(name):  # Experts are one tensor of three dimensions, or a list of modules.
-            width += (whole + cut) * model.experts_per_token / (listed[0] if listed else 1)
+            width += (hidden + cut) * model.experts_per_token / (listed[0] if listed else 1)
         else:
             parts, splits_activations = cuts.get(param, Cut())
-            width += whole + (cut / parts if splits_activations else cut)
+            width += hidden + (cut / parts if splits_activations else cut)
     return width
