@@ -82,7 +82,7 @@ def find_layouts(params: Iterable[Parameter], device: torch.device) -> list[Memo
 
     `model.to(device)` gives each parameter that it moves a copy of its own, so only those on `device` stay shared.
     """
-    params = [param for param in params if is_plain(param) and param.numel()]
+    params = [param for param in params if is_plain(param) and param.numel() and not param.is_meta]
     shared = shared_layouts(param for param in params if param.device == device)
     in_shared = {param for layout in shared for param in layout.strides}
     return shared + [MemoryLayout.of([each]) for each in params if each not in in_shared and _is_channels_last(each)]
