@@ -5,7 +5,8 @@ and fails if another file uses one.
 """
 
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from datetime import timedelta
 from types import ModuleType
 from typing import Any, TypeVar
@@ -109,6 +110,16 @@ next_sequence_number = torch.autograd._get_sequence_nr  # That of the next node 
 current_graph_task_id = torch._C._current_graph_task_id  # -1 outside a backward.
 will_engine_execute_node = torch._C._will_engine_execute_node
 preserve_version_counter = torch.autograd._unsafe_preserve_version_counter
+
+
+def preserve_version_counters(tensors: Sequence[Tensor]) -> AbstractContextManager[object]:
+    """The counters are read now, and set again when the block ends."""
+    if torch.__version__ >= "2.7":
+        return preserve_version_counter(tuple(tensors))
+    stack = ExitStack()
+    for tensor in tensors:
+        stack.enter_context(preserve_version_counter(tensor))
+    return stack
 
 
 def sequence_number_of(node: Node) -> int:
@@ -229,12 +240,42 @@ def _collect_state(module: nn.Module, state: Any, prefix: str) -> None:
 
 # Optimizers and schedulers.
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
 OPTIMIZER_UPDATE_METHODS = ("step", "_init_group")  # A subclass changes the update by overriding one of these.
 
 
-def has_step_hooks(optimizer: Optimizer) -> bool:
-    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-    return bool(own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks)
+def step_hooks(optimizer: Optimizer | None) -> tuple[dict[int, Any], dict[int, Any]]:
+    """The tables of an optimizer's step pre-hooks and post-hooks. With None, those that hold for all optimizers."""
+    if optimizer is None:
+        return _global_optimizer_pre_hooks, _global_optimizer_post_hooks
+    # A wrapper may not have called Optimizer's constructor.
+    attributes = vars(optimizer)
+    return attributes.get("_optimizer_step_pre_hooks", {}), attributes.get("_optimizer_step_post_hooks", {})
+
+
+@contextmanager
+def without_step_hooks(*optimizers: Optimizer) -> Iterator[None]:
+    """Within it, neither their own step hooks run, nor those that hold for all optimizers."""
+    hidden = [(table, table.copy()) for each in (None, *optimizers) for table in step_hooks(each) if table]
+    try:
+        for table, _ in hidden:
+            table.clear()
+        yield
+    finally:
+        for table, hooks in hidden:
+            table.update(hooks)
+
+
+def runs_own_step_hooks(step: _Function) -> _Function:
+    """Keep torch from wrapping this `step` method in the code that runs the hooks."""
+    step.hooked = True  # type: ignore[attr-defined]
+    return step
+
+
+def mark_as_scheduler_wrapper(step: Callable[..., Any]) -> None:
+    """A scheduler then leaves this `step` in place."""
+    step._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
 
 
 def is_scheduler_wrapper(step: Callable[..., Any]) -> bool:

@@ -259,9 +259,37 @@ def test_step_hooks_are_noticed():
     assert all(callable(getattr(optimizer, name)) for name in private.OPTIMIZER_UPDATE_METHODS)
     own = optimizer.register_step_pre_hook, optimizer.register_step_post_hook
     for register in *own, register_optimizer_step_pre_hook, register_optimizer_step_post_hook:
-        assert not private.has_step_hooks(optimizer)
-        with register(print):
-            assert private.has_step_hooks(optimizer)
+        calls = []
+        with register(hook := lambda *_, calls=calls: calls.append(1)):
+            tables = (*private.step_hooks(optimizer), *private.step_hooks(None))
+            assert [found for table in tables for found in table.values()] == [hook]
+            with private.without_step_hooks(optimizer):
+                optimizer.step()
+            assert not calls
+            optimizer.step()
+            assert calls == [1]
+
+
+def test_torch_leaves_a_marked_step_alone():
+    class Marked(torch.optim.SGD):
+        @private.runs_own_step_hooks
+        def step(self):
+            return "stepped"
+
+    optimizer = Marked([torch.ones(1)])
+    optimizer.register_step_pre_hook(lambda *_: pytest.fail("torch ran the hook"))
+    assert optimizer.step() == "stepped"
+    optimizer.step = step = lambda: None
+    private.mark_as_scheduler_wrapper(step)
+    torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    assert optimizer.step is step
+
+
+def test_several_version_counters_are_preserved():
+    tensors = [torch.ones(1), torch.ones(1).add_(1)]
+    with private.preserve_version_counters(tensors):
+        torch._foreach_add_(tensors, 1)
+    assert list(map(private.version_of, tensors)) == [0, 1]
 
 
 def test_a_scheduler_accepts_our_word_that_the_optimizer_has_stepped():

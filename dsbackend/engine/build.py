@@ -28,13 +28,14 @@ from dsbackend.observe.observer import Observer
 from dsbackend.offload.space import check_disk_space
 from dsbackend.optim.factory import build_optimizer, build_scheduler
 from dsbackend.optim.layout_hooks import LayoutHooks
-from dsbackend.optim.sharded import ShardedOptimizer, group_of_each_parameter
+from dsbackend.optim.members import group_of_each_parameter
+from dsbackend.optim.sharded import ShardedOptimizer
 from dsbackend.parallel.job_layout import choose_layout
 from dsbackend.patching.transform import Job
 from dsbackend.plan.footprint import Training, count_states, footprint_of
 from dsbackend.transforms import apply_transforms, plan_transforms
 from dsbackend.zero.accumulation import Accumulation
-from dsbackend.zero.build import build_runtime, check_parameters, retire_earlier_engines
+from dsbackend.zero.build import RuntimeBuilder, check_parameters, retire_earlier_engines
 from dsbackend.zero.memory_layouts import MemoryLayout, find_layouts
 from dsbackend.zero.policy import Policy, optimizer_dtypes, zero_policy
 from dsbackend.zero.runtime import Runtime
@@ -99,10 +100,10 @@ def build_parts(
     training, auto_offload = _choose_offload(model, groups, training, mesh)
     memory_advice = MemoryAdvice(model, groups, training, mesh.device)
     with memory_advice:
-        memory = memory_for(mesh.device)
-        runtime = build_runtime(model, groups, dtype_of, training.policy, mesh, memory, accumulation, memory_layouts)
+        builder = RuntimeBuilder(model, dtype_of, training.policy, mesh, memory_for(mesh.device))
+        runtime = builder.build(groups, accumulation, memory_layouts)
         options = (loss_scaler, config.gradient_clipping, optimizer_dtypes(config))
-        sharded_optimizer = ShardedOptimizer(optimizer, model, runtime, *options) if optimizer else None
+        sharded_optimizer = ShardedOptimizer(optimizer, builder, runtime, *options) if optimizer else None
     for memory_layout in memory_layouts:
         memory_layout.restore()
     if sharded_optimizer and memory_layouts:

@@ -104,6 +104,7 @@ class DeepSpeedEngine(Accessors, nn.Module):
             layout.restore()  # A save or a load has moved the parameters back into their buckets.
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
             self._checkpoints.before_training()
+            self.runtime.before_training_forward()
         if self.settings.fp16.enabled and self.settings.fp16.auto_cast:
             args, kwargs = tree_map_only(Tensor, _to_half, (args, kwargs))
         with self._observer.phase("forward"), self._memory_advice, self._autocast():

@@ -115,7 +115,7 @@ class PipelineEngine(DeepSpeedEngine):
         Raises:
             DataExhausted: An iterator ran out. All ranks raise it, and no weights have changed.
         """
-        self._require_optimizer()
+        self._require_optimizer().follow_groups()
         if not torch.is_grad_enabled():
             raise UsageError("train_batch needs gradients, and they are turned off here. To evaluate, use eval_batch.")
         if data_iter is not None:

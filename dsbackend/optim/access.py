@@ -45,12 +45,12 @@ class _Trained(NamedTuple):
     def index_in_grads(self) -> int:
         return self.grads.index_of(self.shard.gradient, self.position)
 
-    def assemble(self, local: Tensor, span: Span) -> Tensor:
+    def assemble(self, local: Tensor, span: Span, is_replicated: bool = False) -> Tensor:
         bucket = self.shard.bucket
         dtype = torch.promote_types(bucket.dtype, torch.float32)
         full = torch.zeros(bucket.layout.shapes[self.position], dtype=dtype, device=bucket.memory.device)
         full.view(-1)[span.start : span.stop] = local
-        if bucket.sharding.splits_state:
+        if bucket.sharding.splits_state and not is_replicated:
             for group in filter(None, (bucket.sharding.weights, bucket.sharding.replicas)):
                 control.checked_barrier(
                     group, call := self.optimizer.runtime.qualified(f"a safe_get_full call on {bucket.label}")
@@ -174,7 +174,10 @@ def safe_get_full_optimizer_state(param: Tensor, optim_state_key: str) -> Tensor
         A copy in the parameter's full shape, or None if no engine trains the parameter.
     """
     trained = _find(param)
-    return trained.assemble(_checked_on_all(trained, param, optim_state_key), trained.state_span) if trained else None
+    if trained is None:
+        return None
+    local = _checked_on_all(trained, param, optim_state_key)
+    return trained.assemble(local, trained.state_span, trained.optimizer.update.is_state_replicated)
 
 
 @torch.no_grad()

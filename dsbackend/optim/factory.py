@@ -10,7 +10,7 @@ from dsbackend.config.values import is_auto
 from dsbackend.errors import ConfigError, UnsupportedError
 from dsbackend.log import logger
 from dsbackend.optim.arguments import REQUIRED, as_meant, check_arguments, defaults_of, naming_section, suggestion
-from dsbackend.optim.kernel_rules import Group
+from dsbackend.optim.kernel_rules import ParamGroup
 from dsbackend.optim.muon import ADAM_DEFAULTS, MUON_DEFAULTS, Muon, split_groups
 from dsbackend.optim.optimizers import DeepSpeedCPUAdagrad, FusedAdam, FusedLamb, FusedLion
 from dsbackend.optim.schedulers import SCHEDULES
@@ -75,7 +75,7 @@ def check_scheduler(type: str, params: Params, auto: Collection[str] = ()) -> No
 
 
 def _build_optimizer(
-    type: str, params: Params, groups: list[Group], names: Mapping[Any, str], auto: Collection[str] = ()
+    type: str, params: Params, groups: list[ParamGroup], names: Mapping[Any, str], auto: Collection[str] = ()
 ) -> Optimizer:
     name, given = _optimizer_name(type), as_meant(params)
     if "max_grad_norm" in given or "max_grad_norm" in auto:
@@ -118,7 +118,7 @@ def _optimizer_class(name: str, given: Params, decoupled: bool) -> tuple[Callabl
     return FusedLamb if name == "Lamb" else getattr(torch.optim, name), {}
 
 
-def _build_muon(given: Params, groups: list[Group], names: Mapping[Any, str], auto: Collection[str]) -> Muon:
+def _build_muon(given: Params, groups: list[ParamGroup], names: Mapping[Any, str], auto: Collection[str]) -> Muon:
     # DeepSpeed accepts any key here, so an unknown one is no reason to stop.
     for key in sorted({*given, *auto} - _MUON_KEYS.keys()):
         logger.warning(f"optimizer.params.{key} has no effect: Muon has no such key. {suggestion(key, _MUON_KEYS)}")
@@ -133,7 +133,7 @@ def _build_muon(given: Params, groups: list[Group], names: Mapping[Any, str], au
         return Muon(split_groups(groups, names, muon, adam), given.get("adam_w_mode", True))
 
 
-def _muon_half(given: Params, defaults: Group, lr_key: str) -> Group:
+def _muon_half(given: Params, defaults: ParamGroup, lr_key: str) -> ParamGroup:
     settings = {key: given.get(key, default) for key, default in defaults.items()}
     return {**settings, "lr": given.get(lr_key, settings["lr"])}
 

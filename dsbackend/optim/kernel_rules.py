@@ -11,7 +11,7 @@ from torch import Tensor
 import dsbackend_kernels as kernels
 from dsbackend.errors import UsageError
 
-Group = dict[str, Any]
+ParamGroup = dict[str, Any]
 State = Mapping[str, Tensor]
 
 
@@ -19,16 +19,16 @@ class Rule(ABC):
     """Reads the hyperparameters from the group on every call, because schedulers change them there."""
 
     @abstractmethod
-    def state_names(self, group: Group) -> tuple[str, ...]:
+    def state_names(self, group: ParamGroup) -> tuple[str, ...]:
         """The state tensors, each of the parameter's size, that `apply` needs."""
 
-    def initial_value(self, name: str, group: Group) -> float:
+    def initial_value(self, name: str, group: ParamGroup) -> float:
         """What fills a state tensor before the first step."""
         return 0.0
 
     def apply(
         self,
-        group: Group,
+        group: ParamGroup,
         step: int,
         param: Tensor,
         grad: Tensor,
@@ -47,7 +47,7 @@ class Rule(ABC):
         self._call(group, step, param, grad, state, lr=lr, weight_decay=weight_decay, **options)
 
     @abstractmethod
-    def _call(self, group: Group, step: int, param: Tensor, grad: Tensor, state: State, **common: Any) -> None:
+    def _call(self, group: ParamGroup, step: int, param: Tensor, grad: Tensor, state: State, **common: Any) -> None:
         """Call the kernel. `common` holds the arguments that all of them take."""
 
 
@@ -56,10 +56,10 @@ class AdamRule(Rule):
     decoupled: bool | None = None
     """Whether weight decay is AdamW's. None leaves it to each group, as torch does."""
 
-    def state_names(self, group: Group) -> tuple[str, ...]:
+    def state_names(self, group: ParamGroup) -> tuple[str, ...]:
         return ("exp_avg", "exp_avg_sq")
 
-    def _call(self, group: Group, step: int, param: Tensor, grad: Tensor, state: State, **common: Any) -> None:
+    def _call(self, group: ParamGroup, step: int, param: Tensor, grad: Tensor, state: State, **common: Any) -> None:
         kernels.adam_step(
             param,
             grad,
@@ -77,10 +77,10 @@ class AdamRule(Rule):
 
 @dataclass(frozen=True)
 class LionRule(Rule):
-    def state_names(self, group: Group) -> tuple[str, ...]:
+    def state_names(self, group: ParamGroup) -> tuple[str, ...]:
         return ("exp_avg",)
 
-    def _call(self, group: Group, step: int, param: Tensor, grad: Tensor, state: State, **common: Any) -> None:
+    def _call(self, group: ParamGroup, step: int, param: Tensor, grad: Tensor, state: State, **common: Any) -> None:
         beta1, beta2 = group["betas"]
         kernels.lion_step(param, grad, state["exp_avg"], beta1=float(beta1), beta2=float(beta2), **common)
 
@@ -89,23 +89,23 @@ class LionRule(Rule):
 class AdagradRule(Rule):
     state_name: str = "sum"
 
-    def state_names(self, group: Group) -> tuple[str, ...]:
+    def state_names(self, group: ParamGroup) -> tuple[str, ...]:
         return (self.state_name,)
 
-    def initial_value(self, name: str, group: Group) -> float:
+    def initial_value(self, name: str, group: ParamGroup) -> float:
         return group.get("initial_accumulator_value", 0.0)
 
-    def _call(self, group: Group, step: int, param: Tensor, grad: Tensor, state: State, **common: Any) -> None:
+    def _call(self, group: ParamGroup, step: int, param: Tensor, grad: Tensor, state: State, **common: Any) -> None:
         common["lr"] /= 1 + (step - 1) * group.get("lr_decay", 0.0)
         kernels.adagrad_step(param, grad, state[self.state_name], eps=group["eps"], **common)
 
 
 @dataclass(frozen=True)
 class SgdRule(Rule):
-    def state_names(self, group: Group) -> tuple[str, ...]:
+    def state_names(self, group: ParamGroup) -> tuple[str, ...]:
         return ("momentum_buffer",) if group["momentum"] else ()
 
-    def _call(self, group: Group, step: int, param: Tensor, grad: Tensor, state: State, **common: Any) -> None:
+    def _call(self, group: ParamGroup, step: int, param: Tensor, grad: Tensor, state: State, **common: Any) -> None:
         if group["momentum"] and "momentum_buffer" not in state:
             raise UsageError(
                 f"SGD's momentum is now {group['momentum']}, but it was 0 when the optimizer's state was allocated. "

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from dsbackend.errors import ConfigError
-from dsbackend.optim.kernel_rules import AdamRule, Group
+from dsbackend.optim.kernel_rules import AdamRule, ParamGroup
 from dsbackend.optim.optimizers import TensorwiseOptimizer
 
-MUON_DEFAULTS: Group = {"lr": 0.02, "momentum": 0.95, "weight_decay": 0.0, "ns_method": "gram"}
-ADAM_DEFAULTS: Group = {"lr": 3e-4, "betas": (0.9, 0.95), "eps": 1e-10, "weight_decay": 0.0}
+MUON_DEFAULTS: ParamGroup = {"lr": 0.02, "momentum": 0.95, "weight_decay": 0.0, "ns_method": "gram"}
+ADAM_DEFAULTS: ParamGroup = {"lr": 3e-4, "betas": (0.9, 0.95), "eps": 1e-10, "weight_decay": 0.0}
 
 # Each iteration maps a singular value s to a s + b s^3 + c s^5. These are Keller Jordan's published coefficients.
 _A, _B, _C = 3.4445, -4.7750, 2.0315
@@ -22,11 +22,11 @@ _ROUNDS = {"standard": (1, 1, 1, 1, 1), "gram": (2, 3)}
 class Muon(TensorwiseOptimizer):
     """Takes groups that say `"use_muon": True` or `False`; `split_groups` makes them from a model's parameters."""
 
-    def __init__(self, param_groups: Iterable[Group], adam_w_mode: bool = True) -> None:
+    def __init__(self, param_groups: Iterable[ParamGroup], adam_w_mode: bool = True) -> None:
         super().__init__(param_groups, {})
         self.adam_w_mode = adam_w_mode
 
-    def add_param_group(self, param_group: Group) -> None:
+    def add_param_group(self, param_group: ParamGroup) -> None:
         if "use_muon" not in param_group:
             raise ConfigError('Each of Muon\'s parameter groups needs "use_muon": True for matrices, False for Adam.')
         for name, default in (MUON_DEFAULTS if param_group["use_muon"] else ADAM_DEFAULTS).items():
@@ -37,7 +37,7 @@ class Muon(TensorwiseOptimizer):
             raise ConfigError(f"momentum is {param_group['momentum']!r}, but it must be at least 0 and below 1.")
         super().add_param_group(param_group)
 
-    def _update(self, group: Group, param: Tensor, grad: Tensor) -> None:
+    def _update(self, group: ParamGroup, param: Tensor, grad: Tensor) -> None:
         if not group["use_muon"]:
             self._apply_rule(AdamRule(decoupled=self.adam_w_mode), group, param, grad)
             return
@@ -94,7 +94,9 @@ def _iterate(wide: Tensor, num_iterations: int) -> Tensor:
     return product @ wide
 
 
-def split_groups(groups: list[Group], names: Mapping[Tensor, str], muon: Group, adam: Group) -> list[Group]:
+def split_groups(
+    groups: list[ParamGroup], names: Mapping[Tensor, str], muon: ParamGroup, adam: ParamGroup
+) -> list[ParamGroup]:
     """Split each group into its Muon half and its Adam half. A group's own settings win over `muon` and `adam`."""
     halves = []
     for index, group in enumerate(groups):

@@ -4,14 +4,16 @@ Per-parameter state is sharded with the parameters, whichever of the nested opti
 `state_dict()` while that state is hidden, so it is what the class itself chose to save.
 """
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import compress
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from dsbackend._torch_private import tree_leaves
+from dsbackend.optim.kernel_rules import ParamGroup
 
 _MEMBERS = ("params", "param_names")
 _PLAIN = (bool, int, float, str, type(None))
@@ -45,6 +47,26 @@ def with_own_state(parts: Mapping[str, Optimizer]) -> dict[str, Optimizer]:
     return {prefix: parts[prefix] for prefix in first.values()}
 
 
+def distinct_groups(parts: Iterable[Optimizer]) -> list[ParamGroup]:
+    """A wrapper often shows the same dicts as the optimizer within."""
+    return list({id(group): group for part in parts for group in part.param_groups}.values())
+
+
+@contextmanager
+def groups_limited_to(parts: Iterable[Optimizer], params: Collection[Tensor]) -> Iterator[None]:
+    """Within it the groups have only these parameters, and their names."""
+    kept = set(map(id, params))
+    hidden = [(group, {key: group[key] for key in _MEMBERS if key in group}) for group in distinct_groups(parts)]
+    try:
+        for group, lists in hidden:
+            is_kept = [id(param) in kept for param in group["params"]]
+            group.update({key: list(compress(items, is_kept)) for key, items in lists.items()})
+        yield
+    finally:
+        for group, lists in hidden:
+            group.update(lists)
+
+
 def split_name(name: str) -> tuple[str, str]:
     """The prefix of the optimizer that holds a piece of state, and its own name for it."""
     head, slash, key = name.rpartition("/")
@@ -74,7 +96,7 @@ def load_extra_state_dict(optimizer: Optimizer, saved: Any) -> None:
         parts = nested_optimizers(optimizer).values()
         held = [(part, part.param_groups, list(part.param_groups), getattr(part, "state", None)) for part in parts]
         optimizer.load_state_dict(_completed(saved, optimizer.state_dict()))
-        # torch makes new ones, but schedulers, wrappers and the program hold the old.
+        # torch makes new ones, but schedulers, wrappers and user code hold the old.
         for part, groups, members, state in reversed(held):
             for group, loaded in zip(members, part.param_groups, strict=True):
                 group.update(loaded)
@@ -102,7 +124,7 @@ def _parameter_states_hidden(optimizer: Optimizer) -> Iterator[None]:
             part.state.update(states)
 
 
-def _holds_state(optimizer: Optimizer, group: dict[str, Any]) -> bool:
+def _holds_state(optimizer: Optimizer, group: ParamGroup) -> bool:
     """Some optimizers keep running sums in their groups."""
     settings = {*_MEMBERS, "initial_lr", *getattr(optimizer, "defaults", ())}
     return any(_has_tensors(value) for key, value in group.items() if key not in settings)

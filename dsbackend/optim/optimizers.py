@@ -15,7 +15,7 @@ from torch.optim.optimizer import Optimizer, ParamsT
 import dsbackend_kernels as kernels
 from dsbackend.config.values import plain_sequence
 from dsbackend.errors import ConfigError, UnsupportedError
-from dsbackend.optim.kernel_rules import AdagradRule, AdamRule, Group, LionRule, Rule
+from dsbackend.optim.kernel_rules import AdagradRule, AdamRule, LionRule, ParamGroup, Rule
 
 
 class TensorwiseOptimizer(Optimizer):
@@ -24,7 +24,7 @@ class TensorwiseOptimizer(Optimizer):
     set_grad_none = True
     fp32_optimizer_states = False
 
-    def add_param_group(self, param_group: Group) -> None:
+    def add_param_group(self, param_group: ParamGroup) -> None:
         for settings in (self.defaults, param_group):
             if "betas" in settings:  # A checkpoint can hold a list, but not every library's sequence.
                 settings["betas"] = plain_sequence(settings["betas"])
@@ -65,7 +65,7 @@ class TensorwiseOptimizer(Optimizer):
         options = {name: value for name, value in vars(self).items() if not name.startswith("_") and name != "step"}
         return {**options, **super().__getstate__()}
 
-    def _update(self, group: Group, param: Tensor, grad: Tensor) -> None:
+    def _update(self, group: ParamGroup, param: Tensor, grad: Tensor) -> None:
         raise NotImplementedError
 
     def _state(self, param: Tensor, name: str, initial_value: float = 0.0) -> Tensor:
@@ -80,7 +80,7 @@ class TensorwiseOptimizer(Optimizer):
         step = self.state[param]["step"] = int(self.state[param].get("step", 0)) + 1
         return step
 
-    def _apply_rule(self, rule: Rule, group: Group, param: Tensor, grad: Tensor) -> None:
+    def _apply_rule(self, rule: Rule, group: ParamGroup, param: Tensor, grad: Tensor) -> None:
         names = rule.state_names(group)
         state = {name: self._state(param, name, rule.initial_value(name, group)) for name in names}
         step = self._count_step(param)
@@ -95,7 +95,7 @@ class ElementwiseOptimizer(TensorwiseOptimizer):
     def rule(self) -> Rule:
         raise NotImplementedError
 
-    def _update(self, group: Group, param: Tensor, grad: Tensor) -> None:
+    def _update(self, group: ParamGroup, param: Tensor, grad: Tensor) -> None:
         self._apply_rule(self.rule, group, param, grad)
 
 
@@ -241,7 +241,7 @@ class FusedLamb(TensorwiseOptimizer):
         """The ratios that the last step used. Under ZeRO, those of the tensors that this rank updates."""
         return [coefficient.item() for coefficient in self.lamb_coeffs]
 
-    def _update(self, group: Group, param: Tensor, grad: Tensor) -> None:
+    def _update(self, group: ParamGroup, param: Tensor, grad: Tensor) -> None:
         with _contiguous(param) as dense:
             coefficient = kernels.lamb_step(
                 dense,
@@ -264,7 +264,7 @@ class FusedLamb(TensorwiseOptimizer):
 
 def _adam_defaults(
     lr: float, bias_correction: bool, betas: tuple[float, float], eps: float, weight_decay: float, amsgrad: bool
-) -> Group:
+) -> ParamGroup:
     return {
         "lr": lr,
         "bias_correction": bias_correction,
@@ -275,7 +275,7 @@ def _adam_defaults(
     }
 
 
-def _check_hyperparameters(owner: str, group: Group) -> None:
+def _check_hyperparameters(owner: str, group: ParamGroup) -> None:
     if group.get("amsgrad"):
         raise UnsupportedError(
             f'amsgrad is true, which {owner} does not have. Use torch\'s Adam ("torch_adam": true in optimizer.params).'

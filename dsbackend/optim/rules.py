@@ -9,11 +9,9 @@ from typing import Any
 from torch import optim
 from torch.optim import Optimizer
 
-from dsbackend._torch_private import OPTIMIZER_UPDATE_METHODS, has_step_hooks, is_scheduler_wrapper
+from dsbackend._torch_private import OPTIMIZER_UPDATE_METHODS, is_scheduler_wrapper
 from dsbackend.optim.kernel_rules import AdagradRule, AdamRule, Rule, SgdRule
 from dsbackend.optim.optimizers import ElementwiseOptimizer
-
-__all__ = ["Rule", "is_elementwise", "rule_for"]
 
 _TORCH_RULES: dict[type[Optimizer], Rule] = {
     optim.Adam: AdamRule(),
@@ -39,11 +37,15 @@ _OPTIONS_WITHOUT_KERNEL = ("amsgrad", "differentiable")
 
 def rule_for(optimizer: Optimizer) -> Rule | None:
     """The rule that does exactly what `optimizer.step()` would, if there is one."""
-    if any(group.get(option) for group in optimizer.param_groups for option in _OPTIONS_WITHOUT_KERNEL):
+    if has_options_without_kernel(optimizer):
         return None
     if isinstance(optimizer, ElementwiseOptimizer):
         return optimizer.rule if _steps_like(optimizer, ElementwiseOptimizer) else None
     return next((rule for known, rule in _TORCH_RULES.items() if _steps_like(optimizer, known)), None)
+
+
+def has_options_without_kernel(optimizer: Optimizer) -> bool:
+    return any(group.get(option) for group in optimizer.param_groups for option in _OPTIONS_WITHOUT_KERNEL)
 
 
 def is_elementwise(optimizer: Optimizer) -> bool:
@@ -52,8 +54,8 @@ def is_elementwise(optimizer: Optimizer) -> bool:
 
 
 def _steps_like(optimizer: Optimizer, known: type[Optimizer]) -> bool:
-    """Whether `optimizer` is a `known` whose step no subclass, patch or hook has changed."""
-    if not isinstance(optimizer, known) or has_step_hooks(optimizer):
+    """Whether `optimizer` is a `known` whose step no subclass or patch has changed."""
+    if not isinstance(optimizer, known):
         return False
     # torch's schedulers wrap the instance's step only to notice that it was called.
     if "step" in vars(optimizer) and not is_scheduler_wrapper(optimizer.step):

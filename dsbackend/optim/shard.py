@@ -1,14 +1,17 @@
 """What this rank trains of one bucket: a range of its master weights, gradient and optimizer state."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import pairwise
-from typing import NamedTuple
+from itertools import groupby
+from operator import attrgetter
+from typing import TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 import dsbackend_kernels.optimizers as kernels
+from dsbackend._torch_private import without_subclass_dispatch
 from dsbackend.device.targets import OffloadTarget, Tier
 from dsbackend.offload.buffer import Buffer
 from dsbackend.sharding.layout import Span
@@ -16,23 +19,24 @@ from dsbackend.zero.checksum import checksum
 from dsbackend.zero.gradient import Gradient
 
 _ALL = slice(None)
+_requires_grad = attrgetter("requires_grad")
 
-
-class Segment(NamedTuple):
-    """A range of the shard whose parameters are all in one optimizer group. Segments cover the padding too."""
-
-    group: int
-    part: slice
+Key = TypeVar("Key")
 
 
 class Shard:
-    """The master, the state and the gradient have one place, and that is where the update runs."""
+    """The master, the state and the gradient have one offload target, and that is where the update runs."""
 
-    def __init__(self, gradient: Gradient, groups: Sequence[int], master_dtype: torch.dtype) -> None:
-        """`groups` has the optimizer group of each of the bucket's parameters, in rising order."""
-        self.gradient, self.bucket, self.groups, self.master_dtype = gradient, gradient.bucket, groups, master_dtype
+    def __init__(self, gradient: Gradient, master_dtype: torch.dtype) -> None:
+        self.gradient = gradient
+        self.bucket = gradient.bucket
+        self.master_dtype = master_dtype
         self.numel = self.bucket.layout.shard_numel
-        self.segments = list(self._find_segments())
+        self.groups: list[int] = []  # The optimizer group of each of the bucket's parameters.
+        self._removed: list[int] = []  # The positions of those that user code has taken out of the optimizer.
+        layout, own = self.bucket.layout, self.bucket.state_range
+        # Where each parameter starts in the shard, and where the last one's padding ends.
+        self._bounds = [min(max(offset - own.start, 0), self.numel) for offset in (*layout.offsets, layout.numel)]
         self.state: dict[str, Buffer] = {}
         self._master: Buffer | None = None  # None if the weights themselves will do.
         self._checksum: Tensor | None = None  # Of device weights whose master is on the host, when the two last agreed.
@@ -109,7 +113,7 @@ class Shard:
         return self._checksum is None or (checksum(self._weights_on_device()) != self._checksum).any()
 
     def take_in_edits(self, part: slice = _ALL) -> None:
-        """Let the master follow what the program has written to the weights. See Note [Writes to weights].
+        """Let the master follow what user code has written to the weights. See Note [Writes to weights].
 
         Where a weight is still its master rounded, the master keeps its extra digits.
         """
@@ -175,22 +179,26 @@ class Shard:
     def _in_place(self, buffer: Buffer) -> Buffer:
         return buffer if buffer.target.tier is self.target.tier else buffer.moved(self.target)
 
-    def is_updated(self, position: int) -> bool:
-        return self.bucket.params[position].requires_grad and position not in self.gradient.skipped
+    def set_groups(self, group_of: Mapping[Parameter, int]) -> None:
+        self.groups = [group_of.get(param, 0) for param in self.bucket.params]
+        self._removed = [position for position, param in enumerate(self.bucket.params) if param not in group_of]
 
-    def segments_to_update(self) -> list[Segment]:
-        """The segments, less the parameters that user code has frozen since `initialize`, or left without a `grad`."""
-        trained = [position for position in range(len(self.groups)) if self.is_updated(position)]
-        if len(trained) == len(self.groups):
-            return self.segments
-        return [Segment(self.groups[at], self.span(at).in_shard) for at in trained if self.span(at).numel]
+    def which_to_update(self) -> list[bool]:
+        """For each parameter, False if user code has frozen it, removed it or left it without a `grad`."""
+        with without_subclass_dispatch():
+            is_updated = list(map(_requires_grad, self.bucket.params))
+        for position in (*self._removed, *self.gradient.skipped):
+            is_updated[position] = False
+        return is_updated
 
-    def _find_segments(self) -> Iterator[Segment]:
-        layout, own = self.bucket.layout, self.bucket.state_range
-        starts = {group: layout.offsets[self.groups.index(group)] for group in dict.fromkeys(self.groups)}
-        for group, (start, stop) in zip(starts, pairwise([*starts.values(), layout.numel]), strict=True):
-            if (start := max(start, own.start)) < (stop := min(stop, own.stop)):
-                yield Segment(group, slice(start - own.start, stop - own.start))
+    def segments(self, keys: Iterable[Key]) -> Iterator[tuple[Key, slice]]:
+        """Given a key for each parameter, the ranges of the shard with one key each. They cover the padding too."""
+        position = 0
+        for key, run in groupby(keys):
+            start = self._bounds[position]
+            position += len(list(run))
+            if start < self._bounds[position]:
+                yield key, slice(start, self._bounds[position])
 
 
 def take_in_edits(shards: Sequence[Shard]) -> None:

@@ -1,27 +1,35 @@
-"""The optimizer that `initialize` returns: the program's own, applied to this rank's shards."""
+"""The optimizer that `initialize` returns: the user's own, applied to this rank's shards."""
 
 import copy
 import math
 import weakref
 from collections import deque
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.nn import Parameter
-from torch.optim import LBFGS, Optimizer, SparseAdam
+from torch.optim import Optimizer
 
-from dsbackend._torch_private import mark_as_stepped
-from dsbackend.errors import UnsupportedError, UsageError
+from dsbackend._torch_private import mark_as_stepped, runs_own_step_hooks
+from dsbackend.distributed import control
+from dsbackend.errors import UsageError
 from dsbackend.log import logger
-from dsbackend.optim.client_update import FullTensorUpdate, SliceUpdate
+from dsbackend.optim.choice import check_full_tensors, check_without_kernel, choose_update
+from dsbackend.optim.client_update import SliceUpdate
 from dsbackend.optim.clipping import gradient_factor
+from dsbackend.optim.given import GivenOptimizer
+from dsbackend.optim.kernel_rules import ParamGroup
+from dsbackend.optim.members import Members
 from dsbackend.optim.nested import extra_state_dict, load_extra_state_dict
-from dsbackend.optim.rules import is_elementwise, rule_for
+from dsbackend.optim.rules import has_options_without_kernel, is_elementwise
 from dsbackend.optim.shard import Shard, take_in_edits
-from dsbackend.optim.update import KernelUpdate, Update
+from dsbackend.optim.step_hooks import Closure, run_post_hooks, run_pre_hooks
 from dsbackend.zero.bucket import Bucket
+from dsbackend.zero.build import RuntimeBuilder
+from dsbackend.zero.gradient import Gradient
 from dsbackend.zero.loss_scale import LossScaler
 from dsbackend.zero.policy import OptimizerDtypes
 from dsbackend.zero.runtime import Runtime
@@ -29,26 +37,43 @@ from dsbackend.zero.runtime import Runtime
 _MAX_GATHERS_IN_FLIGHT = 2
 
 
+class _Engine(Protocol):
+    def offload_states(self, *args: Any, **kwargs: Any) -> None: ...
+
+    def reload_states(self, non_blocking: bool = False) -> None: ...
+
+
 class DeepSpeedOptimizer:
-    """What clients expect of `engine.optimizer`, even when there is nothing to train.
+    """What integrations expect of `engine.optimizer`, even when there is nothing to train.
 
     TRL removes the hooks that it finds here while it generates. Ours stand aside by themselves then, so it finds none.
     """
 
     def __init__(self, module: nn.Module, runtime: Runtime) -> None:
-        self.module, self.runtime = module, runtime
+        self.module = module
+        self.runtime = runtime
         self.forward_hooks: list[Any] = []
         self.backward_hooks: list[Any] = []
-        self.engine_reference: Callable[[], Any] = lambda: None  # A weak one, which `initialize` sets.
+        self.engine_reference: Callable[[], _Engine | None] = lambda: None  # A weak one, which `initialize` sets.
 
     def offload_states(self, *args: Any, **kwargs: Any) -> None:
-        """The engine's method. OpenRLHF calls it here."""
+        """Call the engine's method, as OpenRLHF does.
+
+        Args:
+            *args: The arguments of `engine.offload_states`.
+            **kwargs: Its keyword arguments.
+        """
         self._engine().offload_states(*args, **kwargs)
 
     def reload_states(self, non_blocking: bool = False) -> None:
+        """Call the engine's method.
+
+        Args:
+            non_blocking: Whether to return before the copies have ended.
+        """
         self._engine().reload_states(non_blocking)
 
-    def _engine(self) -> Any:
+    def _engine(self) -> _Engine:
         if (engine := self.engine_reference()) is None:
             raise UsageError("This optimizer's engine is gone. Keep a reference to it while the optimizer is in use.")
         return engine
@@ -57,59 +82,45 @@ class DeepSpeedOptimizer:
         self.runtime.reinstall_hooks()
 
 
-def group_of_each_parameter(optimizer: Optimizer) -> dict[Parameter, int]:
-    """The parameters to train. What is frozen now stays frozen."""
-    if isinstance(optimizer, LBFGS | SparseAdam):
-        raise UnsupportedError(f"{type(optimizer).__name__} cannot step shards of dense, averaged gradients.")
-    groups = enumerate(optimizer.param_groups)
-    return {param: index for index, group in groups for param in group["params"] if param.requires_grad}
-
-
 class ShardedOptimizer(DeepSpeedOptimizer, Optimizer):
-    """`optimizer` is the one within. Their groups are the same dicts, so a scheduler may be bound to either."""
+    """`optimizer` is the given one. The two share their groups and state, so user code may work with either."""
 
     def __init__(
         self,
         optimizer: Optimizer,
-        module: nn.Module,
+        builder: RuntimeBuilder,
         runtime: Runtime,
         loss_scaler: LossScaler,
         clip_grad: float,
         dtypes: OptimizerDtypes,
     ) -> None:
-        super().__init__(module, runtime)
+        super().__init__(builder.model, runtime)
         # Lightning's wrappers inherit our properties and have an `optimizer` of their own, so those use `_inner`.
         self.optimizer = self._inner = optimizer
-        self.loss_scaler, self.clip_grad = loss_scaler, clip_grad
+        self.loss_scaler = loss_scaler
+        self.clip_grad = clip_grad
         self.overflow = False
         self.has_updated = False  # Whether the last step had gradients, and they were finite.
         self.global_grad_norm: Tensor | None = None  # Of the last step, before clipping; on the device.
         self.host_grad_norm: Tensor | None = None  # The same, for logs, which must not wait for the device.
-        Optimizer.__setstate__(self, {})  # torch's step hooks, without new groups.
+        Optimizer.__setstate__(self, {})  # This makes torch's hook tables, without new groups.
 
-        groups = group_of_each_parameter(optimizer)
-        self._params = [list(group["params"]) for group in optimizer.param_groups]
-        self._frozen = [param for params in self._params for param in params if param not in groups]
-        self.shards = [
-            Shard(gradient, [groups[param] for param in gradient.bucket.params], _master_dtype(gradient.bucket, dtypes))
-            for gradient in runtime.gradients
-            if gradient.bucket.params[0] in groups
-        ]
-        self.update = _choose_update(optimizer, self.shards, dtypes)
-        for shard in self.shards:
-            _trainers[shard.bucket] = weakref.ref(self)
-        self._shard_of = {shard.bucket: shard for shard in self.shards}
-        self._loading = None
-        if not self.update.makes_own_state:
-            self._loading = optimizer.register_load_state_dict_post_hook(_weakly(self._after_inner_load))
+        self._builder = builder
+        self._dtypes = dtypes
+        self._shard_of: dict[Bucket, Shard] = {}
+        self.update = choose_update(optimizer, builder.policy, dtypes, runtime.mesh)
+        self._has_own_step = not is_elementwise(optimizer)
+        self._add_shards([gradient for gradient in runtime.gradients if gradient.is_trained])
+        self._given = GivenOptimizer(optimizer, self, self._has_own_step)
+        runtime.call_before_forward(self.follow_groups)
         runtime.call_on_close(self._close)
 
     @property
-    def param_groups(self) -> list[dict[str, Any]]:
+    def param_groups(self) -> list[ParamGroup]:
         return self._inner.param_groups
 
     @param_groups.setter
-    def param_groups(self, groups: list[dict[str, Any]]) -> None:
+    def param_groups(self, groups: list[ParamGroup]) -> None:
         self._inner.param_groups = groups
 
     @property
@@ -123,6 +134,10 @@ class ShardedOptimizer(DeepSpeedOptimizer, Optimizer):
     @property
     def defaults(self) -> dict[str, Any]:  # type: ignore[override]
         return self._inner.defaults
+
+    @property
+    def shards(self) -> list[Shard]:
+        return self.update.shards
 
     @property
     def cur_scale(self) -> float:
@@ -139,63 +154,69 @@ class ShardedOptimizer(DeepSpeedOptimizer, Optimizer):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         return getattr(self._inner, name)
 
+    @runs_own_step_hooks
     @torch.no_grad()
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Apply the gradients so far and clear them. A gradient that is not finite skips the update, on every rank."""
-        with torch.enable_grad():
-            loss = closure() if closure else None
-        runtime = self.runtime
-        has_gradients = runtime.prepare_step()
-        self._check_unchanged()
-        unscale = 1 / (self.loss_scaler.cur_scale * runtime.accumulation.pending_divisor())
-        runtime.weights_will_change()
-        norm = runtime.gradient_norm().mul_(unscale)
-        factor = gradient_factor(norm, unscale, self.clip_grad)
+    def step(self, closure: Closure | None = None) -> Any:
+        """Apply the gradients so far and clear them. A gradient that is not finite skips the update, on every rank.
 
-        # The step's one wait for the device: for this copy, after the update has been queued behind it.
-        host_norm = runtime.memory.on_host(1, norm.dtype, pinned=True).view(())
-        arrival = runtime.memory.copy(host_norm, norm)
-        is_queued = has_gradients and self.update.can_cancel_on_device
-        if is_queued:
-            self._apply(factor)
-        arrival.wait_on_host()
-        self.overflow = not math.isfinite(host_norm)
-        self.has_updated = has_gradients and not self.overflow
-        if self.has_updated:
-            if not is_queued:
-                self._apply(factor)
-            self.update.count_step()
+        Args:
+            closure: Runs a forward and a backward, and returns the loss.
 
-        self.global_grad_norm = norm.new_full((), math.inf) if self.overflow else norm
-        self.host_grad_norm = host_norm.new_full((), math.inf) if self.overflow else host_norm.clone()
+        Returns:
+            The closure's loss, or None.
+        """
+        self.runtime.check_open()
+        if not self._given.begin_step() and closure is None:
+            return None
+        closure = run_pre_hooks(self, self._inner, self.runtime, closure)
+        if closure and self._given.wants_closure():
+            loss = self._given.step_with_closure(closure)
+            self.has_updated = True
+        else:
+            with torch.enable_grad():
+                loss = closure() if closure else None
+            self._update_weights()
         mark_as_stepped(self._inner)
+        self.runtime.discard_gradients()
+        run_post_hooks(self, self._inner, self.runtime, has_stepped=not self.overflow)
         torch.clear_autocast_cache()  # An autocast around the training loop would go on using the old weights.
-        runtime.discard_gradients()
-        if has_gradients:
-            self._adjust_loss_scale()
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Discard the gradients so far, unless the engine's `step` has counted them towards a coming update."""
+        """Discard the gradients so far, unless the engine's `step` has counted them towards a coming update.
+
+        Args:
+            set_to_none: If False they become zeros, with which a step still applies momentum and weight decay.
+        """
         self.runtime.zero_grad(set_to_none)
 
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        raise UsageError(_FIXED.format("Parameter groups cannot be added"))
+    def add_param_group(self, param_group: ParamGroup) -> None:
+        """Train more parameters from here on. Every rank calls it.
+
+        Args:
+            param_group: The parameters under "params", and the settings that differ from the defaults.
+        """
+        self._inner.add_param_group(param_group)
 
     def state_dict(self) -> dict[str, Any]:
-        """This rank's part of the state, in torch's form. `save_checkpoint` writes a form that loads on any layout."""
-        numbers = {param: number for number, param in enumerate(p for params in self._params for p in params)}
+        """Read this rank's part of the state. `save_checkpoint` writes a form that loads on any layout.
+
+        Returns:
+            torch's "state" and "param_groups", with the masters and the loss scaler.
+        """
+        members = (param for group in self.param_groups for param in group["params"])
+        numbers = {param: number for number, param in enumerate(members)}
         state: dict[int, Any] = {}
         masters = []
         take_in_edits(self.shards)
         for shard in self.shards:
             with self.update.opened_state(shard) as states, shard.opened_master() as master:
-                state |= {numbers[param]: dict(own) for param, own in zip(shard.bucket.params, states, strict=True)}
+                own_states = zip(shard.bucket.params, states, strict=True)
+                state |= {numbers[param]: dict(own) for param, own in own_states if param in numbers}
                 masters.append(master if shard.has_master else None)
-        groups = zip(self.param_groups, self._params, strict=True)
         return {
             "state": state,
-            "param_groups": [{**group, "params": [numbers[param] for param in params]} for group, params in groups],
+            "param_groups": [{**group, "params": [numbers[p] for p in group["params"]]} for group in self.param_groups],
             "extra": extra_state_dict(self._inner, left_out=()),
             "masters": masters,
             "shard": self._shard_ranges(),
@@ -204,9 +225,15 @@ class ShardedOptimizer(DeepSpeedOptimizer, Optimizer):
 
     @torch.no_grad()
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Load what `state_dict` gave on this rank, or the whole state of a plain torch optimizer."""
+        """Restore the state. Every rank calls it.
+
+        Args:
+            state_dict: What `state_dict` gave on this rank, or the full state of a plain torch optimizer.
+        """
+        self.follow_groups()
         sizes = [len(group["params"]) for group in state_dict["param_groups"]]
-        if sizes != list(map(len, self._params)) or state_dict.get("shard") not in (None, self._shard_ranges()):
+        has_same_groups = sizes == [len(group["params"]) for group in self.param_groups]
+        if not has_same_groups or state_dict.get("shard") not in (None, self._shard_ranges()):
             raise UsageError(
                 "This optimizer state was saved for other parameter groups, or by another rank or layout. Use "
                 "save_checkpoint and load_checkpoint to move between layouts."
@@ -214,11 +241,13 @@ class ShardedOptimizer(DeepSpeedOptimizer, Optimizer):
         if state_dict.get("extra") is not None:
             load_extra_state_dict(self._inner, copy.deepcopy(state_dict["extra"]))
         by_param: dict[Tensor, Any] = {}
-        for group, saved, params in zip(self.param_groups, state_dict["param_groups"], self._params, strict=True):
+        for group, saved in zip(self.param_groups, state_dict["param_groups"], strict=True):
             group.update(copy.deepcopy({key: value for key, value in saved.items() if key != "params"}))
-            by_param |= {
-                p: state_dict["state"].get(number, {}) for p, number in zip(params, saved["params"], strict=True)
-            }
+            numbered = zip(group["params"], saved["params"], strict=True)
+            by_param |= {param: state_dict["state"].get(number, {}) for param, number in numbered}
+        for param in self._members.untrained:
+            if by_param[param]:
+                self.state[param] = copy.deepcopy(by_param[param])  # It is taken in if the parameter is unfrozen.
         self.update.load(by_param)
         for shard, saved in zip(self.shards, state_dict.get("masters", ()), strict=False):
             if saved is not None:
@@ -230,42 +259,141 @@ class ShardedOptimizer(DeepSpeedOptimizer, Optimizer):
     def shard_of(self, bucket: Bucket) -> Shard | None:
         return self._shard_of.get(bucket)
 
-    def _shard_ranges(self) -> list[list[int]]:
-        return [[shard.bucket.state_range.start, shard.bucket.state_range.stop] for shard in self.shards]
+    def follow_groups(self, also: Collection[Tensor] = ()) -> None:
+        """Catch up with parameters that user code has unfrozen, added, moved or removed. Every rank calls it.
 
-    def _apply(self, factor: Tensor) -> None:
-        # Each bucket's new weights travel while the next is updated.
+        Frozen parameters in `also` get their shards too, so that a checkpoint's state for them has a place.
+        """
+        if self.runtime.in_pass or (not also and self._members.are_current(self.param_groups)):
+            return
+        members = Members(self.param_groups, self._trained())
+        wanted = set(also)
+        joining = {
+            param: members.group_of[param] for param in members.untrained if param.requires_grad or param in wanted
+        }
+        if self._has_own_step:
+            check_full_tensors(self._inner, joining)
+        loses_kernel = not self.update.makes_own_state and has_options_without_kernel(self._inner)
+        if loses_kernel:
+            check_without_kernel(self._inner, self._builder.policy, self._dtypes)
+        with torch.inference_mode(False):
+            gradients = self._builder.start_training(self.runtime, joining) if joining else []
+            if loses_kernel:
+                self._use_own_step()
+            self._add_shards(gradients)
+
+    @contextmanager
+    def masters_as_parameters(self, call: str, with_gradients: bool) -> Iterator[None]:
+        """Let the optimizer's own code work on the masters, outside the update. See Note [Masters as parameters]."""
+        runtime, update = self.runtime, self.update
+        assert isinstance(update, SliceUpdate)
+        if self._builder.policy.stage:
+            advice = "It changes the weights or the optimizer's state, so every rank must call it."
+            control.checked_barrier(runtime.mesh.data, runtime.qualified(call), advice)
+        factor = self._factor_for_own_method() if with_gradients and runtime.prepare_step() else None
+        runtime.weights_will_change()
+        if update.is_offloaded:
+            update.reload()
+        with update.masters_as_parameters(factor, keeps_gradients=factor is not None) as masters:
+            yield
+            are_kept = factor is not None and update.has_any_grad()
+        with torch.no_grad():
+            self._share(update.store(masters))
+        torch.clear_autocast_cache()
+        if factor is not None:
+            runtime.grads.table.forget()
+            if not control.all_reduce_flags(runtime.mesh.data, are_kept, 1, call):
+                runtime.discard_gradients()
+
+    def _update_weights(self) -> None:
+        runtime = self.runtime
+        self.follow_groups()
+        has_gradients = runtime.prepare_step()
+        norm, factor = self._norm_and_factor()
+
+        # The step's one wait for the device: for this copy, after the update has been queued behind it.
+        host_norm = runtime.memory.on_host(1, norm.dtype, pinned=True).view(())
+        arrival = runtime.memory.copy(host_norm, norm)
+        is_queued = has_gradients and self.update.can_cancel_on_device
+        if is_queued:
+            self._share(self.update.apply(factor))
+        arrival.wait_on_host()
+        self.overflow = not math.isfinite(host_norm)
+        self.has_updated = has_gradients and not self.overflow
+        if self.has_updated:
+            if not is_queued:
+                with self._given.running():
+                    self._share(self.update.apply(factor))
+            self.update.count_step()
+
+        self.global_grad_norm = norm.new_full((), math.inf) if self.overflow else norm
+        self.host_grad_norm = host_norm.new_full((), math.inf) if self.overflow else host_norm.clone()
+        if has_gradients:
+            self._adjust_loss_scale()
+
+    def _norm_and_factor(self) -> tuple[Tensor, Tensor]:
+        """The gradients' unscaled norm, and the factor that unscales and clips them."""
+        unscale = 1 / (self.loss_scaler.cur_scale * self.runtime.accumulation.pending_divisor())
+        self.runtime.weights_will_change()
+        norm = self.runtime.gradient_norm().mul_(unscale)
+        return norm, gradient_factor(norm, unscale, self.clip_grad)
+
+    @torch.no_grad()
+    def _factor_for_own_method(self) -> Tensor:
+        """A method cannot be skipped like a step, as the next may undo its work. After an overflow it gets zeros."""
+        norm, factor = self._norm_and_factor()
+        self.global_grad_norm = norm
+        self.overflow = not math.isfinite(norm)
+        if not self.overflow:
+            return factor
+        for shard in self.shards:
+            shard.gradient.write(shard.gradient.read().zero_())
+        self._adjust_loss_scale()
+        return torch.ones_like(factor)
+
+    def _share(self, updated: Iterable[Shard]) -> None:
+        """Send each bucket's new weights to its replicas, while the next is updated."""
         waits: deque[Callable[[], None]] = deque()
-        for shard in self.update.apply(factor):
+        for shard in updated:
             waits.append(shard.bucket.share_update())
             if len(waits) > _MAX_GATHERS_IN_FLIGHT:
                 waits.popleft()()
         for wait in waits:
             wait()
 
-    def _check_unchanged(self) -> None:
-        if len(self.param_groups) != len(self._params):
-            raise UsageError(_FIXED.format("A parameter group has been added or removed"))
-        for param in self._frozen:
-            if param.grad is not None:
-                name = next((name for name, other in self.module.named_parameters() if other is param), "a parameter")
-                raise UsageError(_FIXED.format(f"{name} has been unfrozen"))
-
     def _adjust_loss_scale(self) -> None:
-        scaler, tried = self.loss_scaler, self.loss_scaler.cur_scale
+        scaler = self.loss_scaler
+        tried = scaler.cur_scale
         scaler.update_scale(self.overflow)
         if self.overflow and self.runtime.mesh.world.rank == 0:
             scales = f" The loss scale was {tried:g}, and is now {scaler.cur_scale:g}." if scaler.dynamic else ""
             logger.warning(f"The gradients are not finite (overflow), so this step is skipped.{scales}")
 
-    def _after_inner_load(self) -> None:
-        """`load_state_dict` on the optimizer within replaces the state that we show there."""
-        self.update.load(dict(self._inner.state))
+    def _trained(self) -> set[Parameter]:
+        return {param for bucket in self._shard_of for param in bucket.params}
+
+    def _add_shards(self, gradients: Sequence[Gradient]) -> None:
+        for gradient in gradients:
+            self._shard_of[gradient.bucket] = Shard(gradient, _master_dtype(gradient.bucket, self._dtypes))
+            _trainers[gradient.bucket] = weakref.ref(self)
+        self._members = Members(self.param_groups, self._trained())
+        shards = list(self._shard_of.values())
+        for shard in shards:
+            shard.set_groups(self._members.group_of)
+        self.update.add_shards(shards[len(self.shards) :])
+
+    def _use_own_step(self) -> None:
+        """A new group has an option that no kernel has. The optimizer goes on from the state that it shows."""
         self.update.after_move()
+        for shard in self.shards:
+            shard.state.clear()
+        self.update = SliceUpdate(self._inner)
+
+    def _shard_ranges(self) -> list[list[int]]:
+        return [[shard.bucket.state_range.start, shard.bucket.state_range.stop] for shard in self.shards]
 
     def _close(self) -> None:
-        if self._loading:
-            self._loading.remove()
+        self._given.close()
         self.update.close()
         self.shards.clear()
         self._shard_of.clear()
@@ -278,39 +406,5 @@ def trainer_of(bucket: Bucket) -> ShardedOptimizer | None:
     return _trainers[bucket]() if bucket in _trainers else None
 
 
-_FIXED = "{} after `initialize`, which fixes what is trained. Call `initialize` again with a new optimizer."
-
-
-def _weakly(method: Callable[[], None]) -> Callable[[Any], None]:
-    reference = weakref.WeakMethod(method)
-
-    def hook(_optimizer: Optimizer) -> None:
-        if alive := reference():
-            alive()
-
-    return hook
-
-
 def _master_dtype(bucket: Bucket, dtypes: OptimizerDtypes) -> torch.dtype:
     return bucket.dtype if bucket.dtype == dtypes.master else torch.promote_types(bucket.dtype, torch.float32)
-
-
-def _choose_update(optimizer: Optimizer, shards: list[Shard], dtypes: OptimizerDtypes) -> Update:
-    name = type(optimizer).__name__
-    if rule := rule_for(optimizer):
-        return KernelUpdate(optimizer, shards, rule, dtypes.state)
-    if dtypes.master:
-        raise UnsupportedError(f"16-bit master weights need Adam, AdamW, Lion, Adagrad or SGD, and not {name}.")
-    if is_elementwise(optimizer):
-        return SliceUpdate(optimizer, shards)
-    if any(shard.gradient.spec.shards for shard in shards):
-        raise UnsupportedError(f"{name} may need whole tensors, which tensor parallelism cuts. Use Adam, for example.")
-    if all(shard.bucket.sharding.num_shards == 1 for shard in shards):
-        return SliceUpdate(optimizer, shards)
-    is_known = type(optimizer).__module__.startswith(("torch.", "dsbackend."))
-    if not is_known and not shards[0].bucket.sharding.shard_index:
-        logger.warning(
-            f"{name} gets whole tensors, but each rank only some of them. An optimizer that keeps statistics over all "
-            "parameters together needs ZeRO stage 0."
-        )
-    return FullTensorUpdate(optimizer, shards)

@@ -1,5 +1,6 @@
 """Putting a model under ZeRO: buckets for its parameters, and the runtime of its stage."""
 
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import count
@@ -10,6 +11,7 @@ from torch.nn import Parameter
 
 from dsbackend.device.memory import Memory
 from dsbackend.device.targets import DEVICE, Tier
+from dsbackend.distributed import control
 from dsbackend.distributed.group import Group
 from dsbackend.distributed.mesh import Mesh
 from dsbackend.errors import UnsupportedError, UsageError
@@ -28,7 +30,7 @@ from dsbackend.zero.stage3.hooks import ModelHooks
 from dsbackend.zero.stage3.leaves import z3_leaf_module
 from dsbackend.zero.stage3.residency import Unit
 from dsbackend.zero.stage3.runtime import ShardedRuntime
-from dsbackend.zero.units import find_blocks
+from dsbackend.zero.units import Block, find_blocks
 from dsbackend.zero.weight_formats import is_plain, is_wrapper_subclass
 
 _SMALL_BUCKETS_BYTES = 32 << 20  # Many of those are in flight at once.
@@ -42,60 +44,140 @@ def retire_earlier_engines(model: nn.Module, only_if_sharded: bool) -> None:
             runtime.close("its model has been given to `initialize` again, and belongs to the newer engine")
 
 
-def build_runtime(
-    model: nn.Module,
-    groups: Mapping[Parameter, int],
-    dtype_of: Callable[[Parameter], torch.dtype],
-    policy: Policy,
-    mesh: Mesh,
-    memory: Memory,
-    accumulation: Accumulation,
-    layouts: Sequence[MemoryLayout],
-) -> Runtime:
-    """Every rank calls it. `groups` gives each trained parameter's optimizer group.
+class RuntimeBuilder:
+    """Puts a model's parameters into buckets: all of them at first, and later those that start training late.
 
-    Parameters move one bucket at a time, so a model that is sharded is never whole.
+    Note [Parameters that join late]: giving every frozen parameter a master and a gradient in advance would cost most
+    of what freezing saves. So one that is unfrozen or added gets a new bucket then. If it had a bucket, the rest of
+    that one moves too. The buckets that were being trained stay as they are, with their gradients, masters and state.
     """
-    blocks = find_blocks(model, z3_leaf_module if policy.stage == 3 else lambda _: False)
-    blocks[0].never_partitioned |= {param for layout in layouts if layout.is_shared for param in layout.strides}
-    plans = plan_buckets(blocks, groups, dtype_of, policy, mesh.data.size)
-    node = SubAxis(DATA, policy.node_size)
-    node_groups = (mesh[node], mesh[node.outer]) if 1 < policy.node_size < mesh.data.size else None
-    offloaded = offloaded_plans([plan for unit in plans for plan in unit], policy.offloaded_share)
-    tags = count(2, step=2)  # A bucket's gathers have its tag, and its reductions the next.
 
-    units = []
-    for index, unit_plans in enumerate(plans):
-        buckets, gradients, untrained = [], [], []
-        for plan in unit_plans:
-            sharding = _sharding(plan, policy, mesh, node_groups)
-            bucket = regroup(
-                plan.params, plan.dtype, sharding, memory, policy.weight_target, plan.label, next(tags), plan.format
-            )
-            buckets.append(bucket)
-            if plan.role is Role.FROZEN:
-                untrained += [param for param in plan.params if param.requires_grad]
-            elif plan.role is Role.REDUCED:  # The program's own optimizer expects gradients in the parameters' dtype.
-                gradients.append(Gradient(bucket, replace(policy, accumulation_dtype=plan.dtype), DEVICE, False))
-            else:
-                gradients.append(Gradient(bucket, policy, policy.state_target if id(plan) in offloaded else DEVICE))
-        units.append(Unit(index, buckets, gradients, untrained))
+    def __init__(
+        self,
+        model: nn.Module,
+        dtype_of: Callable[[Parameter], torch.dtype],
+        policy: Policy,
+        mesh: Mesh,
+        memory: Memory,
+    ) -> None:
+        self.model = model
+        self.policy = policy
+        self._dtype_of = dtype_of
+        self._mesh = mesh
+        self._memory = memory
+        self._tags = count(2, step=2)  # A bucket's gathers have its tag, and its reductions the next.
+        self._unit_names: list[str] = []
+        node = SubAxis(DATA, policy.node_size)
+        self._node_groups = (mesh[node], mesh[node.outer]) if 1 < policy.node_size < mesh.data.size else None
 
-    all_buckets: list[Bucket] = [bucket for unit in units for bucket in unit.buckets]
-    bucketed = {param for bucket in all_buckets for param in bucket.params}
-    for name, param in model.named_parameters():
-        if param not in bucketed:
-            dtype = dtype_of(param) if is_plain(param) else param.dtype
-            replicate(param, dtype, mesh[spec_of(param).zero_axis], name)
+    def build(
+        self, groups: Mapping[Parameter, int], accumulation: Accumulation, layouts: Sequence[MemoryLayout]
+    ) -> Runtime:
+        """Every rank calls it. `groups` gives each trained parameter's optimizer group.
 
-    all_gradients = [gradient for unit in units for gradient in unit.gradients]
-    if memory.host_is_device:  # On a GPU, torch's caching allocator is the pool.
-        memory.pool.limit = _working_bytes(all_buckets, all_gradients, policy)
-    if policy.stage < 3:
-        return ReplicatedRuntime(all_buckets, all_gradients, mesh, memory, accumulation, policy.stage)
-    runtime = ShardedRuntime(units, mesh, memory, accumulation, policy)
-    runtime.attach_hooks(ModelHooks(model, blocks, runtime))
-    return runtime
+        Parameters move one bucket at a time, so no rank ever holds all of a sharded model.
+        """
+        policy, mesh = self.policy, self._mesh
+        blocks = find_blocks(self.model, z3_leaf_module if policy.stage == 3 else lambda _: False)
+        blocks[0].never_partitioned |= {param for layout in layouts if layout.is_shared for param in layout.strides}
+        self._unit_names = [block.name for block in blocks]
+        units = self._make_units(plan_buckets(blocks, groups, self._dtype_of, policy, mesh.data.size))
+        buckets, gradients = _contents(units)
+        bucketed = {param for bucket in buckets for param in bucket.params}
+        for name, param in self.model.named_parameters():
+            if param not in bucketed:
+                dtype = self._dtype_of(param) if is_plain(param) else param.dtype
+                replicate(param, dtype, mesh[spec_of(param).zero_axis], name)
+
+        self._size_pool(buckets, gradients)
+        if policy.stage < 3:
+            return ReplicatedRuntime(buckets, gradients, mesh, self._memory, accumulation, policy.stage)
+        runtime = ShardedRuntime(units, mesh, self._memory, accumulation, policy)
+        runtime.attach_hooks(ModelHooks(self.model, blocks, runtime))
+        return runtime
+
+    def start_training(self, runtime: Runtime, groups: Mapping[Parameter, int]) -> list[Gradient]:
+        """Every rank calls it, between passes. Returns the new gradients. See Note [Parameters that join late]."""
+        self._check_joining(runtime, groups)
+        joined = {slot.bucket for param in groups if (slot := slot_of(param))}
+        old = [bucket for bucket in runtime.buckets if bucket in joined]
+        moving = dict.fromkeys([*groups, *(param for bucket in old for param in bucket.params)])
+        # What is in `grad` outside an accumulation window is left over from the time before, when no step cleared it.
+        has_backward = runtime.accumulation.num_backwards > 0
+        grads = {param: param.grad.clone() for param in moving if has_backward and param.grad is not None}
+        runtime.prepare_to_regroup(old)
+
+        if isinstance(runtime, ShardedRuntime):
+            homes = ([p for bucket in unit.buckets if bucket in old for p in bucket.params] for unit in runtime.units)
+            blocks = [Block(name, None, params) for name, params in zip(self._unit_names, homes, strict=True)]
+        else:
+            blocks = [replace(b, params=[p for p in b.params if p in moving]) for b in find_blocks(self.model)]
+        persistent = dict.fromkeys(param for bucket in old if bucket.sharding.is_persistent for param in bucket.params)
+        plans = plan_buckets(blocks, groups, self._dtype_of, self.policy, self._mesh.data.size, persistent)
+        units = self._make_units(plans)
+        if isinstance(runtime, ShardedRuntime):
+            for unit, new in zip(runtime.units, units, strict=True):
+                unit.replace_buckets(old, new)
+
+        buckets, gradients = _contents(units)
+        for param in (param for gradient in gradients for param in gradient.bucket.params if param in grads):
+            param.grad = grads[param].to(param)
+        runtime.replace_buckets(old, buckets, gradients)
+        self._size_pool(runtime.buckets, runtime.gradients)
+        return [gradient for gradient in gradients if gradient.is_trained]
+
+    def _check_joining(self, runtime: Runtime, groups: Mapping[Parameter, int]) -> None:
+        names = {param: name for name, param in self.model.named_parameters()}
+        joining = [(names.get(param), group) for param, group in groups.items()]
+        key = zlib.crc32(repr(joining).encode())
+        call = runtime.qualified(f"the start of training for {len(groups)} more parameters (checksum {key})")
+        control.checked_barrier(self._mesh.data, call, "Every rank must unfreeze and add the same parameters.")
+        check_parameters(self.model, groups)
+        dropped = {p for unit in runtime.units for p in unit.untrained} if isinstance(runtime, ShardedRuntime) else ()
+        for param in groups:
+            name = repr(names[param]) if param in names else "outside the model"
+            owner = slot.bucket.runtime() if (slot := slot_of(param)) else None
+            if owner is not None and owner is not runtime and not owner.is_closed:
+                raise UsageError(f"Parameter {name} belongs to another engine. Destroy that one first.")
+            if param in dropped and runtime.accumulation.num_backwards:
+                raise UsageError(
+                    f"Parameter {name} was added to the optimizer after a backward, whose gradient for it ZeRO stage 3 "
+                    "has not kept. Add it after a step that updates the weights."
+                )
+
+    def _make_units(self, plans: Sequence[Sequence[BucketPlan]]) -> list[Unit]:
+        policy = self.policy
+        offloaded = offloaded_plans([plan for unit in plans for plan in unit], policy.offloaded_share)
+        units = []
+        for index, unit_plans in enumerate(plans):
+            buckets, gradients, untrained = [], [], []
+            for plan in unit_plans:
+                bucket = self._make_bucket(plan)
+                buckets.append(bucket)
+                if plan.role is Role.FROZEN:
+                    untrained += [param for param in plan.params if param.requires_grad]
+                elif plan.role is Role.REDUCED:  # The user's own optimizer expects gradients in the parameters' dtype.
+                    in_own_dtype = replace(policy, accumulation_dtype=plan.dtype)
+                    gradients.append(Gradient(bucket, in_own_dtype, DEVICE, is_trained=False))
+                else:
+                    gradients.append(Gradient(bucket, policy, policy.state_target if id(plan) in offloaded else DEVICE))
+            units.append(Unit(index, buckets, gradients, untrained))
+        return units
+
+    def _make_bucket(self, plan: BucketPlan) -> Bucket:
+        sharding = _sharding(plan, self.policy, self._mesh, self._node_groups)
+        target = self.policy.weight_target
+        return regroup(
+            plan.params, plan.dtype, sharding, self._memory, target, plan.label, next(self._tags), plan.format
+        )
+
+    def _size_pool(self, buckets: Sequence[Bucket], gradients: Sequence[Gradient]) -> None:
+        if self._memory.host_is_device:  # On a GPU, torch's caching allocator is the pool.
+            self._memory.pool.limit = _working_bytes(buckets, gradients, self.policy)
+
+
+def _contents(units: Sequence[Unit]) -> tuple[list[Bucket], list[Gradient]]:
+    return [bucket for unit in units for bucket in unit.buckets], [each for unit in units for each in unit.gradients]
 
 
 def _working_bytes(buckets: Sequence[Bucket], gradients: Sequence[Gradient], policy: Policy) -> int:

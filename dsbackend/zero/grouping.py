@@ -1,7 +1,7 @@
 """Which parameters share a bucket. It reads only shapes and flags, so it also works on the meta device."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from enum import Enum, auto
 from math import prod
@@ -47,14 +47,17 @@ def plan_buckets(
     dtype_of: Callable[[Parameter], torch.dtype],
     policy: Policy,
     num_ranks: int,
+    persistent: Collection[Parameter] | None = None,
 ) -> list[list[BucketPlan]]:
     """The buckets of each unit; the root's come first. `groups` gives each trained parameter's optimizer group.
 
-    Below stage 3 frozen parameters are in no bucket, and small blocks are joined, since nothing gathers them.
+    Below stage 3 frozen parameters are in no bucket, and small blocks are joined, since nothing gathers them. Stage
+    3's `persistent` parameters are chosen by their sizes, unless they are given.
     """
     in_model = {param for block in blocks for param in block.params}
     outside = [param for param in groups if param not in in_model]  # Such as a loss's own temperature.
-    persistent = _persistent(blocks, policy) if policy.stage == 3 else {}
+    if persistent is None:
+        persistent = _persistent(blocks, policy) if policy.stage == 3 else {}
     root = Block(blocks[0].name, None, list(dict.fromkeys([*blocks[0].params, *persistent, *outside])))
     uses_disk = Tier.DISK in (policy.weight_target.tier, policy.state_target.tier)
     max_numel = _MAX_DISK_SHARD_NUMEL * num_ranks if uses_disk else None

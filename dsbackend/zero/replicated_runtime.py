@@ -15,7 +15,7 @@ from dsbackend.zero.accumulation import Accumulation
 from dsbackend.zero.bucket import Bucket
 from dsbackend.zero.gradient import Gradient
 from dsbackend.zero.passes import BackwardPass, Phase
-from dsbackend.zero.runtime import Runtime, weak_hook
+from dsbackend.zero.runtime import Runtime, register_even_if_frozen, weak_hook
 from dsbackend.zero.stage3.backward_hooks import map_outputs
 
 # A bucket with unused parameters never completes. It is reduced as it is once this many others wait behind it.
@@ -55,13 +55,17 @@ class ReplicatedRuntime(Runtime):
     ) -> None:
         super().__init__(buckets, gradients, mesh, memory, accumulation)
         self._stage = stage
-        self._sizes = [len(gradient.bucket.params) for gradient in gradients]
-        self._order = list(reversed(range(len(gradients))))
+        self._watch_buckets()
+
+    def _watch_buckets(self) -> None:
+        self._sizes = [len(gradient.bucket.params) for gradient in self.gradients]
+        self._order = list(reversed(range(len(self.gradients))))
         self._has_learned_order = False
         self._progress = _Progress(BackwardPass(), False, [], [])
-        for index, gradient in enumerate(gradients):
+        for index, gradient in enumerate(self.gradients):
             hook = weak_hook(self._on_gradient, index)
-            self._handles += [param.register_post_accumulate_grad_hook(hook) for param in gradient.bucket.params]
+            for param in gradient.bucket.params:
+                self._handles.append(register_even_if_frozen(param, param.register_post_accumulate_grad_hook, hook))
 
     def _finish_reductions(self) -> None:
         super()._finish_reductions()

@@ -2,7 +2,7 @@
 
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import count
 from typing import Any, ClassVar, Protocol
@@ -70,6 +70,7 @@ class Runtime(ABC):
         self._forward_only: ActiveChunk | None = None
         self._closed_because = ""
         self._on_close: list[weakref.WeakMethod[Callable[[], None]]] = []
+        self._before_forward: Callable[[], Callable[[], None] | None] = lambda: None  # A weak reference.
         self._module_hooks: ModuleHooks | None = None
         self._reductions = Reductions()
         self._handles: list[RemovableHandle] = []
@@ -218,6 +219,45 @@ class Runtime(ABC):
         self.grads.zero()
         return True
 
+    def prepare_to_regroup(self, buckets: Collection[Bucket]) -> None:
+        """Every rank calls it between passes, before new buckets take over the parameters of these."""
+        self._take_back_grads()
+        self._finish_reductions()
+        if self.grads.assigned:
+            self._reduce_assigned()
+        self.grads.release()
+
+    def replace_buckets(
+        self, old: Collection[Bucket], buckets: Sequence[Bucket], gradients: Sequence[Gradient]
+    ) -> None:
+        """Go on with these in place of `old`. The other buckets keep their gradients, and the new get `param.grad`."""
+        self.buckets = [*(bucket for bucket in self.buckets if bucket not in old), *buckets]
+        self.gradients = [*(gradient for gradient in self.gradients if gradient.bucket not in old), *gradients]
+        self.grads = ParamGrads(self.gradients, self.mesh, self.accumulation)
+        for bucket in buckets:
+            bucket.runtime = weakref.ref(self)
+        _remove_all(self._handles)
+        self._watch_buckets()
+        for gradient in gradients if self.accumulation.num_backwards else ():
+            params = gradient.bucket.params
+            ours = sum(1 << position for position, param in enumerate(params) if param.grad is not None)
+            found = control.all_reduce_flags(self.mesh.data, ours, len(params), "the gradients of new parameters")
+            gradient.skipped = {position for position in range(len(params)) if not found >> position & 1}
+            self._reductions.start(gradient)
+        self._reductions.finish()
+
+    def user_pass(self, name: str) -> AbstractContextManager[None]:
+        """Wrap user code that every rank runs, and that may use any weight outside a forward."""
+        return nullcontext()
+
+    def call_before_forward(self, method: Callable[[], None]) -> None:
+        """Call it before each forward with gradients. The runtime does not keep the method's object alive."""
+        self._before_forward = weakref.WeakMethod(method)
+
+    def before_training_forward(self) -> None:
+        if callback := self._before_forward():
+            callback()
+
     def hold_in_pass(self, bucket: Bucket) -> bool:
         """Unshard a bucket until the running pass ends. False if none is running."""
         return self.in_pass
@@ -356,6 +396,10 @@ class Runtime(ABC):
         ]
 
     @abstractmethod
+    def _watch_buckets(self) -> None:
+        """Set up all that depends on the buckets, such as the hooks on their parameters."""
+
+    @abstractmethod
     def _begin_backward(self, backward: BackwardPass) -> None: ...
 
     @abstractmethod
@@ -367,6 +411,15 @@ class Runtime(ABC):
     def _with_shapes(self, bucket: Bucket) -> AbstractContextManager[None]:
         """Within it the parameters have their full shapes, which torch demands of a tensor that is given a `grad`."""
         return nullcontext()
+
+
+def register_even_if_frozen(param: Tensor, register: Callable[[Any], RemovableHandle], hook: Any) -> RemovableHandle:
+    """torch refuses a hook on a frozen parameter, though it keeps one through freezing and unfreezing."""
+    was_required = param.requires_grad
+    param.requires_grad_(True)
+    handle = register(hook)
+    param.requires_grad_(was_required)
+    return handle
 
 
 def weak_hook(method: Callable[..., None], *args: Any) -> Callable[[Any], None]:

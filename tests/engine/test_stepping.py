@@ -274,14 +274,6 @@ def misuse():
     with pytest.raises(UsageError, match=r"engine\.scale"):
         engine.optimizer.step()
 
-    model = TinyModel()
-    model.head.bias.requires_grad_(False)
-    engine = dsbackend.initialize(model=model, optimizer=sgd(model), config=Job().config(1))[0]
-    model.head.bias.requires_grad_(True)
-    engine.backward(Job.loss(engine, 0, 0))
-    with pytest.raises(UsageError, match=r"head\.bias has been unfrozen"):
-        engine.step()
-
 
 def test_calls_that_cannot_give_the_right_result_are_refused():
     run_on_ranks(misuse)

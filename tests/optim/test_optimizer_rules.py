@@ -105,12 +105,6 @@ def overridden(base):
     return Overridden([weights()])
 
 
-def hooked():
-    optimizer = optim.SGD([weights()])
-    optimizer.register_step_post_hook(lambda *args: None)
-    return optimizer
-
-
 def patched(after_scheduler=False):
     optimizer = optim.SGD([weights()])
     if after_scheduler:
@@ -125,7 +119,6 @@ def patched(after_scheduler=False):
     [
         functools.partial(overridden, optim.Adam),
         functools.partial(overridden, FusedAdam),
-        hooked,
         patched,
         functools.partial(patched, after_scheduler=True),
         lambda: FusedLamb([weights()]),

@@ -38,11 +38,19 @@ def load(
     if tag is None:
         state.warn(f"Nothing was loaded: {directory / pointers[0]} does not exist, and no tag was given.")
         return None, None
+    if state.optimizer:
+        state.optimizer.follow_groups()
     tensors = state.sharded_state_dict()
     trust = _may_run_code()
     checkpoint = _open_together(call, directory, tag, trust, _hints(state, tensors))
 
-    # Plan which saved array fills which live one.
+    # Plan which saved array fills which live one. A parameter that is frozen for now keeps its state for later.
+    if state.optimizer:
+        with_state = {name for name, tensor in checkpoint.tensors.items() if options.optimizer and tensor.state_roles}
+        num_shards = len(state.optimizer.shards)
+        state.optimizer.follow_groups(also=tensors.frozen_among(with_state))
+        if len(state.optimizer.shards) > num_shards:
+            tensors = state.sharded_state_dict()
     restore = run_locally(call.run, lambda: Restore(state, tensors, checkpoint, options, trust))
     if not options.custom_load_fn:
         call.run(restore.match.used, partial(restore.match.check_all_used, is_strict=options.strict))

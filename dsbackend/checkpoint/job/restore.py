@@ -168,12 +168,6 @@ class Restore:
         assert self._state.optimizer is not None
         infos = [info for info in self._tensors.infos if info.group is not None]
         saved = self.match.saved
-        steps: dict[int | None, Any] = {}
-        for info in infos:
-            if tensor := saved.get(info.name):
-                # torch's SGD counts no steps. With momentum it has taken one, and a first step would overwrite that.
-                step = tensor.scalars.get("step", 1 if tensor.state_roles else 0)
-                steps[info.group] = max(steps.get(info.group, 0), step)
         has_state = self._tensors.state_boxes()
         objects = {}
         states = {}
@@ -190,8 +184,9 @@ class Restore:
                     if tensor.record not in objects:
                         objects[tensor.record] = self._records.named(tensor.record)
                     state.other.update(objects[tensor.record][self.match.stored_as[info.name]])
-            if not self._state.optimizer.update.makes_own_state:  # Our kernels count steps per group.
-                state.other["step"] = steps.get(info.group, 0)
+            if tensor and not self._state.optimizer.update.makes_own_state:
+                # torch's SGD counts no steps. With momentum it has taken one, and a first step would overwrite that.
+                state.other["step"] = tensor.scalars.get("step", 1 if tensor.state_roles else 0)
             states[info.name] = state
         return states
 

@@ -48,6 +48,8 @@ def save(state: TrainState, save_dir: PathLike, tag: str, options: SaveOptions) 
     tag, save_id = call.run(lambda: tag, partial(_choose_tag, validation=config.tag_validation))
 
     # Describe what this rank holds.
+    if state.optimizer:
+        state.optimizer.follow_groups()
     if accumulation := state.accumulation.state_dict() if state.optimizer else None:
         reduce_gradients(state.runtime)
     capture = run_locally(call.run, lambda: Capture(state, accumulation, options.exclude_frozen, options.client_state))

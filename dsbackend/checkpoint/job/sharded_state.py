@@ -4,7 +4,7 @@ Checkpoints read and write tensors through this alone, so the format is the same
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import ExitStack
 from operator import methodcaller
 from typing import Any
@@ -32,10 +32,12 @@ from dsbackend.checkpoint.job.names import names_in_model
 from dsbackend.device.targets import Tier
 from dsbackend.distributed.mesh import Mesh
 from dsbackend.errors import CheckpointError
+from dsbackend.optim.kernel_update import KernelUpdate
 from dsbackend.optim.nested import split_name
 from dsbackend.optim.shard import Shard
 from dsbackend.optim.sharded import ShardedOptimizer
-from dsbackend.optim.update import KernelUpdate, State, Update, is_step
+from dsbackend.optim.state_edits import State
+from dsbackend.optim.update import Update, is_step
 from dsbackend.sharding.dims import DATA
 from dsbackend.sharding.layout import Box, Shape, Span, boxes_of_range
 from dsbackend.sharding.spec import spec_of
@@ -83,8 +85,12 @@ class ShardedStateDict:
 
     def group_members(self) -> list[list[str]]:
         """The names in each of the optimizer's groups, in the user's order and with the frozen ones."""
-        groups = self._optimizer._params if self._optimizer else []
+        groups = [group["params"] for group in self._optimizer.param_groups] if self._optimizer else []
         return [[self._infos[param].name for param in params if param in self._infos] for params in groups]
+
+    def frozen_among(self, names: Container[str]) -> list[Tensor]:
+        """The parameters with these names that the engine does not train."""
+        return [tensor for tensor, info in self._infos.items() if info.kind == FROZEN and info.name in names]
 
     def frozen_names(self) -> set[str]:
         """A parameter that is in no group of ours but requires a gradient may be trained by user code."""
@@ -261,6 +267,7 @@ class ShardedStateDict:
     def _add_state(self, states: list[TensorState], shard: Shard, own_states: list[State]) -> None:
         sharding = shard.bucket.sharding
         is_first_copy = sharding.splits_state or not (sharding.replicas and sharding.replicas.rank)
+        is_first_copy &= not (self._update.is_state_replicated and sharding.shard_index)
         for position, (state, own) in enumerate(zip(states, own_states, strict=True)):
             span, shape = self._update.span(shard, position), self._update.state_shape(shard, position)
             has_start = span.numel and span.start == 0

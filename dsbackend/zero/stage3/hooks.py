@@ -125,7 +125,7 @@ class ModelHooks:
             runtime.notice_backward()  # A checkpoint is being recomputed.
         # Generating under GatheredParameters needs no other rank, so ranks may take different numbers of steps.
         self._is_bypassed = not (runtime.in_backward or torch.is_grad_enabled()) and runtime.is_all_gathered
-        if runtime.in_backward or self._is_bypassed:
+        if runtime.in_pass or self._is_bypassed:
             return
         runtime.begin_forward(hooked.name)
         self._frames[-1] = _Frame(is_outermost=True, first_node=next_sequence_number())

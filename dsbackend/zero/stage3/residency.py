@@ -1,6 +1,6 @@
 """Stage 3: which units are gathered right now, and why."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from torch.nn import Parameter
@@ -27,6 +27,17 @@ class Unit:
     numel: int = field(init=False)
 
     def __post_init__(self) -> None:
+        self._measure()
+
+    def replace_buckets(self, old: Collection[Bucket], new: "Unit") -> None:
+        """Drop the buckets that are among `old`, and take those of `new`."""
+        moved = {param for bucket in new.buckets for param in bucket.params}
+        self.buckets = [bucket for bucket in self.buckets if bucket not in old] + new.buckets
+        self.gradients = [gradient for gradient in self.gradients if gradient.bucket not in old] + new.gradients
+        self.untrained = [param for param in self.untrained if param not in moved] + new.untrained
+        self._measure()
+
+    def _measure(self) -> None:
         self.sharded_buckets = [bucket for bucket in self.buckets if bucket.is_sharded]
         self.numel = sum(bucket.layout.numel for bucket in self.sharded_buckets)
 

@@ -3,7 +3,7 @@
 import json
 import re
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -21,7 +21,7 @@ from dsbackend.zero.accumulation import Accumulation
 from dsbackend.zero.bucket import Bucket
 from dsbackend.zero.passes import BackwardPass, Pass, Phase
 from dsbackend.zero.policy import Policy
-from dsbackend.zero.runtime import Runtime, weak_hook
+from dsbackend.zero.runtime import Runtime, register_even_if_frozen, weak_hook
 from dsbackend.zero.stage3.backward_hooks import Call
 from dsbackend.zero.stage3.order import SAME_CALLS_ADVICE, CollectiveOrder, Entry, OrderCursor
 from dsbackend.zero.stage3.residency import BACKWARD, FORWARD, HELD, Residency, Unit
@@ -45,23 +45,52 @@ class ShardedRuntime(Runtime):
             buckets, [gradient for unit in units for gradient in unit.gradients], mesh, memory, accumulation
         )
         self.units = list(units)
-        self.unit_of = {bucket: unit for unit in units for bucket in unit.buckets}
         self.calls: deque[Call] = deque(maxlen=16 * len(units))  # Those of the forwards since the last backward.
-        self._residency = Residency(units, policy.cache_numel)
-        self._numels, self._prefetch_numel = [unit.numel for unit in units], policy.prefetch_numel
+        self._cache_numel = policy.cache_numel
+        self._prefetch_numel = policy.prefetch_numel
         if memory.host_is_device:
             self._prefetch_numel = min(self._prefetch_numel, _MAX_CPU_PREFETCH_NUMEL)
-        self._orders: dict[tuple[str, str], CollectiveOrder] = defaultdict(CollectiveOrder)
         self._cursor: OrderCursor | None = None
         self._last_pass = ""  # What the cache holds depends on it, and so does what the next pass must gather.
         self._borrowed: dict[Unit, None] = {}  # Held in a forward since the last update, so held in each backward.
         self._reshaped: list[Bucket] = []
         self._has_reduced = False  # Whether the running backward has found any `param.grad` to reduce.
-        for bucket in buckets:
+        self._watch_buckets()
+
+    def _watch_buckets(self) -> None:
+        self.unit_of = {bucket: unit for unit in self.units for bucket in unit.buckets}
+        self._bucket_by_tag = {bucket.tag: bucket for bucket in self.buckets}
+        self._residency = Residency(self.units, self._cache_numel)
+        self._numels = [unit.numel for unit in self.units]
+        self._orders: dict[tuple[str, str], CollectiveOrder] = defaultdict(CollectiveOrder)
+        with_gradients = {gradient.bucket for gradient in self.gradients}
+        for bucket in self.buckets:
             for position, param in enumerate(bucket.params):
-                if param.requires_grad:
-                    self._handles.append(param.register_hook(weak_hook(self._before_gradient, bucket.tag, position)))
-        self._bucket_by_tag = {bucket.tag: bucket for bucket in buckets}
+                if param.requires_grad or bucket in with_gradients:
+                    hook = weak_hook(self._before_gradient, bucket.tag, position)
+                    self._handles.append(register_even_if_frozen(param, param.register_hook, hook))
+
+    def prepare_to_regroup(self, buckets: Collection[Bucket]) -> None:
+        super().prepare_to_regroup(buckets)
+        borrowed = self._borrowed.copy()
+        self.weights_will_change()
+        self._borrowed = borrowed
+        # The backward of an earlier forward may be yet to come, and will read the old storage without gathering it.
+        awaits_backward = not isinstance(self._pass, BackwardPass) and bool(self.calls or borrowed)
+        is_needed = control.all_reduce_flags(self.mesh.data, awaits_backward, 1, "the start of training")
+        for bucket in buckets if is_needed else ():
+            bucket.start_unshard()
+            bucket.to_unsharded()
+
+    @contextmanager
+    def user_pass(self, name: str) -> Iterator[None]:
+        self.begin_forward(name)
+        try:
+            yield
+        except BaseException:
+            self.end_forward(has_failed=True)
+            raise
+        self.end_forward(has_failed=False)
 
     @property
     def in_forward(self) -> bool:
@@ -74,6 +103,8 @@ class ShardedRuntime(Runtime):
 
     def begin_forward(self, module_name: str) -> None:
         self.check_open()
+        if torch.is_grad_enabled():
+            self.before_training_forward()
         if isinstance(self._pass, BackwardPass):
             self.calls.clear()
         forward = Pass(self._forward_only, builds_graph=torch.is_grad_enabled())

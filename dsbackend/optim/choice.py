@@ -1,0 +1,59 @@
+"""Choosing the fastest update that is certain to give the optimizer's own result."""
+
+from collections.abc import Iterable
+
+from torch.nn import Parameter
+from torch.optim import Optimizer
+
+from dsbackend.device.targets import Tier
+from dsbackend.distributed import control
+from dsbackend.distributed.mesh import Mesh
+from dsbackend.errors import UnsupportedError
+from dsbackend.log import logger
+from dsbackend.optim.client_update import FullTensorUpdate, ReplicatedUpdate, SliceUpdate
+from dsbackend.optim.kernel_update import KernelUpdate
+from dsbackend.optim.rules import is_elementwise, rule_for
+from dsbackend.optim.tensorwise import is_tensorwise
+from dsbackend.optim.update import Update
+from dsbackend.sharding.spec import spec_of
+from dsbackend.zero.policy import OptimizerDtypes, Policy
+
+
+def choose_update(optimizer: Optimizer, policy: Policy, dtypes: OptimizerDtypes, mesh: Mesh) -> Update:
+    """Every rank calls it. The update has no shards yet."""
+    if rule := rule_for(optimizer):
+        return KernelUpdate(optimizer, rule, dtypes.state)
+    check_without_kernel(optimizer, policy, dtypes)
+    if is_elementwise(optimizer):
+        return SliceUpdate(optimizer)
+    check_full_tensors(optimizer, (param for group in optimizer.param_groups for param in group["params"]))
+    if policy.stage == 0 or mesh.data.size == 1:
+        return SliceUpdate(optimizer)
+    if not control.all_reduce_flags(mesh.data, not is_tensorwise(optimizer, mesh.device), 1, "`initialize`"):
+        return FullTensorUpdate(optimizer)
+    if mesh.world.rank == 0:
+        logger.warning(
+            f"{type(optimizer).__name__} may combine the values of different parameters, so every rank steps all of "
+            "them and holds all of its state. If it treats each tensor by itself, set `optimizer.is_tensorwise = True` "
+            "before `initialize` to shard that state."
+        )
+    return ReplicatedUpdate(optimizer)
+
+
+def check_without_kernel(optimizer: Optimizer, policy: Policy, dtypes: OptimizerDtypes) -> None:
+    """Refuse the settings that work only with our kernels."""
+    name = type(optimizer).__name__
+    if dtypes.master:
+        raise UnsupportedError(f"16-bit master weights need Adam, AdamW, Lion, Adagrad or SGD, and not {name}.")
+    if policy.state_target.tier is Tier.DISK and policy.offloaded_share:
+        raise UnsupportedError(
+            f'{name} keeps its own state, which cannot be offloaded to nvme. Offload it to "cpu", or use Adam, AdamW, '
+            "Lion, Adagrad or SGD."
+        )
+
+
+def check_full_tensors(optimizer: Optimizer, params: Iterable[Parameter]) -> None:
+    if any(param.requires_grad and spec_of(param).shards for param in params):
+        raise UnsupportedError(
+            f"{type(optimizer).__name__} may need full tensors, which tensor parallelism cuts. Use Adam, for example."
+        )

@@ -1,0 +1,263 @@
+"""The update of the shards when a kernel does exactly what the optimizer's own step would."""
+
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from itertools import zip_longest
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from dsbackend.device.targets import Tier
+from dsbackend.errors import UsageError
+from dsbackend.offload.buffer import Buffer
+from dsbackend.optim.kernel_rules import Rule
+from dsbackend.optim.shard import Shard, take_in_edits
+from dsbackend.optim.state_edits import Fingerprint, LazyState, State
+from dsbackend.optim.update import Update
+
+
+class _View(NamedTuple):
+    tensor: Tensor
+    address: int
+
+    @property
+    def is_intact(self) -> bool:
+        """False if user code has replaced its `data`."""
+        return self.tensor.data_ptr() == self.address
+
+
+class KernelUpdate(Update):
+    """One pass per shard unscales, clips, updates, and writes the weights that will be sent.
+
+    The optimizer's own `step` never runs. Its `state` holds views of the shards' flat buffers and of one tensor of step
+    counts. See Note [Edits to the state].
+    """
+
+    makes_own_state = False
+
+    def __init__(self, optimizer: Optimizer, rule: Rule, state_dtype: torch.dtype | None) -> None:
+        super().__init__(optimizer)
+        self.rule = rule
+        self._state_dtype = state_dtype
+        self._steps = torch.zeros(0, dtype=torch.float32, device="cpu")  # For each parameter, through all shards.
+        self._indices: dict[Shard, slice] = {}  # Where a shard's parameters are in `_steps`.
+        self._is_updated: list[bool] = []  # Which of them the last `apply` has updated.
+        self._views: dict[Tensor, dict[str, _View]] = {}  # What was put into each entry of `optimizer.state`.
+        self._fingerprint = Fingerprint({})
+
+    @property
+    def can_cancel_on_device(self) -> bool:
+        return all(shard.is_on_device for shard in self.shards)
+
+    def add_shards(self, shards: Sequence[Shard]) -> None:
+        count = len(self._steps)
+        for shard in shards:
+            self._indices[shard] = slice(count, count + len(shard.groups))
+            count += len(shard.groups)
+        self._steps = torch.cat([self._steps, self._steps.new_zeros(count - len(self._steps))])
+        self.shards += shards
+        for shard in self.shards:
+            self._allocate_state(shard)
+        self.after_move()
+
+    def _apply(self, factor: Tensor) -> Iterator[Shard]:
+        self._follow_state()
+        take_in_edits([shard for shard in self.shards if not shard.updates_weights_in_place])
+        self._is_updated = []
+        steps = self._steps.tolist()
+        # The host's copy comes first, while the device has no updates queued to wait for.
+        factors = {device: factor.to(device) for device in {shard.compute_device for shard in self.shards}}
+        for shard, following in zip_longest(self.shards, self.shards[1:]):
+            shard.prefetch()
+            if following:
+                following.prefetch()
+            is_updated = shard.which_to_update()
+            self._is_updated += is_updated
+            self._update(shard, factors[shard.compute_device], steps[self._indices[shard]], is_updated)
+            yield shard
+
+    def count_step(self) -> None:
+        self._steps += 1 if all(self._is_updated) else torch.tensor(self._is_updated, device="cpu")
+
+    @contextmanager
+    def opened_state(self, shard: Shard, write: bool = False) -> Iterator[list[State]]:
+        self._follow_state()
+        steps = self._steps[self._indices[shard]]
+        with ExitStack() as stack:
+            flats = {name: stack.enter_context(buffer.opened(write=write)) for name, buffer in shard.state.items()}
+            states = [
+                {**self._views_of(shard, position, flats), "step": int(step)}
+                for position, step in enumerate(steps.tolist())
+            ]
+            yield states
+        if write:
+            steps.copy_(steps.new_tensor([float(state["step"]) for state in states]))
+
+    def load(self, states: Mapping[Tensor, State]) -> None:
+        for shard in self.shards:
+            for param in shard.bucket.params:
+                self.optimizer.state[param] = dict(states.get(param, {}))
+        self.after_move()
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def after_move(self) -> None:
+        for shard in self.shards:
+            self._take_in_state(shard)
+        for shard in self.shards:
+            self._show_state(shard)
+        self._fingerprint = Fingerprint(self.optimizer.state)
+
+    def close(self) -> None:
+        super().close()
+        self._indices.clear()
+        self._views.clear()
+        self._fingerprint = Fingerprint({})
+
+    def _follow_state(self) -> None:
+        if not self._fingerprint.matches(self.optimizer.state):
+            self.after_move()
+
+    def _take_in_state(self, shard: Shard) -> None:
+        """Write what has been replaced in `optimizer.state` to the buffers. What has been deleted starts afresh."""
+        with ExitStack() as stack:
+            flats: dict[str, Tensor] = {}
+            for position, param in enumerate(shard.bucket.params):
+                entry = self.optimizer.state.get(param, {})
+                group = self.optimizer.param_groups[shard.groups[position]]
+                names = self.rule.state_names(group)
+                changes = self._changes(param, entry, names)
+                if "step" in changes or (names and all(changes.get(name, 0) is None for name in names)):
+                    step = _step_of(entry, names)
+                    self._detach_view(param, "step")
+                    self._steps[self._indices[shard].start + position] = step
+                for name in changes.keys() & shard.state.keys():
+                    if name not in flats:
+                        flats[name] = stack.enter_context(shard.state[name].opened(write=True))
+                    own = flats[name][shard.span(position).in_shard].view(self.state_shape(shard, position))
+                    value = changes[name]
+                    if value is not None:
+                        value = self._checked(shard, position, name, value)
+                    self._detach_view(param, name)
+                    _ = own.fill_(self.rule.initial_value(name, group)) if value is None else own.copy_(value)
+
+    def _changes(self, param: Tensor, entry: State, names: Sequence[str]) -> State:
+        """The values in `entry` that are not our views. Those that have been deleted are None."""
+        views = self._views.get(param)
+        if views is None and not entry:
+            return {}  # The parameter has just joined, and its buffers are fresh.
+        changes = {}
+        for name in ("step", *names):
+            value = dict.get(entry, name)
+            view = views.get(name) if views else None
+            if not (value is view.tensor and view.is_intact if view else value is None and _is_on_disk(entry)):
+                changes[name] = value
+        return changes
+
+    def _detach_view(self, param: Tensor, name: str) -> None:
+        """User code may have kept a view that it has replaced, to put it back later. So that keeps its values."""
+        if (view := self._views.get(param, {}).pop(name, None)) and view.is_intact:
+            view.tensor.data = view.tensor.clone()
+
+    def _checked(self, shard: Shard, position: int, name: str, value: object) -> Tensor:
+        shape = self.state_shape(shard, position)
+        own = self._own_range(shard, position, name, value) if isinstance(value, Tensor) else None
+        if own is None or own.shape != shape:
+            got = f"a {type(value).__name__}" if own is None else f"a tensor of shape {list(own.shape)}"
+            raise UsageError(
+                f"The optimizer's state {name!r} for a parameter of {shard.bucket.label} was set to {got}. It needs "
+                f"the parameter's shape, {list(shard.bucket.layout.shapes[position])}, or this rank's, {list(shape)}."
+            )
+        return own
+
+    def _show_state(self, shard: Shard) -> None:
+        """Put our views into `optimizer.state`. The entries stay the same dicts, and keep any other keys."""
+        is_on_disk = shard.target.tier is Tier.DISK
+        flats = {name: b.tensor for name, b in shard.state.items() if b.tensor is not None and not is_on_disk}
+        steps = self._steps[self._indices[shard]]
+        for position, (param, step) in enumerate(zip(shard.bucket.params, steps, strict=True)):
+            views = {"step": step, **self._views_of(shard, position, flats)}
+            entry = self.optimizer.state.get(param, {})
+            others = {name: value for name, value in entry.items() if name != "step" and name not in shard.state}
+            if is_on_disk:
+                part = shard.span(position).in_shard
+                entry = LazyState(partial(_read_from_disk, shard.state, part, self.state_shape(shard, position)))
+            elif isinstance(entry, LazyState):
+                entry = {}
+            entry.clear()
+            entry.update(views | others)
+            self.optimizer.state[param] = entry
+            self._views[param] = {name: _View(view, view.data_ptr()) for name, view in views.items()}
+
+    def _views_of(self, shard: Shard, position: int, flats: Mapping[str, Tensor]) -> State:
+        names = self.rule.state_names(self.optimizer.param_groups[shard.groups[position]])
+        part = shard.span(position).in_shard
+        return {name: flats[name][part].view(self.state_shape(shard, position)) for name in names if name in flats}
+
+    def _allocate_state(self, shard: Shard) -> bool:
+        """Returns whether the groups need state that the shard did not have."""
+        groups = self.optimizer.param_groups
+        wanted = dict.fromkeys(name for group in set(shard.groups) for name in self.rule.state_names(groups[group]))
+        missing = [name for name in wanted if name not in shard.state]
+        for name in missing:
+            dtype = self._state_dtype or torch.promote_types(shard.master_dtype, torch.float32)
+            buffer = shard.add_state(name, dtype)
+            for group, part in shard.segments(shard.groups):
+                if value := self.rule.initial_value(name, groups[group]):
+                    with buffer.opened(write=True) as flat:
+                        flat[part] = value
+        return bool(missing)
+
+    def _update(self, shard: Shard, factor: Tensor, steps: list[float], is_updated: list[bool]) -> None:
+        if self._allocate_state(shard):  # A scheduler may have switched momentum on.
+            self._show_state(shard)
+        shard.bucket.notice_edits()
+        is_in_place = shard.updates_weights_in_place
+        with ExitStack() as stack:
+            grad = stack.enter_context(shard.gradient.opened())
+            master = stack.enter_context(shard.opened_master(write=True))
+            weights = stack.enter_context(shard.opened_weights(scratch=grad))
+            state = {name: stack.enter_context(buffer.opened(write=True)) for name, buffer in shard.state.items()}
+            if weights is not None and not is_in_place and not all(is_updated):
+                grad = grad.clone()  # It may be what the new weights are written to.
+                weights.copy_(master)
+            # Ranks with copies of a weight must round it alike, and their buckets may have other labels.
+            label = shard.gradient.spec.tie or shard.bucket.tag
+            for (group, count, is_due), part in shard.segments(zip(shard.groups, steps, is_updated, strict=True)):
+                if not is_due:
+                    continue
+                step = int(count) + 1
+                self.rule.apply(
+                    self.optimizer.param_groups[group],
+                    step,
+                    master[part],
+                    grad[part],
+                    {name: flat[part] for name, flat in state.items()},
+                    grad_scale=factor,
+                    out=None if weights is None else weights[part],
+                    seed=zlib.crc32(f"{step} {label} {shard.bucket.state_range.start + part.start}".encode()),
+                    keep_edits=is_in_place,
+                )
+
+
+def _is_on_disk(entry: State) -> bool:
+    """Whether the tensors that the entry lacks are on disk, and have not been deleted."""
+    return isinstance(entry, LazyState) and bool(entry)
+
+
+def _step_of(entry: State, names: Sequence[str]) -> float:
+    """torch's SGD counts no steps. Its first is the one that finds no momentum, and sets that to the gradient."""
+    if names and not _is_on_disk(entry) and all(dict.get(entry, name) is None for name in names):
+        return 0
+    return float(dict.get(entry, "step", 1 if names else 0))
+
+
+def _read_from_disk(buffers: Mapping[str, Buffer], part: slice, shape: tuple[int, ...], name: str) -> Tensor | None:
+    if name not in buffers:
+        return None
+    with buffers[name].opened() as flat:
+        return flat[part].view(shape).clone()
