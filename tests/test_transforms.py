@@ -113,6 +113,19 @@ def test_another_librarys_forward_is_wrapped_and_given_back():
     assert layer.forward is torch.neg
 
 
+def negated(inner, x):
+    return -inner(x)
+
+
+def test_patches_may_lie_on_both_sides_of_another_librarys_wrapper(patched):
+    x = torch.randn(3, 2)
+    wanted = (-patched(x)).clamp(-0.05, 0.05)
+    patched.forward = partial(negated, patched.forward)
+    wrap_forward(patched, "outer", partial(clamped, 0.05))
+    for layer in (patched, copy.deepcopy(patched), pickle.loads(pickle.dumps(patched))):
+        assert torch.equal(layer(x), wanted)
+
+
 def test_a_patched_forward_can_be_rebound_as_accelerate_does(patched):
     x = torch.randn(3, 2)
     assert torch.equal(MethodType(patched.forward.__func__, patched)(x), patched(x))

@@ -18,7 +18,7 @@ from dsbackend.errors import UsageError
 
 Forward = Callable[..., Any]
 Hook = TypeVar("Hook")
-_RECORD = "_ds_forward_patches"
+_RECORDS = "_ds_forward_records"
 
 
 class Patch(NamedTuple):
@@ -30,23 +30,30 @@ class Patch(NamedTuple):
 class _Record:
     """One module's patches, composed into `call`.
 
+    Other code may wrap a patched forward. Those patches are then part of its forward, and later ones start another
+    record. `index` counts the records before this one.
+
     Note [The patched forward is a method]: the compiler guards on the identity of any other callable in a module's
-    `forward`, and would compile each block of a model anew. For a bound method it guards on the code. The method is
-    bound to this record because pickle stores a method as an attribute lookup, which on the module would find the
-    class's own forward.
+    `forward`, and would compile each block of a model anew. For a method it guards on the code. But pickle stores a
+    method as a lookup of its name, which would find the class's own forward. So a record, which comes earlier in the
+    module's state, installs its method as soon as it is unpickled.
     """
 
-    def __init__(self, module: nn.Module, foreign: Forward | None, patches: Sequence[Patch]) -> None:
-        self.module_class = type(module)
+    def __init__(self, module: nn.Module, index: int, foreign: Forward | None, patches: Sequence[Patch]) -> None:
+        self.module = module
+        self.index = index
         self.foreign = foreign  # What other code had assigned to `forward` before the first patch.
         self.patches = tuple(patches)
-        self.call: Forward = foreign or MethodType(type(module).forward, module)
+        self.call: Forward = foreign or functools.partial(_class_forward, module)
         for patch in patches:
             self.call = functools.partial(patch.function, self.call if patch.is_wrapper else module)
 
-    @property
-    def forward(self) -> Forward:
-        return MethodType(_forward_like(self.module_class.forward), self)
+    def install(self) -> None:
+        vars(self.module)["forward"] = MethodType(_forward_like(type(self.module).forward, self.index), self.module)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.install()
 
 
 def replace_forward(module: nn.Module, owner: str, function: Forward) -> None:
@@ -90,7 +97,7 @@ def undo_patches(model: nn.Module, owner: str) -> None:
 def forget_patches(module: nn.Module) -> None:
     """Give a shallow copy of a module its class's `forward`. The one that it inherited would call the original."""
     vars(module).pop("forward", None)
-    vars(module).pop(_RECORD, None)
+    vars(module).pop(_RECORDS, None)
 
 
 def skippable_hook(hook: Hook) -> Hook:
@@ -113,27 +120,37 @@ def can_bypass(module: nn.Module, skip_marked_hooks: bool = False) -> bool:
 
 def _record_of(module: nn.Module) -> _Record:
     forward = vars(module).get("forward")
-    record = getattr(forward, "__self__", None)
-    # If other code has wrapped our patches since, they have become part of its forward.
-    return record if isinstance(record, _Record) else _Record(module, forward, ())
+    records = vars(module).get(_RECORDS, ())
+    function = getattr(forward, "__func__", None)
+    if records and getattr(function, "__code__", None) is _forward_like(nn.Module.forward, 0).__code__:
+        return records[function.record_index]  # type: ignore[union-attr]
+    return _Record(module, len(records), forward, ())
 
 
 def _install(module: nn.Module, patches: Sequence[Patch]) -> None:
-    record = _Record(module, foreign_forward(module), patches)
+    old = _record_of(module)
+    records = vars(module).get(_RECORDS, ())[: old.index]
     forget_patches(module)
     if patches:
-        vars(module).update({_RECORD: record, "forward": record.forward})
-    elif record.foreign:
-        module.forward = record.foreign
+        records += (_Record(module, old.index, old.foreign, patches),)
+    if records:
+        vars(module)[_RECORDS] = records
+    if patches:
+        records[-1].install()
+    elif old.foreign:
+        module.forward = old.foreign
+
+
+def _class_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return type(module).forward(module, *args, **kwargs)
 
 
 @functools.cache
-def _forward_like(original: Forward) -> Forward:
+def _forward_like(original: Forward, index: int) -> Forward:
     """A function with the signature of `original` that runs a record. See Note [The patched forward is a method]."""
 
     def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        # Accelerate binds a forward's function to the module again, to wrap it in autocast.
-        record = self if isinstance(self, _Record) else getattr(self, _RECORD)
-        return record.call(*args, **kwargs)
+        return self._ds_forward_records[index].call(*args, **kwargs)
 
+    vars(forward)["record_index"] = index
     return functools.update_wrapper(forward, original, assigned=("__doc__",), updated=())

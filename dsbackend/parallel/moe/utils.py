@@ -1,7 +1,7 @@
 """Telling experts' parameters from the others. The engine needs no separate groups for them, but users make them."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from math import prod
 from typing import Any
 
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from dsbackend.errors import ConfigError
 from dsbackend.parallel.moe.layer import MoE
+from dsbackend.sharding.runs import bounded_runs
 from dsbackend.zero.attributes import full_shape
 
 ParamGroup = dict[str, Any]
@@ -57,7 +58,8 @@ def split_params_into_different_moe_groups_for_optimizer(
         for param in of_experts:
             by_name[param.group_name].append(param)  # type: ignore[attr-defined]
         for name, params in by_name.items():
-            added += [{**group, "name": name, "moe": True, "params": run} for run in _runs(params, max_group_size)]
+            runs = bounded_runs(params, _numel, max_group_size)
+            added += [{**group, "name": name, "moe": True, "params": run} for run in runs]
     if isinstance(param_groups, list):
         param_groups += added  # Some callers ignore the result and use their own list.
         return param_groups
@@ -73,14 +75,5 @@ def configure_moe_param_groups(model_parameters: list[Any]) -> list[ParamGroup]:
     return split_params_into_different_moe_groups_for_optimizer(model_parameters)
 
 
-def _runs(params: list[Tensor], max_numel: float | None) -> Iterator[list[Tensor]]:
-    run: list[Tensor] = []
-    total = 0
-    for param in params:
-        numel = prod(full_shape(param))
-        if run and max_numel is not None and total + numel > max_numel:
-            yield run
-            run, total = [], 0
-        run.append(param)
-        total += numel
-    yield run
+def _numel(param: Tensor) -> int:
+    return prod(full_shape(param))
