@@ -51,6 +51,7 @@ def simulated(world: int, counts: Counter[str]) -> Iterator[None]:
 
     stubs = {
         "dsbackend.engine.build.select_device": lambda: META,
+        "dsbackend.engine.build.find_layouts": lambda *_: [],  # Meta tensors all have address 0.
         "dsbackend.engine.build.check_parameters": nothing,  # It refuses meta tensors.
         "dsbackend.distributed.control._dissemination_rounds": count_rounds,
         "dsbackend.distributed.group.listeners": [lambda *_: counts.update(["collectives"])],
