@@ -1,7 +1,7 @@
 """Generated models and step sequences, in which ranks do different things, train as one process would."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import pytest
@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+import dsbackend
 from tests.offload.offload_jobs import offloaded, run
 from tests.support.jobs import (
     VOCABULARY,
@@ -20,6 +21,8 @@ from tests.support.jobs import (
     batch,
     distance,
     sgd,
+    slots_of_this_rank,
+    whole_weights,
     with_dsbackend,
     with_plain_torch,
 )
@@ -174,3 +177,119 @@ def test_generated_job_in_any_precision_and_place(seed, tmp_path):
     # Only the order of the sums differs from that loop, which is less than all that 16 bits do to it.
     assert distance(got, plain) < distance(plain, exact)
     assert got.norms == pytest.approx(plain.norms, rel=torch.finfo(dtype).eps)
+
+
+# Each habit is what a training loop does to one parameter, in the same words for the engine and for plain PyTorch.
+
+
+def clamp_weight(model, optimizer, param):
+    with dsbackend.zero.GatheredParameters(param):
+        param.data.clamp_(-0.1, 0.1)
+
+
+def replace_weight(model, optimizer, param):
+    with dsbackend.zero.GatheredParameters(param, modifier_rank=1):
+        param.data = param.data.flip(0)
+
+
+def move_toward_first_block(model, optimizer, param):
+    source, target = (list(model.blocks[index].norm.parameters()) for index in (0, 2))
+    with dsbackend.zero.GatheredParameters(source + target), torch.no_grad():
+        torch._foreach_lerp_(target, source, 0.5)
+
+
+def unfreeze(model, optimizer, param):
+    frozen = [each for each in model.parameters() if not each.requires_grad][:2]
+    for each in frozen:
+        each.requires_grad_(True)
+    if frozen:
+        optimizer.add_param_group({"params": frozen, "lr": 0.03})
+
+
+def halve_rate(model, optimizer, param):
+    optimizer.param_groups[0]["lr"] /= 2
+
+
+def damp_state(model, optimizer, param):
+    for name, value in optimizer.state[param].items():
+        if name != "step":
+            value.mul_(0.25)
+
+
+def forget_state(model, optimizer, param):
+    optimizer.state.pop(param, None)
+
+
+def clip(model, optimizer, param):
+    nn.utils.clip_grad_norm_(model.parameters(), 0.05)
+
+
+def mask_gradient(model, optimizer, param):
+    param.grad[::2] = 0
+
+
+def drop_gradient(model, optimizer, param):
+    param.grad = None
+
+
+def assign_gradient(model, optimizer, param):
+    param.grad = torch.full(param.grad.shape, 0.01, device=DEVICE)
+
+
+def zero_block(model, optimizer, param):
+    model.blocks[1].zero_grad(set_to_none=False)
+
+
+def discard_batch(model, optimizer, param):
+    model.zero_grad()
+
+
+BEFORE_FORWARD = [clamp_weight, replace_weight, move_toward_first_block, unfreeze, halve_rate, damp_state, forget_state]
+BEFORE_STEP = [clamp_weight, clip, mask_gradient, drop_gradient, assign_gradient, zero_block, discard_batch]
+
+
+def practise(habits, seed, model, optimizer):
+    choose = random.Random(seed)
+    for habit in choose.sample(habits, 2):
+        is_clear = habits is BEFORE_FORWARD
+        if params := [p for p in model.parameters() if p.requires_grad and (is_clear or p.grad is not None)]:
+            habit(model, optimizer, choose.choice(params))
+
+
+def trained_only(kind, model):
+    params = [param for param in model.parameters() if param.requires_grad]
+    return kind(params, lr=0.02, **({"momentum": 0.9} if kind is torch.optim.SGD else {"eps": 0.01}))
+
+
+def train_beside_plain_torch(job, stage, seed):
+    engine, twin = job.start(stage), job.model().to(DEVICE)
+    optimizer, num_slots = job.optimizer(twin), 2 * job.accumulation
+    for step in range(job.steps):
+        practise(BEFORE_FORWARD, f"{seed} {step}", twin, optimizer)
+        for param in filter(lambda param: param.requires_grad, twin.parameters()):
+            param.grad = torch.zeros_like(param)  # As in DeepSpeed, an unused parameter has a gradient of zero.
+        (sum(job.loss(twin, step, slot) for slot in range(num_slots)) / num_slots).backward()
+        practise(BEFORE_STEP, f"{seed} {step}", twin, optimizer)
+        optimizer.step()
+
+        practise(BEFORE_FORWARD, f"{seed} {step}", engine.module, engine.optimizer)
+        for slot in slots_of_this_rank(job.accumulation):
+            engine.backward(job.loss(engine, step, slot))
+            if engine.is_gradient_accumulation_boundary():
+                practise(BEFORE_STEP, f"{seed} {step}", engine.module, engine.optimizer)
+            engine.step()
+        want = {name: value.cpu() for name, value in twin.state_dict().items()}
+        torch.testing.assert_close(whole_weights(engine.module), want, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(24))
+def test_generated_habits_take_effect(seed, tmp_path):
+    choose, stage = random.Random(seed), [0, 1, 2, 3, 3, 3][seed % 6]
+    job = generated_job(200 + seed, 2)
+    kind = choose.choice([torch.optim.SGD, torch.optim.AdamW, torch.optim.RMSprop])
+    zero = job.zero | {"stage3_param_persistence_threshold": choose.choice([0, 30])}
+    job = replace(job, optimizer=partial(trained_only, kind), clipping=0.0, zero=zero)
+    if stage > 0 and choose.random() < 0.3:
+        job = offloaded(job, "cpu", choose.choice([None, "cpu"]) if stage == 3 else None, tmp_path)
+    run_on_ranks(train_beside_plain_torch, job, stage, seed)
