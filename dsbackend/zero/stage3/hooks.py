@@ -1,4 +1,4 @@
-"""Stage 3: following the model through forward and backward, so that each unit is gathered just while it is used."""
+"""Stage 3's module hooks, which keep each unit unsharded only while forward or backward uses it."""
 
 import sys
 import weakref
@@ -37,7 +37,7 @@ class _Frame(NamedTuple):
     unit: Unit | None = None  # What the call has gathered.
     entries: Sequence[Any] = ()  # The graph's nodes at its inputs.
     is_outermost: bool = False
-    inputs: Mapping[int, Any] = {}  # What `_mark` has seen of them.
+    inputs: Mapping[int, Any] = {}  # By id, each input as `_mark` returned it, the input itself, and its hook's node.
     first_node: int = 0  # The sequence number of the first node that the call can make.
 
 
@@ -45,10 +45,12 @@ _NOTHING_TO_DO = _Frame()
 
 
 class ModelHooks:
-    """The model's hooks keep it, and through it the runtime, alive: a sharded model runs without its engine."""
+    """The model keeps this object alive, and through it the runtime, so a sharded model runs without its engine."""
 
     def __init__(self, model: nn.Module, blocks: Sequence[Block], runtime: ShardedRuntime) -> None:
-        self.runtime, self._model, self._blocks = runtime, weakref.ref(model), blocks
+        self.runtime = runtime
+        self._model = weakref.ref(model)
+        self._blocks = blocks
         self._frames: list[_Frame] = []
         self._is_bypassed = False
         self._patches: list[Any] = []
@@ -65,7 +67,9 @@ class ModelHooks:
             self._patches.pop().remove()
 
     def enter(self, hooked: HookedModule, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
-        runtime, is_outermost = self.runtime, not self._frames
+        """The pre-forward hook. Returns the arguments with their post-backward hooks, or None if they need none."""
+        runtime = self.runtime
+        is_outermost = not self._frames
         self._frames.append(_NOTHING_TO_DO)  # `leave` runs even if this fails.
         if is_outermost:
             self._begin_outermost(hooked)
@@ -82,7 +86,7 @@ class ModelHooks:
                 f"At ZeRO stage 3, torch.func and forward-mode differentiation cannot pass through {hooked.name}, "
                 "whose weights are partitioned. Use stage 2, or torch.autograd.grad."
             )
-        # A recomputation may stop half way, so it never releases: the unit's own backward does.
+        # A recomputation may stop half way, so it does not reshard. The unit's own backward does that.
         entries: list[Any] = []
         inputs: dict[int, Any] = {}
         self._frames[-1] = _Frame(unit, entries, self._frames[-1].is_outermost, inputs)
@@ -95,6 +99,7 @@ class ModelHooks:
         return marked
 
     def leave(self, output: Any) -> Any:
+        """The post-forward hook. Returns the output with its pre-backward hooks, or None if it needs none."""
         frame = self._frames.pop() if self._frames else _NOTHING_TO_DO
         if frame is _NOTHING_TO_DO:
             return None
@@ -108,7 +113,7 @@ class ModelHooks:
                 self.runtime.end_forward(has_failed)
 
     def unwind(self) -> None:
-        """End the calls that an interrupt has cut short: torch runs no hook for it."""
+        """End the calls that an interrupt has cut short. torch runs no hook for those."""
         while self._frames:
             self.leave(None)
 
@@ -131,9 +136,9 @@ class ModelHooks:
         self._frames[-1] = _Frame(is_outermost=True, first_node=next_sequence_number())
 
     def _mark_outputs(self, frame: _Frame, output: Any) -> Any:
-        for marked, original, boundary in frame.inputs.values():
-            if marked is not original and marked.grad_fn is not boundary:
-                # Changed in place. The caller's tensor has the new values, and needs their history too.
+        for marked, original, hook_node in frame.inputs.values():
+            if marked is not original and marked.grad_fn is not hook_node:
+                # It was changed in place. The caller's tensor has the new values, and needs their history too.
                 with preserve_version_counter(original):
                     original.copy_(marked)
         unit = frame.unit
@@ -156,7 +161,7 @@ class ModelHooks:
         return output
 
     def _mark(self, on_backward: Any, seen: dict[int, Any], nodes: list[Any], tensor: Tensor) -> Tensor:
-        """Put a boundary on a tensor, once however often it occurs: attention asks whether query is key."""
+        """Put a `BackwardHook` on a tensor. One that occurs twice gets one hook: attention tests `query is key`."""
         if id(tensor) not in seen:
             # Nodes on another device run on another thread, in no order with ours.
             is_marked = tensor.requires_grad and torch.is_grad_enabled() and tensor.device == self.runtime.memory.device

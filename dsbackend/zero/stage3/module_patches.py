@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from dsbackend._torch_private import call_override, default_call, own_parameters, set_call_override, set_own_parameters
+from dsbackend.log import logger
 from dsbackend.patching.forwards import skippable_hook
 from dsbackend.zero.bucket import sharded_slot_of
 from dsbackend.zero.partitioned import Partitioned
@@ -63,6 +64,7 @@ def install_patches(model: nn.Module, units: Mapping[nn.Module | None, Unit], ho
         return found
 
     visit(model, type(model).__name__, None)
+    handles.append(model.register_state_dict_post_hook(_Hook(_PartitionedStateWarning())))
     model.ds_external_parameters = _no_parameters  # type: ignore[assignment]
     return handles
 
@@ -188,6 +190,22 @@ def _refuse_partitioned_load(module: nn.Module, state: Mapping[str, Any], prefix
     for name, param in module.named_parameters(recurse=False):
         if isinstance(param, Partitioned) and prefix + name in state:
             param.copy_(state[prefix + name])
+
+
+class _PartitionedStateWarning:
+    """Says once why a `state_dict` has empty shapes. Using its values raises, but reading its keys is harmless."""
+
+    def __init__(self) -> None:
+        self._has_warned = torch.distributed.get_rank() > 0
+
+    def __call__(self, _model: nn.Module, state: Mapping[str, Any], *_: Any) -> None:
+        # With `keep_vars` the caller gets the parameters themselves, and can gather them.
+        if not self._has_warned and any(type(value) is Partitioned for value in state.values()):
+            self._has_warned = True
+            logger.warning(
+                "state_dict() of a ZeRO stage 3 model holds no values, because its parameters are partitioned. For "
+                "full weights call engine.save_16bit_model(), or call it under deepspeed.zero.GatheredParameters."
+            )
 
 
 def _no_parameters() -> Iterator[tuple[str, nn.Parameter]]:

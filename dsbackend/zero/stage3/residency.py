@@ -1,4 +1,4 @@
-"""Stage 3: which units are gathered right now, and why."""
+"""Which of stage 3's units are unsharded right now, and why."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
@@ -11,17 +11,19 @@ from dsbackend.zero.gradient import Gradient
 # The reasons for which a unit's parameters are in use, as bits.
 FORWARD = 1  # Its module is running.
 BACKWARD = 2  # Autograd is between its outputs and its inputs.
-HELD = 4  # It is used outside its module, so nobody knows when it is safe to release before the pass ends.
+HELD = 4  # It is used outside its module, so it cannot safely be resharded before the pass ends.
 
 
 @dataclass(eq=False)
 class Unit:
+    """The buckets of one block, which are unsharded and resharded together."""
+
     index: int
     buckets: list[Bucket]
     gradients: list[Gradient]
     untrained: list[Parameter]  # They get gradients that no optimizer wants.
     uses: int = 0
-    reservations: int = 0  # Gathers that the tape has started and not yet passed.
+    reservations: int = 0  # All-gathers that the collective order has started and not yet passed.
     is_unsharded: bool = False
     sharded_buckets: list[Bucket] = field(init=False)
     numel: int = field(init=False)
@@ -49,12 +51,13 @@ class Unit:
 class Residency:
     """A unit stays gathered while it is in use or reserved. After that it may stay in a cache of `cache_numel`.
 
-    The cache spares backward the gathers of the last units of forward, and of all of them if the model fits. It is
-    this rank's own affair: a rank that lacks a unit asks the tape for it.
+    The cache spares backward the gathers of the last units of forward, and of all of them if the model fits. Ranks
+    need not cache alike, because one that lacks a unit requests its all-gather.
     """
 
     def __init__(self, units: Sequence[Unit], cache_numel: int) -> None:
-        self._units, self._cache_numel = units, cache_numel
+        self._units = units
+        self._cache_numel = cache_numel
         self.fits_in_cache = sum(unit.numel for unit in units) <= cache_numel
         self.is_caching = False
         self._cache: dict[Unit, None] = {}  # The least recently used comes first.
@@ -64,7 +67,7 @@ class Residency:
         unit.uses |= use
         self._uncache(unit)
 
-    def expose(self, unit: Unit) -> None:
+    def to_unsharded(self, unit: Unit) -> None:
         for bucket in unit.sharded_buckets:
             bucket.to_unsharded()
         unit.is_unsharded = True
@@ -87,7 +90,7 @@ class Residency:
         was_cached = self._uncache(unit)
         for bucket in unit.buckets:
             bucket.start_unshard()
-        unit.reservations += 1  # Only now: if memory has run out, the tape will ask again.
+        unit.reservations += 1  # Counted last, so that the call can be repeated after memory has run out.
         return not was_cached
 
     def unreserve(self, unit: Unit) -> None:

@@ -1,4 +1,4 @@
-"""Stage 3: passes. Units are gathered and reduced through the tape of the pass that is running."""
+"""Stage 3's runtime. It unshards and reduces units in the order of the running pass: see Note [Collective order]."""
 
 import json
 import re
@@ -30,12 +30,12 @@ _PARTITIONED_ADVICE = (
     "At ZeRO stage 3 it was partitioned when a custom autograd function took it. Read it as `module.weight` during the "
     "model's forward, or call deepspeed.zero.register_external_parameter(reader, weight)."
 )
-# What a CPU gathers further ahead than this has left the cache by the time that it is used.
+# Weights that a CPU gathers further ahead than this have left its cache by the time that they are used.
 _MAX_CPU_PREFETCH_NUMEL = 8_000_000
 
 
 class ShardedRuntime(Runtime):
-    """`hooks.py` tells it what the model is doing."""
+    """`ModelHooks` calls it as the model enters and leaves each unit."""
 
     def __init__(
         self, units: Sequence[Unit], mesh: Mesh, memory: Memory, accumulation: Accumulation, policy: Policy
@@ -45,15 +45,15 @@ class ShardedRuntime(Runtime):
             buckets, [gradient for unit in units for gradient in unit.gradients], mesh, memory, accumulation
         )
         self.units = list(units)
-        self.calls: deque[Call] = deque(maxlen=16 * len(units))  # Those of the forwards since the last backward.
+        self.calls: deque[Call] = deque(maxlen=16 * len(units))  # The units' calls since the last backward.
         self._cache_numel = policy.cache_numel
         self._prefetch_numel = policy.prefetch_numel
         if memory.host_is_device:
             self._prefetch_numel = min(self._prefetch_numel, _MAX_CPU_PREFETCH_NUMEL)
         self._cursor: OrderCursor | None = None
-        self._last_pass = ""  # What the cache holds depends on it, and so does what the next pass must gather.
-        self._borrowed: dict[Unit, None] = {}  # Held in a forward since the last update, so held in each backward.
-        self._reshaped: list[Bucket] = []
+        self._last_pass = ""  # It decides what the cache holds, and so what the next pass must gather.
+        self._held_units: dict[Unit, None] = {}  # A forward has held these since the last update, so backward does.
+        self._reshaped: list[Bucket] = []  # Those with a partitioned parameter that has been given its full shape.
         self._has_reduced = False  # Whether the running backward has found any `param.grad` to reduce.
         self._watch_buckets()
 
@@ -72,11 +72,11 @@ class ShardedRuntime(Runtime):
 
     def prepare_to_regroup(self, buckets: Collection[Bucket]) -> None:
         super().prepare_to_regroup(buckets)
-        borrowed = self._borrowed.copy()
+        held_units = self._held_units.copy()
         self.weights_will_change()
-        self._borrowed = borrowed
+        self._held_units = held_units
         # The backward of an earlier forward may be yet to come, and will read the old storage without gathering it.
-        awaits_backward = not isinstance(self._pass, BackwardPass) and bool(self.calls or borrowed)
+        awaits_backward = not isinstance(self._pass, BackwardPass) and bool(self.calls or held_units)
         is_needed = control.all_reduce_flags(self.mesh.data, awaits_backward, 1, "the start of training")
         for bucket in buckets if is_needed else ():
             bucket.start_unshard()
@@ -98,7 +98,7 @@ class ShardedRuntime(Runtime):
 
     @property
     def is_all_gathered(self) -> bool:
-        """Whether GatheredParameters holds the whole model."""
+        """Whether GatheredParameters holds all of the model."""
         return all(len(bucket.gather_counts) == len(bucket.params) for bucket in self.buckets if bucket.is_sharded)
 
     def begin_forward(self, module_name: str) -> None:
@@ -116,10 +116,10 @@ class ShardedRuntime(Runtime):
     def end_forward(self, has_failed: bool) -> None:
         self.phase = self.phase.move_to(Phase.IDLE)
         if has_failed:
-            return  # The error comes first. If the program goes on, the next pass finishes this one.
+            return  # The error comes first. If user code goes on, the next pass finishes this one.
         self._finish_pass()
         for unit in self.units:
-            if unit.uses and unit not in self._borrowed:
+            if unit.uses and unit not in self._held_units:
                 self._residency.release(unit, HELD)
 
     def acquire(self, unit: Unit, use: int) -> None:
@@ -129,10 +129,10 @@ class ShardedRuntime(Runtime):
         if unit.reservations or not unit.is_resident:
             assert self._cursor is not None
             self._cursor.advance_to(Entry(False, unit.index))
-        self._residency.expose(unit)
+        self._residency.to_unsharded(unit)
 
     def acquire_to_run(self, unit: Unit, use: int) -> None:
-        """The program's own code is about to see the unit's weights, and may write to them."""
+        """User code is about to see the unit's weights, and may write to them."""
         self.acquire(unit, use)
         for bucket in unit.sharded_buckets:
             bucket.expect_writes()
@@ -141,10 +141,10 @@ class ShardedRuntime(Runtime):
         self._residency.release(unit, FORWARD)
 
     def hold(self, unit: Unit) -> None:
-        """Gather a unit until the end of backward, or of a pass that will have none."""
+        """Unshard a unit until the end of backward, or until the end of a forward that builds no graph."""
         self.acquire_to_run(unit, HELD)
         if self.in_forward and (self._pass.builds_graph or torch.is_grad_enabled()):
-            self._borrowed[unit] = None
+            self._held_units[unit] = None
 
     def hold_in_pass(self, bucket: Bucket) -> bool:
         if self.in_pass:
@@ -155,7 +155,7 @@ class ShardedRuntime(Runtime):
         if self.in_forward or torch.is_grad_enabled():
             # `autograd.grad` within a forward, or with create_graph: new nodes use the weights and pass no hook.
             self.acquire(unit, HELD)
-            self._borrowed[unit] = None
+            self._held_units[unit] = None
             self._pass.builds_graph = True
         else:
             self.acquire(unit, BACKWARD)
@@ -211,7 +211,7 @@ class ShardedRuntime(Runtime):
                 bucket.free_unsharded()
         super().close(because)
 
-    # The tape's player.
+    # What the collective order calls.
 
     def reserve(self, unit: int) -> bool:
         return self._residency.reserve(self.units[unit])
@@ -236,20 +236,21 @@ class ShardedRuntime(Runtime):
         self._finish_pass()
         after = "" if isinstance(new, BackwardPass) else self._last_pass
         name += f" in {new.only.name}" if new.only else ""
-        tape = self._orders[name, after]
+        order = self._orders[name, after]
         if self.has_siblings:
             # The check at the end of the pass would come after the ranks had exchanged shards of different models.
             control.checked_barrier(self.mesh.data, self.qualified(name), SAME_CALLS_ADVICE)
         self._cursor = OrderCursor(
-            tape, name, self, self.mesh.data, self._numels, self._prefetch_numel, partial(self._unreduced, new)
+            order, name, self, self.mesh.data, self._numels, self._prefetch_numel, partial(self._unreduced, new)
         )
-        self._residency.is_caching, self._last_pass = is_caching, name if is_caching else ""
+        self._residency.is_caching = is_caching
+        self._last_pass = name if is_caching else ""
 
     def _finish_pass(self) -> None:
-        replay, self._cursor = self._cursor, None
-        if replay:
+        cursor, self._cursor = self._cursor, None
+        if cursor:
             with without_subclass_dispatch():
-                replay.finish()
+                cursor.finish()
             self._reductions.finish()
 
     def _unreduced(self, finished: Pass) -> Iterator[Entry]:
@@ -264,7 +265,7 @@ class ShardedRuntime(Runtime):
     def _begin_backward(self, backward: BackwardPass) -> None:
         self._has_reduced = False
         self._begin_pass(backward, "a partial backward" if backward.is_partial else "backward", not backward.is_last)
-        for unit in self._borrowed:
+        for unit in self._held_units:
             self.acquire(unit, HELD)
 
     def _end_backward(self, backward: BackwardPass) -> None:
@@ -287,7 +288,8 @@ class ShardedRuntime(Runtime):
         bucket = self._bucket_by_tag[tag]
         if bucket.is_unsharded or grad is None or position in bucket.gather_counts:
             return
-        param, shape = bucket.params[position], bucket.layout.shapes[position]
+        param = bucket.params[position]
+        shape = bucket.layout.shapes[position]
         if grad.shape != shape:
             raise UsageError(f"The loss depends on an empty parameter of {bucket.label}. {_PARTITIONED_ADVICE}")
         # Autograd gives a gradient the shape that its parameter has at that moment.
@@ -310,7 +312,7 @@ class ShardedRuntime(Runtime):
     def _release_everything(self) -> None:
         self._residency.release_all(FORWARD | BACKWARD | HELD)
         self._residency.shrink_cache()
-        self._borrowed.clear()
+        self._held_units.clear()
 
 
 def _give_shape(param: Tensor, shape: Shape) -> None:
