@@ -258,7 +258,7 @@ class SliceUpdate(Update):
         """Let an edit such as `del optimizer.state[param]` work on every rank. This rank's part of it is empty."""
         for param in self._remote:
             for prefix in self._groups_of[param]:
-                self._stateful[prefix].state[param] = LazyState(_no_elements)
+                self._stateful[prefix].state[param] = LazyState.of(_no_elements)
 
     def _drop_remote_entries(self) -> None:
         for param in self._remote:

@@ -16,7 +16,7 @@ from dsbackend.errors import UsageError
 from dsbackend.offload.buffer import Buffer
 from dsbackend.optim.kernel_rules import Rule
 from dsbackend.optim.shard import Shard, take_in_edits
-from dsbackend.optim.state_edits import Fingerprint, LazyState, State
+from dsbackend.optim.state_edits import LazyState, Snapshot, State
 from dsbackend.optim.update import Update
 
 
@@ -47,7 +47,7 @@ class KernelUpdate(Update):
         self._indices: dict[Shard, slice] = {}  # Where a shard's parameters are in `_steps`.
         self._is_updated: list[bool] = []  # Which of them the last `apply` has updated.
         self._views: dict[Tensor, dict[str, _View]] = {}  # What was put into each entry of `optimizer.state`.
-        self._fingerprint = Fingerprint({})
+        self._snapshot = Snapshot({}, [])
 
     @property
     def can_cancel_on_device(self) -> bool:
@@ -106,20 +106,27 @@ class KernelUpdate(Update):
     @torch.inference_mode(False)
     @torch.no_grad()
     def after_move(self) -> None:
+        self._snapshot = Snapshot({}, [])  # Each replaced view is freed as soon as it has been dealt with.
         for shard in self.shards:
             self._take_in_state(shard)
         for shard in self.shards:
             self._show_state(shard)
-        self._fingerprint = Fingerprint(self.optimizer.state)
+        buffers = [
+            buffer.tensor
+            for shard in self.shards
+            for buffer in shard.state.values()
+            if buffer.target.tier is not Tier.DISK
+        ]
+        self._snapshot = Snapshot(self.optimizer.state, [self._steps, *(flat for flat in buffers if flat is not None)])
 
     def close(self) -> None:
         super().close()
         self._indices.clear()
         self._views.clear()
-        self._fingerprint = Fingerprint({})
+        self._snapshot = Snapshot({}, [])
 
     def _follow_state(self) -> None:
-        if not self._fingerprint.matches(self.optimizer.state):
+        if not self._snapshot.matches(self.optimizer.state):
             self.after_move()
 
     def _take_in_state(self, shard: Shard) -> None:
@@ -185,7 +192,7 @@ class KernelUpdate(Update):
             others = {name: value for name, value in entry.items() if name != "step" and name not in shard.state}
             if is_on_disk:
                 part = shard.span(position).in_shard
-                entry = LazyState(partial(_read_from_disk, shard.state, part, self.state_shape(shard, position)))
+                entry = LazyState.of(partial(_read_from_disk, shard.state, part, self.state_shape(shard, position)))
             elif isinstance(entry, LazyState):
                 entry = {}
             entry.clear()
@@ -201,12 +208,12 @@ class KernelUpdate(Update):
     def _allocate_state(self, shard: Shard) -> bool:
         """Returns whether the groups need state that the shard did not have."""
         groups = self.optimizer.param_groups
-        wanted = dict.fromkeys(name for group in set(shard.groups) for name in self.rule.state_names(groups[group]))
+        wanted = dict.fromkeys(name for group in shard.distinct_groups for name in self.rule.state_names(groups[group]))
         missing = [name for name in wanted if name not in shard.state]
         for name in missing:
             dtype = self._state_dtype or torch.promote_types(shard.master_dtype, torch.float32)
             buffer = shard.add_state(name, dtype)
-            for group, part in shard.segments(shard.groups):
+            for group, part in shard.group_segments:
                 if value := self.rule.initial_value(name, groups[group]):
                     with buffer.opened(write=True) as flat:
                         flat[part] = value
@@ -227,9 +234,7 @@ class KernelUpdate(Update):
                 weights.copy_(master)
             # Ranks with copies of a weight must round it alike, and their buckets may have other labels.
             label = shard.gradient.spec.tie or shard.bucket.tag
-            for (group, count, is_due), part in shard.segments(zip(shard.groups, steps, is_updated, strict=True)):
-                if not is_due:
-                    continue
+            for group, count, part in _segments_to_update(shard, steps, is_updated):
                 step = int(count) + 1
                 self.rule.apply(
                     self.optimizer.param_groups[group],
@@ -242,6 +247,14 @@ class KernelUpdate(Update):
                     seed=zlib.crc32(f"{step} {label} {shard.bucket.state_range.start + part.start}".encode()),
                     keep_edits=is_in_place,
                 )
+
+
+def _segments_to_update(shard: Shard, steps: list[float], is_updated: list[bool]) -> list[tuple[int, float, slice]]:
+    """The ranges that take one kernel call each, with their group and step count."""
+    if all(is_updated) and steps.count(steps[0]) == len(steps):
+        return [(group, steps[0], part) for group, part in shard.group_segments]
+    segments = shard.segments(zip(shard.groups, steps, is_updated, strict=True))
+    return [(group, count, part) for (group, count, is_due), part in segments if is_due]
 
 
 def _is_on_disk(entry: State) -> bool:

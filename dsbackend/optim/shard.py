@@ -33,6 +33,8 @@ class Shard:
         self.master_dtype = master_dtype
         self.numel = self.bucket.layout.shard_numel
         self.groups: list[int] = []  # The optimizer group of each of the bucket's parameters.
+        self.distinct_groups: list[int] = []
+        self.group_segments: list[tuple[int, slice]] = []
         self._removed: list[int] = []  # The positions of those that user code has taken out of the optimizer.
         layout, own = self.bucket.layout, self.bucket.state_range
         # Where each parameter starts in the shard, and where the last one's padding ends.
@@ -181,6 +183,8 @@ class Shard:
 
     def set_groups(self, group_of: Mapping[Parameter, int]) -> None:
         self.groups = [group_of.get(param, 0) for param in self.bucket.params]
+        self.distinct_groups = sorted(set(self.groups))
+        self.group_segments = list(self.segments(self.groups))
         self._removed = [position for position, param in enumerate(self.bucket.params) if param not in group_of]
 
     def which_to_update(self) -> list[bool]:

@@ -2,22 +2,69 @@
 
 Note [Edits to the state]: `optimizer.state` is an ordinary dict, keyed by the model's parameters. Its tensors are this
 rank's part of the state itself, so an edit in place needs nothing more. Any other edit runs no code of ours: replacing
-a tensor, deleting an entry, clearing the dict or loading a state dict. So an update takes a fingerprint of the dict,
-and looks through the entries only when that has changed. Every rank makes the same edit.
+a tensor, deleting an entry, clearing the dict or loading a state dict. So an update records the dict, and looks
+through the entries only when it differs from that record. Every rank makes the same edit.
 """
 
-from collections.abc import Callable, Mapping
+from collections import OrderedDict
+from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
 from operator import is_
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from dsbackend._torch_private import storage_use_count
 
 State = dict[str, Any]  # One parameter's entry in `optimizer.state`.
 
 
+class Snapshot:
+    """A shallow copy of a `state` whose tensors are views of a few `buffers`. It is compared in every step.
+
+    Reading every view's address would cost a small model 1% of its step. But replacing a view's `data` changes how many
+    tensors use the buffer, so the addresses are read only then, apart from those of the first entry.
+    """
+
+    def __init__(self, state: Mapping[Any, Any], buffers: Sequence[Tensor]) -> None:
+        self._values = list(state.values())
+        self._entries = [entry for entry in self._values if isinstance(entry, dict)]
+        self._copies = [dict(entry.items()) for entry in self._entries]
+        self._views = [value for entry in self._entries for value in entry.values() if type(value) is Tensor]
+        self._addresses = list(map(address_of, self._views))
+        self._num_first = len(self._entries[0]) if self._entries else 0
+        self._buffers = buffers
+        self._use_counts: list[int] = []
+
+    def matches(self, state: Mapping[Any, Any]) -> bool:
+        if not _are_same(state, self._values):
+            return False
+        try:
+            with _RefusingTensors():
+                if self._entries != self._copies:
+                    return False
+        except _TensorsCompared:
+            return False
+        use_counts = list(map(storage_use_count, self._buffers))
+        count = self._num_first if use_counts == self._use_counts else len(self._views)
+        self._use_counts = use_counts
+        return list(map(address_of, self._views[:count])) == self._addresses[:count]
+
+
+class _TensorsCompared(Exception):
+    pass
+
+
+class _RefusingTensors(TorchFunctionMode):
+    """Dicts compare their values by identity first. So a tensor is asked only if it has been replaced."""
+
+    def __torch_function__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise _TensorsCompared
+
+
 class Fingerprint:
-    """Which entries an optimizer's `state` has, and where their values lie."""
+    """Which entries a `state` has, and where their values lie. It lets a tensor that has been replaced be freed."""
 
     def __init__(self, state: Mapping[Any, Any]) -> None:
         self._values = list(state.values())
@@ -25,9 +72,7 @@ class Fingerprint:
         self.addresses = self._read_addresses()
 
     def matches(self, state: Mapping[Any, Any]) -> bool:
-        """It runs in every step, so its loops are all in C."""
-        has_same_entries = len(state) == len(self._values) and all(map(is_, state.values(), self._values))
-        return has_same_entries and self._read_addresses() == self.addresses
+        return _are_same(state, self._values) and self._read_addresses() == self.addresses
 
     def _read_addresses(self) -> list[int]:
         try:
@@ -36,20 +81,29 @@ class Fingerprint:
             return list(map(address_of, chain.from_iterable(map(dict.values, self._entries))))
 
 
+def _are_same(state: Mapping[Any, Any], values: Sequence[object]) -> bool:
+    return len(state) == len(values) and all(map(is_, state.values(), values))
+
+
 def address_of(value: object) -> int:
     """Unlike `id`, it also changes when a tensor's `data` is replaced."""
     return value.data_ptr() if type(value) is Tensor and not value.is_sparse else id(value)
 
 
 class LazyState(dict[str, Any]):
-    """An entry whose tensors are not in this rank's memory. `fetch` gives one when it is asked for, or None."""
+    """An entry whose tensors are not in this rank's memory. Libraries that map over dicts call its constructor."""
 
-    def __init__(self, fetch: Callable[[str], Tensor | None]) -> None:
-        super().__init__()
-        self._fetch = fetch
+    _fetch: Callable[[str], Tensor | None] | None = None
+
+    @classmethod
+    def of(cls, fetch: Callable[[str], Tensor | None]) -> "LazyState":
+        """`fetch` gives a tensor when it is asked for, or None."""
+        entry = cls()
+        entry._fetch = fetch
+        return entry
 
     def __missing__(self, name: str) -> Tensor:
-        if (value := self._fetch(name)) is None:
+        if self._fetch is None or (value := self._fetch(name)) is None:
             raise KeyError(name)
         self[name] = value
         return value
@@ -64,4 +118,4 @@ class LazyState(dict[str, Any]):
             return default
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (list(self.items()),)
+        return OrderedDict, (), None, None, iter(self.items())  # `weights_only` loads this.

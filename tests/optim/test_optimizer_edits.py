@@ -22,6 +22,15 @@ def replace_moments(optimizer, model):
         state["exp_avg_sq"].data = state["exp_avg_sq"] * 4
 
 
+def replace_data(optimizer, model):
+    moment = optimizer.state[model.blocks[1].up.weight]["exp_avg"]
+    moment.data = -moment
+
+
+def replace_by_equal(optimizer, model):
+    optimizer.state[model.head.bias]["step"] = optimizer.state[model.head.bias]["step"] + 0
+
+
 def scale_moments(optimizer, model):
     optimizer.state[model.head.bias]["exp_avg"].mul_(-3)
 
@@ -49,7 +58,8 @@ def replace_the_dict(optimizer, model):
     optimizer.state = type(optimizer.state)(dict)
 
 
-EDITS = (replace_moments, scale_moments, reset_steps, give_full_tensor, delete_entries, clear, replace_the_dict)
+EDITS = (replace_moments, replace_data, replace_by_equal, scale_moments, reset_steps, give_full_tensor)
+EDITS += (delete_entries, clear, replace_the_dict)
 
 
 def edit_between_steps(run, kind, edits=EDITS):
