@@ -213,3 +213,8 @@ class _StreamCopy:
             self._held = None
 
     __del__ = _release  # An unused prefetch is never waited for.
+
+
+def as_real(tensor: Tensor) -> Tensor:
+    """A complex tensor as a flat view of its real and imaginary parts, which collectives and kernels take."""
+    return torch.view_as_real(tensor).view(-1) if tensor.is_complex() else tensor

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from dsbackend._torch_private import default_process_group, timeout_of
 from dsbackend.device.current import synchronize_current_stream
+from dsbackend.device.memory import as_real
 from dsbackend.distributed import backends
 from dsbackend.distributed.failure import explain
 from dsbackend.distributed.host import host_group
@@ -104,16 +105,19 @@ class Group:
 
     def all_gather(self, full: Tensor, shard: Tensor, label: str, tag: int = 0) -> Work:
         """Fill the flat `full` with every rank's `shard`, which may be this rank's part of it."""
+        full, shard = as_real(full), as_real(shard)
         return Work("all_gather", label, full, self.size, lambda: self._backend.all_gather(full, shard, tag))
 
     def reduce_scatter(self, shard: Tensor, full: Tensor, label: str, scale: float = 1.0, tag: int = 0) -> Work:
         """Set `shard` to this rank's part of `scale` times the sum of the flat `full`, whose contents are lost."""
+        full, shard = as_real(full), as_real(shard)
         return Work(
             "reduce_scatter", label, full, self.size, lambda: self._backend.reduce_scatter(shard, full, scale, tag)
         )
 
     def all_reduce(self, tensor: Tensor, label: str, scale: float = 1.0, tag: int = 0) -> Work:
         """Set the contiguous `tensor` to `scale` times its sum over the ranks."""
+        tensor = as_real(tensor)
         return Work("all_reduce", label, tensor, self.size, lambda: self._backend.all_reduce(tensor, scale, tag))
 
     def broadcast(self, tensor: Tensor, label: str, source: int = 0) -> Work:

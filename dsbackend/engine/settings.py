@@ -40,7 +40,7 @@ def prepare_model(model: nn.Module, config: Config, device: torch.device) -> Cal
     kept |= fp32_norm_weights(model) | fp32_adapters(model)
 
     def dtype_of(param: Tensor) -> torch.dtype:
-        if dtype == torch.float32:
+        if dtype == torch.float32 or param.is_complex():
             return param.dtype
         return torch.float32 if param in kept else dtype
 

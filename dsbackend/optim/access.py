@@ -108,7 +108,7 @@ def safe_get_full_fp32_param(param: Tensor) -> Tensor:
     if trained := _find(param):
         return trained.assemble(safe_get_local_fp32_param(param), trained.span)
     with GatheredParameters(param):
-        return param.to(torch.float32, copy=True)
+        return param.to(torch.promote_types(param.dtype, torch.float32), copy=True)
 
 
 @torch.no_grad()

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from dsbackend.device.memory import as_real
 from dsbackend.device.targets import Tier
 from dsbackend.errors import UsageError
 from dsbackend.offload.buffer import Buffer
@@ -211,12 +212,13 @@ class KernelUpdate(Update):
         wanted = dict.fromkeys(name for group in shard.distinct_groups for name in self.rule.state_names(groups[group]))
         missing = [name for name in wanted if name not in shard.state]
         for name in missing:
-            dtype = self._state_dtype or torch.promote_types(shard.master_dtype, torch.float32)
+            dtype = torch.promote_types(shard.master_dtype, torch.float32)
+            dtype = dtype if dtype.is_complex else self._state_dtype or dtype
             buffer = shard.add_state(name, dtype)
             for group, part in shard.group_segments:
                 if value := self.rule.initial_value(name, groups[group]):
                     with buffer.opened(write=True) as flat:
-                        flat[part] = value
+                        as_real(flat[part]).fill_(value)
         return bool(missing)
 
     def _update(self, shard: Shard, factor: Tensor, steps: list[float], is_updated: list[bool]) -> None:
@@ -239,11 +241,11 @@ class KernelUpdate(Update):
                 self.rule.apply(
                     self.optimizer.param_groups[group],
                     step,
-                    master[part],
-                    grad[part],
-                    {name: flat[part] for name, flat in state.items()},
+                    as_real(master[part]),
+                    as_real(grad[part]),
+                    {name: as_real(flat[part]) for name, flat in state.items()},
                     grad_scale=factor,
-                    out=None if weights is None else weights[part],
+                    out=None if weights is None else as_real(weights[part]),
                     seed=zlib.crc32(f"{step} {label} {shard.bucket.state_range.start + part.start}".encode()),
                     keep_edits=is_in_place,
                 )

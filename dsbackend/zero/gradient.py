@@ -3,12 +3,14 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from dsbackend._torch_private import is_sole_user_of_storage, without_subclass_dispatch
+from dsbackend.device.memory import as_real
 from dsbackend.device.targets import OffloadTarget, Tier
 from dsbackend.distributed.group import Group
 from dsbackend.offload.buffer import Buffer
@@ -34,6 +36,8 @@ class Gradient:
 
     def __init__(self, bucket: Bucket, policy: Policy, target: OffloadTarget, is_trained: bool = True) -> None:
         """Unless it `is_trained` by the engine, the gradient is only averaged, for another optimizer to use."""
+        if bucket.dtype.is_complex:  # The config's dtypes are real, and would drop the imaginary parts.
+            policy = replace(policy, communication_dtype=None, accumulation_dtype=None)
         self.bucket = bucket
         self.is_trained = is_trained
         self.is_shown = False  # Whether each `param.grad` is a placeholder for the shard.
@@ -256,7 +260,7 @@ class Gradient:
             self.write(reduced)
             return
         total = self.read(widened=True) if self._is_filled else self._memory.take(reduced.numel(), self.shard_dtype)
-        accumulate(total, [reduced], add=self._is_filled)
+        accumulate(as_real(total), [as_real(reduced)], add=self._is_filled)
         self._memory.give(reduced)
         self.write(total)
 

@@ -6,7 +6,8 @@ from torch import Tensor
 from dsbackend.config.zero import ZeroOptimization
 from dsbackend.sharding.layout import ALIGNMENT
 
-_FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+# A checkpoint could not hold complex128, which safetensors lacks.
+_FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64)
 
 
 class WeightFormat:
@@ -21,7 +22,7 @@ class WeightFormat:
         return is_plain(param)
 
     def storage_dtype(self, param: Tensor, model_dtype: torch.dtype) -> torch.dtype:
-        return model_dtype
+        return param.dtype if param.is_complex() else model_dtype
 
     def pre_all_gather(self, shard: Tensor) -> Tensor:
         """The flat tensor to send for this rank's shard. Its length and dtype must be the same on every rank."""

@@ -62,7 +62,7 @@ def segment_norms(tensors: Sequence[Tensor], segments: Segments) -> Tensor:
     """Measure each segment in one pass.
 
     Args:
-        tensors: Contiguous tensors of any float dtypes, on the device of `segments`.
+        tensors: Contiguous tensors of any float or complex dtypes, on the device of `segments`.
         segments: Their ranges.
 
     Returns:
@@ -71,6 +71,7 @@ def segment_norms(tensors: Sequence[Tensor], segments: Segments) -> Tensor:
     """
     if len(tensors) != len(segments.ranges):
         raise ValueError(f"There are {len(tensors)} tensors, but the segments are those of {len(segments.ranges)}.")
+    tensors = [tensor.abs() if tensor.is_complex() else tensor for tensor in tensors]
     device, has_double = segments.chunks.device, False
     for tensor, size in zip(tensors, segments.least_sizes, strict=True):
         check_float("each of tensors", tensor, device)
