@@ -1,7 +1,7 @@
 """Choosing the modules that get a fused kernel, and giving it to them."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from torch import nn
@@ -82,7 +82,7 @@ def plan_fusion(model: nn.Module, selection: bool | Sequence[str]) -> FusionPlan
     selected = _selected(selection)
     plan = FusionPlan([], [])
     probe = Probe()
-    verdicts: dict[Hashable, str | None] = {}
+    verdicts: dict[object, str | None] = {}
     for name, module in model.named_modules() if selected else ():
         taken = set()
         for candidate in filter(None, (recognise(module) for recognise in _RECOGNISERS)):
@@ -119,7 +119,7 @@ def _fuse(plan: FusionPlan, logs: bool) -> dict[str, int]:
     return {kernel: counts[kernel] for kernel in KERNELS if kernel in counts}
 
 
-def _settings_of(module: nn.Module) -> Iterator[Hashable]:
+def _settings_of(module: nn.Module) -> Iterator[object]:
     """What decides a check's result, so that the layers of a model share one check."""
     for inner in (module, *module.children()):
         yield type(inner)

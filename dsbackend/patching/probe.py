@@ -192,8 +192,9 @@ class _CheapOperations(TorchFunctionMode):
             return args[0]
         if function is F.scaled_dot_product_attention:
             if len(args) > 4:
-                return function(*args[:4], 0.0, *args[5:], **kwargs)
-            return function(*args, **kwargs | {"dropout_p": 0.0})
+                args = (*args[:4], 0.0, *args[5:])
+            else:
+                kwargs = kwargs | {"dropout_p": 0.0}
         if function in (F.linear, F.embedding) and len(args) > 1 and args[1].dim() == 2 and not args[1].stride(0):
             rows, columns = args[1].shape
             if function is F.linear:

@@ -22,7 +22,13 @@ def global_used_by_forward(module: nn.Module, name: str) -> Any:
 def forward_with_global(module: nn.Module, name: str, value: Any) -> Callable[..., Any] | None:
     """The forward of the module's class with the global `name` set to `value`, or None if it cannot be copied."""
     forward = _rebound(type(module).forward, name, value)
-    return None if forward is None else _ReboundForward(type(module), name, value)
+    return None if forward is None else _shared_forward(type(module), name, value, forward)
+
+
+@functools.cache
+def _shared_forward(kind: type[nn.Module], name: str, value: Any, _current: object) -> "_ReboundForward":
+    """All layers of a class get the same object, because torch 2.6 would compile a layer anew for another one."""
+    return _ReboundForward(kind, name, value)
 
 
 class _ReboundForward:

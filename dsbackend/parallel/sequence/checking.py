@@ -67,7 +67,7 @@ class _Check:
 
     def _half_agrees(self, half: slice, wanted: Tensor) -> bool:
         calls = iter(self._calls)
-        compared = []
+        compared: list[tuple[Tensor, Tensor]] = []
 
         def attend(_core: Any, _module: nn.Module, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
             inputs, output = next(calls)

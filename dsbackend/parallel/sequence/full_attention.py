@@ -74,7 +74,8 @@ class MaskedAttention:
 
     def flash(self, sequence: FullSequence, *qkv: Tensor) -> Tensor:
         """Flash attention finds documents and windows by itself, and takes the padding as it is."""
-        return self._attend(*qkv, None if sequence.padding_mask is None else sequence.is_real)
+        query, key, value = qkv
+        return self._attend(query, key, value, None if sequence.padding_mask is None else sequence.is_real)
 
     def sdpa(self, sequence: FullSequence, *qkv: Tensor) -> Tensor:
         rows = zip(*(tensor.split(1) for tensor in qkv), strict=True)

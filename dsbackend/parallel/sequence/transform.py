@@ -58,7 +58,7 @@ class SequenceParallel(Transform[SequencePlan]):
 
 
 def _ulysses_of(model: nn.Module) -> UlyssesSPAttentionHF | None:
-    function = attention_functions().get(attention_implementation(model.config))
+    function = attention_functions().get(attention_implementation(model.config) or "")
     return function if isinstance(function, UlyssesSPAttentionHF) else None
 
 

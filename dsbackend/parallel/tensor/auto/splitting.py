@@ -146,7 +146,7 @@ class _Splitter:
             self._cut(linear, "weight", 1 if is_conv1d(linear) else 0, sections, copies)
             self._cut(linear, "bias", 0, sections, copies)
             if is_conv1d(linear):
-                linear.nf = widths(linear)[1]  # It reshapes its output by this.
+                vars(linear)["nf"] = widths(linear)[1]  # It reshapes its output by this.
         for lora_a in adapters_of(layer).lora_a:
             self._sum_gradients(lora_a)
 
