@@ -160,8 +160,6 @@ class DeepSpeedEngine(Accessors, nn.Module):
         """
         self._require_optimizer()
         accumulation = self._accumulation
-        if accumulation.in_no_sync:
-            raise UsageError("step() cannot be called inside no_sync(). Leave the context before the last backward.")
         updates = accumulation.is_boundary or not accumulation.is_managed
         self._was_step_applied = False
         if updates:
@@ -178,7 +176,10 @@ class DeepSpeedEngine(Accessors, nn.Module):
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
-        """Put off the reduction of gradients. Stages 2 and 3 still reduce, so that their memory does not grow."""
+        """Put off the reduction of gradients until a later backward, or until `step` updates the weights.
+
+        Stages 2 and 3 still reduce, so that their memory does not grow.
+        """
         outer, self._accumulation.in_no_sync = self._accumulation.in_no_sync, True
         try:
             yield

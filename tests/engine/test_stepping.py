@@ -47,6 +47,14 @@ def by_no_sync(engine, losses):
     engine.step()
 
 
+def stepping_in_no_sync(engine, losses):
+    """transformers 4.46. After an epoch's shorter last window, even the step that updates is inside."""
+    for loss in losses:
+        with engine.no_sync():
+            engine.backward(loss())
+            engine.step()
+
+
 def by_optimizer(engine, losses):
     """Lightning Fabric: the engine is told nothing, and never steps."""
     for loss in losses:
@@ -96,6 +104,7 @@ def with_a_retained_graph(engine, losses):
 STYLES = {
     by_boundary: THREE,
     by_no_sync: replace(THREE, accumulation=1),
+    stepping_in_no_sync: THREE,
     by_optimizer: replace(THREE, accumulation=1),
     by_plain_backward: THREE,
     with_zero_grad_every_time: THREE,
@@ -268,8 +277,6 @@ def misuse():
     engine = Job(accumulation=2, extra={"fp16": {"enabled": True, "loss_scale": 2}}).start(2)
     with pytest.raises(UsageError, match=r"one element, and got shape \[6, 19\]"):
         engine.backward(engine(torch.zeros(6, dtype=torch.long, device=DEVICE)))
-    with engine.no_sync(), pytest.raises(UsageError, match="inside no_sync"):
-        engine.step()
     Job.loss(engine, 0, 0).backward()
     with pytest.raises(UsageError, match=r"engine\.scale"):
         engine.optimizer.step()
