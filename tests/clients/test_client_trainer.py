@@ -74,6 +74,24 @@ def test_train_evaluate_save_and_resume(folder, stage, zero):
     torch.testing.assert_close(resumed["weights"], ranks[0]["weights"], rtol=0, atol=0)
 
 
+def evaluate_and_train_twice(folder, config):
+    from transformers import Trainer, TrainingArguments
+
+    args = arguments(TrainingArguments, folder / "out", config, max_steps=2)
+    trainer = Trainer(load_llama(folder / "start"), args, train_dataset=token_dataset(16))
+    if config:  # After an evaluation the Trainer would not wrap the model in DDP.
+        trainer.evaluate(token_dataset(4))
+    trainer.train()
+    trainer.optimizer = None  # With a config, the Trainer makes a new one for each run by itself.
+    trainer.train()
+    return outcome(trainer)
+
+
+def test_train_follows_evaluate_and_itself(folder):
+    expected = run_client(evaluate_and_train_twice, folder, None)[0]
+    assert_same_training(run_client(evaluate_and_train_twice, folder, auto_config(3)), expected, 3)
+
+
 @slow
 @pytest.mark.parametrize("stage", [2, 3])
 @pytest.mark.parametrize("optim", ["adafactor", "sgd", "paged_adamw_32bit", "adamw_8bit"])
