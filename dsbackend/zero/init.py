@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ContextDecorator, ExitStack, contextmanager
+from contextlib import ContextDecorator, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from dsbackend.distributed.mesh import current_mesh
 from dsbackend.distributed.mpu_adapter import groups_of
 from dsbackend.distributed.startup import init_distributed
 from dsbackend.errors import ConfigError, UnsupportedError
+from dsbackend.patching.methods import wrap_method
 from dsbackend.sharding.dims import DATA
 from dsbackend.sharding.spec import spec_of
 from dsbackend.zero.bucket import Bucket, sharded_slot_of
@@ -92,6 +93,7 @@ class Init(ContextDecorator):
             offload = offload.model_copy(update={"device": remote_device, "pin_memory": pin_memory})
         self._target = target_of(offload, "offload_param", settings)
 
+        wrap_method("transformers.modeling_utils", "PreTrainedModel", "initialize_weights", _initialize_gathering)
         init_distributed()
         device = select_device()
         self._group = groups_of(mpu, device)[DATA]
@@ -236,6 +238,15 @@ def _gathering_on_use() -> Iterator[None]:
         set_module_converter(plain_convert)
         gather_during_init.reset(token)
         _in_use.forget()
+
+
+def _initialize_gathering(initialize_weights: Callable[[nn.Module], None], model: nn.Module) -> None:
+    """`from_pretrained` runs every module's initializer after `Init` has ended, but gathers only the missing weights.
+
+    Many initializers also read a loaded weight or its shape, so those are gathered on use as within `Init`.
+    """
+    with nullcontext() if gather_during_init.get() else _gathering_on_use():
+        initialize_weights(model)
 
 
 class _TensorDefaults(TorchFunctionMode):

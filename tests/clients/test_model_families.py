@@ -91,8 +91,6 @@ MORE = {
     "wavlm": ("ForCTC", WAVES, waves),
     "whisper": ("ForSpeechSeq2Seq", WHISPER, spectra),
 }
-# transformers reads the shapes of sharded weights when it loads these, so they fail on DeepSpeed too.
-LOADED_WHOLE = {"resnet", "wav2vec2", "wavlm", "whisper"}
 
 
 def loss_of(model, make_batch, step, rank):
@@ -127,13 +125,10 @@ def train_both_ways(folder, family, recomputes):
         "train_micro_batch_size_per_gpu": 2,
         "zero_optimization": {"stage": 3, "stage3_max_reuse_distance": 0, "stage3_param_persistence_threshold": 0},
     }
-    if family in LOADED_WHOLE:
-        model = kind.from_pretrained(folder).train()
-        deepspeed.zero.Init(module=model, config_dict_or_path=config)
-    else:
-        announcement = HfDeepSpeedConfig(config)  # While it lives, `from_pretrained` shards as it loads.
-        model = kind.from_pretrained(folder).train()
-        del announcement
+    announcement = HfDeepSpeedConfig(config)  # While it lives, `from_pretrained` shards as it loads.
+    model = kind.from_pretrained(folder).train()
+    del announcement
+    model.requires_grad_()  # Without ZeRO, loading also unfreezes Whisper's positions.
     held, loaded = sum(param.numel() for param in model.parameters()), weights(model)
     if recomputes and model.supports_gradient_checkpointing:
         model.gradient_checkpointing_enable()
