@@ -1,5 +1,6 @@
 """A bucket: parameters of one dtype that lie in one flat buffer, and so move in one collective."""
 
+import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -143,6 +144,8 @@ class Bucket:
         self.is_unsharded = False  # Whether the parameters are the views. Otherwise they are empty.
         self.gather_counts: Counter[int] = Counter()  # By position, how many `GatheredParameters` hold a parameter.
         self.was_edited = False  # Whether offloaded weights have been written since the master last saw them.
+        # By position, the full values that this rank was last given for saving. See Note [Consolidated weights].
+        self.consolidated: dict[int, weakref.ref[Tensor]] = {}
         self.runtime: Callable[[], BucketRuntime | None] = _nobody  # A weak reference.
         self._gather: _PendingGather | None = None
         self._is_own_shard = False  # Whether the flat buffer is this rank's shard itself, and so is never freed.
@@ -283,6 +286,7 @@ class Bucket:
             is_always_copied = self.weights.on_device and self.format is PLAIN
             self._checksum = None if is_always_copied else checksum(self.flat[self.weight_range])
         self._may_be_written = True
+        self.consolidated.clear()
 
     def free_unsharded(self) -> None:
         if not self.is_sharded or self.buffer_state is BufferState.FREED or self._is_own_shard:
@@ -304,7 +308,12 @@ class Bucket:
         runtime = self.runtime()
         if runtime and not runtime.in_pass and self.buffer_state is not BufferState.FREED:
             runtime.drop_gathered()
+        self.mark_edited()
+
+    def mark_edited(self) -> None:
+        """Something other than the optimizer has written to the weights, or may have."""
         self.was_edited = True
+        self.consolidated.clear()
 
     def hold_in_pass(self) -> bool:
         """If a forward or backward is running, unshard the weights until it ends. Ranks may differ in calling it."""
@@ -313,7 +322,7 @@ class Bucket:
 
     def write(self, position: int, values: Tensor) -> None:
         """Set one parameter from its full `values`, which every rank passes alike."""
-        self.was_edited = True
+        self.mark_edited()
         self._write_back()
         if self.buffer_state is not BufferState.FREED:
             self._wait_for_unshard()
@@ -384,6 +393,7 @@ class Bucket:
 
     def share_update(self) -> Callable[[], None]:
         """Start sending this rank's updated range of the weights to its replicas. Returns the wait."""
+        self.consolidated.clear()
         replicas = self.sharding.replicas
         if replicas is None or not self.sharding.splits_state:
             return _nobody

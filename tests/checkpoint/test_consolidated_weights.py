@@ -8,6 +8,7 @@ from torch import nn
 
 import dsbackend
 from dsbackend import checkpoint
+from dsbackend.errors import UsageError
 from dsbackend.parallel.pipeline.huggingface import from_causal_lm
 from dsbackend.parallel.pipeline.module import PipelineModule
 from tests.checkpoint.checkpoint_jobs import Job, Model, weights_of
@@ -36,6 +37,40 @@ def save_wrapped(path):
 
 def test_a_wrappers_state_dict_hides_no_weights(tmp_path):
     run_on_ranks(save_wrapped, tmp_path)
+
+
+def save_a_submodule_on_rank_0(path):
+    """As sentence-transformers does, which ignores the weights that the Trainer has consolidated for it."""
+    model = nn.Sequential(nn.Linear(3, 5), nn.Linear(5, 2))
+    zero = {"stage": 3, "stage3_param_persistence_threshold": 0}
+    config = {"train_micro_batch_size_per_gpu": 1, "optimizer": {"type": "Adam"}, "zero_optimization": zero}
+    engine, *_ = dsbackend.initialize(model=model, config=config)
+
+    def edit():
+        with dsbackend.zero.GatheredParameters(model[1].weight, modifier_rank=0):
+            model[1].weight.data.add_(1)
+
+    def assert_refused():
+        with pytest.raises(UsageError, match="partitioned"):
+            torch.save(model[1].state_dict(), path / f"refused-{dist.get_rank()}.pt")
+
+    engine.save_checkpoint(path)
+    engine.backward(engine(torch.ones(3)).sum())
+    for change in (engine.step, edit, lambda: engine.load_checkpoint(path)):
+        with dsbackend.zero.GatheredParameters(model[1].parameters()):
+            expected = {name: value.clone() for name, value in model[1].state_dict().items()}
+        consolidated = engine._zero3_consolidated_16bit_state_dict()
+        if consolidated:
+            torch.save(model[1].state_dict(), path / "head.pt")
+            torch.testing.assert_close(torch.load(path / "head.pt"), expected, rtol=0, atol=0)
+        change()
+        assert_refused()
+    engine._zero3_consolidated_16bit_state_dict()  # Nothing keeps these alive.
+    assert_refused()
+
+
+def test_state_dict_has_the_consolidated_weights_while_they_are_alive_and_current(tmp_path):
+    run_on_ranks(save_a_submodule_on_rank_0, tmp_path)
 
 
 def shared_by_layers(num_stages):

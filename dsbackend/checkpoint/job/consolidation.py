@@ -1,5 +1,6 @@
 """The model's full state dict on the first rank, however ZeRO and the parallel axes have divided it."""
 
+import weakref
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -59,6 +60,9 @@ def full_state_dict(module: nn.Module, mesh: Mesh, exclude_frozen_parameters: bo
                     started[aliases[0]][in_full.slices()] = values[local.slices()]
                 values = started[aliases[0]]
             full |= dict.fromkeys(aliases, values)
+    for tensor, copy in copies.items():
+        if slot := sharded_slot_of(tensor):
+            slot.bucket.consolidated[slot.position] = weakref.ref(copy)
     return full
 
 

@@ -170,7 +170,7 @@ class ShardedStateDict:
                         _allocate_state(own, saved[state.info.name], shard, position, self._update)
                     self._add_state(states, shard, own_states)
                 yield states
-            bucket.was_edited = True
+            bucket.mark_edited()
         yield [self._unbucketed_state(tensor) for tensor in self._unbucketed]
 
     @torch.no_grad()

@@ -147,6 +147,7 @@ def _watch_parameters(module: nn.Module, hooks: CallHooks) -> list[Any]:
     return [
         _Undo(lambda: set_own_parameters(module, dict(own_parameters(module).items()))),
         module.register_load_state_dict_pre_hook(_Hook(_refuse_partitioned_load)),
+        module.register_state_dict_post_hook(_Hook(_fill_in_consolidated)),
     ]
 
 
@@ -206,6 +207,21 @@ class _PartitionedStateWarning:
                 "state_dict() of a ZeRO stage 3 model holds no values, because its parameters are partitioned. For "
                 "full weights call engine.save_16bit_model(), or call it under deepspeed.zero.GatheredParameters."
             )
+
+
+def _fill_in_consolidated(module: nn.Module, state: dict[str, Any], prefix: str, _metadata: Any) -> None:
+    """Put full values into a state dict, for the partitioned parameters that have them on this rank.
+
+    Note [Consolidated weights]: the Trainer has all ranks consolidate the weights, and then has rank 0 save them. Some
+    subclasses ignore the result and save the `state_dict()` of a module, when no other rank is there to gather. So for
+    as long as the caller keeps the consolidated weights and the parameters do not change, `state_dict()` gives those.
+    """
+    for name, param in module.named_parameters(recurse=False, remove_duplicate=False):
+        entry = state.get(prefix + name)
+        if isinstance(entry, Partitioned) and entry is not param and (slot := sharded_slot_of(param)):
+            reference = slot.bucket.consolidated.get(slot.position)
+            if reference and (values := reference()) is not None:
+                state[prefix + name] = values.detach()
 
 
 def _no_parameters() -> Iterator[tuple[str, nn.Parameter]]:
