@@ -17,6 +17,7 @@ from dsbackend.checkpoint.format import dtypes, manifest, pickles, records
 from dsbackend.checkpoint.format.contents import COUNTERS, Checkpoint, SavedTensor
 from dsbackend.checkpoint.format.reader import Reader
 from dsbackend.checkpoint.format.tensors import as_numpy
+from dsbackend.checkpoint.huggingface import pretrained
 from dsbackend.checkpoint.sources import PathLike
 from dsbackend.checkpoint.tool import merging, output
 from dsbackend.errors import CheckpointError, DsbackendError
@@ -110,9 +111,8 @@ def convert_zero_checkpoint_to_state_dict(
     precision, out = dtypes.parse_precision(dtype), Path(output_dir).expanduser()
     checkpoint = merging.open_for_merging(checkpoint_dir, tag, precision)
     if safe_serialization:
-        merging.write_merged(
-            checkpoint, out, precision, limit, exclude_frozen_parameters, True, keeps_users_config=True
-        )
+        contents = pretrained.as_saved(checkpoint, merging.tensors_to_merge(checkpoint, exclude_frozen_parameters))
+        merging.write_merged(checkpoint, contents, out, precision, limit, overwrite=True, keeps_users_files=True)
         return
     lazy = _lazy_state_dict(checkpoint, precision, exclude_frozen_parameters)
     # An alias follows its tensor and takes no room, so the two stay in one file and stay shared.

@@ -132,9 +132,9 @@ def verify(as_json: bool, **options: Any) -> None:
 @click.option("--exclude-frozen", is_flag=True, help="Leave frozen parameters out.")
 @_groups("DeepSpeed's stage 0")
 def merge(**options: Any) -> None:
-    """Write the weights as Hugging Face style safetensors.
+    """Write a model, or a LoRA run's adapter, that from_pretrained loads.
 
-    OUT is a folder, or one file if it ends in .safetensors.
+    OUT is a folder, or one file of all weights if it ends in .safetensors.
     """
     for path in api.merge(**options, progress=sys.stderr.isatty()):
         click.echo(f"Wrote {path}")

@@ -152,9 +152,17 @@ class Capture:
         if hasattr(model_config, "to_json_string") and not hasattr(state.module, "peft_config"):
             architectures = {"architectures": [type(state.module).__name__]}
             job["model_config"] = architectures | json.loads(model_config.to_json_string())
+        if isinstance(adapters := getattr(state.module, "peft_config", None), dict):
+            job["adapter_configs"] = {name: _adapter_config(config) for name, config in adapters.items()}
         if buffers := self._tensors.recorded_buffers():
             job["recorded_buffers"] = list(buffers)
         return values.plain(job)
+
+
+def _adapter_config(config: Any) -> dict[str, Any]:
+    """A PEFT config as adapter_config.json has it."""
+    text = json.dumps(config.to_dict(), default=lambda value: sorted(value) if isinstance(value, set) else str(value))
+    return json.loads(text) | {"inference_mode": True}
 
 
 def _fingerprint(buffers: dict[str, torch.Tensor]) -> bytes:

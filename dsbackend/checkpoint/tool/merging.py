@@ -3,7 +3,10 @@
 import glob
 import json
 import re
+import shutil
+import sys
 from contextlib import suppress
+from dataclasses import replace
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -11,7 +14,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from dsbackend.checkpoint.deepspeed_format.hints import Hints, ParameterGroups
-from dsbackend.checkpoint.format import dtypes
+from dsbackend.checkpoint.format import dtypes, lfs
 from dsbackend.checkpoint.format.contents import (
     BUFFER,
     FROZEN,
@@ -24,7 +27,8 @@ from dsbackend.checkpoint.format.contents import (
 )
 from dsbackend.checkpoint.format.reader import Reader
 from dsbackend.checkpoint.format.shards import SafetensorsWriter
-from dsbackend.checkpoint.huggingface import weights
+from dsbackend.checkpoint.huggingface import companions, pretrained, weights
+from dsbackend.checkpoint.huggingface.pretrained import ADAPTER, MODEL, PretrainedFolder, Tensors
 from dsbackend.checkpoint.sources import PathLike, open_description
 from dsbackend.checkpoint.tool import output
 from dsbackend.errors import CheckpointError
@@ -32,6 +36,7 @@ from dsbackend.log import logger
 from dsbackend.sharding.runs import bounded_runs
 
 _WROTE_CONFIG_KEY = "dsbackend.wrote_config"  # In the metadata of weights whose config.json is from the same merge.
+_SUFFIX = ".safetensors"
 _WEIGHT_FILES = ["model-*-of-*.safetensors", weights.SINGLE_NAME, weights.INDEX_NAME]
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
@@ -49,11 +54,14 @@ def merge(
     trust: bool = False,
     progress: bool = False,
 ) -> list[Path]:
-    """Write a checkpoint's full weights as safetensors, in the layout that transformers reads.
+    """Write a checkpoint's full weights as a folder that `from_pretrained` loads.
+
+    The folder gets the config and the tokenizer that lie beside the checkpoint. A LoRA run gives a PEFT adapter.
 
     Args:
         source: A save directory, the folder of one tag, or a model's weights.
-        out: The folder to write into, or one file if its name ends in .safetensors.
+        out: The folder to write into, or one file if its name ends in .safetensors. One file has all weights under
+            their names in the checkpoint.
         tag: The tag to read. None takes the one that `latest` names.
         dtype: The dtype of floating-point tensors. With None each keeps the highest precision that was saved.
         max_shard_size: The most that one file may hold, in bytes or as text like "5GB".
@@ -69,58 +77,123 @@ def merge(
     """
     precision, limit = None if dtype is None else dtypes.parse_precision(dtype), parse_size(max_shard_size)
     checkpoint = open_for_merging(source, tag, precision, trust, groups)
-    return write_merged(checkpoint, Path(out).expanduser(), precision, limit, exclude_frozen, overwrite, progress)
+    out = Path(out).expanduser()
+    tensors = tensors_to_merge(checkpoint, exclude_frozen)
+    is_one_file = out.suffix == _SUFFIX
+    contents = (
+        pretrained.as_saved(checkpoint, tensors) if is_one_file else pretrained.arrange(checkpoint, tensors, trust)
+    )
+    return write_merged(checkpoint, contents, out, precision, limit, overwrite, progress)
 
 
 def write_merged(
     checkpoint: Checkpoint,
+    contents: PretrainedFolder,
     out: Path,
     precision: str | None,
     limit: int,
-    exclude_frozen: bool,
     overwrite: bool,
     progress: bool = False,
-    keeps_users_config: bool = False,
+    keeps_users_files: bool = False,
 ) -> list[Path]:
-    """With `keeps_users_config`, `overwrite` replaces a config.json only if an earlier merge wrote it."""
-    tensors = tensors_to_merge(checkpoint, exclude_frozen)
+    """With `keeps_users_files`, `overwrite` replaces only the model's weights and the config of an earlier merge."""
+    metadata = {"format": "pt"}
+    if out.suffix == _SUFFIX:
+        directory, claims, config = out.parent, [glob.escape(out.name)], None
+        contents = replace(contents, weights={Path(out.stem): contents.weights[MODEL]})
+    else:
+        directory = out
+        config, claims = _config_and_claims(contents, out, overwrite, keeps_users_files)
+        if config and contents.model_config:
+            metadata[_WROTE_CONFIG_KEY] = "true"
+    if not overwrite and companions.tokenizer_files([directory]):
+        contents = replace(contents, tokenizer_files={})
+    copies = contents.tokenizer_files | contents.other_files
+    for path in copies.values():
+        lfs.refuse_pointer(path)
+    nbytes = sum(sum(_sizes(tensors, precision).values()) for tensors in contents.weights.values())
+    nbytes += sum(path.stat().st_size for path in copies.values())
+
+    written: list[Path] = []
+    with output.staged(directory, claims, checkpoint, overwrite, nbytes) as folder:
+        for name in (*contents.weights, *copies):
+            (folder / name).parent.mkdir(exist_ok=True)
+        for stem, tensors in contents.weights.items():
+            # Only transformers reads an index of shards.
+            room = limit if stem == MODEL and directory == out else sys.maxsize
+            is_ordered = is_in_model_order(checkpoint)
+            files = _write_weights(tensors, folder / stem, precision, room, metadata, is_ordered, progress)
+            written += [directory / stem.parent / file for file in files]
+        for name, path in copies.items():
+            shutil.copyfile(path, folder / name)
+        configs = dict(contents.adapter_configs)
+        if config:
+            if dtype := _widest_dtype(contents.weights[MODEL], precision):
+                config = _with_dtype(config, dtype) | {"dtype": dtype}
+            configs[Path(weights.CONFIG_NAME)] = config
+        for name, values in configs.items():
+            (folder / name).write_text(json.dumps(values, indent=2) + "\n")
+    return written
+
+
+def _config_and_claims(
+    contents: PretrainedFolder, out: Path, overwrite: bool, keeps_users_files: bool
+) -> tuple[dict[str, Any] | None, list[str]]:
+    """The config.json to write, and patterns for the entries of `out` that must make way for the output."""
+    is_from_a_merge = _has_merged_config(out)
+    config = None
+    claims = [] if keeps_users_files else [*weights.ADAPTER_NAMES, weights.ADAPTER_CONFIG_NAME]
+    if MODEL not in contents.weights:
+        # `from_pretrained` would take an earlier merge's model for the adapter's base.
+        claims += [weights.CONFIG_NAME, *_WEIGHT_FILES] if is_from_a_merge else []
+    elif overwrite and (is_from_a_merge or not keeps_users_files):
+        config = contents.model_config or (None if is_from_a_merge else weights.model_config(out))
+        claims += [weights.CONFIG_NAME, *_WEIGHT_FILES] if config or is_from_a_merge else _WEIGHT_FILES
+    else:
+        config = None if (out / weights.CONFIG_NAME).exists() else contents.model_config
+        claims += _WEIGHT_FILES
+    names = [stem.with_name(stem.name + _SUFFIX) for stem in contents.weights if stem not in (MODEL, ADAPTER)]
+    if overwrite:
+        names += contents.other_files
+        claims = [*companions.TOKENIZER_FILES, *claims] if contents.tokenizer_files else claims
+    return config, [*(glob.escape(name.parts[0]) for name in names), *claims]
+
+
+def _sizes(tensors: Tensors, precision: str | None) -> dict[str, int]:
+    return {
+        alias: prod(tensor.shape) * dtypes.itemsize(output_dtype(tensor, precision))
+        for name, tensor in tensors.items()
+        for alias in (name, *tensor.aliases)
+    }
+
+
+def _write_weights(
+    tensors: Tensors,
+    stem: Path,
+    precision: str | None,
+    limit: int,
+    metadata: dict[str, str],
+    is_ordered: bool,
+    progress: bool,
+) -> list[str]:
+    """Write one file, or shards with an index. Returns the names of the files that hold weights."""
     entries = {
         alias: (output_dtype(tensor, precision), tensor.shape)
         for name, tensor in tensors.items()
         for alias in (name, *tensor.aliases)
     }
-    sizes = {name: prod(shape) * dtypes.itemsize(kind) for name, (kind, shape) in entries.items()}
-
-    config = None
-    metadata = {"format": "pt"}
-    if out.suffix == ".safetensors":
-        directory, shards, claims = out.parent, {out.name: list(entries)}, [glob.escape(out.name)]
-    else:
-        directory, shards = out, name_shards(sizes, limit, "model", ".safetensors")
-        claims, is_from_a_merge = _WEIGHT_FILES, _has_merged_config(out)
-        if overwrite and (is_from_a_merge or not keeps_users_config):
-            config = checkpoint.job.get("model_config") or (None if is_from_a_merge else weights.model_config(out))
-            claims = [weights.CONFIG_NAME, *claims] if config or is_from_a_merge else claims
-        elif not (out / weights.CONFIG_NAME).exists():
-            config = checkpoint.job.get("model_config")
-        if config and "model_config" in checkpoint.job:
-            metadata[_WROTE_CONFIG_KEY] = "true"
-
-    with output.staged(directory, claims, checkpoint, overwrite, sum(sizes.values())) as folder:
-        writers: dict[str, SafetensorsWriter] = {}
-        notes = _notes(tensors, is_in_model_order(checkpoint))
-        for file, names in shards.items():
-            noted = {key: json.dumps({n: note[n] for n in names if n in note}) for key, note in notes.items()}
-            writer = SafetensorsWriter(folder / file, {n: entries[n] for n in names}, metadata | noted)
-            writers |= dict.fromkeys(names, writer)
-        _copy(tensors, precision, writers, progress)
-        if len(shards) > 1:
-            write_index(folder / weights.INDEX_NAME, shards, sum(sizes.values()))
-        if config:
-            if dtype := _widest_dtype(tensors, precision):
-                config = _with_dtype(config, dtype) | {"dtype": dtype}
-            (folder / weights.CONFIG_NAME).write_text(json.dumps(config, indent=2) + "\n")
-    return [directory / file for file in shards]
+    sizes = _sizes(tensors, precision)
+    shards = name_shards(sizes, limit, stem.name, _SUFFIX)
+    notes = _notes(tensors, is_ordered)
+    writers: dict[str, SafetensorsWriter] = {}
+    for file, names in shards.items():
+        noted = {key: json.dumps({n: note[n] for n in names if n in note}) for key, note in notes.items()}
+        writer = SafetensorsWriter(stem.parent / file, {n: entries[n] for n in names}, metadata | noted)
+        writers |= dict.fromkeys(names, writer)
+    _copy(tensors, precision, writers, progress)
+    if len(shards) > 1:
+        write_index(stem.parent / weights.INDEX_NAME, shards, sum(sizes.values()))
+    return list(shards)
 
 
 def open_for_merging(
@@ -155,7 +228,7 @@ def _name_tied_head(checkpoint: Checkpoint) -> None:
         embedding.aliases = [] if "lm_head.weight" in checkpoint.tensors else ["lm_head.weight"]
 
 
-def tensors_to_merge(checkpoint: Checkpoint, exclude_frozen: bool) -> dict[str, SavedTensor]:
+def tensors_to_merge(checkpoint: Checkpoint, exclude_frozen: bool) -> Tensors:
     if checkpoint.job.get("frozen_excluded") and not exclude_frozen:
         logger.warning(f"{checkpoint.path} was saved with exclude_frozen_parameters, so it has no frozen weights.")
     tensors = {name: t for name, t in checkpoint.tensors.items() if not (exclude_frozen and t.kind == FROZEN)}
@@ -189,7 +262,7 @@ def write_index(path: Path, shards: dict[str, list[str]], total_size: int) -> No
     path.write_text(json.dumps({"metadata": {"total_size": total_size}, "weight_map": weight_map}, indent=2) + "\n")
 
 
-def _notes(tensors: dict[str, SavedTensor], is_ordered: bool) -> dict[str, dict[str, Any]]:
+def _notes(tensors: Tensors, is_ordered: bool) -> dict[str, dict[str, Any]]:
     return {
         weights.ORDER_KEY: {name: position for position, name in enumerate(tensors) if is_ordered},
         weights.TIED_KEY: {alias: name for name, tensor in tensors.items() for alias in tensor.aliases},
@@ -197,9 +270,7 @@ def _notes(tensors: dict[str, SavedTensor], is_ordered: bool) -> dict[str, dict[
     }
 
 
-def _copy(
-    tensors: dict[str, SavedTensor], precision: str | None, writers: dict[str, SafetensorsWriter], show: bool
-) -> None:
+def _copy(tensors: Tensors, precision: str | None, writers: dict[str, SafetensorsWriter], show: bool) -> None:
     reader = Reader()
     with output.progress_bar("merge", sum(tensor.best.nbytes for tensor in tensors.values()), show) as bar:
         for name, tensor in tensors.items():
@@ -217,7 +288,7 @@ def _copy(
                     writer.close()
 
 
-def _widest_dtype(tensors: dict[str, SavedTensor], precision: str | None) -> str | None:
+def _widest_dtype(tensors: Tensors, precision: str | None) -> str | None:
     """The dtype in which from_pretrained, which goes by the config, rounds none of the parameters."""
     found = {output_dtype(tensor, precision) for tensor in tensors.values() if tensor.kind != BUFFER}
     if {"float16", "bfloat16"} <= found:
