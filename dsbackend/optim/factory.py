@@ -49,21 +49,22 @@ def build_optimizer(
 
 
 def check_optimizer(type: str, params: Params, auto: Collection[str] = ()) -> None:
-    """Raise what `build_optimizer` would. The keys in `auto`, and values of "auto", are left to the client."""
+    """Raise what `build_optimizer` would. The keys in `auto`, and values of "auto", are not checked."""
     given, auto = _without_auto(params, auto)
-    _build_optimizer(type, given, [{"params": [_proxy(2, 2), _proxy(2)]}], {}, auto)
+    _build_optimizer(type, given, [{"params": [_stub(2, 2), _stub(2)]}], {}, auto)
 
 
 def build_scheduler(type: str, params: Params, optimizer: Optimizer) -> Any:
     """Build the config's scheduler: one of DeepSpeed's five, or a class of `torch.optim.lr_scheduler`."""
-    constructor, given = _scheduler_class(type), as_meant(params)
+    constructor = _scheduler_class(type)
+    given = as_meant(params)
     check_arguments("scheduler", type, given, defaults_of(constructor), auto=())
     with naming_section("scheduler", type, given):
         return constructor(optimizer, **given)
 
 
 def check_scheduler(type: str, params: Params, auto: Collection[str] = ()) -> None:
-    """Raise what `build_scheduler` would. The keys in `auto`, and values of "auto", are left to the client."""
+    """Raise what `build_scheduler` would. The keys in `auto`, and values of "auto", are not checked."""
     given, auto = _without_auto(as_meant(params), auto)
     defaults = defaults_of(_scheduler_class(type))
     check_arguments("scheduler", type, given, defaults, auto)
@@ -71,13 +72,14 @@ def check_scheduler(type: str, params: Params, auto: Collection[str] = ()) -> No
         return  # No one placeholder suits the arguments of all of torch's classes.
     placeholders = {key: 1 for key in auto if defaults[key] is REQUIRED}
     num_groups = max([1, *(len(value) for value in given.values() if isinstance(value, list))])
-    build_scheduler(type, {**given, **placeholders}, FusedAdam([{"params": [_proxy(1)]} for _ in range(num_groups)]))
+    build_scheduler(type, {**given, **placeholders}, FusedAdam([{"params": [_stub(1)]} for _ in range(num_groups)]))
 
 
 def _build_optimizer(
     type: str, params: Params, groups: list[ParamGroup], names: Mapping[Any, str], auto: Collection[str] = ()
 ) -> Optimizer:
-    name, given = _optimizer_name(type), as_meant(params)
+    name = _optimizer_name(type)
+    given = as_meant(params)
     if "max_grad_norm" in given or "max_grad_norm" in auto:
         raise ConfigError(
             f"optimizer.params.max_grad_norm is {given.get('max_grad_norm', 'auto')!r}, but the engine does the "
@@ -162,5 +164,5 @@ def _as_tuple(value: Any) -> Any:
     return value
 
 
-def _proxy(*shape: int) -> torch.nn.Parameter:
+def _stub(*shape: int) -> torch.nn.Parameter:
     return torch.nn.Parameter(torch.zeros(shape, dtype=torch.float32, device="cpu"))

@@ -67,7 +67,8 @@ class GivenOptimizer:
 
     @contextmanager
     def running(self, is_running: bool = True) -> Iterator[None]:
-        before, self._is_running = self._is_running, is_running
+        before = self._is_running
+        self._is_running = is_running
         try:
             yield
         finally:

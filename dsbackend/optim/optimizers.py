@@ -1,7 +1,7 @@
 """DeepSpeed's optimizer classes, with its signatures, on our one-pass kernels.
 
 A kernel picks its implementation by the tensors' device, so the "Fused" and the "CPU" classes both run anywhere.
-Under the engine only their groups and their rule are used; `step` is for programs that drive one themselves.
+Under the engine only their groups and their rule are used; `step` is for user code that has no engine.
 """
 
 from collections.abc import Callable, Iterator
@@ -108,7 +108,19 @@ class _Adam(ElementwiseOptimizer):
 
 
 class FusedAdam(_Adam):
-    """Adam. Weight decay is decoupled (AdamW) unless `adam_w_mode` is false."""
+    """Adam. Weight decay is decoupled (AdamW) unless `adam_w_mode` is false.
+
+    Args:
+        params: Parameters, or dicts that describe groups of them.
+        lr: The learning rate.
+        bias_correction: Whether to correct the moments for their start at zero.
+        betas: The decay rates of the first and the second moment.
+        eps: Added to the denominator.
+        adam_w_mode: Whether weight decay is decoupled, as in AdamW. If False it is L2.
+        weight_decay: The rate of weight decay.
+        amsgrad: Must be False.
+        set_grad_none: The default of `zero_grad`'s `set_to_none`.
+    """
 
     def __init__(
         self,
@@ -128,7 +140,19 @@ class FusedAdam(_Adam):
 
 
 class DeepSpeedCPUAdam(_Adam):
-    """`FusedAdam` under the argument names of DeepSpeed's host optimizer, with fp32 state for 16-bit weights."""
+    """`FusedAdam` under the argument names of DeepSpeed's host optimizer, with fp32 state for 16-bit weights.
+
+    Args:
+        model_params: Parameters, or dicts that describe groups of them.
+        lr: The learning rate.
+        bias_correction: Whether to correct the moments for their start at zero.
+        betas: The decay rates of the first and the second moment.
+        eps: Added to the denominator.
+        weight_decay: The rate of weight decay.
+        amsgrad: Must be False.
+        adamw_mode: Whether weight decay is decoupled, as in AdamW. If False it is L2.
+        fp32_optimizer_states: Whether 16-bit parameters get fp32 state, when there is no engine.
+    """
 
     def __init__(
         self,
@@ -154,7 +178,15 @@ class _Lion(ElementwiseOptimizer):
 
 
 class FusedLion(_Lion):
-    """Lion: the sign of the momentum, with decoupled weight decay."""
+    """Lion: the sign of the momentum, with decoupled weight decay.
+
+    Args:
+        params: Parameters, or dicts that describe groups of them.
+        lr: The learning rate.
+        betas: The momentum's weight in the update, and its decay rate.
+        weight_decay: The rate of weight decay.
+        set_grad_none: The default of `zero_grad`'s `set_to_none`.
+    """
 
     def __init__(
         self,
@@ -169,7 +201,16 @@ class FusedLion(_Lion):
 
 
 class DeepSpeedCPULion(_Lion):
-    """`FusedLion` with fp32 state. Accelerate passes `adamw_mode` to every class; it means nothing to Lion."""
+    """`FusedLion` with fp32 state.
+
+    Args:
+        model_params: Parameters, or dicts that describe groups of them.
+        lr: The learning rate.
+        betas: The momentum's weight in the update, and its decay rate.
+        weight_decay: The rate of weight decay.
+        fp32_optimizer_states: Whether 16-bit parameters get fp32 state, when there is no engine.
+        adamw_mode: Has no meaning for Lion. Accelerate passes it to every class.
+    """
 
     def __init__(
         self,
@@ -186,7 +227,17 @@ class DeepSpeedCPULion(_Lion):
 
 
 class DeepSpeedCPUAdagrad(ElementwiseOptimizer):
-    """Adagrad with L2 weight decay. Accelerate passes `adamw_mode=False`."""
+    """Adagrad with L2 weight decay.
+
+    Args:
+        model_params: Parameters, or dicts that describe groups of them.
+        lr: The learning rate.
+        eps: Added to the denominator.
+        weight_decay: The rate of weight decay.
+        amsgrad: Must be False.
+        fp32_optimizer_states: Whether 16-bit parameters get fp32 state, when there is no engine.
+        adamw_mode: Must be False, which Accelerate passes.
+    """
 
     def __init__(
         self,
@@ -210,7 +261,21 @@ class DeepSpeedCPUAdagrad(ElementwiseOptimizer):
 
 
 class FusedLamb(TensorwiseOptimizer):
-    """Lamb: Adam's direction, scaled for each tensor by the ratio of the weights' norm to the direction's."""
+    """Lamb: Adam's direction, scaled for each tensor by the ratio of the weights' norm to the direction's.
+
+    Args:
+        params: Parameters, or dicts that describe groups of them.
+        lr: The learning rate.
+        bias_correction: Whether to correct the moments for their start at zero.
+        betas: The decay rates of the first and the second moment.
+        eps: Added to the denominator.
+        eps_inside_sqrt: Whether `eps` is added before the square root.
+        weight_decay: The rate of weight decay.
+        max_grad_norm: Must be 0. Set `gradient_clipping` in the config.
+        max_coeff: The largest trust ratio.
+        min_coeff: The smallest trust ratio.
+        amsgrad: Must be False.
+    """
 
     def __init__(
         self,

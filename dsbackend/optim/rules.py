@@ -1,4 +1,4 @@
-"""What is known about an optimizer's update: whether a kernel can stand in for it, and whether it works on slices.
+"""What is known about an optimizer's update: whether a kernel can do it, and whether it works on slices.
 
 Both answers are "no" unless the update is certain, because a wrong "yes" changes results silently.
 """
@@ -49,7 +49,7 @@ def has_options_without_kernel(optimizer: Optimizer) -> bool:
 
 
 def is_elementwise(optimizer: Optimizer) -> bool:
-    """Whether stepping slices of the flattened parameters gives the same result as stepping whole tensors."""
+    """Whether stepping slices of the flattened parameters gives the same result as stepping the full tensors."""
     return any(_steps_like(optimizer, known) for known in _ELEMENTWISE)
 
 
@@ -70,7 +70,7 @@ def _steps_like(optimizer: Optimizer, known: type[Optimizer]) -> bool:
 
 def _definition(method: Any) -> object:
     # torch wraps each class's step for its profiler, so equal methods differ on the outside.
-    # A program's own wrapper may change the update, so it is not looked through.
+    # A wrapper from user code may change the update, so it is not looked through.
     return inspect.unwrap(getattr(method, "__func__", method), stop=lambda wrapper: not _is_library_code(wrapper))
 
 

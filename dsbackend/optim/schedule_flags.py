@@ -25,7 +25,14 @@ _NUMBER_FLAGS: dict[str, dict[str, float]] = {
 
 
 def add_tuning_arguments(parser: ArgumentParser) -> ArgumentParser:
-    """Flags for the schedulers' parameters. They are for the script to read: as in DeepSpeed, the engine does not."""
+    """Add flags for the schedulers' parameters. As in DeepSpeed, they are for the script to read, and not the engine.
+
+    Args:
+        parser: The script's parser.
+
+    Returns:
+        The same parser.
+    """
     group = parser.add_argument_group("Learning-rate schedules")
     group.add_argument("--lr_schedule", help=f"one of {', '.join(VALID_LR_SCHEDULES)}")
     group.add_argument("--lr_range_test_staircase", action="store_true", help="for LRRangeTest")

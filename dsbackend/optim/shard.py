@@ -36,17 +36,18 @@ class Shard:
         self.distinct_groups: list[int] = []
         self.group_segments: list[tuple[int, slice]] = []
         self._removed: list[int] = []  # The positions of those that user code has taken out of the optimizer.
-        layout, own = self.bucket.layout, self.bucket.state_range
+        layout = self.bucket.layout
+        start = self.bucket.state_range.start
         # Where each parameter starts in the shard, and where the last one's padding ends.
-        self._bounds = [min(max(offset - own.start, 0), self.numel) for offset in (*layout.offsets, layout.numel)]
+        self._bounds = [min(max(offset - start, 0), self.numel) for offset in (*layout.offsets, layout.numel)]
         self.state: dict[str, Buffer] = {}
-        self._master: Buffer | None = None  # None if the weights themselves will do.
+        self._master: Buffer | None = None  # None if the weights serve as the master.
         self._checksum: Tensor | None = None  # Of device weights whose master is on the host, when the two last agreed.
         self._place_master()
 
     @property
     def target(self) -> OffloadTarget:
-        """Not pinned: only gradients and weights travel in a step."""
+        """The master and the state need no pinned memory, because only gradients and weights travel in a step."""
         return self.gradient.target._replace(pinned=False)
 
     @property
@@ -80,7 +81,7 @@ class Shard:
         return self.state[name]
 
     def move(self, target: OffloadTarget) -> None:
-        """Call it also after the bucket's weights have moved."""
+        """Move the gradient, the master and the state. Call it also after the bucket's weights have moved."""
         self.bucket.was_edited = True  # The weights may have left the device with edits.
         self.gradient.move(target)
         self._place_master()
@@ -142,17 +143,19 @@ class Shard:
 
         `scratch` may serve as that tensor.
         """
-        weights, memory, part = self.bucket.weights, self.bucket.memory, self.bucket.state_in_weights
+        weights = self.bucket.weights
+        memory = self.bucket.memory
+        part = self.bucket.state_in_weights
         runs_on_device = self.target.tier is Tier.DEVICE
         if self._master is None:
             yield None
         elif memory.host_is_device or runs_on_device == weights.on_device:
-            with weights.opened(read=weights.numel != self.numel, write=True) as whole:
-                yield whole[part]
+            with weights.opened(read=weights.numel != self.numel, write=True) as flat:
+                yield flat[part]
         elif runs_on_device:
-            whole = memory.on_device(self.numel, weights.dtype) if weights.numel == self.numel else weights.to_device()
-            yield whole[part]
-            weights.store(whole)
+            flat = memory.on_device(self.numel, weights.dtype) if weights.numel == self.numel else weights.to_device()
+            yield flat[part]
+            weights.store(flat)
         else:
             if scratch is None or scratch.dtype != weights.dtype:
                 scratch = memory.on_host(self.numel, weights.dtype, self.gradient.target.pinned)

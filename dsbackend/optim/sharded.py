@@ -262,7 +262,7 @@ class ShardedOptimizer(DeepSpeedOptimizer, Optimizer):
     def follow_groups(self, also: Collection[Tensor] = ()) -> None:
         """Catch up with parameters that user code has unfrozen, added, moved or removed. Every rank calls it.
 
-        Frozen parameters in `also` get their shards too, so that a checkpoint's state for them has a place.
+        Frozen parameters in `also` get their shards too, so that a checkpoint's state can be loaded into them.
         """
         if self.runtime.in_pass or (not also and self._members.are_current(self.param_groups)):
             return
@@ -285,7 +285,8 @@ class ShardedOptimizer(DeepSpeedOptimizer, Optimizer):
     @contextmanager
     def masters_as_parameters(self, call: str, with_gradients: bool) -> Iterator[None]:
         """Let the optimizer's own code work on the masters, outside the update. See Note [Masters as parameters]."""
-        runtime, update = self.runtime, self.update
+        runtime = self.runtime
+        update = self.update
         assert isinstance(update, SliceUpdate)
         if self._builder.policy.stage:
             advice = "It changes the weights or the optimizer's state, so every rank must call it."

@@ -37,7 +37,7 @@ _SMALL_BUCKETS_BYTES = 32 << 20  # Many of those are in flight at once.
 
 
 def retire_earlier_engines(model: nn.Module, only_if_sharded: bool) -> None:
-    """A parameter has one home. An engine that needs no buckets can share whole weights with an earlier one."""
+    """A parameter is in one bucket at most. An engine that needs none can share unsharded weights with another."""
     for param in model.parameters():
         slot = slot_of(param)
         if slot and (slot.bucket.is_sharded or not only_if_sharded) and (runtime := slot.bucket.runtime()):
@@ -77,7 +77,8 @@ class RuntimeBuilder:
 
         Parameters move one bucket at a time, so no rank ever holds all of a sharded model.
         """
-        policy, mesh = self.policy, self._mesh
+        policy = self.policy
+        mesh = self._mesh
         blocks = find_blocks(self.model, z3_leaf_module if policy.stage == 3 else lambda _: False)
         blocks[0].never_partitioned |= {param for layout in layouts if layout.is_shared for param in layout.strides}
         self._unit_names = [block.name for block in blocks]

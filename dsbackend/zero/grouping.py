@@ -11,6 +11,7 @@ import torch
 from torch.nn import Parameter
 
 from dsbackend.device.targets import Tier
+from dsbackend.sharding.runs import bounded_runs
 from dsbackend.sharding.spec import spec_of
 from dsbackend.zero.attributes import full_shape
 from dsbackend.zero.policy import Policy
@@ -23,7 +24,7 @@ _MAX_DISK_SHARD_NUMEL = 16_000_000
 
 class Role(Enum):
     TRAINED = auto()
-    REDUCED = auto()  # At stage 0, in no optimizer of ours: the gradient is averaged for the program to use.
+    REDUCED = auto()  # At stage 0, in no optimizer of ours: the gradient is averaged for user code.
     FROZEN = auto()
 
 
@@ -81,7 +82,7 @@ def plan_buckets(
                 dtype, role_of(param), is_sharded, weight_format, param in persistent, spec_of(param).bucket_key, alone
             ].append(param)
         for (dtype, role, is_sharded, weight_format, is_persistent, *_), params in kinds.items():
-            for run in _runs(params, max_numel):
+            for run in bounded_runs(params, _numel, max_numel):
                 yield BucketPlan(run, dtype, role, is_sharded, block.name, weight_format, is_persistent)
 
     if policy.stage == 3:
@@ -119,18 +120,6 @@ def _join(blocks: Sequence[Block], counts: Callable[[Parameter], bool], numel: i
     return [
         Block(name, None, [p for block in run for p in block.params]) for name, run in zip(names, runs, strict=True)
     ]
-
-
-def _runs(params: list[Parameter], max_numel: int | None) -> Iterator[list[Parameter]]:
-    run: list[Parameter] = []
-    total = 0
-    for param in params:
-        if run and max_numel and total + _numel(param) > max_numel:
-            yield run
-            run, total = [], 0
-        run.append(param)
-        total += _numel(param)
-    yield run
 
 
 def _numel(param: Parameter) -> int:
