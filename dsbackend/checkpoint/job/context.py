@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from dsbackend._torch_private import is_in_function_transform
 from dsbackend.checkpoint import background
 from dsbackend.checkpoint.format.boxes import MAX_PIECE_BYTES
 from dsbackend.checkpoint.job.rng import RngStates
@@ -32,6 +33,8 @@ class CheckpointContext:
         return any(target.tier is Tier.DISK for target in targets)
 
     def before_training(self) -> None:
+        if is_in_function_transform():
+            return  # Under `torch.func` a generator's state is a wrapper with no storage. The update calls this too.
         self.rng.before_training()
         while self.deferred:
             self.deferred.pop(0)()
