@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -114,6 +115,9 @@ class Accelerator:
     def get_compile_backend(self) -> str:
         return "inductor"
 
+    def random(self) -> ModuleType:
+        return torch.random
+
     def default_generator(self, device_index: int) -> torch.Generator:
         return default_generator(torch.device(self.device_name(device_index)))
 
@@ -141,6 +145,9 @@ class Accelerator:
 
     def pin_memory(self, tensor: Tensor) -> Tensor:
         return tensor.pin_memory() if self._is_accelerator else tensor
+
+    def unpin_memory(self, tensor: Tensor) -> None:
+        """Do nothing, because torch unpins a tensor's memory when it is freed."""
 
     def is_pinned(self, tensor: Tensor) -> bool:
         return self._is_accelerator and tensor.is_pinned()

@@ -1,5 +1,6 @@
 """Activation checkpointing behind DeepSpeed's API, on `torch.utils.checkpoint`. Saving a job is `checkpoint`."""
 
+from dsbackend.activation_checkpointing.hidden_states import CheckpointHiddenStatesOffload
 from dsbackend.activation_checkpointing.options import (
     configure,
     is_configured,
@@ -7,7 +8,7 @@ from dsbackend.activation_checkpointing.options import (
     reset,
     set_num_layers,
 )
-from dsbackend.activation_checkpointing.recompute import checkpoint, non_reentrant_checkpoint
+from dsbackend.activation_checkpointing.recompute import CheckpointFunction, checkpoint, non_reentrant_checkpoint
 from dsbackend.activation_checkpointing.rng import (
     CudaRNGStatesTracker,
     get_cuda_rng_tracker,
@@ -16,6 +17,8 @@ from dsbackend.activation_checkpointing.rng import (
 )
 
 __all__ = [
+    "CheckpointFunction",
+    "CheckpointHiddenStatesOffload",
     "CudaRNGStatesTracker",
     "checkpoint",
     "configure",

@@ -37,6 +37,7 @@ from torch.distributed import (
 )
 
 from dsbackend.distributed.startup import init_distributed
+from dsbackend.environment import discover
 
 __all__ = [
     "P2POp",
@@ -71,6 +72,7 @@ __all__ = [
     "isend",
     "log_summary",
     "monitored_barrier",
+    "mpi_discovery",
     "new_group",
     "recv",
     "reduce",
@@ -159,6 +161,16 @@ def has_all_gather_into_tensor() -> bool:
 def has_reduce_scatter_tensor() -> bool:
     """Return True, because every supported release of torch has it."""
     return True
+
+
+def mpi_discovery(distributed_port: int = 29500, verbose: bool = True) -> None:
+    """Fill in RANK, LOCAL_RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT from MPI, where they are unset.
+
+    Args:
+        distributed_port: The master port.
+        verbose: Unused, because nothing is printed.
+    """
+    discover(distributed_port)
 
 
 def get_local_rank() -> int:

@@ -17,12 +17,20 @@ class UsageError(DsbackendError, RuntimeError):
     """The API was called in an order or a state in which it cannot give a right result."""
 
 
+class MisuseAssertionError(UsageError, AssertionError):
+    """A `UsageError` that DeepSpeed raises with `assert`, so that programs may catch it as either."""
+
+
 class CommunicationError(DsbackendError, RuntimeError):
     """Another rank died, did not answer, or is doing something else."""
 
 
 class CheckpointError(DsbackendError, RuntimeError):
     """A checkpoint could not be written, or is missing, damaged or made for another model."""
+
+
+class CheckpointArgumentError(CheckpointError, ValueError):
+    """The directory that a save was given is not the path of one."""
 
 
 class OffloadError(DsbackendError, RuntimeError):

@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from dsbackend.accelerator import get_accelerator
 from dsbackend.engine.data import RepeatingLoader
+from dsbackend.errors import ConfigError
 from dsbackend.log import logger
 from dsbackend.optim.access import (
     safe_get_full_fp32_param,
@@ -40,6 +41,8 @@ from dsbackend.zero.tensor_defaults import OnDevice
 __all__ = [
     "OnDevice",
     "RepeatingLoader",
+    "get_current_level",
+    "get_log_level_from_string",
     "get_z3_leaf_modules",
     "instrument_w_nvtx",
     "log_dist",
@@ -66,7 +69,9 @@ __all__ = [
     "set_z3_leaf_modules",
     "set_z3_leaf_modules_by_name",
     "set_z3_leaf_modules_by_suffix",
+    "should_log_le",
     "unset_z3_leaf_modules",
+    "warning_once",
     "z3_leaf_module",
 ]
 
@@ -113,7 +118,48 @@ def set_log_level_from_string(log_level_str: str, custom_logger: logging.Logger 
         log_level_str: A name such as "warning", in any case.
         custom_logger: The logger. The default is dsbackend's.
     """
-    (custom_logger or logger).setLevel(log_level_str.upper())
+    (custom_logger or logger).setLevel(get_log_level_from_string(log_level_str))
+
+
+def get_log_level_from_string(log_level_str: str) -> int:
+    """Look a level up by name.
+
+    Args:
+        log_level_str: A name such as "warning", in any case.
+
+    Returns:
+        The level of the `logging` module.
+    """
+    level = logging.getLevelName(log_level_str.upper())
+    if not isinstance(level, int):
+        raise ConfigError(f"{log_level_str!r} is not a log level. Use debug, info, warning, error or critical.")
+    return level
+
+
+def get_current_level() -> int:
+    """Return the level of dsbackend's logger."""
+    return logger.getEffectiveLevel()
+
+
+def should_log_le(max_log_level_str: str) -> bool:
+    """Tell whether messages of a level are logged.
+
+    Args:
+        max_log_level_str: A name such as "info".
+
+    Returns:
+        Whether the logger's level is that or a lower one.
+    """
+    return get_current_level() <= get_log_level_from_string(max_log_level_str)
+
+
+def warning_once(message: str) -> None:
+    """Log a warning, unless this function has logged it before.
+
+    Args:
+        message: The text.
+    """
+    _log_once(logging.WARNING, message)
 
 
 def recursive_getattr(model: Any, module_name: str) -> Any:

@@ -2,19 +2,23 @@
 
 from typing import Any, NoReturn
 
+import torch
+
 from dsbackend.errors import UnsupportedError
 from dsbackend.optim.sharded import ShardedOptimizer
 
 
 class OptimizerKind(type):
-    """The type of a class that answers `isinstance` for our optimizer at stage 3, or at 1 and 2, and no more."""
+    """The type of a class that answers `isinstance` for our optimizer in some jobs, and does no more."""
 
-    shards_weights: bool
+    stages: tuple[int, ...]
+    dtype: torch.dtype | None = None  # If set, some of the weights must have it.
 
     def __instancecheck__(cls, instance: Any) -> bool:
-        buckets = instance.runtime.buckets if isinstance(instance, ShardedOptimizer) else []
-        is_zero = any(bucket.sharding.splits_state for bucket in buckets)
-        return is_zero and any(bucket.is_sharded for bucket in buckets) == cls.shards_weights
+        if not isinstance(instance, ShardedOptimizer):
+            return False
+        has_dtype = cls.dtype is None or any(bucket.dtype == cls.dtype for bucket in instance.runtime.buckets)
+        return has_dtype and instance.zero_stage in cls.stages
 
     def __call__(cls, *args: Any, **kwargs: Any) -> NoReturn:
         raise UnsupportedError(f"dsbackend does not have a {cls.__name__} to build. `initialize` makes the optimizer.")

@@ -10,5 +10,10 @@ def cli_main() -> None:
     cli.main(["report", *sys.argv[1:]], prog_name="dsbackend")
 
 
+def main() -> None:
+    """Print the report, and return."""
+    cli.main(["report"], prog_name="dsbackend", standalone_mode=False)
+
+
 if __name__ == "__main__":
     cli_main()

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dsbackend.activation_checkpointing.rng import get_cuda_rng_tracker
 from dsbackend.activation_checkpointing.stash import stashing
+from dsbackend.errors import UnsupportedError
 
 
 @torch.compiler.disable
@@ -43,6 +44,20 @@ def non_reentrant_checkpoint(function: Callable[..., Any], *args: Any, **kwargs:
         Its result, as for `checkpoint`.
     """
     return _run(function, args, kwargs, is_reentrant=False)
+
+
+class CheckpointFunction:
+    """`checkpoint` under the calling convention of DeepSpeed's autograd function."""
+
+    def __init_subclass__(cls) -> None:
+        raise UnsupportedError("dsbackend's CheckpointFunction has no forward or backward to override.")
+
+    @staticmethod
+    def apply(run_function: Callable[..., Any], all_outputs: list[Any], *args: Any) -> Any:
+        """Call `checkpoint(run_function, *args)`, and also add each of its results to `all_outputs`."""
+        outputs = checkpoint(run_function, *args)
+        all_outputs.extend(outputs if isinstance(outputs, tuple) else [outputs])
+        return outputs
 
 
 def _run(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], is_reentrant: bool) -> Any:

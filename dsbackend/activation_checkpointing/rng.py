@@ -80,6 +80,13 @@ def get_cuda_rng_tracker() -> CudaRNGStatesTracker:
     return _tracker
 
 
+def set_device_rng_state(new_state: Tensor, device: int | str | torch.device = -1) -> None:
+    """Set the state of a device's default generator. -1 stands for the current device."""
+    if isinstance(device, int):
+        device = torch.device(device_type(), device) if device >= 0 else device_type()
+    default_generator(torch.device(device)).set_state(new_state)
+
+
 def model_parallel_cuda_manual_seed(seed: int, *, tensor_rank: int | None = None) -> None:
     """Seed the default stream alike on all ranks, and the tracker's model-parallel stream by tensor-parallel rank.
 

@@ -28,8 +28,8 @@ def stashing(inputs: Sequence[Any]) -> AbstractContextManager[Any]:
     if not chosen:
         return nullcontext()
 
-    def pack(tensor: Tensor) -> "_Stashed | Tensor":
-        return _Stashed(tensor.detach(), group, options.on_host) if id(tensor) in chosen else tensor.detach()
+    def pack(tensor: Tensor) -> "Stashed | Tensor":
+        return Stashed(tensor.detach(), group, options.on_host) if id(tensor) in chosen else tensor.detach()
 
     return torch.autograd.graph.saved_tensors_hooks(pack, _unpack)
 
@@ -41,10 +41,10 @@ def _is_activation(value: Any) -> bool:
     return value.requires_grad and value.layout is torch.strided
 
 
-class _Stashed:
+class Stashed:
     """A saved input. It is restored with its strides, so that the recomputation picks the same kernels."""
 
-    _latest: "weakref.ref[_Stashed] | None" = None
+    _latest: "weakref.ref[Stashed] | None" = None
 
     def __init__(self, tensor: Tensor, group: Group | None, on_host: bool) -> None:
         # Hooks turn off autograd's check for changes in place. This shares the tensor's version, but not its memory.
@@ -61,12 +61,18 @@ class _Stashed:
             part = flat[group.rank * size : (group.rank + 1) * size]
             flat = functional.pad(part, (0, size - part.numel()))  # A copy, which lets the full tensor be freed.
         self._buffer = Buffer.around(flat, _memory_of(tensor.device))
-        if on_host and not (memory := self._buffer.memory).host_is_device:
-            pinned = memory.on_host(flat.numel(), flat.dtype, pinned=True)
-            self._buffer = Buffer(memory, flat.numel(), flat.dtype, OffloadTarget(Tier.HOST), pinned)
+        if on_host:
+            self.move_to_host()
+        self._previous = Stashed._latest
+        Stashed._latest = weakref.ref(self)
+
+    def move_to_host(self, pinned: bool = True) -> None:
+        memory = self._buffer.memory
+        if not memory.host_is_device:
+            flat = self._buffer.to_device()
+            on_host = memory.on_host(flat.numel(), flat.dtype, pinned=pinned)
+            self._buffer = Buffer(memory, flat.numel(), flat.dtype, OffloadTarget(Tier.HOST), on_host)
             self._buffer.store(flat)
-        self._previous = _Stashed._latest
-        _Stashed._latest = weakref.ref(self)
 
     def restore(self) -> Tensor:
         if (
@@ -87,8 +93,8 @@ class _Stashed:
         return in_memory_order.permute([self._order.index(dim) for dim in range(len(self._order))])
 
 
-def _unpack(saved: _Stashed | Tensor) -> Tensor:
-    return saved.restore() if isinstance(saved, _Stashed) else saved
+def _unpack(saved: Stashed | Tensor) -> Tensor:
+    return saved.restore() if isinstance(saved, Stashed) else saved
 
 
 @cache

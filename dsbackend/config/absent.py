@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict
 
-from dsbackend.config.section import Section, refused, tuning
+from dsbackend.config.section import Section, tuning
 from dsbackend.config.values import Count, Names, as_bool
 
 
@@ -56,8 +56,8 @@ class Compile(Section):
     strict = True
     hints: ClassVar = dict.fromkeys(("enabled", "disable", "backend", "kwargs"), _USE_ENGINE_COMPILE)
 
-    deepcompile: bool = refused(False, "DeepCompile; `engine.compile()` does not need it.")
-    passes: Names | None = tuning(None, _DEEPCOMPILE)
+    deepcompile: bool = tuning(False, "`engine.compile()` compiles as usual, with the same result.")
+    passes: Names | None = tuning(None, f"{_DEEPCOMPILE} `autosp` and `autotp` split the work, and are refused.")
     autoep_non_moe: bool = tuning(False, _DEEPCOMPILE)
     free_activation: bool = tuning(False, _DEEPCOMPILE)
     free_activation_threshold: Count = tuning(10 * 1024 * 1024, _DEEPCOMPILE)

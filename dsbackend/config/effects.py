@@ -39,6 +39,8 @@ def would_apply(setting: Setting, config: Section) -> bool:
 def _judge(setting: Setting, config: Section, stage: int, undecided: set[Path]) -> tuple[Effect, str]:
     if setting.is_auto:
         return Effect.AUTO, "Left to the client."
+    if setting.is_injected:
+        return Effect.NONE, "Clients add this key, and DeepSpeed ignores it too."
     if not setting.path:
         return Effect.IGNORED, "See the warning."
 

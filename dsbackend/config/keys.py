@@ -29,6 +29,7 @@ class Setting:
     value: Any
     path: Path  # Of the field that it sets; empty if there is none.
     is_auto: bool = False
+    is_injected: bool = False  # See `Section.injected`.
 
 
 class KeyMatcher:
@@ -59,6 +60,8 @@ class KeyMatcher:
             if name in section.old_switches:
                 inner_path, meaning = section.old_switches[name]
                 self._match_old_switch(Setting(written, value, (*path, *inner_path)), meaning)
+            elif any(name in names and names <= given.keys() for names in section.injected):
+                self.settings.append(Setting(written, value, (), is_injected=True))
             elif key is None:
                 switched_off = as_bool(given.get("enabled")) is False and "enabled" in keys
                 self._unknown(section, str(name), Setting(written, value, ()), section.strict and not switched_off)

@@ -48,6 +48,7 @@ def load_config(config: dict[str, Any] | str | os.PathLike[str] | Config) -> Con
 
     effects = effects_of(matcher.settings, loaded, loaded.zero_optimization.stage)
     refusals = [_refusal(entry) for entry in effects if entry.effect is Effect.REFUSED]
+    refusals += rules.refusals(loaded)
     if refusals:
         raise UnsupportedError(listing(source, refusals))
 

@@ -1,5 +1,7 @@
 """The sections that record a run's loss, learning rate and loss scale: `tensorboard`, `csv_monitor` and `wandb`."""
 
+from pydantic import BaseModel
+
 from dsbackend.config.section import Section, honoured
 from dsbackend.config.values import PathText
 
@@ -19,3 +21,15 @@ class Wandb(Section):
     project: str = honoured("deepspeed", "The W&B project.")
     group: str | None = honoured(None, "The W&B group of the run.")
     team: str | None = honoured(None, "The W&B entity that owns the project.")
+
+
+class Monitors(BaseModel, frozen=True, extra="forbid"):
+    """The three sections together, which DeepSpeed calls `monitor_config`."""
+
+    tensorboard: FileMonitor = FileMonitor()
+    csv_monitor: FileMonitor = FileMonitor()
+    wandb: Wandb = Wandb()
+
+    @property
+    def enabled(self) -> bool:
+        return self.tensorboard.enabled or self.csv_monitor.enabled or self.wandb.enabled

@@ -30,6 +30,10 @@ class OffloadOptimizer(_Offload):
     super_offload: bool = tuning(False, "There is one offload mechanism.")
     cpuadam_cores_perc: Fraction = tuning(0.8, "Belongs to `super_offload`.")
 
+    @property
+    def pipeline(self) -> bool:
+        return self.pipeline_read or self.pipeline_write
+
 
 class OffloadParam(_Offload):
     buffer_count: Count = tuning(5, _BUFFERS)

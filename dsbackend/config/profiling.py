@@ -3,8 +3,6 @@
 from dsbackend.config.section import Section, honoured, tuning
 from dsbackend.config.values import Amount, Count, Integer, Names, PathText
 
-_TIMERS = "`steps_per_print` and `wall_clock_breakdown` decide what is timed."
-
 
 class FlopsProfiler(Section):
     enabled: bool = honoured(False, "Count the floating-point operations of one step.")
@@ -29,9 +27,9 @@ class CommsLogger(Section):
 class ThroughputTimer(Section):
     strict = True
 
-    enabled: bool = tuning(True, _TIMERS)
-    synchronized: bool = tuning(True, _TIMERS)
+    enabled: bool = honoured(True, "Count the steps and measure their time.")
+    synchronized: bool = tuning(True, "An update waits for the device anyway, so the timer never does.")
 
 
 class Timers(Section):
-    throughput: ThroughputTimer = tuning(ThroughputTimer(), _TIMERS)
+    throughput: ThroughputTimer = honoured(ThroughputTimer(), "The timer of samples per second.")

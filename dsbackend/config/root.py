@@ -11,9 +11,10 @@ from dsbackend.config.activation_checkpointing import ActivationCheckpointing
 from dsbackend.config.backend import Backend
 from dsbackend.config.checkpoint import Checkpoint
 from dsbackend.config.effects import Effect, KeyEffect
+from dsbackend.config.hybrid_engine import HybridEngine
 from dsbackend.config.keys import Setting
 from dsbackend.config.messages import fault, listing
-from dsbackend.config.monitors import FileMonitor, Wandb
+from dsbackend.config.monitors import FileMonitor, Monitors, Wandb
 from dsbackend.config.offload import Aio
 from dsbackend.config.optimizer import Optimizer, Scheduler
 from dsbackend.config.pipeline import Pipeline
@@ -54,6 +55,18 @@ class BatchSizes(NamedTuple):
 class Config(Section):
     """A valid config. Get one from `load_config`."""
 
+    injected: ClassVar = (
+        # TRL writes these three with dots, which DeepSpeed does not read either.
+        {
+            "zero_optimization.reduce_bucket_size",
+            "zero_optimization.stage3_param_persistence_threshold",
+            "zero_optimization.stage3_prefetch_bucket_size",
+        },
+        # GPT-NeoX passes its own options along.
+        {"curriculum_seqlen"},
+        {"deepspeed"},
+        {"deepspeed_extra_args"},
+    )
     hints: ClassVar = {
         "max_grad_norm": "The key for that is gradient_clipping.",
         "monitor_config": "tensorboard, csv_monitor and wandb belong at the top level.",
@@ -96,6 +109,8 @@ class Config(Section):
     allgather_size: Count = tuning(500_000_000, "A unit is gathered in one collective.")
     vocabulary_size: Count | None = tuning(None, "DeepSpeed reads it only to warn about alignment.")
     use_data_before_expert_parallelism: bool = tuning(False, "There is one order of ranks.")
+    sparse_gradients: bool = tuning(False, "Sparse gradients are reduced as dense ones, with the same result.")
+    graph_harvesting: bool = tuning(False, "The step replays no captured graphs.")
 
     optimizer: Optimizer | None = honoured(None, "The optimizer to build, unless `initialize` is given one.")
     scheduler: Scheduler | None = honoured(None, "The learning-rate schedule, unless `initialize` is given one.")
@@ -115,15 +130,15 @@ class Config(Section):
     wandb: Wandb = honoured(Wandb(), "Record the run in Weights & Biases.")
     comms_logger: CommsLogger = honoured(CommsLogger(), "Measure collectives.")
     flops_profiler: FlopsProfiler = honoured(FlopsProfiler(), "Count floating-point operations.")
+    hybrid_engine: HybridEngine = honoured(HybridEngine(), "Faster generation with the model that is being trained.")
     dsbackend: Backend = honoured(Backend(), "Options that only dsbackend has. DeepSpeed ignores the section.")
 
     aio: Aio = tuning(Aio(), "Options of DeepSpeed's disk library.")
-    timers: Timers = tuning(Timers(), "Options of DeepSpeed's timers.")
+    timers: Timers = honoured(Timers(), "Options of `engine.tput_timer`.")
     compile: Compile = tuning(Compile(), "Options of DeepCompile.")
 
     expert_parallel: Feature = refused(Feature(), "AutoEP, the automatic expert parallelism of transformers models.")
     comet: Feature = refused(Feature(), "The Comet monitor; there are `tensorboard`, `csv_monitor` and `wandb`.")
-    hybrid_engine: Feature = refused(Feature(), "The hybrid engine; `generate` works on the ordinary one.")
     autotuning: Feature = refused(Feature(), "Autotuning; `dsbackend plan` tells what fits in memory.")
     data_efficiency: Feature = refused(Feature(), "Curriculum learning, random-LTD and dynamic batches.")
     quantization: FeatureWithParts = refused(FeatureWithParts(), "FP8 and INT8 matrix products.")
@@ -140,8 +155,6 @@ class Config(Section):
     progressive_layer_drop: Feature = refused(Feature(), f"Progressive layer dropping, {_REMOVED}.")
     quantize_training: Feature = refused(Feature(), f"Quantized training (MoQ), {_REMOVED}.")
     sparse_attention: FeatureByPresence = refused(FeatureByPresence(), f"Sparse attention, {_REMOVED}.")
-    sparse_gradients: bool = refused(False, f"Sparse reduction of embedding gradients, {_REMOVED}.")
-    graph_harvesting: bool = refused(False, f"Graph harvesting, {_REMOVED}.")
 
     _origin: Origin = PrivateAttr(default_factory=Origin)
 
@@ -201,6 +214,10 @@ class Config(Section):
     def leaves_dtype_open(self) -> bool:
         """Whether an integration may still switch fp16 or bf16 on."""
         return not {"fp16.enabled", "bf16.enabled", "bfloat16.enabled"}.isdisjoint(self.auto_keys)
+
+    @property
+    def monitors(self) -> Monitors:
+        return Monitors(tensorboard=self.tensorboard, csv_monitor=self.csv_monitor, wandb=self.wandb)
 
     def batch_sizes(self, dp: int) -> BatchSizes:
         """Solve total = micro-batch x accumulation steps x `dp` data-parallel ranks for the sizes that are left out."""

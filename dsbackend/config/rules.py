@@ -7,10 +7,21 @@ from dsbackend.config.messages import fault
 from dsbackend.config.root import Config
 from dsbackend.config.values import unquote
 
+_SPLITTING_PASSES = {"autosp": "sequence_parallel_size", "autotp": "tensor_parallel.autotp_size"}
+
 
 def contradictions(config: Config) -> Iterator[str]:
     yield from _precision(config)
     yield from _offload(config)
+
+
+def refusals(config: Config) -> Iterator[str]:
+    """Yield an error for each key that is refused only with some of its values."""
+    passes = config.compile.passes if config.compile.deepcompile else None
+    for name in passes or ():
+        if name in _SPLITTING_PASSES:
+            advice = f"dsbackend lacks this feature: the compiler pass {name}. Use {_SPLITTING_PASSES[name]} instead."
+            yield fault("compile.passes", passes, advice)
 
 
 def _precision(config: Config) -> Iterator[str]:

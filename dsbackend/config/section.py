@@ -38,6 +38,8 @@ class Section(BaseModel):
     old_switches: ClassVar[dict[str, tuple[tuple[str, ...], Any]]] = {}
     # What to say about unknown keys that people often write here, where the nearest known key would mislead.
     hints: ClassVar[dict[str, str]] = {}
+    # Sets of unknown keys that a client adds together. A warning would name a key that the user cannot remove.
+    injected: ClassVar[tuple[set[str], ...]] = ()
 
     @property
     def is_on(self) -> bool:

@@ -13,8 +13,8 @@ from dsbackend.config.values import Count, Integer, Names, Positive
 _FLAT = "Gradients always lie in flat buffers, one per unit."
 _TRANSPORT = "The transport picks the collective."
 _UNITS = "Parameters are gathered and released a unit at a time."
-_QUANTIZED = "Quantized ZeRO communication (ZeRO++)."
-_MICS = "MiCS, which DeepSpeed has removed too; `zero_hpz_partition_size` is the nearest thing."
+_QUANTIZED = "Weights and gradients keep their dtype, in memory and on the way. Nothing is quantized."
+_MICS = "State is sharded over all ranks. To gather within smaller groups, see `zero_hpz_partition_size`."
 
 
 def _stage3(*names: str) -> dict[str, Any]:
@@ -103,15 +103,15 @@ class ZeroOptimization(Section):
     enable_sanity_checks: bool = tuning(False, "Switches on checks of DeepSpeed's internals.")
     log_trace_cache_warnings: bool = tuning(False, "There is no trace cache to warn about.")
     reflow: dict[str, Any] | None = tuning(None, "There is one offload mechanism.")
+    zero_quantized_weights: bool = tuning(False, _QUANTIZED)
+    zero_quantized_nontrainable_weights: bool = tuning(False, _QUANTIZED)
+    zero_quantized_gradients: bool = tuning(False, _QUANTIZED)
+    zeropp_loco_param: dict[str, Any] | None = tuning(None, _QUANTIZED)
+    mics_shard_size: Integer = tuning(0, _MICS)
+    mics_hierarchical_params_gather: bool = tuning(False, _MICS)
+    legacy_stage1: bool = tuning(False, "There is one stage 1.")
 
-    zero_quantized_weights: bool = refused(False, _QUANTIZED)
-    zero_quantized_nontrainable_weights: bool = refused(False, _QUANTIZED)
-    zero_quantized_gradients: bool = refused(False, _QUANTIZED)
-    zeropp_loco_param: FeatureByPresence = refused(FeatureByPresence(), _QUANTIZED)
     zenflow: FeatureByPresence = refused(FeatureByPresence(), "ZenFlow, which delays most of each update.")
-    mics_shard_size: Integer = refused(0, _MICS)
-    mics_hierarchical_params_gather: bool = refused(False, _MICS)
-    legacy_stage1: bool = refused(False, "The first stage 1 optimizer, which DeepSpeed has removed too.")
 
     @field_validator("stage")
     @classmethod
@@ -119,8 +119,3 @@ class ZeroOptimization(Section):
         if stage not in range(4):
             raise ValueError("It should be 0, 1, 2 or 3")
         return stage
-
-    @field_validator("mics_shard_size")
-    @classmethod
-    def _negative_is_off(cls, size: int) -> int:
-        return max(size, 0)

@@ -20,6 +20,7 @@ from dsbackend.engine.config_view import DeepSpeedConfig
 from dsbackend.engine.data import DeepSpeedDataLoader, build_loader
 from dsbackend.errors import ConfigError
 from dsbackend.observe import Observer
+from dsbackend.observe.flops import FlopsProfiler
 from dsbackend.observe.monitors import MonitorMaster
 from dsbackend.observe.timers import SynchronizedWallClockTimer
 from dsbackend.optim.sharded import ShardedOptimizer
@@ -106,6 +107,8 @@ class Accessors:
     def get_sequence_parallel_group(self) -> ProcessGroup | None:
         """Return the ranks that share a sequence, or None without sequence parallelism."""
         return self.mesh["sp"].process_group if self.mesh["sp"].size > 1 else None
+
+    seq_parallel_group = property(get_sequence_parallel_group)
 
     # Batches
 
@@ -370,6 +373,15 @@ class Accessors:
         """The engine's named timers, to which user code may add its own."""
         return self._observer.timers
 
+    @property
+    def flops_profiler(self) -> FlopsProfiler | None:
+        """The profiler that the config's `flops_profiler` drives. Only rank 0 has one."""
+        return self._observer.flops_profiler
+
+    def log_level(self) -> str | None:
+        """Return the config's `log_level` as it was written, or None."""
+        return self.settings.log_level and self.settings.raw["log_level"]
+
     def steps_per_print(self) -> int | None:
         """Return the number of updates between two lines of progress, or None."""
         return self.settings.steps_per_print
@@ -383,7 +395,13 @@ class Accessors:
         return self.settings.memory_breakdown
 
     dump_state = _setting("dump_state")
-    log_level = _setting("log_level")
+    amp_enabled = _setting("amp.enabled")
+    autotuning_enabled = _setting("autotuning.enabled")
+    curriculum_enabled_legacy = _setting("curriculum_learning.enabled")
+    data_efficiency_enabled = _setting("data_efficiency.enabled")
+    curriculum_learning_enabled = random_ltd_enabled = data_efficiency_enabled  # Both are parts of it.
+    elasticity_enabled = _setting("elasticity.enabled")
+    pld_enabled = _setting("progressive_layer_drop.enabled")
     gradient_predivide_factor = _setting("gradient_predivide_factor")
     zero_allow_untested_optimizer = _setting("zero_allow_untested_optimizer")
     zero_force_ds_cpu_optimizer = _setting("zero_force_ds_cpu_optimizer")

@@ -1,6 +1,7 @@
 """`DeepSpeedConfig`: a config under the attribute names that DeepSpeed gives it."""
 
 import os
+from collections.abc import Mapping
 from operator import attrgetter
 from typing import Any
 
@@ -8,11 +9,15 @@ import torch.distributed as dist
 
 from dsbackend.config import Config, load_config
 from dsbackend.config.root import BatchSizes
+from dsbackend.config.section import keys_of
+from dsbackend.config.zero import ZeroOptimization
 from dsbackend.errors import UsageError
+from dsbackend.log import logger
 
 _PATHS = {
     "_param_dict": "raw",
-    "zero_config": "zero_optimization",
+    "monitor_config": "monitors",
+    "timers_config": "timers.throughput",
     "zero_optimization_stage": "zero_optimization.stage",
     "float16_config": "fp16",
     "bfloat16_config": "bf16",
@@ -27,7 +32,46 @@ _PATHS = {
 }
 
 
-class DeepSpeedConfig:
+class _ReadOnly:
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise UsageError(
+            f"Setting {name} here would have no effect. Change the config before `initialize`; for batch sizes there "
+            "are also the engine's set_train_batch_size and set_train_micro_batch_size."
+        )
+
+
+class DeepSpeedZeroConfig(_ReadOnly):
+    """A read-only view of a `zero_optimization` section. Each spelling of each key is an attribute.
+
+    Args:
+        **keys: The section's keys. They are checked as in a config.
+    """
+
+    def __init__(self, **keys: Any) -> None:
+        settings = load_config({"zero_optimization": keys})
+        if settings.zero_optimization.elastic_checkpoint:
+            logger.warning("Elastic checkpointing is deprecated, and every checkpoint loads on any number of ranks.")
+        self._show(settings.zero_optimization, keys)
+
+    @classmethod
+    def of(cls, settings: Config) -> "DeepSpeedZeroConfig":
+        """Return the view of a loaded config's section."""
+        view = cls.__new__(cls)
+        written = settings.raw.get("zero_optimization")
+        view._show(settings.zero_optimization, written if isinstance(written, Mapping) else {})
+        return view
+
+    def _show(self, section: ZeroOptimization, written: Mapping[str, Any]) -> None:
+        for name, key in keys_of(ZeroOptimization).items():
+            vars(self).update(dict.fromkeys((name, *key.aliases), getattr(section, name)))
+        for name in ("offload_param", "offload_optimizer"):
+            if written.get(name) is None and not getattr(section, name).is_on:
+                vars(self)[name] = None
+        if section.overlap_comm is None:
+            vars(self)["overlap_comm"] = section.stage == 3
+
+
+class DeepSpeedConfig(_ReadOnly):
     """A read-only view of a config. Its top-level keys are attributes, with the batch sizes solved.
 
     Args:
@@ -60,6 +104,7 @@ class DeepSpeedConfig:
             gradient_accumulation_steps=accumulation,
             world_size=total // (micro * accumulation),
             global_rank=dist.get_rank() if dist.is_initialized() else 0,
+            zero_config=DeepSpeedZeroConfig.of(settings),
             zero_enabled=settings.zero_optimization.stage > 0,
             optimizer_name=optimizer.type.lower() if optimizer else None,
             optimizer_params=optimizer.params if optimizer else None,
@@ -69,9 +114,3 @@ class DeepSpeedConfig:
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"dsbackend's DeepSpeedConfig does not have {name!r}. `_param_dict` has the whole config.")
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        raise UsageError(
-            f"Setting {name} here would have no effect. Change the config before `initialize`; for batch sizes there "
-            "are also the engine's set_train_batch_size and set_train_micro_batch_size."
-        )

@@ -22,9 +22,11 @@ from dsbackend.engine.accessors import Accessors
 from dsbackend.engine.build import build_parts
 from dsbackend.engine.data import DeepSpeedDataLoader
 from dsbackend.engine.dtype_clash import raise_if_dtypes_clash
+from dsbackend.engine.generation import gather_around_generate
 from dsbackend.engine.offloading import Offloader
-from dsbackend.errors import UsageError
+from dsbackend.errors import MisuseAssertionError, UsageError
 from dsbackend.observe import StepReport
+from dsbackend.observe.throughput import ThroughputTimer
 from dsbackend.optim.sharded import DeepSpeedOptimizer, ShardedOptimizer
 from dsbackend.zero.gathered import GatheredParameters
 from dsbackend.zero.zero_grad import ZeroGrad
@@ -76,6 +78,9 @@ class DeepSpeedEngine(Accessors, nn.Module):
             vars(model)["zero_grad"] = self._zero_grad
         weakref.finalize(self, self.runtime.memory.trim).atexit = False  # A stage 3 model keeps the runtime alive.
         self._checkpoints = CheckpointContext(self.runtime, self.sharded_optimizer, config.dsbackend.async_checkpoint)
+        never_waiting = config.timers.throughput.model_copy(update={"synchronized": False})
+        self.tput_timer = ThroughputTimer(never_waiting, self.train_batch_size())
+        gather_around_generate(model, config, self.runtime)
 
     def __getattr__(self, name: str) -> Any:
         module = own_children(self).get("module")
@@ -105,6 +110,8 @@ class DeepSpeedEngine(Accessors, nn.Module):
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
             self._checkpoints.before_training()
             self.runtime.before_training_forward()
+            if not self.tput_timer.started:
+                self.tput_timer.start()
         if self.settings.fp16.enabled and self.settings.fp16.auto_cast:
             args, kwargs = tree_map_only(Tensor, _to_half, (args, kwargs))
         with self._observer.phase("forward"), self._memory_advice, self._autocast():
@@ -160,10 +167,16 @@ class DeepSpeedEngine(Accessors, nn.Module):
         """
         self._require_optimizer()
         accumulation = self._accumulation
+        if accumulation.is_coalescing:
+            raise MisuseAssertionError(
+                "Unlike no_sync(), coalesce_grad_reduction() cannot have a step() inside. Leave the context first."
+            )
         updates = accumulation.is_boundary or not accumulation.is_managed
         self._was_step_applied = False
         if updates:
             self._update(accumulation.steps if accumulation.is_managed else accumulation.num_backwards, lr_kwargs)
+        else:
+            self.tput_timer.stop()
         accumulation.count_step(updates)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -180,11 +193,40 @@ class DeepSpeedEngine(Accessors, nn.Module):
 
         Stages 2 and 3 still reduce, so that their memory does not grow.
         """
+        if self._accumulation.is_coalescing:
+            raise MisuseAssertionError("no_sync() cannot be nested in coalesce_grad_reduction(), which includes it.")
         outer, self._accumulation.in_no_sync = self._accumulation.in_no_sync, True
         try:
             yield
         finally:
             self._accumulation.in_no_sync = outer
+
+    @contextmanager
+    def coalesce_grad_reduction(self) -> Iterator[None]:
+        """Reduce the gradients of all the backwards within it once, on exit. Every rank enters it; `step` follows it.
+
+        Until then a rank at stage 2 holds full gradients. Stage 3 still reduces in each backward.
+        """
+        accumulation = self._accumulation
+        if not accumulation.is_managed:
+            raise MisuseAssertionError("coalesce_grad_reduction() needs managed_gradient_accumulation. Use no_sync().")
+        if accumulation.in_no_sync:
+            raise MisuseAssertionError("coalesce_grad_reduction() cannot be nested in itself or in no_sync().")
+        with self.no_sync():
+            accumulation.is_coalescing = True
+            try:
+                yield
+            finally:
+                accumulation.is_coalescing = False
+        self.allreduce_gradients()
+
+    def allreduce_gradients(self, bucket_size: int | None = None) -> None:
+        """Reduce now whatever gradients are not yet reduced. Every rank calls it. `step` does so by itself.
+
+        Args:
+            bucket_size: Has nothing to tune, because `reduce_bucket_size` has laid the buckets out.
+        """
+        self.runtime.wait_for_reductions()
 
     def is_gradient_accumulation_boundary(self) -> bool:
         """Whether the next `step` updates the weights."""
@@ -415,7 +457,10 @@ class DeepSpeedEngine(Accessors, nn.Module):
             self.lr_scheduler.step(**(lr_kwargs or {}))
         self.skipped_steps += optimizer.overflow
         self.global_steps += 1
-        self.global_samples += num_micro_batches * self._micro_batch_size * self.mesh["dp"].size
+        num_samples = num_micro_batches * self._micro_batch_size * self.mesh["dp"].size
+        self.global_samples += num_samples
+        self.tput_timer.batch_size = num_samples
+        self.tput_timer.stop(global_step=True)
         counters = (self.global_steps, self.global_samples, self.skipped_steps)
         self._observer.end_step(StepReport(*counters, self.get_lr(), optimizer.cur_scale, optimizer.host_grad_norm))
 

@@ -16,7 +16,6 @@ from dsbackend.engine.data import RepeatingLoader
 from dsbackend.engine.engine import DeepSpeedEngine
 from dsbackend.errors import ConfigError, UsageError
 from dsbackend.log import logger
-from dsbackend.observe.monitors import any_enabled
 from dsbackend.parallel.pipeline import batch, results
 from dsbackend.parallel.pipeline.backward_weight import BackwardWeights
 from dsbackend.parallel.pipeline.checker import check
@@ -122,6 +121,7 @@ class PipelineEngine(DeepSpeedEngine):
             self.set_dataiterator(data_iter)
         self.module.train()
         self._checkpoints.before_training()
+        self.tput_timer.start()
         executor = self._run("train_batch", self.data_iterator, self.micro_batches)
 
         result = None
@@ -171,7 +171,7 @@ class PipelineEngine(DeepSpeedEngine):
             with control.fail_together(self.mesh.world, "average its results", UsageError):
                 result = result and results.average(result)
             result = results.over_replicas(result, self.mesh)
-        if compute_loss and (bcast_loss or any_enabled(self.settings)):
+        if compute_loss and (bcast_loss or self.settings.monitors.enabled):
             result = self._from_last_stage(result)
         if compute_loss and self.global_rank == 0 and self.monitor.enabled and isinstance(result, Tensor):
             self.monitor.write_events([("Train/Samples/eval_loss", result.mean().item(), self.global_samples)])

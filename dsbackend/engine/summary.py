@@ -22,8 +22,8 @@ from dsbackend_kernels import backend_name
 def log_config_warnings(config: Config) -> None:
     for warning in config.warnings:
         logger.warning(warning)
-    if config.auto_keys:
-        logger.warning(f'No client has filled in these "auto" keys, so defaults apply: {", ".join(config.auto_keys)}')
+    if config.leaves_dtype_open and config.model_dtype == "float32":
+        logger.warning('No client has filled in the "auto" of fp16.enabled or bf16.enabled, so the model is in fp32.')
 
 
 def log_summary(
@@ -49,6 +49,8 @@ def log_summary(
         lines.append("fused kernels: no module of this model is one that they replace")
     if config.keys_without_effect:
         lines.append("keys with nothing to tune here: " + ", ".join(config.keys_without_effect))
+    if config.auto_keys:  # Clients such as OpenRLHF write these themselves, and none of them decides a result.
+        lines.append('"auto" keys that take their defaults: ' + ", ".join(config.auto_keys))
     if config.dump_state:
         lines.append(json.dumps(config.model_dump(), indent=2, default=str))
     if logger.isEnabledFor(logging.INFO):

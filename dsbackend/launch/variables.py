@@ -10,7 +10,8 @@ from dsbackend.log import logger
 
 ENVIRONMENT_FILE = os.environ.get("DS_ENV_FILE", ".deepspeed_env")
 
-_FORWARDED_PREFIXES = (
+# A list, because programs that start the launcher add to it under the name `EXPORT_ENVS`.
+FORWARDED_PREFIXES = [
     "NCCL",
     "TORCH_NCCL",
     "GLOO",
@@ -22,7 +23,7 @@ _FORWARDED_PREFIXES = (
     "DS_",
     "DEEPSPEED_",
     "DSBACKEND_",
-)
+]
 _ASSIGNMENT = re.compile(r"(?:export\s+)?(?P<name>[^\s=\0]+)\s*=\s*(?P<value>[^\0]*)")
 
 
@@ -50,6 +51,6 @@ def read_environment_file(path: Path) -> dict[str, str]:
 
 
 def for_other_machines() -> dict[str, str]:
-    variables = {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED_PREFIXES)}
+    variables = {name: value for name, value in os.environ.items() if name.startswith(tuple(FORWARDED_PREFIXES))}
     variables["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getcwd(), os.environ.get("PYTHONPATH")]))
     return {**variables, **from_files()}

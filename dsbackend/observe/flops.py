@@ -96,6 +96,16 @@ class FlopsProfiler:
         self.stop_profile()
         self.reset_profile()
 
+    @property
+    def flops(self) -> int:
+        """The floating-point operations so far."""
+        return self._totals().flops
+
+    @property
+    def params(self) -> int:
+        """The number of parameters."""
+        return self._totals().params
+
     def get_total_flops(self, as_string: bool = False) -> int | str:
         """Return the floating-point operations.
 

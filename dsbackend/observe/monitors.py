@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from dsbackend.config import Config
-from dsbackend.config.monitors import FileMonitor, Wandb
+from dsbackend.config.monitors import FileMonitor, Monitors, Wandb
 from dsbackend.errors import ConfigError, UsageError
 from dsbackend.log import logger
 from dsbackend.observe.csv_files import CsvFiles
@@ -26,20 +26,16 @@ class _Writer(Protocol):
     def close(self) -> None: ...
 
 
-def any_enabled(config: Config) -> bool:
-    return config.tensorboard.enabled or config.csv_monitor.enabled or config.wandb.enabled
-
-
 class MonitorMaster:
     """Passes events to every monitor that the config switches on. Ranks other than 0 drop them.
 
     Args:
-        config: The loaded config.
+        config: The loaded config, or the `monitor_config` of a `DeepSpeedConfig`.
         rank: This process's global rank. By default it is asked of torch.
     """
 
-    def __init__(self, config: Config, rank: int | None = None) -> None:
-        self.enabled = any_enabled(config)
+    def __init__(self, config: Config | Monitors, rank: int | None = None) -> None:
+        self.enabled = (config.monitors if isinstance(config, Config) else config).enabled
         for package, section in (("tensorboard", config.tensorboard), ("wandb", config.wandb)):
             if section.enabled and find_spec(package) is None:
                 raise ConfigError(
@@ -77,6 +73,33 @@ class MonitorMaster:
         """Close the monitors' files."""
         for writer in self._writers:
             writer.close()
+
+
+class _OneMonitor(MonitorMaster):
+    """One kind of monitor by itself, made from its section of the config. The section's keys are its attributes."""
+
+    _key: str
+
+    def __init__(self, section: FileMonitor | Wandb) -> None:
+        super().__init__(Monitors.model_validate({self._key: section}))
+        vars(self).update(section)
+
+
+class CsvMonitor(_OneMonitor):
+    _key = "csv_monitor"
+
+
+class TensorBoardMonitor(_OneMonitor):
+    _key = "tensorboard"
+
+    @property
+    def summary_writer(self) -> Any:
+        """torch's writer, or None on a rank that does not write."""
+        return self.tb_monitor and self.tb_monitor.summary_writer
+
+
+class WandbMonitor(_OneMonitor):
+    _key = "wandb"
 
 
 class CsvWriter:

@@ -19,7 +19,7 @@ from dsbackend.log import logger
 from dsbackend.observe import comms
 from dsbackend.observe.flops import FlopsProfiler
 from dsbackend.observe.memory import memory_usage
-from dsbackend.observe.monitors import MonitorMaster, any_enabled
+from dsbackend.observe.monitors import MonitorMaster
 from dsbackend.observe.output import show
 from dsbackend.observe.timers import SynchronizedWallClockTimer
 
@@ -185,7 +185,7 @@ class Observer:
 
 def _open_monitor(config: Config, device: torch.device, rank: int) -> MonitorMaster:
     """Only rank 0 opens files, so the others must hear of its failure or they would wait for it in a collective."""
-    if not (dist.is_initialized() and any_enabled(config)):
+    if not (dist.is_initialized() and config.monitors.enabled):
         return MonitorMaster(config, rank)
     with ExitStack() as on_failure:
         with control.fail_together(Group.world(device), "open the monitors", ConfigError):

@@ -73,6 +73,11 @@ class DeepSpeedOptimizer:
         """
         self._engine().reload_states(non_blocking)
 
+    def quantize_nontrainable_params(self) -> None:
+        """Say that frozen weights keep their dtype, because `zero_quantized_nontrainable_weights` has no effect."""
+        if self.runtime.mesh.world.rank == 0:
+            logger.info("Frozen weights are not quantized. To save memory, use offload_param or a 4-bit base.")
+
     def _engine(self) -> _Engine:
         if (engine := self.engine_reference()) is None:
             raise UsageError("This optimizer's engine is gone. Keep a reference to it while the optimizer is in use.")
@@ -100,6 +105,7 @@ class ShardedOptimizer(DeepSpeedOptimizer, Optimizer):
         self.loss_scaler = loss_scaler
         self.clip_grad = clip_grad
         self.overflow = False
+        self.skip_step = False  # Set it on every rank, and the next step is skipped as after an overflow.
         self.has_updated = False  # Whether the last step had gradients, and they were finite.
         self.global_grad_norm: Tensor | None = None  # Of the last step, before clipping; on the device.
         self.host_grad_norm: Tensor | None = None  # The same, for logs, which must not wait for the device.
@@ -138,6 +144,10 @@ class ShardedOptimizer(DeepSpeedOptimizer, Optimizer):
     @property
     def shards(self) -> list[Shard]:
         return self.update.shards
+
+    @property
+    def zero_stage(self) -> int:
+        return self._builder.policy.stage
 
     @property
     def cur_scale(self) -> float:
@@ -189,6 +199,27 @@ class ShardedOptimizer(DeepSpeedOptimizer, Optimizer):
             set_to_none: If False they become zeros, with which a step still applies momentum and weight decay.
         """
         self.runtime.zero_grad(set_to_none)
+
+    def needs_scaler(self) -> bool:
+        """Return whether a loss must go through `engine.scale` before user code calls `backward()` on it."""
+        return self.loss_scaler.is_enabled
+
+    @torch.no_grad()
+    def check_overflow(self, partition_gradients: bool = True, external: bool = False) -> bool:
+        """Find out before the step whether the gradients so far are finite, and set `overflow`. Every rank calls it.
+
+        Args:
+            partition_gradients: Not needed, because the gradients are checked wherever they are.
+            external: Not needed, because the result is always returned.
+
+        Returns:
+            Whether any rank has a gradient that is not finite.
+        """
+        self.runtime.wait_for_reductions()
+        is_finite = math.isfinite(sum(shard.gradient.norms()[:, 0].sum() for shard in self.shards))
+        call = self.runtime.qualified("check_overflow")
+        self.overflow = bool(control.checked_all_reduce_flags(self.runtime.mesh.world, call, not is_finite, 1))
+        return self.overflow
 
     def add_param_group(self, param_group: ParamGroup) -> None:
         """Train more parameters from here on. Every rank calls it.
@@ -310,17 +341,18 @@ class ShardedOptimizer(DeepSpeedOptimizer, Optimizer):
         runtime = self.runtime
         self.follow_groups()
         has_gradients = runtime.prepare_step()
+        may_update = has_gradients and not self.skip_step
         norm, factor = self._norm_and_factor()
 
         # The step's one wait for the device: for this copy, after the update has been queued behind it.
         host_norm = runtime.memory.on_host(1, norm.dtype, pinned=True).view(())
         arrival = runtime.memory.copy(host_norm, norm)
-        is_queued = has_gradients and self.update.can_cancel_on_device
+        is_queued = may_update and self.update.can_cancel_on_device
         if is_queued:
             self._share(self.update.apply(factor))
         arrival.wait_on_host()
         self.overflow = not math.isfinite(host_norm)
-        self.has_updated = has_gradients and not self.overflow
+        self.has_updated = may_update and not self.overflow
         if self.has_updated:
             if not is_queued:
                 with self._given.running():
@@ -329,8 +361,10 @@ class ShardedOptimizer(DeepSpeedOptimizer, Optimizer):
 
         self.global_grad_norm = norm.new_full((), math.inf) if self.overflow else norm
         self.host_grad_norm = host_norm.new_full((), math.inf) if self.overflow else host_norm.clone()
-        if has_gradients:
+        if may_update or self.overflow:
             self._adjust_loss_scale()
+        self.overflow |= bool(self.skip_step)
+        self.skip_step = False
 
     def _norm_and_factor(self) -> tuple[Tensor, Tensor]:
         """The gradients' unscaled norm, and the factor that unscales and clips them."""

@@ -1,8 +1,9 @@
 """What we know of the transformers library. It is imported only on behalf of one of its models."""
 
 import copy
+import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
@@ -46,6 +47,44 @@ def tp_plan_of(module: nn.Module) -> Mapping[str, str]:
     The public `tp_plan` is not read: wrappers forward it to the model within, whose names are not theirs.
     """
     return vars(module).get("_tp_plan") or getattr(type(module), "_tp_plan", None) or {}
+
+
+class _CheckpointedInputs:
+    """Shows listeners the hidden states that enter each checkpointed layer. It patches the layers only meanwhile."""
+
+    def __init__(self) -> None:
+        self._listeners: list[Callable[[Tensor], None]] = []
+
+    @contextmanager
+    def __call__(self, listener: Callable[[Tensor], None]) -> Iterator[None]:
+        with nullcontext() if self._listeners else self._patched():
+            self._listeners.append(listener)
+            try:
+                yield
+            finally:
+                self._listeners.pop()
+
+    @contextmanager
+    def _patched(self) -> Iterator[None]:
+        layer_class: Any = getattr(sys.modules.get("transformers"), "GradientCheckpointingLayer", None)
+        if layer_class is None:
+            yield
+            return
+        plain_call = layer_class.__call__
+
+        def call(layer: Any, *args: Any, **kwargs: Any) -> Any:
+            if layer.gradient_checkpointing and layer.training and args and isinstance(args[0], Tensor):
+                self._listeners[-1](args[0])
+            return plain_call(layer, *args, **kwargs)
+
+        layer_class.__call__ = call
+        try:
+            yield
+        finally:
+            layer_class.__call__ = plain_call
+
+
+watch_checkpointed_inputs = _CheckpointedInputs()
 
 
 def attention_implementation(config: Any) -> str | None:

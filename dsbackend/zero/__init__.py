@@ -8,10 +8,12 @@ from dsbackend.zero.gathered import (
     unwrap_model_for_generation,
 )
 from dsbackend.zero.init import Init
+from dsbackend.zero.tiled import TiledLinear
 
 __all__ = [
     "GatheredParameters",
     "Init",
+    "TiledLinear",
     "ZeroParamStatus",
     "register_external_parameter",
     "unregister_external_parameter",

@@ -88,7 +88,7 @@ class ReplicatedRuntime(Runtime):
         self.notice_backward()
 
     def _wants_reduction(self, backward: BackwardPass) -> bool:
-        return self._stage == 2 or backward.is_last
+        return (self._stage == 2 and not self.accumulation.is_coalescing) or backward.is_last
 
     def _begin_backward(self, backward: BackwardPass) -> None:
         is_reducing = self._wants_reduction(backward) and not backward.is_partial

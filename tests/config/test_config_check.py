@@ -66,7 +66,7 @@ def test_three_batch_sizes_imply_the_number_of_ranks(check):
         ({"train_batch_size": 81}, [], "Set train_batch_size to 80"),
         ({"sequence_parallel_size": 3}, ["--world-size", "10"], "sequence_parallel_size is 3"),
         ({"data_parallel_size": 5}, ["--world-size", "10"], "data_parallel_size is 5"),
-        ({"hybrid_engine": {"enabled": True}}, [], "hybrid_engine is switched on"),
+        ({"autotuning": {"enabled": True}}, [], "autotuning is switched on"),
         ({"optimizer": {"type": "OneBitAdam"}}, [], "OneBitAdam"),
         ({"scheduler": {"type": "WarmupCosine"}}, [], "WarmupCosineLR"),
         ({"scheduler": {"type": "WarmupDecayLR"}}, [], "total_num_steps"),

@@ -199,14 +199,11 @@ def test_a_flood_of_unknown_keys_is_refused():
     [
         ("amp", {"enabled": "true"}, {"enabled": False, "opt_level": "O2"}),
         ("amp", True, {"enabled": "auto"}),
-        ("sparse_gradients", True, False),
         ("sparse_attention", {"mode": "fixed"}, None),
-        ("compile.deepcompile", True, False),
         ("quantization", {"subchannel": {"enabled": True}}, {"subchannel": {"enabled": False}}),
         ("compression_training", nested("a.shared.enabled", True), nested("a.shared.enabled", False)),
         (f"{ZERO}.zenflow", {}, {"enabled": False}),
-        (f"{ZERO}.mics_shard_size", 4, -1),
-        (f"{ZERO}.zero_quantized_weights", True, False),
+        ("data_efficiency", {"enabled": True}, {"enabled": False}),
     ],
 )
 def test_a_missing_feature_is_refused_only_when_switched_on(key, on, off):

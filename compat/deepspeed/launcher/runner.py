@@ -4,9 +4,19 @@ import sys
 from collections.abc import Sequence
 
 from dsbackend import cli
+from dsbackend.cli.run import DEFAULT_HOSTFILE as DLTS_HOSTFILE
+from dsbackend.helpers.hostfile import fetch_hostfile, parse_inclusion_exclusion
 from dsbackend.launch.variables import ENVIRONMENT_FILE as DEEPSPEED_ENVIRONMENT_NAME
+from dsbackend.launch.variables import FORWARDED_PREFIXES as EXPORT_ENVS
 
-__all__ = ["DEEPSPEED_ENVIRONMENT_NAME", "main"]
+__all__ = [
+    "DEEPSPEED_ENVIRONMENT_NAME",
+    "DLTS_HOSTFILE",
+    "EXPORT_ENVS",
+    "fetch_hostfile",
+    "main",
+    "parse_inclusion_exclusion",
+]
 
 
 def main(args: Sequence[str] | None = None) -> None:

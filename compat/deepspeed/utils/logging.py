@@ -1,5 +1,25 @@
 """`deepspeed.utils.logging`."""
 
-from dsbackend.utils import log_dist, log_dist_once, logger, print_dist, set_log_level_from_string
+from dsbackend.utils import (
+    get_current_level,
+    get_log_level_from_string,
+    log_dist,
+    log_dist_once,
+    logger,
+    print_dist,
+    set_log_level_from_string,
+    should_log_le,
+    warning_once,
+)
 
-__all__ = ["log_dist", "log_dist_once", "logger", "print_dist", "set_log_level_from_string"]
+__all__ = [
+    "get_current_level",
+    "get_log_level_from_string",
+    "log_dist",
+    "log_dist_once",
+    "logger",
+    "print_dist",
+    "set_log_level_from_string",
+    "should_log_le",
+    "warning_once",
+]

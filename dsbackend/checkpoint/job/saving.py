@@ -26,7 +26,8 @@ from dsbackend.checkpoint.job.staging import Snapshot, Staging, copy_to_host
 from dsbackend.checkpoint.job.state import TrainState, run_locally
 from dsbackend.checkpoint.job.transaction import Transaction
 from dsbackend.checkpoint.sources import PathLike
-from dsbackend.errors import CheckpointError
+from dsbackend.distributed.control import CollectiveCall
+from dsbackend.errors import CheckpointArgumentError, CheckpointError
 from dsbackend.log import logger
 
 Values = Iterable[tuple[WriteItem, np.ndarray]]
@@ -44,7 +45,7 @@ def save(state: TrainState, save_dir: PathLike, tag: str, options: SaveOptions) 
     """Write a checkpoint to `save_dir/tag`. With `async_checkpoint` it returns once the state has been copied."""
     call = state.begin_call("save_checkpoint")
     config = state.config.checkpoint
-    call.run(lambda: _check_save_dir(save_dir))
+    _check_save_dir(call, save_dir)
     tag, save_id = call.run(lambda: tag, partial(_choose_tag, validation=config.tag_validation))
 
     # Describe what this rank holds.
@@ -79,15 +80,23 @@ def save(state: TrainState, save_dir: PathLike, tag: str, options: SaveOptions) 
 def save_weights(state: TrainState, save_dir: PathLike, filename: str, exclude_frozen: bool) -> None:
     """Write the model's full state dict as one file, which is safetensors if its name says so."""
     call = state.begin_call("save_16bit_model")
-    call.run(lambda: _check_save_dir(save_dir))  # The all-gather would give a lone caller a less helpful error.
+    _check_save_dir(call, save_dir)  # The all-gather would give a lone caller a less helpful error.
     state_dict = full_state_dict(state.module, state.mesh, exclude_frozen)
     call.run(lambda: None if state_dict is None else _write_state_dict(state_dict, Path(save_dir, filename)))
 
 
-def _check_save_dir(path: PathLike) -> None:
-    storage.check_path(path, "save_dir")
-    if not str(path).strip():
-        raise CheckpointError(f'save_dir is {path!r}, which names no folder. For the working directory, give ".".')
+def _check_save_dir(call: CollectiveCall, path: PathLike) -> None:
+    def check() -> None:
+        storage.check_path(path, "save_dir")
+        if not str(path).strip():
+            raise CheckpointError(f'save_dir is {path!r}, which names no folder. For the working directory, give ".".')
+
+    try:
+        call.run(check)
+    except CheckpointError as error:
+        if error.__cause__ is None:  # Another rank is at fault.
+            raise
+        raise CheckpointArgumentError(*error.args) from None
 
 
 def _choose_tag(tags: list[str], validation: str) -> list[tuple[str, str]]:

@@ -19,6 +19,13 @@ class OpBuilder:
     def __init__(self, name: str | None = None) -> None:
         self.name = name or self.NAME
 
+    @staticmethod
+    def is_rocm_pytorch() -> bool:
+        """Return whether torch was built for AMD's GPUs."""
+        import torch
+
+        return torch.version.hip is not None
+
     def absolute_name(self) -> str:
         """Return the name that DeepSpeed gives the compiled module."""
         return f"deepspeed.ops.{self.NAME}_op"

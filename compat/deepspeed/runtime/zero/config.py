@@ -2,6 +2,15 @@
 
 from enum import IntEnum
 
+from deepspeed.runtime.zero.offload_config import (  # noqa: F401
+    DeepSpeedZeroOffloadOptimizerConfig,
+    DeepSpeedZeroOffloadParamConfig,
+    OffloadDeviceEnum,
+)
+from dsbackend.engine.config_view import DeepSpeedZeroConfig  # noqa: F401
+
+ZERO_OPTIMIZATION = "zero_optimization"
+
 
 class ZeroStageEnum(IntEnum):
     """The ZeRO stages, each named after the last thing that it shards."""

@@ -2,6 +2,9 @@
 
 from enum import Enum
 
+from dsbackend.config.offload import OffloadOptimizer as DeepSpeedZeroOffloadOptimizerConfig  # noqa: F401
+from dsbackend.config.offload import OffloadParam as DeepSpeedZeroOffloadParamConfig  # noqa: F401
+
 
 class OffloadDeviceEnum(str, Enum):
     """The values of an offload section's `device`."""

@@ -12,4 +12,4 @@ from dsbackend.zero import GatheredParameters, ZeroParamStatus, unwrap_model_for
 class DeepSpeedZeroOptimizer_Stage3(metaclass=OptimizerKind):
     """For `isinstance` only, which is true of an engine's optimizer at stage 3."""
 
-    shards_weights = True
+    stages = (3,)

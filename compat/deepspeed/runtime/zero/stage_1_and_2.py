@@ -11,4 +11,4 @@ from dsbackend.plan.estimators import (  # noqa: F401
 class DeepSpeedZeroOptimizer(metaclass=OptimizerKind):
     """For `isinstance` only, which is true of an engine's optimizer at stages 1 and 2."""
 
-    shards_weights = False
+    stages = (1, 2)

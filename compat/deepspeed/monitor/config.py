@@ -1,0 +1,5 @@
+"""`deepspeed.monitor.config`."""
+
+from dsbackend.config.monitors import Monitors as DeepSpeedMonitorConfig
+
+__all__ = ["DeepSpeedMonitorConfig"]

@@ -1,0 +1,5 @@
+"""`deepspeed.monitor.tensorboard`."""
+
+from dsbackend.observe.monitors import TensorBoardMonitor
+
+__all__ = ["TensorBoardMonitor"]

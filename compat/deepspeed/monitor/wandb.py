@@ -1,0 +1,5 @@
+"""`deepspeed.monitor.wandb`."""
+
+from dsbackend.observe.monitors import WandbMonitor
+
+__all__ = ["WandbMonitor"]

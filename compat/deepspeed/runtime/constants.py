@@ -1,0 +1,16 @@
+"""Top-level keys of a config, and the routes of `engine.deepspeed_io`."""
+
+TRAIN_BATCH_SIZE = "train_batch_size"
+TRAIN_MICRO_BATCH_SIZE_PER_GPU = "train_micro_batch_size_per_gpu"
+GRADIENT_ACCUMULATION_STEPS = "gradient_accumulation_steps"
+GRADIENT_CLIPPING = "gradient_clipping"
+STEPS_PER_PRINT = "steps_per_print"
+OPTIMIZER = "optimizer"
+SCHEDULER = "scheduler"
+FP16 = "fp16"
+BFLOAT16 = "bf16"
+
+ROUTE_TRAIN = "train"
+ROUTE_EVAL = "eval"
+ROUTE_PREDICT = "predict"
+ROUTE_ENCODE = "encode"

@@ -1,0 +1,1 @@
+/tmp/team/claims/dsbackend%parallel%tensor%auto%pairs.py

@@ -1,0 +1,112 @@
+"""Norms and clipping for programs that do either themselves, with or without Megatron's `mpu`."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from dsbackend.device.current import device_in_use
+from dsbackend.parallel.mpu import ModelParallelUnit
+from dsbackend.zero.gathered import GatheredParameters
+
+
+def is_model_parallel_parameter(p: Tensor) -> bool:
+    """Tell whether Megatron's attributes mark a parameter as split over the tensor-parallel ranks.
+
+    Args:
+        p: The parameter.
+
+    Returns:
+        Whether each rank holds another part of it.
+    """
+    return bool(getattr(p, "model_parallel", False) or getattr(p, "tensor_model_parallel", False))
+
+
+def get_global_norm(norm_list: Iterable[float]) -> float:
+    """Combine 2-norms.
+
+    Args:
+        norm_list: The norms of some parts.
+
+    Returns:
+        The norm of the whole.
+    """
+    return math.hypot(*norm_list)
+
+
+@torch.no_grad()
+def get_weight_norm(parameters: Tensor | Iterable[Tensor], norm_type: float = 2, mpu: Any = None) -> float:
+    """Measure the weights. With an `mpu` or at stage 3, every rank calls it.
+
+    Args:
+        parameters: One parameter, or several.
+        norm_type: The order of the norm, which may be infinity.
+        mpu: Gives the model-parallel group. A parameter that all its ranks hold counts once.
+
+    Returns:
+        The norm of all of them as one vector, or -1 if it is not finite.
+    """
+    norms = []
+    for param in _listed(parameters):
+        with GatheredParameters(param):
+            if _counts_here(mpu, is_model_parallel_parameter(param)):
+                norms.append(_norm(param, norm_type))
+    total = _total(norms, norm_type, mpu).item()
+    return total if math.isfinite(total) else -1
+
+
+@torch.no_grad()
+def clip_grad_norm_(
+    parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2, mpu: Any = None
+) -> Tensor:
+    """Scale the gradients down, in place, to a norm of at most `max_norm`. Every rank calls it.
+
+    Args:
+        parameters: One parameter, or several.
+        max_norm: The limit.
+        norm_type: The order of the norm, which may be infinity.
+        mpu: Gives the model-parallel group. A parameter that all its ranks hold counts once.
+
+    Returns:
+        The norm before clipping. It is the mean over the data-parallel ranks, whose experts differ.
+    """
+    grads = {param: param.grad for param in _listed(parameters) if param.grad is not None}
+    # Under ZeRO a `grad` is a placeholder, whose norm covers all tensor-parallel shards already.
+    norms = [
+        _norm(grad, norm_type)
+        for param, grad in grads.items()
+        if _counts_here(mpu, is_model_parallel_parameter(param) and type(grad) is Tensor)
+    ]
+    total = _total(norms, norm_type, mpu)
+    if dist.is_initialized():
+        group = (mpu or ModelParallelUnit()).get_data_parallel_group()
+        dist.all_reduce(total.div_(dist.get_world_size(group)), group=group)
+    torch.nn.utils.clip_grads_with_norm_(list(grads), max_norm, total)
+    return total
+
+
+def _listed(parameters: Tensor | Iterable[Tensor]) -> Iterable[Tensor]:
+    return [parameters] if isinstance(parameters, Tensor) else parameters
+
+
+def _counts_here(mpu: Any, is_split: bool) -> bool:
+    return mpu is None or is_split or mpu.get_model_parallel_rank() == 0
+
+
+def _norm(tensor: Tensor, norm_type: float) -> Tensor:
+    return torch.linalg.vector_norm(tensor, float(norm_type), dtype=torch.promote_types(tensor.dtype, torch.float32))
+
+
+def _total(norms: list[Tensor], norm_type: float, mpu: Any) -> Tensor:
+    """The norm of these norms and of the other model-parallel ranks'."""
+    zero = torch.zeros((), device=device_in_use())
+    total = _norm(torch.stack([zero, *(norm.to(zero) for norm in norms)]), norm_type)
+    if mpu is None:
+        return total
+    group = mpu.get_model_parallel_group()
+    by_rank = total.new_empty(dist.get_world_size(group))
+    dist.all_gather_into_tensor(by_rank, total.reshape(1), group)
+    return _norm(by_rank, norm_type)
