@@ -204,7 +204,7 @@ def test_the_first_forward_may_run_under_torch_func():
 
 def train_tiles():
     plain = Generator()
-    with dsbackend.zero.Init():
+    with dsbackend.zero.Init(dtype=torch.float32):
         tiles = [
             dsbackend.zero.TiledLinear(
                 layer.in_features, layer.out_features, in_splits=3, out_splits=2, init_linear=layer
