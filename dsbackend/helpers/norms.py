@@ -10,11 +10,12 @@ from torch import Tensor
 
 from dsbackend.device.current import device_in_use
 from dsbackend.parallel.mpu import ModelParallelUnit
+from dsbackend.sharding.spec import spec_of
 from dsbackend.zero.gathered import GatheredParameters
 
 
 def is_model_parallel_parameter(p: Tensor) -> bool:
-    """Tell whether Megatron's attributes mark a parameter as split over the tensor-parallel ranks.
+    """Tell whether a parameter is split over the tensor-parallel ranks, by us or by Megatron's layers.
 
     Args:
         p: The parameter.
@@ -22,7 +23,7 @@ def is_model_parallel_parameter(p: Tensor) -> bool:
     Returns:
         Whether each rank holds another part of it.
     """
-    return bool(getattr(p, "model_parallel", False) or getattr(p, "tensor_model_parallel", False))
+    return spec_of(p).is_tensor_parallel
 
 
 def get_global_norm(norm_list: Iterable[float]) -> float:
