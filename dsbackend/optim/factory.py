@@ -1,5 +1,6 @@
 """The optimizer and the scheduler that a config names, and checks of those sections that need no model."""
 
+import difflib
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
@@ -13,7 +14,7 @@ from dsbackend.optim.arguments import REQUIRED, as_meant, check_arguments, defau
 from dsbackend.optim.kernel_rules import ParamGroup
 from dsbackend.optim.muon import ADAM_DEFAULTS, MUON_DEFAULTS, Muon, split_groups
 from dsbackend.optim.optimizers import DeepSpeedCPUAdagrad, FusedAdam, FusedLamb, FusedLion
-from dsbackend.optim.schedulers import SCHEDULES
+from dsbackend.optim.schedulers import SCHEDULES, WARMUP_TYPES
 
 Params = Mapping[str, Any]
 
@@ -59,6 +60,8 @@ def build_scheduler(type: str, params: Params, optimizer: Optimizer) -> Any:
     constructor = _scheduler_class(type)
     given = as_meant(params)
     check_arguments("scheduler", type, given, defaults_of(constructor), auto=())
+    if (ramp := given.get("warmup_type", "log")) not in WARMUP_TYPES:  # The classes fall back, as DeepSpeed's do.
+        raise ConfigError(f"scheduler.params.warmup_type is {ramp!r}. {suggestion(ramp, WARMUP_TYPES)}")
     with naming_section("scheduler", type, given):
         return constructor(optimizer, **given)
 
@@ -121,9 +124,11 @@ def _optimizer_class(name: str, given: Params, decoupled: bool) -> tuple[Callabl
 
 
 def _build_muon(given: Params, groups: list[ParamGroup], names: Mapping[Any, str], auto: Collection[str]) -> Muon:
-    # DeepSpeed accepts any key here, so an unknown one is no reason to stop.
+    # DeepSpeed accepts any key here, so only one that looks like a misspelling of ours is a reason to stop.
     for key in sorted({*given, *auto} - _MUON_KEYS.keys()):
-        logger.warning(f"optimizer.params.{key} has no effect: Muon has no such key. {suggestion(key, _MUON_KEYS)}")
+        if meant := difflib.get_close_matches(key.lower(), _MUON_KEYS, n=1, cutoff=0.8):
+            raise ConfigError(f"optimizer.params.{key} is not an argument of Muon. Did you mean {meant[0]!r}?")
+        logger.warning(f"optimizer.params.{key} has no effect: Muon has no such key.")
     given = {key: _as_tuple(value) for key, value in given.items() if key in _MUON_KEYS}
     check_arguments("optimizer", "Muon", given, _MUON_KEYS, auto=())
     if given.get("per_head_muon"):

@@ -19,6 +19,7 @@ from dsbackend.log import logger
 PerGroup = float | Sequence[float]
 """One value for all parameter groups, or one for each."""
 
+WARMUP_TYPES = ("log", "linear")
 _ONE_CYCLE_BETA2 = 0.99
 
 
@@ -90,7 +91,7 @@ class _WarmupSchedule(Schedule):
         super().__init__(optimizer, last_batch_iteration)
         # The Trainer fills in 0 when there is no warm-up, and the logarithmic ramp needs two steps.
         self.warmup_num_steps = max(2, _count("warmup_num_steps", num_steps, minimum=0))
-        if warmup_type not in ("log", "linear"):
+        if warmup_type not in WARMUP_TYPES:
             logger.warning(f"warmup_type is {warmup_type!r}, which is neither 'log' nor 'linear'. Using 'log'.")
             warmup_type = "log"
         self.warmup_type = warmup_type

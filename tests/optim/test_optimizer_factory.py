@@ -67,8 +67,15 @@ def test_muon_splits_each_group_by_name_and_full_shape():
 def test_an_unknown_muon_key_draws_a_warning_because_deepspeed_accepts_it(caplog, monkeypatch):
     monkeypatch.setattr(logger, "propagate", True)
     with caplog.at_level(logging.WARNING):
+        check_optimizer("Muon", {"nesterov": True})
+    assert "nesterov has no effect" in caplog.text
+
+
+def test_misspellings_that_would_change_the_training_are_refused():
+    with pytest.raises(ConfigError, match=r"momemtum.*Did you mean 'momentum'"):
         check_optimizer("Muon", {"momemtum": 0.9})
-    assert "momemtum" in caplog.text and "'momentum'" in caplog.text
+    with pytest.raises(ConfigError, match=r"warmup_type is 'Linear'.*Did you mean 'linear'"):
+        check_scheduler("WarmupLR", {"warmup_type": "Linear"})
 
 
 @pytest.mark.parametrize(
