@@ -62,8 +62,8 @@ def _try_steps(
     for group in groups:
         if isinstance(group.get("lr"), int | float) and not group["lr"]:
             group["lr"] = _RATE
-    if callable(getattr(parts[0], "train", None)):
-        parts[0].train()  # A schedule-free optimizer refuses to step before this.
+    if callable(train := getattr(parts[0], "train", None)):
+        train()  # A schedule-free optimizer refuses to step before this.
     with groups_limited_to(parts, [twins[index] for index in indices]), without_step_hooks(*parts), torch.no_grad():
         for step in range(1, _NUM_STEPS + 1):
             for index in indices:
