@@ -17,6 +17,11 @@ def group_of_each_parameter(optimizer: Optimizer) -> dict[Parameter, int]:
     """The parameters to train, each with the index of its group. Frozen ones join when they are unfrozen."""
     if isinstance(optimizer, LBFGS | SparseAdam):
         raise UnsupportedError(f"{type(optimizer).__name__} cannot step shards of dense, averaged gradients.")
+    if getattr(optimizer, "ds_zero3_enabled", False):
+        raise UnsupportedError(
+            "BAdam rebuilds the internals of DeepSpeed's stage 3 optimizer, which dsbackend does not have. To save "
+            "memory, use offload_optimizer or LoRA. To keep BAdam, run the job on DeepSpeed."
+        )
     groups = enumerate(optimizer.param_groups)
     return {param: index for index, group in groups for param in group["params"] if param.requires_grad}
 

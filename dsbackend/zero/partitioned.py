@@ -16,6 +16,7 @@ from torch import Tensor
 
 from dsbackend._torch_private import tree_leaves, tree_map_only, without_subclass_dispatch
 from dsbackend.errors import UsageError
+from dsbackend.patching.deepspeed_chat import is_saving_a_file_to_overwrite
 from dsbackend.zero.placeholder import set_grad
 
 Gather = Callable[[Sequence[Tensor]], None]
@@ -85,7 +86,9 @@ class Partitioned(Tensor):
                 return func(*args, **kwargs)
         return _use(func, args, kwargs)
 
-    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        if is_saving_a_file_to_overwrite():
+            return saved_while_partitioned, ()
         _refuse("Saving or pickling", _origin_of(self).param)
 
     @property
@@ -173,6 +176,14 @@ def _origin_of(tensor: Tensor) -> _Origin:
 
 def _owner_of(param: Tensor) -> Owner:
     return vars(param)["_ds_slot"].bucket
+
+
+def saved_while_partitioned() -> NoReturn:
+    """A pickle calls this in place of a tensor, so that a file that was never overwritten cannot be loaded."""
+    raise UsageError(
+        "This file was saved while ZeRO stage 3 had partitioned the parameters, and was not overwritten with their "
+        "values. Take the weights from a checkpoint, with `dsbackend checkpoint merge`."
+    )
 
 
 def _refuse(use: str, param: Tensor) -> NoReturn:

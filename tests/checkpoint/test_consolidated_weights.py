@@ -1,5 +1,7 @@
 """Whole weights come from the modules, with every name of a tied one."""
 
+import pickle
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -71,6 +73,31 @@ def save_a_submodule_on_rank_0(path):
 
 def test_state_dict_has_the_consolidated_weights_while_they_are_alive_and_current(tmp_path):
     run_on_ranks(save_a_submodule_on_rank_0, tmp_path)
+
+
+def save_hf_format(model, path):
+    """With the next function, this is how DeepSpeed-Chat saves at stage 3."""
+    torch.save(model.state_dict(), path)
+
+
+def save_zero_three_model(model, path):
+    with dsbackend.zero.GatheredParameters(model.parameters()):
+        torch.save({name: param.data for name, param in model.named_parameters()}, path)
+
+
+def save_twice(folder):
+    path = folder / f"rank{dist.get_rank()}.bin"
+    with dsbackend.zero.Init():
+        model = nn.Linear(3, 5)
+    save_hf_format(model, path)
+    with pytest.raises(pickle.UnpicklingError, match="saved_while_partitioned"):
+        torch.load(path, weights_only=True)
+    save_zero_three_model(model, path)
+    assert torch.load(path)["weight"].shape == (5, 3)
+
+
+def test_a_file_that_deepspeed_chat_overwrites_is_written_but_cannot_be_loaded(tmp_path):
+    run_on_ranks(save_twice, tmp_path)
 
 
 def shared_by_layers(num_stages):
