@@ -44,6 +44,10 @@ class Collectives:
     def all_gather(self, full: Tensor, shard: Tensor, tag: int) -> Wait:
         return _all_gather(full, shard, group=self.group, async_op=True).wait
 
+    def all_gather_uneven(self, full: Tensor, sizes: list[int], tag: int) -> Wait:
+        waits = [self.broadcast(part, rank) for rank, part in enumerate(full.split(sizes)) if part.numel()]
+        return lambda: [wait() for wait in waits]
+
     def reduce_scatter(self, shard: Tensor, full: Tensor, scale: float, tag: int) -> Wait:
         return self._scaled_sum(partial(_reduce_scatter, shard, full), shard, full, scale)
 
@@ -141,6 +145,14 @@ class PointToPoint(Collectives):
 
     def all_gather(self, full: Tensor, shard: Tensor, tag: int) -> Wait:
         return self._all_gather(full, shard, tags.COLLECTIVE + tag)
+
+    def all_gather_uneven(self, full: Tensor, sizes: list[int], tag: int) -> Wait:
+        if (channel := self._shm_channel()) is None:
+            return super().all_gather_uneven(full, sizes, tag)
+        parts = full.split(sizes)
+        if sizes[self.rank]:
+            channel.send(parts[self.rank], self.peers, tags.COLLECTIVE + tag)
+        return post(self.group, [], [(parts[peer], peer) for peer in self.peers if sizes[peer]], tags.COLLECTIVE + tag)
 
     def _all_gather(self, full: Tensor, shard: Tensor, tag: int) -> Wait:
         slots = full.view(self.size, -1).unbind()

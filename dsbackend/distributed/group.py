@@ -108,6 +108,10 @@ class Group:
         full, shard = as_real(full), as_real(shard)
         return Work("all_gather", label, full, self.size, lambda: self._backend.all_gather(full, shard, tag))
 
+    def all_gather_uneven(self, full: Tensor, sizes: list[int], label: str, tag: int = 0) -> Work:
+        """Complete the flat `full`, in which each rank has filled its own part. Rank r's has `sizes[r]` elements."""
+        return Work("all_gather", label, full, self.size, lambda: self._backend.all_gather_uneven(full, sizes, tag))
+
     def reduce_scatter(self, shard: Tensor, full: Tensor, label: str, scale: float = 1.0, tag: int = 0) -> Work:
         """Set `shard` to this rank's part of `scale` times the sum of the flat `full`, whose contents are lost."""
         full, shard = as_real(full), as_real(shard)

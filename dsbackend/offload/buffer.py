@@ -99,6 +99,21 @@ class Buffer:
         self._leave_memory()
         return tensor
 
+    def read_into(self, out: Tensor, part: slice) -> None:
+        """Copy a range of the contents into a device tensor. Only that range leaves the host or the disk."""
+        if self._extent:
+            start = part.start * self.dtype.itemsize
+            skipped = start % BLOCK
+            block = self._aligned_bytes(-(-(skipped + out.nbytes) // BLOCK) * BLOCK)
+            self._extent.read(block, start - skipped).result()
+            self.memory.copy(out, block[skipped : skipped + out.nbytes].view(self.dtype)).wait_on_device()
+        elif self.on_device:
+            out.copy_(self._in_memory(read=True)[part])
+        else:
+            self._drop_upload()
+            self._copy = self.memory.copy(out, self._in_memory(read=True)[part])
+            self._copy.wait_on_device()
+
     def store(self, tensor: Tensor) -> None:
         """Replace the contents by a device tensor's, cast to the buffer's dtype. `tensor` may then only be dropped."""
         if self.on_device or self.memory.host_is_device:
@@ -171,8 +186,11 @@ class Buffer:
             self.tensor = self._block = None
 
     def _new_block(self, extent: Extent) -> Tensor:
-        raw = self.memory.staging(extent.nbytes + BLOCK, self.target.pinned)
-        start = -raw.data_ptr() % BLOCK
-        self._block = raw[start : start + extent.nbytes]
+        self._block = self._aligned_bytes(extent.nbytes)
         self.tensor = self._block.view(self.dtype)[: self.numel]
         return self._block
+
+    def _aligned_bytes(self, nbytes: int) -> Tensor:
+        raw = self.memory.staging(nbytes + BLOCK, self.target.pinned)
+        start = -raw.data_ptr() % BLOCK
+        return raw[start : start + nbytes]

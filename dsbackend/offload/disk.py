@@ -122,7 +122,8 @@ class Extent:
         # Pending reads and writes hold the extent, so this comes after them.
         finalize(self, self._file.vacate, self._offset, self.nbytes).atexit = False
 
-    def read(self, block: Tensor) -> Future[None]:
+    def read(self, block: Tensor, start: int = 0) -> Future[None]:
+        """Fill `block` from byte `start` on, which is a multiple of BLOCK."""
         last_write = self._last_write
 
         def read() -> None:
@@ -130,7 +131,7 @@ class Extent:
                 block.numpy().fill(0)
             else:
                 last_write.result()
-                self._file.move(os.preadv, block, self._offset)
+                self._file.move(os.preadv, block, self._offset + start)
 
         return self._file.read_ahead(read)
 

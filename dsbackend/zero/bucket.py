@@ -257,6 +257,24 @@ class Bucket:
         """Gather the exact weights into an ordinary flat tensor, which is the caller's to keep."""
         return self._gather_into(self.memory.on_device(self.layout.numel, self.dtype), PLAIN).wait()
 
+    def start_gather_of(self, position: int) -> Callable[[], Tensor]:
+        """Like `gather_copy` for one parameter, whose holders send just that range. Returns the wait for it."""
+        group = self.weight_group
+        self._write_back()
+        size = self.weights.numel
+        spans = [self.layout.overlap(position, slice(rank * size, (rank + 1) * size)) for rank in range(group.size)]
+        full = self.memory.on_device(self.layout.numels[position], self.dtype)
+        own = spans[group.rank]
+        if own.numel:
+            self.weights.read_into(full[own.start : own.stop], own.in_shard)
+        work = group.all_gather_uneven(full, [span.numel for span in spans], f"a weight of {self.label}", self.tag)
+
+        def wait() -> Tensor:
+            work.wait()
+            return full.view(self.layout.shapes[position])
+
+        return wait
+
     def to_unsharded(self) -> None:
         """Make the parameters views of the gathered weights."""
         self._wait_for_unshard()
@@ -265,16 +283,20 @@ class Bucket:
             if position not in self.gather_counts:
                 self.give_values(position, view)
 
-    def to_sharded(self) -> None:
-        """Make the parameters empty, and guard them. The weights may stay gathered behind them."""
+    def to_sharded(self, positions: Sequence[int] | None = None) -> None:
+        """Make the parameters empty, and guard them. The weights may stay gathered behind them.
+
+        `positions` may be given if all other parameters are sharded already.
+        """
         if not self.is_sharded:
             return
         if self.is_unsharded and self._may_be_written:
             self._take_in_replaced(self.views)
         self.is_unsharded = False
         with without_subclass_dispatch():
-            for position, param in enumerate(self.params):
+            for position in range(len(self.params)) if positions is None else positions:
                 if position not in self.gather_counts:
+                    param = self.params[position]
                     param.data = self._empty
                     param.__class__ = self._guarded_types[position]
                     param.ds_status = ZeroParamStatus.NOT_AVAILABLE  # type: ignore[attr-defined]

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import islice
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from dsbackend.distributed import control
 from dsbackend.errors import UsageError
 from dsbackend.log import logger
-from dsbackend.zero.bucket import Bucket, sharded_slot_of, stage3_slot_of
+from dsbackend.zero.bucket import Bucket, Slot, sharded_slot_of, stage3_slot_of
 from dsbackend.zero.checksum import checksum
 from dsbackend.zero.own_copies import broadcast_edit, drop_own_copies, gather_own_copies
 from dsbackend.zero.regroup import cast_sharded
@@ -24,39 +25,50 @@ class _WriteWatch:
     drops it: scripts rely on that when rank 0 merges an adapter just to save the result.
     """
 
-    def __init__(self, bucket: Bucket, positions: list[int]) -> None:
-        self._bucket = bucket
-        self._positions = positions
-        # Within a pass the ranks may enter different contexts, so they cannot compare.
-        self._checksums = None if bucket.is_in_pass else self._measure()
+    def __init__(self) -> None:
+        # The checksums stay on the device until the context ends, so that the host waits for it only once.
+        self._checksums: dict[Slot, Tensor] = {}
+        self._in_pass: list[Slot] = []  # Within a pass the ranks may enter different contexts, so they cannot compare.
+
+    def add(self, slot: Slot) -> None:
+        if slot.bucket.is_in_pass:
+            self._in_pass.append(slot)
+        else:
+            self._checksums[slot] = checksum(slot.bucket.params[slot.position])
 
     def keep_common_writes(self) -> None:
-        bucket = self._bucket
-        if self._checksums is None:
-            for position in self._unconverted() if bucket.is_unsharded else ():
+        for bucket, position in filter(_is_unconverted, self._in_pass):
+            if bucket.is_unsharded:
                 bucket.views[position].copy_(bucket.params[position])  # It is then a write within the pass.
-            return
-        changed = {at: sums for at, sums in self._measure().items() if sums != self._checksums[at]}
-        label = f"the end of GatheredParameters for {bucket.label}"
-        if control.all_reduce_flags_if_same(bucket.weight_group, str(changed), 0, 0, label) is not None:
-            for position in changed:
-                bucket.write(position, bucket.params[position].detach())
-        elif changed:
-            logger.warning("A write to %s is dropped: the ranks differ, and no modifier_rank is given.", bucket.label)
+        for bucket, changed in self._changes().items():
+            label = f"the end of GatheredParameters for {bucket.label}"
+            if control.all_reduce_flags_if_same(bucket.weight_group, str(changed), 0, 0, label) is not None:
+                for position in changed:
+                    bucket.write(position, bucket.params[position].detach())
+            elif changed:
+                logger.warning(
+                    "A write to %s is dropped: the ranks differ, and no modifier_rank is given.", bucket.label
+                )
 
-    def _unconverted(self) -> list[int]:
-        """The positions of the copies that still fit the bucket. `cpu()` or `half()` before a save is not a write."""
-        bucket = self._bucket
-        return [
-            at
-            for at in self._positions
-            if (param := bucket.params[at]).shape == bucket.layout.shapes[at]
-            and (param.dtype, param.device) == (bucket.dtype, bucket.flat.device)
-        ]
+    def _changes(self) -> dict[Bucket, dict[int, list[int]]]:
+        """For every watched bucket, the new checksums of the copies that have changed, by position."""
+        changes: dict[Bucket, dict[int, list[int]]] = {slot.bucket: {} for slot in self._checksums}
+        slots = list(filter(_is_unconverted, self._checksums))
+        sums = [each for slot in slots for each in (self._checksums[slot], checksum(slot.bucket.params[slot.position]))]
+        numbers = iter(torch.cat(sums).tolist() if sums else ())
+        for slot in slots:
+            before, after = (list(islice(numbers, len(self._checksums[slot]))) for _ in range(2))
+            if before != after:
+                changes[slot.bucket][slot.position] = after
+        return changes
 
-    def _measure(self) -> dict[int, list[int]]:
-        checksums = {at: checksum(self._bucket.params[at]) for at in self._unconverted()}
-        return {at: sums.tolist() for at, sums in checksums.items()}
+
+def _is_unconverted(slot: Slot) -> bool:
+    """Whether the copy still fits its bucket. `cpu()` or `half()` before a save is not a write."""
+    bucket, position = slot
+    param = bucket.params[position]
+    expected = (bucket.layout.shapes[position], bucket.dtype, bucket.flat.device)
+    return (param.shape, param.dtype, param.device) == expected
 
 
 class GatheredParameters:
@@ -82,7 +94,7 @@ class GatheredParameters:
         # Sorted, because a list made from a set has another order on each rank.
         self._params: list[Any] = sorted(set(filter(stage3_slot_of, given)), key=lambda param: param.ds_id)
         self._modifier_rank = modifier_rank
-        self._watches: list[_WriteWatch] = []
+        self._watch = _WriteWatch()
 
     @torch.inference_mode(False)
     @torch.no_grad()
@@ -100,14 +112,15 @@ class GatheredParameters:
             self._check_modifier(bucket)
             fresh = [position for position in positions if position not in bucket.gather_counts]
             gather_own_copies(bucket, positions)
-            if fresh and bucket.is_sharded and self._modifier_rank is None:
-                self._watches.append(_WriteWatch(bucket, fresh))
+            for position in fresh if bucket.is_sharded and self._modifier_rank is None else ():
+                self._watch.add(Slot(bucket, position))
 
     @torch.no_grad()
     def __exit__(self, error_type: type[BaseException] | None, *_: Any) -> None:
-        watches, self._watches = self._watches, []
+        watch = self._watch
+        self._watch = _WriteWatch()
         try:
-            for watch in watches if error_type is None else ():
+            if error_type is None:
                 watch.keep_common_writes()
             if self._modifier_rank is not None and error_type is None:
                 for param in self._params:

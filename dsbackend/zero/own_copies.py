@@ -4,7 +4,7 @@ A copy is never a view of the bucket's buffer, because user code may keep it aft
 """
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,10 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from dsbackend.distributed import control
-from dsbackend.zero.bucket import Bucket, stage3_slot_of
+from dsbackend.zero.bucket import Bucket, sharded_slot_of, stage3_slot_of
+
+# From this share of a bucket on, one all-gather of all of it wastes little, and is quicker than one for each parameter.
+_MOST_OF_A_BUCKET = 0.9
 
 
 @torch.inference_mode(False)
@@ -23,11 +26,8 @@ def gather_own_copies(bucket: Bucket, positions: Sequence[int]) -> None:
     if not bucket.is_sharded:
         return
     if fresh := [position for position in positions if position not in bucket.gather_counts]:
-        flat = bucket.flat if bucket.hold_in_pass() else _gather_between_passes(bucket)
-        for position in fresh:
-            view = flat[bucket.layout.in_flat(position)]
-            is_own = flat is not bucket.flat and view.numel() == flat.numel()
-            bucket.give_values(position, (view if is_own else view.clone()).view(bucket.layout.shapes[position]))
+        for position, values in zip(fresh, _gather(bucket, fresh), strict=True):
+            bucket.give_values(position, values)
     bucket.gather_counts.update(positions)
 
 
@@ -38,7 +38,15 @@ def drop_own_copies(bucket: Bucket, positions: Sequence[int]) -> None:
     if bucket.is_unsharded:
         bucket.to_unsharded()
     else:
-        bucket.to_sharded()
+        bucket.to_sharded(positions)
+
+
+def start_copy(tensor: Tensor) -> Callable[[], Tensor]:
+    """Start making an unsharded copy of any tensor, and leave the tensor as it is. Returns the wait for the copy."""
+    slot = sharded_slot_of(tensor)
+    if slot is None or slot.position in slot.bucket.gather_counts or slot.bucket.hold_in_pass():
+        return tensor.detach().clone
+    return slot.bucket.start_gather_of(slot.position)
 
 
 @torch.no_grad()
@@ -54,11 +62,22 @@ def broadcast_edit(bucket: Bucket, position: int, modifier_rank: int) -> None:
     bucket.write(position, values)
 
 
-def _gather_between_passes(bucket: Bucket) -> Tensor:
-    call = f"GatheredParameters for {bucket.label}"
+def _gather(bucket: Bucket, positions: list[int]) -> list[Tensor]:
+    if bucket.hold_in_pass():
+        return [bucket.views[position].clone() for position in positions]
+    layout = bucket.layout
+    is_all = len(positions) == len(bucket.params)
+    call = f"GatheredParameters for {bucket.label}" + ("" if is_all else f", parameters {positions}")
     runtime = bucket.runtime()
     control.checked_barrier(bucket.weight_group, runtime.qualified(call) if runtime and not runtime.is_closed else call)
-    return bucket.gather_copy()
+    numel = sum(layout.numels[position] for position in positions)
+    if len(positions) == 1 and numel == layout.numel:
+        return [bucket.gather_copy().view(layout.shapes[positions[0]])]
+    if len(positions) > 1 and numel >= _MOST_OF_A_BUCKET * layout.numel:
+        views = bucket.views_of(bucket.gather_copy())
+        return [views[position].clone() for position in positions]
+    waits = [bucket.start_gather_of(position) for position in positions]
+    return [wait() for wait in waits]
 
 
 def attach_methods(bucket: Bucket) -> None:

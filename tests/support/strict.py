@@ -62,6 +62,10 @@ class _StrictBackend:
         self._record("all_gather", _contents(full))
         return self._run("all_gather", [full], [shard], lambda out, given: self._real.all_gather(*out, *given, 0))
 
+    def all_gather_uneven(self, full, sizes, tag):
+        self._record("all_gather", f"{_contents(full)} in parts of {sizes}")
+        return self._run("all_gather", [full], [], lambda out, _: self._real.all_gather_uneven(*out, sizes, 0))
+
     def reduce_scatter(self, shard, full, scale, tag):
         def start(out, given):
             return self._real.reduce_scatter(*out, *given, scale, 0)
