@@ -1,5 +1,6 @@
 """`offload_states` and `reload_states`: freeing the device's memory for other work between steps."""
 
+import weakref
 from collections.abc import Container, Iterable
 from typing import Any
 
@@ -24,6 +25,15 @@ class Offloader:
         self._runtime = runtime
         self._optimizer = optimizer
         self._weights = _OffloadedWeights(module, runtime)
+        for bucket in runtime.buckets:
+            bucket.offloader = weakref.ref(self)
+
+    def move_weights(self, to_host: bool) -> None:
+        """User code has moved a `ds_tensor`."""
+        if to_host:
+            self.offload(["lp_params"], "cpu", pin_memory=True, non_blocking=False)
+        else:
+            self._weights.reload()
 
     def offload(self, include: Container[str] | None, device: str, pin_memory: bool, non_blocking: bool) -> None:
         kinds = _state_kinds(include)

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from dsbackend._torch_private import storage_use_count, without_subclass_dispatch
+from dsbackend.device.current import synchronize_current_stream
 from dsbackend.device.memory import Memory
 from dsbackend.device.targets import DEVICE, OffloadTarget
 from dsbackend.distributed.group import Group, Work
@@ -21,6 +23,7 @@ from dsbackend.sharding.layout import FlatLayout
 from dsbackend.zero import attributes
 from dsbackend.zero.attributes import ZeroParamStatus, full_shape
 from dsbackend.zero.checksum import checksum
+from dsbackend.zero.ds_tensor import DsTensor
 from dsbackend.zero.kept_views import has_kept_views
 from dsbackend.zero.partitioned import guarded_type, parameter_type
 from dsbackend.zero.policy import Sharding
@@ -67,6 +70,12 @@ class BucketRuntime(Protocol):
     def qualified(self, call: str) -> str: ...
 
     def close(self, because: str) -> None: ...
+
+
+class WeightOffloader(Protocol):
+    """Moves all of an engine's weights, and tells its optimizer."""
+
+    def move_weights(self, to_host: bool) -> None: ...
 
 
 class Slot(NamedTuple):
@@ -147,6 +156,8 @@ class Bucket:
         # By position, the full values that this rank was last given for saving. See Note [Consolidated weights].
         self.consolidated: dict[int, weakref.ref[Tensor]] = {}
         self.runtime: Callable[[], BucketRuntime | None] = _nobody  # A weak reference.
+        self.offloader: Callable[[], WeightOffloader | None] = _nobody  # Likewise.
+        self._ds_tensors: dict[int, DsTensor] = {}
         self._gather: _PendingGather | None = None
         self._is_own_shard = False  # Whether the flat buffer is this rank's shard itself, and so is never freed.
         self._empty = self.flat.new_empty(0)
@@ -224,7 +235,49 @@ class Bucket:
         """`shard` is None while the weights are on disk."""
         for position, param in enumerate(self.params):
             span = self.layout.overlap(position, in_flat)
-            vars(param)["ds_tensor"] = self._empty if shard is None else shard[span.in_shard]
+            view = self._empty if shard is None else shard[span.in_shard]
+            if position in self._ds_tensors:
+                self._ds_tensors[position].point_at(view)  # One that user code has kept must not hold the old memory.
+            else:
+                self._ds_tensors[position] = DsTensor.of(view, partial(self._assign_ds_tensor, position))
+            vars(param)["ds_tensor"] = self._ds_tensors[position]
+
+    def _assign_ds_tensor(self, position: int, values: Tensor) -> None:
+        """Take these values for this rank's range of a parameter, and follow them to the host or back.
+
+        A range cannot be freed alone, and user code moves one after another. So all weights go with the first.
+        """
+        if self.is_in_pass:
+            raise UsageError("ds_tensor.data cannot be assigned within a forward or a backward.")
+        self.before_shard_access()
+        self.notice_edits()
+        self.weights.wait()
+        synchronize_current_stream(self.memory.device)  # The values may be the target of a non-blocking copy.
+        ds_tensor = self._ds_tensors[position]
+        if not torch.equal(ds_tensor, values.to(ds_tensor.device)):
+            self._renew_weights()
+            ds_tensor.copy_(values)
+        to_host = values.is_cpu
+        if self.memory.host_is_device or not (self.weights.on_device if to_host else self.weights.is_offloaded):
+            return
+        runtime = self.runtime()
+        if runtime and not runtime.is_closed and (offloader := self.offloader()):
+            offloader.move_weights(to_host)
+        elif to_host:
+            self.offload(pinned=True)
+            self.weights.wait()
+        else:
+            self.reload()
+
+    def _renew_weights(self) -> None:
+        """Go on in a copy of the weights: code that swaps in averaged weights keeps the old views as its backup."""
+        old = self.weights
+        self.weights = old.moved(old.target)
+        self.weights.is_offloaded = old.is_offloaded
+        if self._is_own_shard:
+            self.flat = self.weights.to_device()
+            self.views = self.views_of(self.flat)
+        self._show_weights()
 
     def _use_flat_as_shard(self) -> None:
         """In a group of one rank, weights on the device need no gather: the shard is all of them."""
