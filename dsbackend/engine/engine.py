@@ -22,6 +22,7 @@ from dsbackend.engine.accessors import Accessors
 from dsbackend.engine.build import build_parts
 from dsbackend.engine.data import DeepSpeedDataLoader
 from dsbackend.engine.dtype_clash import raise_if_dtypes_clash
+from dsbackend.engine.full_parameters import full_parameters
 from dsbackend.engine.generation import gather_around_generate
 from dsbackend.engine.offloading import Offloader
 from dsbackend.errors import MisuseAssertionError, UsageError
@@ -369,6 +370,30 @@ class DeepSpeedEngine(Accessors, nn.Module):
         """
         with GatheredParameters(self.module.parameters(), modifier_rank=0):
             self.module.load_state_dict(checkpoint["module"], strict=strict)
+
+    def full_parameters(
+        self, *, merge_lora: bool = False, prefetch_numel: int | None = None
+    ) -> Iterator[tuple[str, Tensor]]:
+        """Go through the full weights of the whole model, in any layout. Every rank iterates, and gets all of them.
+
+        Args:
+            merge_lora: Whether to give the names and values that PEFT's `merge_and_unload` would leave. The model
+                itself does not change.
+            prefetch_numel: How many elements may be gathered ahead. None takes `stage3_prefetch_bucket_size`.
+
+        Yields:
+            Each parameter's name, and a copy of it on this rank's device. A tied parameter comes once.
+        """
+        self.runtime.check_open()
+        if prefetch_numel is None:
+            prefetch_numel = self._policy.prefetch_numel
+        if prefetch_numel < 0:
+            raise UsageError(f"prefetch_numel is {prefetch_numel}. Give a count of elements, or 0 for no prefetch.")
+        steps = self.global_steps
+        for item in full_parameters(self.module, self.mesh, merge_lora, prefetch_numel):
+            if self.global_steps != steps:
+                raise UsageError("The weights were updated during full_parameters(). Finish the loop before step().")
+            yield item
 
     def offload_states(
         self,
