@@ -56,7 +56,7 @@ class CheckpointHiddenStatesOffload:
         self._pinned = use_pin_memory
         self._min_bytes = min_offload_bytes
         self._num_kept = keep_last_count
-        self._marked: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._marked: weakref.WeakValueDictionary[object, Tensor] = weakref.WeakValueDictionary()
         self._on_device: deque[weakref.ref[Stashed]] = deque()
         self._entered: ExitStack | None = None
 
@@ -83,11 +83,11 @@ class CheckpointHiddenStatesOffload:
             tensor: The input of a checkpoint. Those of transformers' layers are marked by themselves.
         """
         self.stats.marked_tensors += 1
-        self._marked[id(tensor)] = tensor
+        self._marked[_memory_key(tensor)] = tensor
 
     def _pack(self, tensor: Tensor) -> Stashed | _Kept:
         self.stats.saved_tensors_seen += 1
-        if self._marked.pop(id(tensor), None) is not None:
+        if self._marked and self._marked.pop(_memory_key(tensor), None) is not None:
             if not (tensor.is_cpu or isinstance(tensor, Parameter) or tensor.nbytes < self._min_bytes):
                 return self._stash(tensor)
             self.stats.skipped_marked_tensors += 1
@@ -100,6 +100,12 @@ class CheckpointHiddenStatesOffload:
             oldest.move_to_host(self._pinned)
             self.stats.offloaded_tensors += 1
         return stashed
+
+
+def _memory_key(tensor: Tensor) -> object:
+    """What autograd saves may be an alias of the marked tensor, as after stage 3 has put a backward hook on it."""
+    is_plain = type(tensor) is Tensor and tensor.layout is torch.strided
+    return (tensor.data_ptr(), tensor.shape, tensor.stride()) if is_plain else id(tensor)
 
 
 def _unpack(saved: Stashed | _Kept) -> Tensor:
