@@ -1,1 +1,0 @@
-/tmp/team/claims/dsbackend%parallel%tensor%auto%pairs.py
