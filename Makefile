@@ -63,9 +63,9 @@ test-versions: setup ## Run a selection of the tests on the oldest and the newes
 	$(PYTHON) -m tools.torch_versions $(ARGS)
 
 test-clients: setup ## Run every test of Trainer, Accelerate, PEFT, TRL, Lightning and the model families
-	$(PYTEST) -m "slow or not slow" tests/clients $(ARGS)
+	$(PYTEST) -m "slow or not slow" tests/integrations $(ARGS)
 
-test-parallel: setup ## Run every test of tensor, expert and sequence parallelism, on up to 8 ranks
+test-parallel: setup ## Run every test of tensor, expert, sequence and pipeline parallelism, on up to 8 ranks
 	$(PYTEST) -m "slow or not slow" tests/parallel $(ARGS)
 
 test-hosts: setup ## Launch over ssh on two network namespaces (needs root, iproute2 and openssh-server)

@@ -12,7 +12,7 @@ from dsbackend import parallel
 from dsbackend.errors import ConfigError, UnsupportedError
 from dsbackend.pipe import LayerSpec, PipelineModule, PipeModelDataParallelTopology
 from tests.docs.pages import tables
-from tests.parallel import parallel_jobs as jobs
+from tests.support import parallel_jobs as jobs
 from tests.support.ranks import run_on_ranks
 
 SPLITTING = {"Pipeline", "Tensor, automatic", "Tensor, layers", "Sequence"}  # Each has a degree of 2 here.

@@ -8,8 +8,7 @@ from torch import nn
 
 from dsbackend import parallel
 from dsbackend.errors import UsageError
-from tests.parallel import parallel_jobs
-from tests.pipeline import pipeline_jobs
+from tests.support import parallel_jobs, pipeline_jobs
 from tests.support.jobs import Job, TinyModel, train
 from tests.support.ranks import DEVICE, run_on_gpu, run_on_ranks
 from tests.support.strict import strict_transport

@@ -155,7 +155,7 @@ def test_modules_that_need_fp32_keep_it_at_every_stage(stage, zero):
 
 
 class LoraLayer(nn.Module):
-    """PEFT's layer in brief. tests/clients has the real one."""
+    """PEFT's layer in brief. tests/integrations has the real one."""
 
     __module__ = "peft.tuners.lora"
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.clients.client_ranks import run_client_on_gpu, stage_of
+from tests.support.integration_ranks import run_client_on_gpu, stage_of
 
 EXAMPLE = Path(__file__).parents[2] / "examples/trainer"
 # WarmupDecayLR starts at zero, is stepped after each update, warms up over two steps and then decays to zero.

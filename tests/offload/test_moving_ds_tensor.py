@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import pytest
 import torch
-from offload_jobs import BF16, JOB, assert_equal_runs, finish, offloaded, rmsprop, run
 
 from dsbackend.errors import UsageError
 from dsbackend_kernels import use_backend
 from tests.support.gpu_standin import checker
 from tests.support.jobs import train, whole_weights
+from tests.support.offload_jobs import BF16, JOB, assert_equal_runs, finish, offloaded, rmsprop, run
 from tests.support.ranks import run_on_ranks, run_on_standin
 
 

@@ -6,7 +6,6 @@ from unittest import mock
 
 import pytest
 import torch
-from offload_jobs import BF16, JOB, adafactor, assert_equal_runs, finish, offloaded, rmsprop, run
 
 from dsbackend.device.targets import Tier
 from dsbackend.engine.summary import model_state_bytes
@@ -15,6 +14,7 @@ from dsbackend.utils import safe_get_full_optimizer_state
 from dsbackend_kernels import use_backend
 from tests.support.gpu_standin import checker
 from tests.support.jobs import adamw, slots_of_this_rank, train
+from tests.support.offload_jobs import BF16, JOB, adafactor, assert_equal_runs, finish, offloaded, rmsprop, run
 from tests.support.ranks import Ranks, run_on_gpu, run_on_ranks, use_redirect
 
 BUDGET = 200_000  # A step of the job takes about half of it.

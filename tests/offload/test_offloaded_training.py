@@ -6,7 +6,16 @@ from unittest import mock
 
 import pytest
 import torch
-from offload_jobs import (
+
+import dsbackend
+from dsbackend.device.node import share_of_cores
+from dsbackend.device.targets import Tier
+from dsbackend.engine.summary import model_state_bytes
+from dsbackend.errors import UnsupportedError
+from dsbackend_kernels import use_backend
+from tests.support.gpu_standin import checker
+from tests.support.jobs import TinyModel, assert_same_run, batch, sgd, train, with_plain_torch
+from tests.support.offload_jobs import (
     BF16,
     FP16,
     JOB,
@@ -20,15 +29,6 @@ from offload_jobs import (
     rmsprop,
     run,
 )
-
-import dsbackend
-from dsbackend.device.node import share_of_cores
-from dsbackend.device.targets import Tier
-from dsbackend.engine.summary import model_state_bytes
-from dsbackend.errors import UnsupportedError
-from dsbackend_kernels import use_backend
-from tests.support.gpu_standin import checker
-from tests.support.jobs import TinyModel, assert_same_run, batch, sgd, train, with_plain_torch
 from tests.support.ranks import RankError, Ranks, run_on_gpu, run_on_ranks, run_on_standin
 
 # Stage, and where the optimizer's state and the weights are.

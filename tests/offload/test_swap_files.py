@@ -10,7 +10,6 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from offload_jobs import JOB, offloaded
 
 import dsbackend
 from dsbackend.device.memory import Memory
@@ -21,6 +20,7 @@ from dsbackend.errors import OffloadError
 from dsbackend.offload.buffer import Buffer
 from dsbackend.offload.disk import SwapFile
 from tests.support.jobs import TinyModel, train
+from tests.support.offload_jobs import JOB, offloaded
 from tests.support.ranks import run_on_ranks
 
 

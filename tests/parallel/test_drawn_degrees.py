@@ -12,9 +12,9 @@ import dsbackend
 from dsbackend import parallel
 from dsbackend.pipe import LayerSpec, PipeModelDataParallelTopology
 from dsbackend.sharding.dims import divisors
-from tests.parallel import parallel_jobs as jobs
-from tests.parallel.parallel_jobs import Job, assert_same
-from tests.parallel.test_parallel_parity import cross_entropy
+from tests.parallel.test_parity import cross_entropy
+from tests.support import parallel_jobs as jobs
+from tests.support.parallel_jobs import Job, assert_same
 from tests.support.ranks import run_on_ranks
 from tests.support.strict import strict_transport
 

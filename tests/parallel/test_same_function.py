@@ -16,9 +16,9 @@ from dsbackend.errors import ConfigError, UnsupportedError, UsageError
 from dsbackend.parallel.sequence import UlyssesSPAttentionHF
 from dsbackend.parallel.tensor.auto.splitting import plan_model
 from dsbackend.patching.transformers import attention_functions
-from tests.clients.client_ranks import run_client
-from tests.parallel.parallel_jobs import config_for, sgd
-from tests.parallel.test_parallel_hugging_face import GROUPED, SIZES, TOKENS, unregister_ulysses
+from tests.parallel.test_hugging_face import GROUPED, SIZES, TOKENS, unregister_ulysses
+from tests.support.integration_ranks import run_client
+from tests.support.parallel_jobs import config_for, sgd
 from tests.support.ranks import run_on_ranks
 
 CPU = torch.device("cpu")

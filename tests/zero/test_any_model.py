@@ -11,7 +11,6 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import dsbackend
-from tests.offload.offload_jobs import offloaded, run
 from tests.support.jobs import (
     VOCABULARY,
     WIDTH,
@@ -26,6 +25,7 @@ from tests.support.jobs import (
     with_dsbackend,
     with_plain_torch,
 )
+from tests.support.offload_jobs import offloaded, run
 from tests.support.ranks import DEVICE, run_on_ranks
 
 NUM_BLOCKS = 4

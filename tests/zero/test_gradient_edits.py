@@ -14,7 +14,7 @@ import dsbackend
 from dsbackend import parallel, utils
 from dsbackend.distributed import group
 from dsbackend.errors import CommunicationError, UsageError
-from tests.parallel import parallel_jobs
+from tests.support import parallel_jobs
 from tests.support.jobs import Job, TinyModel, cross_entropy, sgd, slots_of_this_rank, whole_weights
 from tests.support.ranks import DEVICE, run_on_gpu, run_on_ranks
 
