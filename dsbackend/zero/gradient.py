@@ -19,7 +19,8 @@ from dsbackend.sharding.spec import spec_of
 from dsbackend.zero.bucket import Bucket
 from dsbackend.zero.placeholder import set_grad
 from dsbackend.zero.policy import Policy
-from dsbackend.zero.reducers import PendingReduction, reducer_for
+from dsbackend.zero.reducers import PendingReduction
+from dsbackend.zero.registry import reducer_for
 from dsbackend_kernels import Segments, accumulate, segment_norms
 
 

@@ -15,8 +15,9 @@ from dsbackend.sharding.runs import bounded_runs
 from dsbackend.sharding.spec import spec_of
 from dsbackend.zero.attributes import full_shape
 from dsbackend.zero.policy import Policy
+from dsbackend.zero.registry import format_of
 from dsbackend.zero.units import LARGE_NUMEL, Block
-from dsbackend.zero.weight_formats import PLAIN, WeightFormat, format_of
+from dsbackend.zero.weight_formats import PLAIN, WeightFormat
 
 # State on disk comes into memory a bucket's shard at a time, so that shard is kept small.
 _MAX_DISK_SHARD_NUMEL = 16_000_000

@@ -32,9 +32,10 @@ from dsbackend.zero.own_copies import broadcast_edit, drop_own_copies, gather_ow
 from dsbackend.zero.partitioned import gather_during_init, partitioned_among
 from dsbackend.zero.policy import Sharding
 from dsbackend.zero.precision import declared_fp32_names, fp32_norm_weights, kept_in_fp32
+from dsbackend.zero.registry import format_of
 from dsbackend.zero.regroup import cast_sharded, regroup
 from dsbackend.zero.tensor_defaults import OnDevice
-from dsbackend.zero.weight_formats import format_of, is_plain
+from dsbackend.zero.weight_formats import is_plain
 
 _entered: list["Init"] = []
 

@@ -30,7 +30,7 @@ class PendingReduction:
 class GradientReducer:
     """One reduce-scatter, or one all-reduce where the ranks do not shard the result.
 
-    Another reducer is a subclass in a file of its own, listed in `GRADIENT_REDUCERS`.
+    Another reducer is a subclass in a file of its own, listed in `registry.GRADIENT_REDUCERS`.
     """
 
     def accepts(self, bucket: Bucket, config: ZeroOptimization) -> bool:
@@ -42,10 +42,3 @@ class GradientReducer:
         if sharded is unsharded:
             return PendingReduction(group.all_reduce(unsharded, label, scale, tag), unsharded, sharded)
         return PendingReduction(group.reduce_scatter(sharded, unsharded, label, scale, tag), unsharded, sharded)
-
-
-GRADIENT_REDUCERS = [GradientReducer()]  # The first that accepts a bucket reduces it.
-
-
-def reducer_for(bucket: Bucket, config: ZeroOptimization) -> GradientReducer:
-    return next(reducer for reducer in GRADIENT_REDUCERS if reducer.accepts(bucket, config))

@@ -13,7 +13,7 @@ _FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64, to
 class WeightFormat:
     """Plain floating-point weights, which are gathered straight into the buffer that the parameters are views of.
 
-    Another format is a subclass in a file of its own, listed in `WEIGHT_FORMATS`.
+    Another format is a subclass in a file of its own, listed in `registry.WEIGHT_FORMATS`.
     """
 
     alignment = ALIGNMENT  # Each tensor and each shard starts at a multiple of this many elements.
@@ -34,12 +34,6 @@ class WeightFormat:
 
 
 PLAIN = WeightFormat()
-WEIGHT_FORMATS = [PLAIN]  # The first that accepts a parameter holds it.
-
-
-def format_of(param: Tensor, config: ZeroOptimization) -> WeightFormat | None:
-    """None for a parameter that no bucket can hold. It keeps its dtype, and every rank has all of it."""
-    return next((candidate for candidate in WEIGHT_FORMATS if candidate.accepts(param, config)), None)
 
 
 def is_plain(param: Tensor) -> bool:

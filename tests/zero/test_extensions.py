@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from dsbackend.zero import reducers, weight_formats
+from dsbackend.zero import registry
 from dsbackend.zero.reducers import GradientReducer, PendingReduction
 from dsbackend.zero.weight_formats import PLAIN, WeightFormat
 from tests.support.jobs import WIDTH, Job, TinyModel, assert_same_run, with_dsbackend, with_plain_torch
@@ -67,10 +67,10 @@ JOB = Job(model=with_a_quantized_block, accumulation=2)
 
 def train_with(extension):
     formats = [extension] * isinstance(extension, WeightFormat) + [PLAIN]
-    listed = [extension] * isinstance(extension, GradientReducer) + reducers.GRADIENT_REDUCERS
+    listed = [extension] * isinstance(extension, GradientReducer) + registry.GRADIENT_REDUCERS
     with (
-        mock.patch.object(weight_formats, "WEIGHT_FORMATS", formats),
-        mock.patch.object(reducers, "GRADIENT_REDUCERS", listed),
+        mock.patch.object(registry, "WEIGHT_FORMATS", formats),
+        mock.patch.object(registry, "GRADIENT_REDUCERS", listed),
     ):
         engine = JOB.start(3)
         used = [bucket.format for bucket in engine.runtime.buckets] + [g._reducer for g in engine.runtime.gradients]
