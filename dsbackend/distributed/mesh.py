@@ -6,6 +6,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 from dsbackend.distributed.group import Group, job_timeout
 from dsbackend.sharding.dims import DATA, Axis, ParallelDims
@@ -62,6 +63,18 @@ class Mesh:
         groups = (self.world, self.data, *self._named)
         for group in {group.process_group: group for group in groups if group.size > 1}.values():
             group.connect()
+
+    def to_device_mesh(self) -> DeviceMesh:
+        """The same layout as torch's `DeviceMesh`, for DTensor and other libraries. Every rank calls it.
+
+        Returns:
+            A mesh with one named dimension for each axis in `dims.sizes`. It shares this mesh's process groups.
+        """
+        sizes = self.dims.sizes
+        groups = [self[name] if size > 1 else self.make_group(name) for name, size in sizes.items()]
+        ranks = torch.tensor(self.dims.ranks or range(self.world.size), device="cpu").view(*sizes.values())
+        process_groups = [group.process_group for group in groups]
+        return DeviceMesh.from_group(process_groups, self.device.type, ranks, mesh_dim_names=tuple(sizes))
 
     @property
     def is_model_parallel(self) -> bool:

@@ -1,15 +1,16 @@
-"""Reading an integration's model-parallel unit (`mpu`), which has Megatron's getters for its groups, as a mesh."""
+"""Reading the user's `mpu` as a mesh. It is an object with Megatron's getters for its groups, or a `DeviceMesh`."""
 
 from math import prod
 from typing import Any
 
 import torch
+from torch.distributed.device_mesh import DeviceMesh
 
 from dsbackend.distributed import control
 from dsbackend.distributed.group import Group
 from dsbackend.distributed.mesh import Mesh
 from dsbackend.errors import ConfigError
-from dsbackend.sharding.dims import DATA, Axis, ParallelDims
+from dsbackend.sharding.dims import DATA, Axis, ParallelDims, family_of
 
 # The first getter that an mpu has counts.
 _GETTERS: dict[Axis, tuple[str, ...]] = {
@@ -18,11 +19,13 @@ _GETTERS: dict[Axis, tuple[str, ...]] = {
     "sp": ("get_sequence_parallel_group",),
     "tp": ("get_tensor_model_parallel_group", "get_slice_parallel_group", "get_model_parallel_group"),
 }
+# The axis that each name of a `DeviceMesh` dimension stands for. Any tp_something stands for itself.
+_DIMENSIONS = {"pp": "pp", "dp": "dp_shard", "dp_shard": "dp_shard", "sp": "ulysses", "ulysses": "ulysses", "tp": "tp"}
 
 
 def groups_of(mpu: Any, device: torch.device) -> dict[Axis, Group]:
-    """The groups that `mpu` has, and always that of `DATA`. It needs no other rank."""
-    if isinstance(mesh := getattr(mpu, "mesh", None), Mesh):
+    """The groups that `mpu` has, and always that of `DATA`. Only a `DeviceMesh` needs every rank to call it."""
+    if mesh := _stated_mesh(mpu, device):
         return {axis: mesh[axis] for axis in (DATA, *_GETTERS)}
     world = Group.world(device)
 
@@ -41,7 +44,7 @@ def groups_of(mpu: Any, device: torch.device) -> dict[Axis, Group]:
 
 def mesh_of(mpu: Any, device: torch.device) -> Mesh:
     """Every rank calls it. Without an mpu, all ranks are data parallel."""
-    if isinstance(mesh := getattr(mpu, "mesh", None), Mesh):
+    if mesh := _stated_mesh(mpu, device):
         return mesh
     if mpu is None:
         return Mesh.data_parallel(device)
@@ -59,3 +62,35 @@ def mesh_of(mpu: Any, device: torch.device) -> Mesh:
             "get_tensor_model_parallel_group."
         )
     return Mesh(ParallelDims(sizes, ranks=sorted(range(world.size), key=points.__getitem__)), device, groups)
+
+
+def _stated_mesh(mpu: Any, device: torch.device) -> Mesh | None:
+    """The mesh of an mpu that states its layout, so that the ranks need not compare their groups."""
+    if isinstance(mpu, DeviceMesh):
+        return _from_device_mesh(mpu, device)
+    mesh = getattr(mpu, "mesh", None)
+    return mesh if isinstance(mesh, Mesh) else None
+
+
+def _from_device_mesh(device_mesh: DeviceMesh, device: torch.device) -> Mesh:
+    world = Group.world(device)
+    if device_mesh.size() != world.size:
+        raise ConfigError(
+            f"The DeviceMesh has {device_mesh.size()} of the job's {world.size} ranks. Pass the full mesh, not a slice."
+        )
+    sizes: dict[str, int] = {}
+    groups: dict[str, Group] = {}
+    for dim, name in enumerate(device_mesh.mesh_dim_names or [""] * device_mesh.ndim):
+        axis = name if family_of(name) == "tp" else _DIMENSIONS.get(name)
+        if axis and axis not in sizes:
+            sizes[axis] = device_mesh.size(dim)
+            groups[axis] = Group(device_mesh.get_group(dim), device)
+        elif device_mesh.size(dim) > 1:
+            raise ConfigError(
+                f"The DeviceMesh has a dimension {name!r} of size {device_mesh.size(dim)}, which is no axis of ours or "
+                'repeats one. Give it mesh_dim_names from "pp", "dp", "sp" and "tp", each once. ZeRO shards over all '
+                "data-parallel ranks; to gather within a node, set zero_hpz_partition_size."
+            )
+    dims = ParallelDims(sizes or {"dp_shard": 1}, ranks=device_mesh.mesh.flatten().tolist())
+    members = {axis: dims.resolve(axis) if sizes else [] for axis in (DATA, *_GETTERS, *sizes)}
+    return Mesh(dims, device, {axis: groups[names[0]] for axis, names in members.items() if len(names) == 1})

@@ -49,7 +49,8 @@ def initialize(
         training_data: A dataset to make a data loader for.
         lr_scheduler: A scheduler, or a function that makes one from the optimizer. It wins over the config's.
         distributed_port: The master port, if the process group has to be started and MASTER_PORT is unset.
-        mpu: An object with Megatron's getters for the process groups, if the model is parallel already.
+        mpu: An object with Megatron's getters for the process groups, or a `DeviceMesh`, if the model is parallel
+            already.
         dist_init_required: If False, a process group must exist already.
         collate_fn: Turns a list of samples into a micro-batch, for the data loader.
         config: A dict, the path of a JSON file, or JSON in base64.

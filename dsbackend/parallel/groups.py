@@ -19,7 +19,8 @@ def use_mpu(mpu: Any) -> None:
     Every rank calls it.
 
     Args:
-        mpu: An object with Megatron's getters, such as `get_tensor_model_parallel_group`. None makes plain layers.
+        mpu: An object with Megatron's getters, such as `get_tensor_model_parallel_group`, or a `DeviceMesh`. None makes
+            plain layers.
     """
     set_current_mesh(None if mpu is None else mesh_of(mpu, select_device()))
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from dsbackend.config import Config
 from dsbackend.distributed import control
@@ -21,7 +22,7 @@ from dsbackend.sharding.degrees import batch_ranks, dims_from_config
 @dataclass(frozen=True)
 class JobLayout:
     mesh: Mesh
-    mpu: Any  # The user's, ours for a model-parallel mesh, or None.
+    mpu: Any  # The user's object with Megatron's getters, one of ours, or None if the job is only data parallel.
     batch_ranks: int  # The ranks that `train_batch_size` counts.
     gradient_divisor: int
 
@@ -43,9 +44,10 @@ def choose_layout(model: nn.Module, config: Config, mpu: Any, device: torch.devi
         )
     # DeepSpeed sums over a sequence's ranks only if it has made their groups, for which it needs both sizes.
     sums_over_sequence = mpu is not None or config.data_parallel_size
+    needs_getters = isinstance(mpu, DeviceMesh) or (mpu is None and mesh.is_model_parallel)
     return JobLayout(
         mesh=mesh,
-        mpu=ModelParallelUnit(mesh) if mpu is None and mesh.is_model_parallel else mpu,
+        mpu=ModelParallelUnit(mesh) if needs_getters else mpu,
         batch_ranks=batch_ranks(config, mesh["dp"].size, request.size if mpu is None else 1),
         gradient_divisor=mesh["dp"].size if sums_over_sequence else mesh.data.size,
     )
