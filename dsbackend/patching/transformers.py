@@ -7,6 +7,7 @@ from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -28,6 +29,11 @@ def full_name(kind: object) -> str:
     return f"{getattr(kind, '__module__', '')}.{getattr(kind, '__name__', '')}"
 
 
+def comes_from(value: object, module_name: str) -> bool:
+    """Whether its class, or a base of that, is defined in the given module or package."""
+    return any(f"{kind.__module__}.".startswith(f"{module_name}.") for kind in type(value).__mro__)
+
+
 def is_conv1d(module: nn.Module) -> bool:
     """Whether it is GPT-2's linear layer, whose weight is stored as (inputs, outputs)."""
     return full_name(type(module)) == "transformers.pytorch_utils.Conv1D"
@@ -38,7 +44,15 @@ def is_pretrained_model(module: nn.Module) -> bool:
 
 
 def is_config(value: object) -> bool:
-    return any(kind.__module__ == "transformers.configuration_utils" for kind in type(value).__mro__)
+    return comes_from(value, "transformers.configuration_utils")
+
+
+def declared_fp32_names(module: nn.Module, dtype: torch.dtype) -> list[str]:
+    """What a transformers model lists as needing fp32 when the rest is in `dtype`."""
+    attributes = ["_keep_in_fp32_modules_strict"] + ["_keep_in_fp32_modules"] * (dtype == torch.float16)
+    # Not through getattr, which wrappers forward to the model within.
+    lists = [vars(module).get(name) or getattr(type(module), name, None) for name in attributes]
+    return [name for names in lists if isinstance(names, list | tuple | set) for name in names]
 
 
 def tp_plan_of(module: nn.Module) -> Mapping[str, str]:

@@ -23,6 +23,7 @@ from dsbackend.distributed.mpu_adapter import groups_of
 from dsbackend.distributed.startup import init_distributed
 from dsbackend.errors import ConfigError, UnsupportedError
 from dsbackend.patching.methods import wrap_method
+from dsbackend.patching.transformers import declared_fp32_names
 from dsbackend.sharding.dims import DATA
 from dsbackend.sharding.spec import spec_of
 from dsbackend.zero.bucket import Bucket, sharded_slot_of
@@ -31,7 +32,7 @@ from dsbackend.zero.memory_layouts import TIE_ADVICE, shared_layouts
 from dsbackend.zero.own_copies import broadcast_edit, drop_own_copies, gather_own_copies
 from dsbackend.zero.partitioned import gather_during_init, partitioned_among
 from dsbackend.zero.policy import Sharding
-from dsbackend.zero.precision import declared_fp32_names, fp32_norm_weights, kept_in_fp32
+from dsbackend.zero.precision import fp32_norm_weights, kept_in_fp32
 from dsbackend.zero.registry import format_of
 from dsbackend.zero.regroup import cast_sharded, regroup
 from dsbackend.zero.tensor_defaults import OnDevice

@@ -8,15 +8,8 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
 from dsbackend._torch_private import NormWithRunningStats
+from dsbackend.patching.transformers import comes_from, declared_fp32_names
 from dsbackend.zero.bucket import stage3_slot_of
-
-
-def declared_fp32_names(module: nn.Module, dtype: torch.dtype) -> list[str]:
-    """What a transformers model lists as needing fp32 when the rest is in `dtype`."""
-    attributes = ["_keep_in_fp32_modules_strict"] + ["_keep_in_fp32_modules"] * (dtype == torch.float16)
-    # Not through getattr, which wrappers forward to the model within.
-    lists = [vars(module).get(name) or getattr(type(module), name, None) for name in attributes]
-    return [name for names in lists if isinstance(names, list | tuple | set) for name in names]
 
 
 def tensors_named(module: nn.Module, patterns: Sequence[str]) -> set[Tensor]:
@@ -57,7 +50,7 @@ def fp32_adapters(model: nn.Module) -> set[Tensor]:
     """What PEFT has added in fp32 to a base that `zero.Init` built in 16 bits. PEFT casts its adapters' inputs."""
     if not any(stage3_slot_of(param) and param.itemsize == 2 for param in model.parameters()):
         return set()
-    from_peft = [module for module in model.modules() if _comes_from(module, "peft")]
+    from_peft = [module for module in model.modules() if comes_from(module, "peft")]
     return {param for module in from_peft for param in module.parameters() if param.dtype == torch.float32}
 
 
@@ -74,7 +67,3 @@ def weight_buffers(model: nn.Module) -> Iterator[tuple[Tensor, Tensor]]:
             if name.endswith("_orig"):
                 prefix = name.removesuffix("orig")
                 yield from ((b, weight) for other, b in module.named_buffers(recurse=False) if other.startswith(prefix))
-
-
-def _comes_from(module: nn.Module, library: str) -> bool:
-    return any(kind.__module__.partition(".")[0] == library for kind in type(module).__mro__)
