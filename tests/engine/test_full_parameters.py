@@ -1,6 +1,7 @@
 """`engine.full_parameters` against the plain model, and against PEFT's own merge."""
 
 import copy
+import gc
 
 import pytest
 import torch
@@ -117,8 +118,23 @@ def test_merged_adapters(stage, degree, dtype, options):
     run_on_ranks(compare_with_pefts_merge, stage, degree, dtype, options)
 
 
+def merge_in_a_pipeline():
+    from peft import LoraConfig, get_peft_model
+
+    config = LoraConfig(r=2, target_modules=["up", "down"], init_lora_weights=False)
+    model = get_peft_model(nn.Sequential(*pipeline_jobs.make_layers()), config).to(DEVICE)
+    want = on_host(copy.deepcopy(model).merge_and_unload().named_parameters())
+    engine = pipeline_jobs.Job(zero=1).start(list(model.get_base_model()))
+    assert_equal(on_host(engine.full_parameters(merge_lora=True)), want)
+
+
+def test_each_pipeline_stage_merges_its_own_layers():
+    run_on_ranks(merge_in_a_pipeline)
+
+
 def peak_of_a_loop(prefetch_numel):
     engine = Job(model=lambda: nn.Sequential(*(nn.Linear(64, 64, bias=False) for _ in range(12)))).start(3)
+    gc.collect()  # Or an earlier test's engine may be freed during the loop.
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     for _ in engine.full_parameters(prefetch_numel=prefetch_numel):

@@ -10,7 +10,7 @@ import torch
 from dsbackend.errors import UsageError
 from dsbackend_kernels import use_backend
 from tests.support.gpu_standin import checker
-from tests.support.jobs import train, whole_weights
+from tests.support.jobs import sgd, train, whole_weights
 from tests.support.offload_jobs import BF16, JOB, assert_equal_runs, finish, offloaded, rmsprop, run
 from tests.support.ranks import run_on_ranks, run_on_standin
 
@@ -61,6 +61,62 @@ def test_moving_every_ds_tensor_frees_the_weights_and_training_goes_on(world, jo
 @pytest.mark.parametrize(("stage", "job"), [(2, SHORT), (3, offloaded(SHORT, "cpu", "cpu"))])
 def test_the_same_loop_does_no_harm_in_other_layouts(stage, job):
     run_on_standin(train_with_moves, job, stage, True)
+
+
+def move_optimizer_state(optimizer, device):
+    """ms-swift keeps the host's copies in the state itself."""
+    for state in optimizer.state.values():
+        for key, value in list(state.items()):
+            if device == "cpu" and isinstance(value, torch.Tensor) and not value.is_cpu:
+                buffer = state.setdefault(f"{key}_offload_buffer", torch.empty_like(value, device="cpu"))
+                value.data = buffer.copy_(value, non_blocking=True)
+            elif device == "cuda" and f"{key}_offload_buffer" in state:
+                value.data = state[f"{key}_offload_buffer"].to(device, non_blocking=True)
+
+
+@use_backend("reference")
+def train_with_moved_state(job):
+    engine = job.start(3)
+    for step in range(job.steps):
+        got = train(engine, job, steps=[step])
+        move_model(engine.module, "cpu")
+        move_optimizer_state(engine.optimizer, "cpu")
+        move_model(engine.module, "cuda")
+        move_optimizer_state(engine.optimizer, "cuda")
+    finish(engine)
+    torch.testing.assert_close(got.weights, run(job, 3).weights)
+
+
+@pytest.mark.parametrize("job", [replace(SHORT, extra=BF16), replace(SHORT, optimizer=rmsprop)])
+def test_moving_the_optimizers_state_by_hand_changes_no_result(job):
+    run_on_standin(train_with_moved_state, job)
+
+
+@use_backend("reference")
+def left_after_offload_states(zero):
+    """The share of the device's bytes that stays, with frozen weights and with stage 3's cache filled."""
+    gc.collect()
+    empty = checker.requested
+    engine = replace(SHORT, model=partly_frozen, optimizer=sgd, zero=zero, extra=BF16).start(3)
+    engine.backward(engine(torch.ones(1, 64, device="cuda", dtype=torch.bfloat16)).sum())
+    engine.step()
+    kept = [param.ds_tensor for param in engine.module.parameters()]
+    with torch.no_grad():
+        engine(torch.ones(1, 64, device="cuda", dtype=torch.bfloat16))
+    held = checker.requested - empty
+    engine.offload_states()
+    assert all(shard.is_cpu for shard in kept)
+    return (checker.requested - empty) / held
+
+
+def partly_frozen():
+    return torch.nn.Sequential(torch.nn.Linear(64, 64).requires_grad_(False), torch.nn.Linear(64, 64))
+
+
+@pytest.mark.parametrize("world", [1, 2])
+def test_offload_states_frees_cached_and_frozen_weights_whoever_holds_their_ds_tensors(world):
+    zero = {"stage3_max_reuse_distance": 10**9, "stage3_param_persistence_threshold": 100}
+    assert max(run_on_standin(left_after_offload_states, zero, world=world)) < 0.01
 
 
 def swap_values(job):
