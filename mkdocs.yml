@@ -25,6 +25,7 @@ nav:
       - optimizers.md
       - precision.md
       - offload.md
+      - reinforcement-learning.md
       - plan.md
       - pipeline.md
       - parallelism.md
