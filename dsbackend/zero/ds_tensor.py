@@ -31,7 +31,7 @@ class DsTensor(Tensor):
     def point_at(self, view: Tensor) -> None:
         Tensor.data.__set__(self, view)  # type: ignore[attr-defined]
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         return Tensor.data.__get__(self)  # type: ignore[attr-defined]
 
