@@ -55,13 +55,11 @@ class Mesh:
 
     def groups(self) -> list[Group]:
         """Each group of several ranks that this mesh has given out, once. Those of the named axes come first."""
-        groups = (self.world, self.data, *self._named, *self._groups.values())
-        return list({group.process_group: group for group in groups if group.size > 1}.values())
+        return _distinct(self.world, self.data, *self._named, *self._groups.values())
 
     def connect(self) -> None:
         """Call `Group.connect` on the groups of the named axes, whoever made them. Every rank calls it."""
-        groups = (self.world, self.data, *self._named)
-        for group in {group.process_group: group for group in groups if group.size > 1}.values():
+        for group in _distinct(self.world, self.data, *self._named):
             group.connect()
 
     def to_device_mesh(self) -> DeviceMesh:
@@ -92,6 +90,10 @@ class Mesh:
     def is_first_copy(self, spec: ShardingSpec) -> bool:
         """Whether this rank speaks for the model-parallel ranks that hold the same values, so that they count once."""
         return not any(self[axis].rank for axis in spec.copy_axes(self.dims))
+
+
+def _distinct(*groups: Group) -> list[Group]:
+    return list({group.process_group: group for group in groups if group.size > 1}.values())
 
 
 def _group_of(partition: Sequence[Sequence[int]], world: Group) -> Group:

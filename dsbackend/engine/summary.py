@@ -4,7 +4,6 @@ import json
 import logging
 from collections import Counter
 from collections.abc import Mapping
-from math import prod
 
 from torch import nn
 
@@ -13,7 +12,7 @@ from dsbackend.device.targets import Tier
 from dsbackend.log import logger
 from dsbackend.optim.sharded import ShardedOptimizer
 from dsbackend.version import __version__
-from dsbackend.zero.attributes import full_shape
+from dsbackend.zero.attributes import full_numel
 from dsbackend.zero.bucket import slot_of
 from dsbackend.zero.runtime import Runtime
 from dsbackend_kernels import backend_name
@@ -30,7 +29,7 @@ def log_summary(
     config: Config, model: nn.Module, runtime: Runtime, optimizer: ShardedOptimizer | None, fused: Mapping[str, int]
 ) -> None:
     mesh = runtime.mesh
-    total = sum(prod(full_shape(param)) for param in model.parameters())
+    total = sum(full_numel(param) for param in model.parameters())
     trained = sum(sum(shard.bucket.layout.numels) for shard in optimizer.shards) if optimizer else 0
     sizes = {"tensor": mesh["tp"].size, "pipeline": mesh["pp"].size, "sequence": mesh["sp"].size}
     degrees = "".join(f" x {size} {name}" for name, size in sizes.items() if size > 1)

@@ -3,7 +3,7 @@
 They assume 16-bit weights, Adam and gradient accumulation. Host memory is per node and device memory per GPU.
 """
 
-from math import ceil, prod
+from math import ceil
 
 import torch
 from torch import nn
@@ -11,7 +11,7 @@ from torch import nn
 from dsbackend.errors import ConfigError
 from dsbackend.plan.choices import DEFAULT_CONFIG, Choice, Planner
 from dsbackend.plan.parallelism import Degrees
-from dsbackend.zero.attributes import full_shape
+from dsbackend.zero.attributes import full_numel
 from dsbackend.zero.units import Block, find_blocks
 
 _CONFIG = {**DEFAULT_CONFIG, "gradient_accumulation_steps": 2}
@@ -145,7 +145,7 @@ class _Cluster:
         self._gpus_per_node = gpus_per_node
         self._num_nodes = num_nodes
         self._host_factor = host_factor
-        self._sizes = [sum(prod(full_shape(param)) for param in block.params) for block in blocks]
+        self._sizes = [sum(full_numel(param) for param in block.params) for block in blocks]
         self._planner = Planner(blocks, _CONFIG, Degrees(gpus_per_node * num_nodes))
 
     def needs(self, choice: Choice, zero_init: bool) -> tuple[int, int]:

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from math import prod
 from typing import NamedTuple
 
 import torch
@@ -15,7 +14,7 @@ from dsbackend.optim.rules import rule_for
 from dsbackend.sharding.dims import DATA, ParallelDims
 from dsbackend.sharding.layout import FlatLayout
 from dsbackend.sharding.spec import spec_of
-from dsbackend.zero.attributes import full_shape
+from dsbackend.zero.attributes import full_numel, full_shape
 from dsbackend.zero.build import offloaded_plans
 from dsbackend.zero.grouping import BucketPlan, Role, plan_buckets
 from dsbackend.zero.policy import Policy, optimizer_dtypes
@@ -88,7 +87,7 @@ def footprint_of(blocks: Sequence[Block], groups: Mapping[Parameter, int], train
     ]
     bucketed = {param for unit in plans for plan in unit for param in plan.params}
     loose = [param for block in blocks for param in block.params if param not in bucketed]
-    return Footprint(units, sum(prod(full_shape(param)) * dtype_of(param).itemsize for param in loose))
+    return Footprint(units, sum(full_numel(param) * dtype_of(param).itemsize for param in loose))
 
 
 def _bucket_bytes(plan: BucketPlan, training: Training, state_target: OffloadTarget) -> BucketBytes:

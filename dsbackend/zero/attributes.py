@@ -3,6 +3,7 @@
 from enum import Enum
 from functools import partial
 from itertools import count
+from math import prod
 from typing import Any
 
 import torch
@@ -42,6 +43,10 @@ def full_shape(param: Tensor) -> Shape:
     """The shape that a parameter has when it is gathered."""
     shape = vars(param).get("ds_shape")
     return tuple(param.shape if shape is None else shape)
+
+
+def full_numel(param: Tensor) -> int:
+    return prod(full_shape(param))
 
 
 def mark_stage3(param: Any, shape: Shape, group: Group, is_persistent: bool) -> None:

@@ -13,7 +13,7 @@ from torch.nn import Parameter
 from dsbackend.device.targets import Tier
 from dsbackend.sharding.runs import bounded_runs
 from dsbackend.sharding.spec import spec_of
-from dsbackend.zero.attributes import full_shape
+from dsbackend.zero.attributes import full_numel, full_shape
 from dsbackend.zero.policy import Policy
 from dsbackend.zero.registry import format_of
 from dsbackend.zero.units import LARGE_NUMEL, Block
@@ -40,7 +40,7 @@ class BucketPlan(NamedTuple):
 
     @property
     def numel(self) -> int:
-        return sum(map(_numel, self.params))
+        return sum(map(full_numel, self.params))
 
 
 def plan_buckets(
@@ -75,7 +75,7 @@ def plan_buckets(
     def plan(block: Block) -> Iterator[BucketPlan]:
         kinds = defaultdict(list)
         for param in sorted(filter(is_bucketed, block.params), key=lambda param: groups.get(param, 0)):
-            alone = id(param) if block is root and _numel(param) >= LARGE_NUMEL else None
+            alone = id(param) if block is root and full_numel(param) >= LARGE_NUMEL else None
             is_sharded = policy.stage == 3 and param in in_model and param not in persistent
             weight_format = format_of(param, policy.config) or PLAIN
             dtype = weight_format.storage_dtype(param, dtype_of(param))
@@ -83,7 +83,7 @@ def plan_buckets(
                 dtype, role_of(param), is_sharded, weight_format, param in persistent, spec_of(param).bucket_key, alone
             ].append(param)
         for (dtype, role, is_sharded, weight_format, is_persistent, *_), params in kinds.items():
-            for run in bounded_runs(params, _numel, max_numel):
+            for run in bounded_runs(params, full_numel, max_numel):
                 yield BucketPlan(run, dtype, role, is_sharded, block.name, weight_format, is_persistent)
 
     if policy.stage == 3:
@@ -108,25 +108,13 @@ def _persistent(blocks: Sequence[Block], policy: Policy) -> dict[Parameter, None
 
 def _join(blocks: Sequence[Block], counts: Callable[[Parameter], bool], numel: int) -> list[Block]:
     """Join neighbours for as long as they stay within `numel`."""
-    runs: list[list[Block]] = []
-    total = 0
-    for block in blocks:
-        size = sum(map(_even_numel, filter(counts, block.params)))
-        if not runs or total + size > numel:
-            runs.append([])
-            total = 0
-        runs[-1].append(block)
-        total += size
+    runs = bounded_runs(blocks, lambda block: sum(map(_even_numel, filter(counts, block.params))), numel)
     names = [run[0].name if len(run) == 1 else f"{run[0].name} to {run[-1].name}" for run in runs]
     return [
         Block(name, None, [p for block in run for p in block.params]) for name, run in zip(names, runs, strict=True)
     ]
 
 
-def _numel(param: Parameter) -> int:
-    return prod(full_shape(param))
-
-
 def _even_numel(param: Parameter) -> int:
-    """A size on which the tensor-parallel ranks agree. Their slices may differ by a row; their buckets must not."""
+    """A size on which the tensor-parallel ranks agree. Their shards may differ by a row; their buckets must not."""
     return prod(spec_of(param).global_shape or full_shape(param))

@@ -3,12 +3,11 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from math import prod
 
 import torch
 from torch import nn
 
-from dsbackend.zero.attributes import full_shape
+from dsbackend.zero.attributes import full_numel
 
 LARGE_NUMEL = 4_000_000  # A layer of this size, such as an embedding, is worth a collective of its own.
 _HUGE_NUMEL = 100_000_000  # A block above this size is cut further, if it has blocks within it.
@@ -92,7 +91,7 @@ def _sizes(model: nn.Module) -> dict[nn.Module, int]:
 
     def measure(module: nn.Module) -> int:
         if module not in sizes:
-            own = sum(prod(full_shape(param)) for param in module.parameters(recurse=False))
+            own = sum(full_numel(param) for param in module.parameters(recurse=False))
             sizes[module] = own + sum(map(measure, module.children()))
         return sizes[module]
 

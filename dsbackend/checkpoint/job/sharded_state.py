@@ -132,10 +132,10 @@ class ShardedStateDict:
                 in_bucket = _weights(bucket, self._infos, _shape_only(bucket.weights.numel, bucket.dtype))
                 if shard := self._shard(bucket):
                     if shard.has_master:
-                        _add_master(in_bucket, shard, _shape_only(shard.numel, shard.master_dtype))
+                        _add_shard(in_bucket, MASTER, shard, _shape_only(shard.numel, shard.master_dtype))
                     self._add_state(in_bucket, shard, self._state_metadata(shard, stack))
                     if gradients and _holds_sum(shard.gradient, self._runtime.mesh):
-                        _add_gradient(in_bucket, shard, _shape_only(shard.numel, shard.gradient.shard_dtype))
+                        _add_shard(in_bucket, GRADIENT, shard, _shape_only(shard.numel, shard.gradient.shard_dtype))
             states += in_bucket
         return states + [self._unbucketed_state(tensor) for tensor in self._unbucketed]
 
@@ -148,7 +148,7 @@ class ShardedStateDict:
                 if shard := self._shard(bucket):
                     self._add_state(states, shard, stack.enter_context(self._update.opened_state(shard)))
                     if gradients and _holds_sum(shard.gradient, self._runtime.mesh):
-                        _add_gradient(states, shard, stack.enter_context(shard.gradient.opened()))
+                        _add_shard(states, GRADIENT, shard, stack.enter_context(shard.gradient.opened()))
                 yield states
         yield [self._unbucketed_state(tensor) for tensor in self._unbucketed]
 
@@ -180,7 +180,7 @@ class ShardedStateDict:
             states = [TensorState(self._infos[param]) for param in shard.bucket.params]
             own_dtype = str(shard.gradient.shard_dtype).removeprefix("torch.")
             flat = shard.gradient.read(widened=factor != 1 or any(saved_dtype(s.info) != own_dtype for s in states))
-            _add_gradient(states, shard, flat)
+            _add_shard(states, GRADIENT, shard, flat)
             yield states
             shard.gradient.write(flat.mul_(factor))
 
@@ -249,7 +249,7 @@ class ShardedStateDict:
         self._take_in_edits(bucket)
         states = _weights(bucket, self._infos, stack.enter_context(bucket.weights.opened(write=write)))
         if (shard := self._shard(bucket)) and shard.has_master:
-            _add_master(states, shard, stack.enter_context(shard.opened_master(write)))
+            _add_shard(states, MASTER, shard, stack.enter_context(shard.opened_master(write)))
         return states
 
     def _state_metadata(self, shard: Shard, stack: ExitStack) -> list[State]:
@@ -311,16 +311,12 @@ def _weights(bucket: Bucket, infos: dict[Tensor, TensorInfo], flat: Tensor) -> l
     return states
 
 
-def _add_master(states: list[TensorState], shard: Shard, flat: Tensor) -> None:
-    _add_role(states, MASTER, shard.bucket, shard.bucket.state_range, flat)
-
-
 def _holds_sum(gradient: Gradient, mesh: Mesh) -> bool:
     return not any(mesh[axis].rank for axis in gradient.spec.partial_axes)
 
 
-def _add_gradient(states: list[TensorState], shard: Shard, flat: Tensor) -> None:
-    _add_role(states, GRADIENT, shard.bucket, shard.bucket.state_range, flat)
+def _add_shard(states: list[TensorState], role: str, shard: Shard, flat: Tensor) -> None:
+    _add_role(states, role, shard.bucket, shard.bucket.state_range, flat)
 
 
 def _add_role(states: list[TensorState], role: str, bucket: Bucket, part: slice, flat: Tensor) -> None:

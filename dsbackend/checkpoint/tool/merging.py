@@ -251,7 +251,7 @@ def parse_size(size: int | str) -> int:
 
 def name_shards(sizes: dict[str, int], limit: int, stem: str, suffix: str) -> dict[str, list[str]]:
     """Deal tensors into files in order. One that is over the limit gets a file to itself."""
-    shards = bounded_runs(sizes, sizes.__getitem__, limit)
+    shards = bounded_runs(sizes, sizes.__getitem__, limit) or [[]]
     if len(shards) == 1:
         return {stem + suffix: shards[0]}
     return {f"{stem}-{number:05d}-of-{len(shards):05d}{suffix}": names for number, names in enumerate(shards, 1)}

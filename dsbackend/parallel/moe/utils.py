@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from math import prod
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 from dsbackend.errors import ConfigError
 from dsbackend.parallel.moe.layer import MoE
 from dsbackend.sharding.runs import bounded_runs
-from dsbackend.zero.attributes import full_shape
+from dsbackend.zero.attributes import full_numel
 
 ParamGroup = dict[str, Any]
 
@@ -58,7 +57,7 @@ def split_params_into_different_moe_groups_for_optimizer(
         for param in of_experts:
             by_name[param.group_name].append(param)  # type: ignore[attr-defined]
         for name, params in by_name.items():
-            runs = bounded_runs(params, _numel, max_group_size)
+            runs = bounded_runs(params, full_numel, max_group_size)
             added += [{**group, "name": name, "moe": True, "params": run} for run in runs]
     if isinstance(param_groups, list):
         param_groups += added  # Some callers ignore the result and use their own list.
@@ -73,7 +72,3 @@ def configure_moe_param_groups(model_parameters: list[Any]) -> list[ParamGroup]:
     if any(isinstance(group, dict) and "moe" in group for group in model_parameters):
         return model_parameters
     return split_params_into_different_moe_groups_for_optimizer(model_parameters)
-
-
-def _numel(param: Tensor) -> int:
-    return prod(full_shape(param))

@@ -17,7 +17,7 @@ from dsbackend.distributed import control
 from dsbackend.distributed.group import Group
 from dsbackend.errors import ConfigError
 from dsbackend.parallel.pipeline.specs import Layer, TiedLayerSpec, built, name_of
-from dsbackend.zero.attributes import full_shape
+from dsbackend.zero.attributes import full_numel
 
 _PROFILE_RUNS = 4  # The fastest counts, so the first warms up.
 
@@ -81,7 +81,7 @@ def weigh(
 
 def _count_trainable(layer: Any) -> int:
     params = layer.parameters() if isinstance(layer, nn.Module) else ()
-    return sum(math.prod(full_shape(param)) for param in params if param.requires_grad)
+    return sum(full_numel(param) for param in params if param.requires_grad)
 
 
 def _matches(layers: Sequence[Layer], pattern: str) -> list[float]:

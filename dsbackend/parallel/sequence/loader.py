@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sized
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
@@ -13,9 +12,9 @@ from dsbackend.device.current import select_device
 from dsbackend.distributed import control
 from dsbackend.distributed.group import Group
 from dsbackend.errors import ConfigError, UsageError
+from dsbackend.patching.transformers import next_tokens
 
 _LABEL = "the sequence-parallel data loader"
-_IGNORED_LABEL = -100
 
 
 class UlyssesSPDataLoaderAdapter:
@@ -134,5 +133,5 @@ def _is_plain(value: Any) -> bool:
 def _with_shifted_labels(batch: Mapping[str, Any]) -> dict[str, Tensor]:
     tensors = {key: value for key, value in batch.items() if torch.is_tensor(value)}
     if "labels" in tensors:
-        tensors.setdefault("shift_labels", F.pad(tensors.pop("labels")[:, 1:], (0, 1), value=_IGNORED_LABEL))
+        tensors.setdefault("shift_labels", next_tokens(tensors.pop("labels")))
     return tensors

@@ -8,7 +8,6 @@ import copy
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from math import prod
 
 from torch import nn
 
@@ -17,7 +16,7 @@ from dsbackend.errors import ConfigError
 from dsbackend.parallel.tensor.auto.pairs import FUSED_NAMES, Pair, linear_within
 from dsbackend.patching.transformers import head_size_of, is_conv1d, shard_head_counts
 from dsbackend.sharding.dims import divisors
-from dsbackend.zero.attributes import full_shape
+from dsbackend.zero.attributes import full_numel, full_shape
 
 _QUERY_NAMES = ("q_proj", "wq", "self.query", "query_key_value", "qkv_proj", "c_attn")
 # The only attention classes whose fused weight is known to hold all queries, then all keys, then all values.
@@ -108,7 +107,7 @@ def _summed_modules(plan: PairPlan, split_widths: set[int], is_attention: bool) 
     """The other modules whose parameters act on each head alike. None if any might need the full activations."""
     summed = []
     for module in _modules_between(plan.pair, is_attention):
-        sizes = {prod(full_shape(param)) for param in module.parameters()}
+        sizes = {full_numel(param) for param in module.parameters()}
         is_norm = module is not plan.pair.parent and "Norm" in type(module).__name__
         if module in plan.pair.summed or (is_norm and sizes == {plan.head_size} and not sizes & split_widths):
             summed.append(module)
