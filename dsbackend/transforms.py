@@ -16,7 +16,7 @@ from dsbackend.parallel.moe.placement import ExpertParallel
 from dsbackend.parallel.sequence.transform import SequenceParallel
 from dsbackend.parallel.tensor.auto.splitting import AutoTensorParallel
 from dsbackend.parallel.tensor.replicas import TensorParallelReplicas
-from dsbackend.patching.transform import Job, Transform
+from dsbackend.patching.transform import JobDescription, Transform
 
 TRANSFORMS: list[Transform[Any]] = [
     AutoTensorParallel(),
@@ -32,7 +32,7 @@ class Planned(NamedTuple):
     plan: object
 
 
-def plan_transforms(model: nn.Module, job: Job) -> list[Planned]:
+def plan_transforms(model: nn.Module, job: JobDescription) -> list[Planned]:
     """The plans of the transforms that the job uses. Any of them may refuse, and the model is not changed."""
     plans = [Planned(transform, transform.plan(model, job)) for transform in TRANSFORMS]
     return [planned for planned in plans if planned.plan is not None]

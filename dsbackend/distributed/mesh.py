@@ -82,13 +82,13 @@ class Mesh:
         """The part of the global tensor that this rank holds; None if it holds all."""
         if spec.global_shape is None or not spec.shards:
             return None
-        shard = TensorShard.whole(spec.global_shape)
+        shard = TensorShard.full(spec.global_shape)
         for axis, placement in spec.shards.items():
             shard = shard.split(placement.dim, self[axis].rank, self[axis].size, placement.sections)
         return shard
 
     def is_first_copy(self, spec: ShardingSpec) -> bool:
-        """Whether this rank speaks for the model-parallel ranks that hold the same values, so that they count once."""
+        """Whether this rank is the first of the model-parallel ranks with these values. Only its copy is counted."""
         return not any(self[axis].rank for axis in spec.copy_axes(self.dims))
 
 

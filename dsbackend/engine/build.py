@@ -31,7 +31,7 @@ from dsbackend.optim.layout_hooks import LayoutHooks
 from dsbackend.optim.members import group_of_each_parameter
 from dsbackend.optim.sharded import ShardedOptimizer
 from dsbackend.parallel.job_layout import choose_layout
-from dsbackend.patching.transform import Job
+from dsbackend.patching.transform import JobDescription
 from dsbackend.plan.footprint import Training, count_states, footprint_of
 from dsbackend.transforms import apply_transforms, plan_transforms
 from dsbackend.zero.accumulation import Accumulation
@@ -75,7 +75,7 @@ def build_parts(
     check_same_config(config, world)
     layout = choose_layout(model, config, mpu, world.device)
     mesh = layout.mesh
-    plans = plan_transforms(model, Job(config, mesh.dims, mesh.device))
+    plans = plan_transforms(model, JobDescription(config, mesh.dims, mesh.device))
     _, micro_batch_size, accumulation_steps = config.batch_sizes(layout.batch_ranks)
     policy = zero_policy(config, mesh.data.size, layout.gradient_divisor)
     loss_scaler = settings.loss_scaler(config, mesh)

@@ -14,7 +14,7 @@ from dsbackend.fused.candidate import Candidate, why_rejected
 from dsbackend.log import logger
 from dsbackend.patching.forwards import can_replace_forward, replace_forward
 from dsbackend.patching.probe import Probe
-from dsbackend.patching.transform import Job, Transform
+from dsbackend.patching.transform import JobDescription, Transform
 
 KERNELS = (
     "rms_norm",
@@ -57,7 +57,7 @@ class FusionPlan(NamedTuple):
 class FusedKernels(Transform[FusionPlan]):
     name = "fused kernels"
 
-    def plan(self, model: nn.Module, job: Job) -> FusionPlan | None:
+    def plan(self, model: nn.Module, job: JobDescription) -> FusionPlan | None:
         selection = job.config.dsbackend.fused_kernels
         return plan_fusion(model, selection) if selection else None
 

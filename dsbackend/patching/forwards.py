@@ -1,4 +1,4 @@
-"""The registry of replaced `forward` methods. Nothing else in the library assigns to a module's `forward`.
+"""The registry of replaced `forward` methods. Nothing else assigns to the `forward` of a user's module.
 
 Several transforms may change one module, and none should have to know of the others. So a module has at most one
 replacement of its class's `forward` and any number of wrappers around that, and they may be added and undone in any

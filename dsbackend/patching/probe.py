@@ -66,9 +66,8 @@ class Probe:
         """Copy `root` and every module within it. `attention` selects transformers' attention function."""
         copies: Copies = {module: object.__new__(type(module)) for module in root.modules()}
         for module in copies:
-            if (
-                compiled := own_children(module).get("_orig_mod")
-            ) is not None:  # The wrapper that torch.compile returns.
+            # The wrapper that torch.compile returns gets the copy of the module within it.
+            if (compiled := own_children(module).get("_orig_mod")) is not None:
                 copies[module] = copies[compiled]
         copy_config = partial(portable_config, copies={}, attention=attention)
         for module, copy in copies.items():

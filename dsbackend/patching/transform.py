@@ -17,7 +17,7 @@ Plan = TypeVar("Plan")
 
 
 @dataclass(frozen=True)
-class Job:
+class JobDescription:
     """What a transform may know while it plans. It holds no process group, so a planner can describe any job."""
 
     config: Config
@@ -31,7 +31,7 @@ class Transform(ABC, Generic[Plan]):
     name: str  # It also owns the transform's patches in `patching.forwards`.
 
     @abstractmethod
-    def plan(self, model: nn.Module, job: Job) -> Plan | None:
+    def plan(self, model: nn.Module, job: JobDescription) -> Plan | None:
         """Decide what to change, or raise if the job cannot run.
 
         It changes nothing, reads no weight and talks to no other rank, so the model may be sharded or on the meta

@@ -36,7 +36,7 @@ def batch_ranks(config: Config, num_replicas: int, tensor_size: int) -> int:
 
 
 def check_node_size(config: Config, num_data_ranks: int) -> int:
-    """Within how many ranks stage 3 shards the weights; 1 for all of them."""
+    """The size of the groups within which hpZ shards the weights, or 1 without hpZ."""
     zero = config.zero_optimization
     size = zero.zero_hpz_partition_size if zero.stage == 3 else 1
     if size > 1 and num_data_ranks % size:

@@ -90,10 +90,10 @@ class ParallelDims:
 
     def size(self, axis: Axis) -> int:
         """The number of ranks in a group of `axis`."""
-        whole = prod(self.sizes[name] for name in self.resolve(axis))
+        total = prod(self.sizes[name] for name in self.resolve(axis))
         if isinstance(axis, SubAxis):
-            return axis.run if axis.is_inner else whole // axis.run
-        return len(axis.indices) if isinstance(axis, Subset) else whole
+            return axis.run if axis.is_inner else total // axis.run
+        return len(axis.indices) if isinstance(axis, Subset) else total
 
     def coordinates(self, rank: int) -> dict[str, int]:
         return dict(zip(self.sizes, self._points[rank], strict=True))

@@ -28,7 +28,7 @@ class Box(NamedTuple):
     sizes: Shape
 
     @classmethod
-    def whole(cls, shape: Sequence[int]) -> "Box":
+    def full(cls, shape: Sequence[int]) -> "Box":
         return cls((0,) * len(shape), tuple(shape))
 
     @property
@@ -55,19 +55,19 @@ def boxes_of_range(shape: Sequence[int], start: int, stop: int) -> Iterator[Box]
         yield Box((), ())
         return
     row = prod(shape[1:])
-    first_whole, last_whole = -(-start // row), stop // row
+    first_full_row, last_full_row = -(-start // row), stop // row
 
     def part_of_row(index: int, begin: int, end: int) -> Iterator[Box]:
         for box in boxes_of_range(shape[1:], begin - index * row, end - index * row):
             yield Box((index, *box.offsets), (1, *box.sizes))
 
-    if first_whole > last_whole:
-        yield from part_of_row(last_whole, start, stop)
+    if first_full_row > last_full_row:
+        yield from part_of_row(last_full_row, start, stop)
         return
-    yield from part_of_row(first_whole - 1, start, first_whole * row)
-    if first_whole < last_whole:
-        yield Box((first_whole, *(0 for _ in shape[1:])), (last_whole - first_whole, *shape[1:]))
-    yield from part_of_row(last_whole, last_whole * row, stop)
+    yield from part_of_row(first_full_row - 1, start, first_full_row * row)
+    if first_full_row < last_full_row:
+        yield Box((first_full_row, *(0 for _ in shape[1:])), (last_full_row - first_full_row, *shape[1:]))
+    yield from part_of_row(last_full_row, last_full_row * row, stop)
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class TensorShard:
     ranges: tuple[tuple[tuple[int, int], ...], ...]
 
     @classmethod
-    def whole(cls, shape: Sequence[int]) -> "TensorShard":
+    def full(cls, shape: Sequence[int]) -> "TensorShard":
         return cls(tuple(shape), tuple(((0, size),) for size in shape))
 
     @property

@@ -10,7 +10,7 @@ from dsbackend.sharding.layout import Shape
 
 @dataclass(frozen=True)
 class Shard:
-    """Each rank of the axis holds one part along `dim`. A fused weight has `sections`, each of which is shared out."""
+    """Each rank of the axis holds one part along `dim`. A fused weight has `sections`, each sharded by itself."""
 
     dim: int
     sections: tuple[int, ...] = ()
@@ -38,7 +38,7 @@ Placement = Shard | Partial | Owned
 class ShardingSpec:
     """A tensor is replicated on every axis that `placements` does not name."""
 
-    global_name: str | None = None  # In the whole model, where that is not its name on this rank.
+    global_name: str | None = None  # In the full model, where that is not its name on this rank.
     global_shape: Shape | None = None  # Given with any `Shard`.
     placements: Mapping[Axis, Placement] = field(default_factory=dict)
     aliases: tuple[str, ...] = ()  # The further global names of a tied tensor, of which this rank may use none.

@@ -131,7 +131,7 @@ def _start(entry: _Entry, wait_for_local: Wait | None, mesh: Mesh) -> Wait:
                 continue
             if full is None:
                 full = values.new_empty(entry.shape)
-            for in_local, in_full in shard.locate(Box.whole(shard.local_shape)):
+            for in_local, in_full in shard.locate(Box.full(shard.local_shape)):
                 full[in_full.slices()] = values[in_local.slices()]
         assert full is not None
         return full

@@ -40,8 +40,8 @@ def test_bad_degrees_and_names_are_refused():
 
 def test_a_shard_of_two_dimensions_finds_its_values():
     full = np.arange(7 * 12).reshape(7, 12)
-    shard = TensorShard.whole(full.shape).split(0, 1, 2).split(1, 0, 2, sections=(8, 4))
+    shard = TensorShard.full(full.shape).split(0, 1, 2).split(1, 0, 2, sections=(8, 4))
     local = np.zeros(shard.local_shape, dtype=int)
-    for part, in_full in shard.locate(Box.whole(shard.local_shape)):
+    for part, in_full in shard.locate(Box.full(shard.local_shape)):
         local[part.slices()] = full[in_full.slices()]
     assert np.array_equal(local, full[4:][:, [0, 1, 2, 3, 8, 9]])

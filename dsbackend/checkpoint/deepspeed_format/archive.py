@@ -45,7 +45,7 @@ class Stored(NamedTuple):
 
     def array(self) -> Array:
         array = Array(self.dtype, tuple(self.tensor.shape))
-        array.add(Box.whole(array.shape), self.source, self.offset)
+        array.add(Box.full(array.shape), self.source, self.offset)
         return array
 
 

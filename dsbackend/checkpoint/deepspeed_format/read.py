@@ -99,7 +99,7 @@ def _read_own_slices(folder: TagFolder, hints: Hints) -> Checkpoint:
         group.params = [names[name] for name in group.params]
     for name, cut in hints.tp_shards.items():
         if name in part.tensors and part.tensors[name].shape == cut.local_shape:
-            moves = [(local, full.offsets) for local, full in cut.locate(Box.whole(cut.local_shape))]
+            moves = [(local, full.offsets) for local, full in cut.locate(Box.full(cut.local_shape))]
             tensor_parallel.move_tensor(part, name, cut.full_shape, moves)
     return part
 

@@ -36,7 +36,7 @@ def move_tensor(part: Checkpoint, name: str, shape: Shape, moves: list[Move]) ->
 
 
 def _move(array: Array, shape: Shape, moves: list[Move]) -> Array:
-    moved, full = Array(array.dtype, shape), Box.whole(shape)
+    moved, full = Array(array.dtype, shape), Box.full(shape)
     for local, offsets in moves:
         shift = [new - old for new, old in zip(offsets, local.offsets, strict=True)]
         for piece in array.pieces:
@@ -62,7 +62,7 @@ def _rule(name: str, shapes: list[Shape], kind: str, info: dict[str, Any]) -> Ru
     if match(info.get("parameter_to_average_patterns")) or match(info.get("autotp_unsupported_parameter_patterns")):
         raise CheckpointError(f"The tensor-parallel slices of {name!r} are not parts of one tensor. {_WAY_OUT}")
     if kind == BUFFER or not shapes[0] or match(info.get("tp_replicated_parameter_patterns")):
-        return shapes[0], [[(Box.whole(shapes[0]), (0,) * len(shapes[0]))], *([] for _ in shapes[1:])]
+        return shapes[0], [[(Box.full(shapes[0]), (0,) * len(shapes[0]))], *([] for _ in shapes[1:])]
 
     dim = 1 if match(info.get("parameter_with_row_parallelism_patterns")) else 0
     widths = [[shape[dim] for shape in shapes]]
@@ -88,13 +88,13 @@ def _concatenation(name: str, shapes: list[Shape], dim: int, widths: list[list[i
     used, position = [0] * len(shapes), 0
     for part in widths:
         for rank, width in enumerate(part):
-            local = boxes.narrow(Box.whole(shapes[rank]), dim, used[rank], used[rank] + width)
+            local = boxes.narrow(Box.full(shapes[rank]), dim, used[rank], used[rank] + width)
             moves[rank].append((local, boxes.narrow(local, dim, position, position + width).offsets))
             used[rank] += width
             position += width
     if used != [shape[dim] for shape in shapes]:
         raise CheckpointError(f"The recorded widths of {name!r} do not add up to its slices. {_WAY_OUT}")
-    return boxes.narrow(Box.whole(shapes[0]), dim, 0, position).sizes, moves
+    return boxes.narrow(Box.full(shapes[0]), dim, 0, position).sizes, moves
 
 
 def _affine_rule(name: str, entry: dict[str, Any], shapes: list[Shape]) -> Rule:

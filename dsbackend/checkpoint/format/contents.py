@@ -80,7 +80,7 @@ class Array:
     @classmethod
     def of_bytes(cls, data: bytes) -> "Array":
         array = cls("uint8", (len(data),))
-        array.add(Box.whole(array.shape), data, 0)
+        array.add(Box.full(array.shape), data, 0)
         return array
 
     @property

@@ -244,7 +244,7 @@ def _without_copies(array: Array, what: str) -> list[Piece]:
     distinct: dict[Box, Piece] = {}
     for piece in array.pieces:
         distinct.setdefault(piece.box, piece)
-    full = Box.whole(array.shape)
+    full = Box.full(array.shape)
     if sum(box.numel for box in distinct) == full.numel:
         return list(distinct.values())
     # Copies that were cut differently, such as a tied weight on two pipeline stages; or a gap.

@@ -57,7 +57,7 @@ class Reader:
 
     def read(self, array: Array, what: str, box: Box | None = None, out: np.ndarray | None = None) -> np.ndarray:
         """The values of `box` (by default all). `out` must have the array's dtype."""
-        box = box or Box.whole(array.shape)
+        box = box or Box.full(array.shape)
         dtype = dtypes.numpy_dtype(array.dtype)
         located = list(locate(array, box, what))
         if out is None:

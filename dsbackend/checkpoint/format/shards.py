@@ -74,7 +74,7 @@ class ShardWriter:
         records: Mapping[str, tuple[bytes, bytes | None]],
     ) -> None:
         record_items = {
-            name: write_items(name, "record", Box.whole([len(data)]), "uint8") for name, (data, _) in records.items()
+            name: write_items(name, "record", Box.full([len(data)]), "uint8") for name, (data, _) in records.items()
         }
         entries = {item.key: (dtype, item.box.sizes) for item, dtype in items.items()}
         entries |= {item.key: ("uint8", item.box.sizes) for parts in record_items.values() for item in parts}
@@ -108,4 +108,4 @@ class ShardWriter:
 def _write_pickle(path: Path, data: bytes) -> Array:
     storage.write(path, data)
     storage.sync(path)
-    return Array("uint8", (len(data),), [Piece(Box.whole([len(data)]), File(path, len(data)), 0, checksum(data))])
+    return Array("uint8", (len(data),), [Piece(Box.full([len(data)]), File(path, len(data)), 0, checksum(data))])

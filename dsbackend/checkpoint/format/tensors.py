@@ -45,7 +45,7 @@ def as_dense(buffers: dict[str, torch.Tensor]) -> dict[str, SavedTensor]:
             continue
         dense = buffer.dequantize() if buffer.is_quantized else buffer.to_dense()
         array = Array(dtype, tuple(dense.shape))
-        array.add(Box.whole(array.shape), as_numpy(dense).tobytes(), 0)
+        array.add(Box.full(array.shape), as_numpy(dense).tobytes(), 0)
         converted[name] = SavedTensor(array.shape, dtype, BUFFER, arrays={WEIGHT: array})
     return converted
 

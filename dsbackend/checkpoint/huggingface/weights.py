@@ -123,6 +123,6 @@ def _read_safetensors(path: Path, tied: dict[str, str], order: dict[str, int]) -
         if entry["dtype"] not in _NAMES:
             raise CheckpointError(f"{name!r} in {path} has dtype {entry['dtype']}, which dsbackend cannot read.")
         array = Array(_NAMES[entry["dtype"]], tuple(entry["shape"]))
-        array.add(Box.whole(array.shape), file, start + entry["data_offsets"][0])
+        array.add(Box.full(array.shape), file, start + entry["data_offsets"][0])
         tensors[name] = SavedTensor(array.shape, array.dtype, kinds.get(name, TRAINED), arrays={WEIGHT: array})
     return tensors

@@ -7,7 +7,7 @@ from dsbackend._torch_private import is_in_function_transform
 from dsbackend.checkpoint import background
 from dsbackend.checkpoint.format.boxes import MAX_PIECE_BYTES
 from dsbackend.checkpoint.job.rng import RngStates
-from dsbackend.checkpoint.job.staging import Snapshot
+from dsbackend.checkpoint.job.staging import SnapshotMemory
 from dsbackend.device.targets import Tier
 from dsbackend.optim.sharded import ShardedOptimizer
 from dsbackend.zero.runtime import Runtime
@@ -20,7 +20,7 @@ class CheckpointContext:
         self._runtime = runtime
         self._optimizer = optimizer
         self.rng = RngStates(runtime.mesh.device)
-        self.snapshot = Snapshot(runtime.memory)
+        self.snapshot = SnapshotMemory(runtime.memory)
         self.last_folders: list[Path] = []  # Where the last checkpoint that was saved or loaded may be, best first.
         self.deferred: list[Callable[[], None]] = []  # What a load leaves until user code has restored its own state.
         if saves_in_background and not self.is_offloaded_to_disk:

@@ -40,7 +40,7 @@ class TensorState:
         for role, views in self.arrays.items():
             yield from ((role, view) for view in views)
         for role, tensor in self.unsharded.items():
-            yield role, View(Box.whole(tensor.shape), tensor)
+            yield role, View(Box.full(tensor.shape), tensor)
 
 
 class SavedState(NamedTuple):

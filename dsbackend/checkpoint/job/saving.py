@@ -22,7 +22,7 @@ from dsbackend.checkpoint.job.capture import Capture
 from dsbackend.checkpoint.job.consolidation import full_state_dict
 from dsbackend.checkpoint.job.save_plan import SavePlan, plan_save
 from dsbackend.checkpoint.job.sharded_state import reduce_gradients
-from dsbackend.checkpoint.job.staging import Snapshot, Staging, copy_to_host
+from dsbackend.checkpoint.job.staging import SnapshotMemory, Staging, copy_to_host
 from dsbackend.checkpoint.job.state import TrainState, run_locally
 from dsbackend.checkpoint.job.transaction import Transaction
 from dsbackend.checkpoint.sources import PathLike
@@ -133,7 +133,7 @@ def _stream(capture: Capture, plan: SavePlan) -> Values:
     return ((piece, staging.download(data)) for piece, data in plan.select(capture.buckets()))
 
 
-def _snapshot(capture: Capture, plan: SavePlan, memory: Snapshot) -> Values:
+def _snapshot(capture: Capture, plan: SavePlan, memory: SnapshotMemory) -> Values:
     """Copies of this rank's pieces, so that training can go on while they are written."""
     copies = memory.tensors([(piece.box.sizes, dtype) for piece, dtype in plan.dtypes.items()])
     copy_of = dict(zip(plan.dtypes, copies, strict=True))

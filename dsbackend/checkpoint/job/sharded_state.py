@@ -288,7 +288,7 @@ class ShardedStateDict:
 
     def _unbucketed_state(self, tensor: Tensor) -> TensorState:
         info = self._infos[tensor]
-        return TensorState(info, {WEIGHT: list(_located(info, Box.whole(tensor.shape), tensor.data))})
+        return TensorState(info, {WEIGHT: list(_located(info, Box.full(tensor.shape), tensor.data))})
 
 
 @torch.no_grad()

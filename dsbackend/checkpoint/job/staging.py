@@ -42,7 +42,7 @@ class Staging:
         return as_numpy(piece)
 
 
-class Snapshot:
+class SnapshotMemory:
     """Host memory that is kept from one background save to the next, because touching new pages is the slow part."""
 
     def __init__(self, memory: Memory) -> None:
@@ -101,7 +101,7 @@ class TensorReader:
     def read(self, array: Array, what: str, dtype: str | None = None) -> torch.Tensor:
         """A full array, on the host."""
         values = torch.empty(array.shape, dtype=getattr(torch, dtype or array.dtype), device="cpu")
-        self.read_into(values, array, Box.whole(array.shape), what)
+        self.read_into(values, array, Box.full(array.shape), what)
         return values
 
     def read_into(self, target: torch.Tensor, array: Array, box: Box, what: str) -> None:

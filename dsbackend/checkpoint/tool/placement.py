@@ -53,7 +53,7 @@ class Layout:
         return ParallelDims.of(self.world_size, pp=self.pipeline, tp=self.tensor)
 
 
-class Placement:
+class FileAssignment:
     def __init__(self, checkpoint: Checkpoint, layout: Layout) -> None:
         self._layout = layout
         self._dims = layout.dims
@@ -79,7 +79,7 @@ class Placement:
         is_unsharded = role in tensor.unsharded
         is_sharded = name in self._flat and not is_unsharded and self._layout.zero_stage >= (3 if role == WEIGHT else 1)
         for tensor_rank, local in enumerate(
-            [Box.whole(tensor.arrays[role].shape)] if is_unsharded else self._local[name]
+            [Box.full(tensor.arrays[role].shape)] if is_unsharded else self._local[name]
         ):
             ranks = [self._dims.rank_at(pp=self._stages[name], dp_shard=rank, tp=tensor_rank) for rank in data_ranks]
             yield from self._shards(name, local, ranks) if is_sharded else self._in_turn(local, ranks)
@@ -134,7 +134,7 @@ def _expert_ranks(tensors: dict[str, SavedTensor], degree: int) -> dict[str, int
 
 def _local_boxes(name: str, shape: Shape, degree: int) -> list[Box]:
     """What each tensor-parallel rank holds; one box if all hold the same."""
-    full = Box.whole(shape)
+    full = Box.full(shape)
     for dim, pattern in _CUT_DIMS:
         if pattern.search(name) and len(shape) > dim and shape[dim] % degree == 0:
             size = shape[dim] // degree

@@ -155,7 +155,7 @@ class _Verifier:
         with output.progress_bar("verify", nbytes, self._progress) as bar:
             for what, array in checkpoint.arrays():
                 with self.noting((checkpoint.path, what)):
-                    list(locate(array, Box.whole(array.shape), what))
+                    list(locate(array, Box.full(array.shape), what))
                 for piece in array.pieces:
                     if (where := getattr(piece.source, "path", what)) not in self.problems:
                         with self.noting(where):

@@ -11,7 +11,7 @@ from dsbackend.checkpoint.format.reader import Reader
 from dsbackend.checkpoint.format.shards import ShardWriter, WriteItem, write_items
 from dsbackend.checkpoint.sources import PathLike, open_checkpoint
 from dsbackend.checkpoint.tool import client_files, output
-from dsbackend.checkpoint.tool.placement import Layout, Placement
+from dsbackend.checkpoint.tool.placement import FileAssignment, Layout
 from dsbackend.errors import CheckpointError
 
 
@@ -93,12 +93,12 @@ def import_deepspeed(
 
 
 def _rewrite(path: Path, source: Checkpoint, out: Path, layout: Layout, overwrite: bool, progress: bool) -> Path:
-    save_id, placement = folder.new_save_id(), Placement(source, layout)
+    save_id, assignment = folder.new_save_id(), FileAssignment(source, layout)
     items: dict[int, dict[WriteItem, str]] = defaultdict(dict)
     plan: dict[tuple[str, str], list[tuple[int, WriteItem]]] = defaultdict(list)
     for name, tensor in source.tensors.items():
         for role, array in tensor.arrays.items():
-            for rank, box in placement.place(name, role):
+            for rank, box in assignment.place(name, role):
                 for item in write_items(name, role, box, array.dtype):
                     items[rank][item] = array.dtype
                     plan[name, role].append((rank, item))

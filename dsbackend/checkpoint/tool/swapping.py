@@ -86,7 +86,7 @@ def _swap_through_links(out: Path, names: list[str], workspace: Path) -> None:
 
 
 def _swap_by_moving(out: Path, old: list[str], new: list[str], workspace: Path) -> None:
-    """The entry that readers start from is last in both lists, so a kill leaves nothing that passes for whole."""
+    """The entry that readers start from is last in both lists, so a killed swap never looks complete."""
     moves = [(out / name, workspace / _OLD / name) for name in reversed(old)]
     moves += [(workspace / NEW / name, out / name) for name in new]
     done = []

@@ -105,7 +105,7 @@ class TopKGate(nn.Module):
     def _capacity(self, scores: Tensor) -> int:
         factor = self.capacity_factor if self.training else self.eval_capacity_factor
         num_tokens, num_experts = scores.shape
-        # In fp32, which decides the rounding when the product is all but whole.
+        # In fp32, which decides the rounding when the product is very near an integer.
         share = num_tokens / num_experts * torch.tensor(factor * self.k, dtype=torch.float32, device="cpu")
         return max(int(share.ceil().clamp(max=self.k * num_tokens)), self.min_capacity)
 

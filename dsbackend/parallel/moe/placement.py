@@ -10,7 +10,7 @@ from dsbackend.distributed.mesh import Mesh
 from dsbackend.errors import UnsupportedError
 from dsbackend.parallel.groups import expert_groups
 from dsbackend.parallel.moe.layer import MoE
-from dsbackend.patching.transform import Job, Transform
+from dsbackend.patching.transform import JobDescription, Transform
 from dsbackend.sharding.dims import DATA, SubAxis, check_degree
 from dsbackend.sharding.spec import Owned, ShardingSpec, set_spec, spec_of
 
@@ -27,7 +27,7 @@ class ExpertParallel(Transform[dict[str, MoE]]):
 
     name = "expert parallelism"
 
-    def plan(self, model: nn.Module, job: Job) -> dict[str, MoE]:
+    def plan(self, model: nn.Module, job: JobDescription) -> dict[str, MoE]:
         # Never None: a pipeline stage without MoE layers must still take part in making the other stages' groups.
         return {name: module for name, module in model.named_modules() if isinstance(module, MoE)}
 

@@ -25,7 +25,7 @@ _ADVICE = "Pass chunks_per_stage=2 to PipelineModule, which then cuts the model 
 _Layers = dict[int, dict[str, Tensor]]  # A stage's tensors, by the index of their layer and their name in it.
 
 
-class _TensorInfo(NamedTuple):
+class _MovedTensor(NamedTuple):
     """What a tensor's next stage must know of it."""
 
     shape: list[int]
@@ -34,11 +34,11 @@ class _TensorInfo(NamedTuple):
     group: int | None  # The number of its parameter group.
 
 
-class _Origin(NamedTuple):
+class _LayerOrigin(NamedTuple):
     """Where a layer was, and its tensors there by name."""
 
     stage: int
-    tensors: dict[str, _TensorInfo]
+    tensors: dict[str, _MovedTensor]
 
 
 def as_groups(parameters: Iterable[Any]) -> list[dict[str, Any]]:
@@ -63,7 +63,7 @@ def repartition(module: PipelineModule, owners: tuple[int, ...], groups: list[di
     are_alike = all(theirs == options for theirs in control.all_gather_json(pipeline, options, _LABEL))
     _refuse_if_any(module, None if are_alike else "the stages have different parameter groups")
 
-    origins = _share_origins(before, groups, pipeline)
+    origins = _gather_origins(before, groups, pipeline)
     module.assign_chunks(owners)
     after = _own_tensors(module)
     changed = [index for index, tensors in after.items() if _shapes(tensors) != _shapes(origins[index].tensors)]
@@ -84,27 +84,27 @@ def _all_of(layers: _Layers) -> set[Tensor]:
     return {tensor for tensors in layers.values() for tensor in tensors.values()}
 
 
-def _shapes(tensors: dict[str, Tensor] | dict[str, _TensorInfo]) -> dict[str, list[int]]:
+def _shapes(tensors: dict[str, Tensor] | dict[str, _MovedTensor]) -> dict[str, list[int]]:
     return {name: list(tensor.shape) for name, tensor in tensors.items()}
 
 
-def _share_origins(own: _Layers, groups: list[dict[str, Any]], pipeline: Group) -> dict[int, _Origin]:
+def _gather_origins(own: _Layers, groups: list[dict[str, Any]], pipeline: Group) -> dict[int, _LayerOrigin]:
     """Gather the origin of every layer of the model, by the layer's index."""
     number_of = {param: number for number, group in enumerate(groups) for param in group["params"]}
 
-    def describe(tensor: Tensor) -> _TensorInfo:
+    def describe(tensor: Tensor) -> _MovedTensor:
         dtype = str(tensor.dtype).removeprefix("torch.")
-        return _TensorInfo(list(tensor.shape), dtype, tensor.requires_grad, number_of.get(tensor))
+        return _MovedTensor(list(tensor.shape), dtype, tensor.requires_grad, number_of.get(tensor))
 
     ours = {index: {name: describe(tensor) for name, tensor in tensors.items()} for index, tensors in own.items()}
     return {
-        int(index): _Origin(stage, {name: _TensorInfo(*info) for name, info in tensors.items()})
+        int(index): _LayerOrigin(stage, {name: _MovedTensor(*info) for name, info in tensors.items()})
         for stage, layers in enumerate(control.all_gather_json(pipeline, ours, _LABEL))
         for index, tensors in layers.items()
     }
 
 
-def _move_values(module: PipelineModule, before: _Layers, after: _Layers, origins: dict[int, _Origin]) -> None:
+def _move_values(module: PipelineModule, before: _Layers, after: _Layers, origins: dict[int, _LayerOrigin]) -> None:
     """Send one layer at a time, in the same order on all stages, so that the sends cannot deadlock."""
     pipeline = module.mpu().pipeline
     for index, (source, layer) in sorted(origins.items()):
@@ -122,7 +122,7 @@ def _move_values(module: PipelineModule, before: _Layers, after: _Layers, origin
                 after[index][name].data = values.clone()
 
 
-def _regroup(groups: list[dict[str, Any]], before: _Layers, after: _Layers, origins: dict[int, _Origin]) -> None:
+def _regroup(groups: list[dict[str, Any]], before: _Layers, after: _Layers, origins: dict[int, _LayerOrigin]) -> None:
     """Each parameter is trained, or frozen, as on its last stage. One that belongs to no layer stays in its group."""
     earlier = _all_of(before)
     members = [[param for param in group["params"] if param not in earlier] for group in groups]

@@ -14,7 +14,7 @@ from dsbackend.parallel.sequence.checking import check_sequence_split
 from dsbackend.parallel.sequence.full_attention import WINDOW, FullSequence
 from dsbackend.parallel.sequence.hugging_face import FULL_SEQUENCE, UlyssesSPAttentionHF
 from dsbackend.patching.forwards import Forward, undo_patches, wrap_forward
-from dsbackend.patching.transform import Job, Transform
+from dsbackend.patching.transform import JobDescription, Transform
 from dsbackend.patching.transformers import (
     attention_functions,
     attention_implementation,
@@ -32,7 +32,7 @@ class SequencePlan(NamedTuple):
 class SequenceParallel(Transform[SequencePlan]):
     name = "sequence parallelism"
 
-    def plan(self, model: nn.Module, job: Job) -> SequencePlan | None:
+    def plan(self, model: nn.Module, job: JobDescription) -> SequencePlan | None:
         if job.dims.size("sp") == 1:
             return None
         pretrained = list(filter(is_pretrained_model, model.modules()))

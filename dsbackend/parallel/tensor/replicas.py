@@ -16,7 +16,7 @@ from dsbackend.parallel.tensor.foreign import describe_foreign_shards
 from dsbackend.parallel.tensor.randomness import share_random_stream
 from dsbackend.parallel.tensor.shards import ranks_sharded_over
 from dsbackend.patching.probe import tensors_in
-from dsbackend.patching.transform import Job, Transform
+from dsbackend.patching.transform import JobDescription, Transform
 from dsbackend.sharding.spec import spec_of
 from dsbackend.zero.bucket import sharded_slot_of
 
@@ -28,7 +28,7 @@ class ReplicasPlan(NamedTuple):
 class TensorParallelReplicas(Transform[ReplicasPlan]):
     name = "tensor-parallel replicas"
 
-    def plan(self, model: nn.Module, job: Job) -> ReplicasPlan | None:
+    def plan(self, model: nn.Module, job: JobDescription) -> ReplicasPlan | None:
         return ReplicasPlan(request_of(model, job.config).size > 1) if job.dims.size("tp") > 1 else None
 
     def apply(self, model: nn.Module, plan: ReplicasPlan, mesh: Mesh, optimizer: Optimizer | None) -> None:
@@ -55,7 +55,7 @@ def _broadcast_replicated(model: nn.Module, group: Group) -> None:
 
 
 class _InputCheck:
-    """On the first forward, checks that the ranks were given the same batch. Otherwise they would train on a blend."""
+    """Checks in the first forward that the ranks have the same batch. Otherwise their sums would mix samples."""
 
     def __init__(self, model: nn.Module, group: Group) -> None:
         self._group = group

@@ -21,13 +21,13 @@ _RANKS = "_ds_tensor_parallel_ranks"
 
 def take(full: Tensor, shard: TensorShard) -> Tensor:
     local = full.new_empty(shard.local_shape)
-    for in_local, in_full in shard.locate(Box.whole(shard.local_shape)):
+    for in_local, in_full in shard.locate(Box.full(shard.local_shape)):
         local[in_local.slices()] = full[in_full.slices()]
     return local
 
 
 def put(full: Tensor, shard: TensorShard, local: Tensor) -> None:
-    for in_local, in_full in shard.locate(Box.whole(shard.local_shape)):
+    for in_local, in_full in shard.locate(Box.full(shard.local_shape)):
         full[in_full.slices()] = local[in_local.slices()]
 
 

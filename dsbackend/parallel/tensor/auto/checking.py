@@ -72,8 +72,8 @@ class _Checker:
                     break
                 if (root, x.shape) not in tried:
                     tried.add((root, x.shape))
-                    settled = set(self.checked)  # They have run on a better guess than this one.
-                    while self._demote_failures(probe, root, x, settled):
+                    verified = set(self.checked)  # They have run on a better guess than this one.
+                    while self._demote_failures(probe, root, x, verified):
                         pass  # A demotion may affect another pair, as when layers share their keys.
 
     def _ways_to_call(self, plan: PairPlan, probe: Probe) -> Iterator[tuple[nn.Module, Tensor]]:
@@ -89,14 +89,14 @@ class _Checker:
             yield root, probe.random((_BATCH, _LENGTH, width))
             yield root, probe.random((_LENGTH, width))
 
-    def _demote_failures(self, probe: Probe, root: nn.Module, x: Tensor, settled: set[PairPlan]) -> bool:
+    def _demote_failures(self, probe: Probe, root: nn.Module, x: Tensor, verified: set[PairPlan]) -> bool:
         """Check the pairs that run when `root` is called with `x`. Returns whether any plan was changed."""
         within = set(root.modules())
         plans = [plan for plan in self.plans if plan.pair.module in within]
         failures: dict[PairPlan, str] = {}
         for training, ranks in ((True, range(self._degree)), (False, [self._degree - 1])):
             full = _Run(probe, root, x, plans, training)
-            ran = [plan for plan in plans if plan not in settled and full.has_run(plan)]
+            ran = [plan for plan in plans if plan not in verified and full.has_run(plan)]
             self.checked.update(ran)
             for rank in ranks if ran else ():
                 local = _Run(probe, root, x, plans, training, _Rank(rank, self._degree, full))
@@ -128,7 +128,7 @@ class _Rank:
 
     def shard(self, tensor: Tensor, sections: Sequence[int] = (), copies: int = 1) -> Tensor:
         """This rank's part of the last dimension."""
-        everything = TensorShard.whole(tuple(tensor.shape))
+        everything = TensorShard.full(tuple(tensor.shape))
         return take(tensor, everything.split(tensor.dim() - 1, self.index // copies, self.degree // copies, sections))
 
 

@@ -28,7 +28,7 @@ from dsbackend.parallel.tensor.auto.vocabulary import VocabularyPlan, plan_vocab
 from dsbackend.parallel.tensor.shards import local_shard, ranks_sharded_over, record_ranks, record_spec
 from dsbackend.patching.forwards import replace_forward, wrap_forward
 from dsbackend.patching.peft import adapters_of
-from dsbackend.patching.transform import Job, Transform
+from dsbackend.patching.transform import JobDescription, Transform
 from dsbackend.patching.transformers import is_conv1d
 from dsbackend.sharding.dims import SubAxis
 from dsbackend.sharding.layout import part_sizes
@@ -76,7 +76,7 @@ def plan_model(model: nn.Module, options: TensorParallel, degree: int, device: t
 class AutoTensorParallel(Transform[ModelPlan]):
     name = _OWNER
 
-    def plan(self, model: nn.Module, job: Job) -> ModelPlan | None:
+    def plan(self, model: nn.Module, job: JobDescription) -> ModelPlan | None:
         if request_of(model, job.config).size == 1 or ranks_sharded_over(model):
             return None
         return plan_model(model, job.config.tensor_parallel, job.dims.size("tp"), job.device)
