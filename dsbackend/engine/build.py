@@ -150,7 +150,9 @@ def _choose_offload(
     return training, auto_offload
 
 
-def _choose_optimizer(model: nn.Module, config: Config, given: Any, parameters: Iterable[Any] | None) -> Any:
+def _choose_optimizer(
+    model: nn.Module, config: Config, given: Any, parameters: Iterable[Any] | None
+) -> Optimizer | None:
     if isinstance(given, ShardedOptimizer):
         given = given.optimizer  # From an earlier engine.
     if given is None and config.optimizer is None:

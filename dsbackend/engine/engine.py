@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Container, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -462,7 +462,7 @@ class DeepSpeedEngine(Accessors, nn.Module):
     def _use_training_data(self, dataset: Any) -> None:
         self.training_dataloader = self.deepspeed_io(dataset)
 
-    def _autocast(self) -> Any:
+    def _autocast(self) -> AbstractContextManager[object]:
         return torch.autocast(self.device.type, self._autocast_dtype) if self._autocast_dtype else nullcontext()
 
     def _scaled(self, loss: Tensor) -> Tensor:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import nn
@@ -36,7 +35,7 @@ class MemoryAdvice:
     def __enter__(self) -> None:
         pass
 
-    def __exit__(self, _type: Any, error: BaseException | None, _traceback: Any) -> None:
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
         if error is None or _HEADING in str(error):
             return
         if isinstance(error, torch.OutOfMemoryError) or (self._device.type == "cpu" and _HOST_FAILURE in str(error)):

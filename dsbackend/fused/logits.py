@@ -97,7 +97,7 @@ class DeferredLogits(Tensor):
     __torch_function__ = disabled_torch_function
 
     @staticmethod
-    def __new__(cls: Any, lazy: _LazyLinear) -> "DeferredLogits":
+    def __new__(cls, lazy: _LazyLinear) -> "DeferredLogits":
         tensor = make_wrapper_subclass(cls, lazy.shape, lazy.dtype, lazy.device)
         tensor._lazy = lazy
         return tensor

@@ -298,7 +298,7 @@ class DualPipeVModule(PipelineModule):
         return v_placement(self.num_stages)
 
 
-def _refuse_sharded(layers: Sequence[Any]) -> None:
+def _refuse_sharded(layers: Sequence[Layer]) -> None:
     probe = nn.LayerNorm(1)  # It shows whether zero.Init is on, and draws no random numbers.
     if any(sharded_slot_of(tensor) for layer in (probe, *layers) for _, tensor in named_tensors(layer)):
         raise UnsupportedError(
@@ -316,7 +316,7 @@ def _choose_topology(num_stages: int | None, topology: ProcessTopology | None, w
     return PipeDataParallelTopology(num_stages, world_size // num_stages)
 
 
-def _check_layers(layers: Sequence[Any]) -> None:
+def _check_layers(layers: Sequence[Layer]) -> None:
     for index, layer in enumerate(layers):
         if isinstance(layer, PipelineModule):
             raise UnsupportedError(f"Layer {index} is a PipelineModule. Put its layers into the one list instead.")

@@ -79,7 +79,7 @@ def weigh(
     return control.all_gather_json(world, weights if world.rank == 0 else None, "the partitioning of the pipeline")[0]
 
 
-def _count_trainable(layer: Any) -> int:
+def _count_trainable(layer: Layer) -> int:
     params = layer.parameters() if isinstance(layer, nn.Module) else ()
     return sum(full_numel(param) for param in params if param.requires_grad)
 

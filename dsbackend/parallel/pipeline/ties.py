@@ -107,7 +107,7 @@ class Ties:
         return subset if self._grid.stage_id in stages else None
 
 
-def named_tensors(module: Any, remove_duplicate: bool = True) -> Iterator[tuple[str, Tensor]]:
+def named_tensors(module: object, remove_duplicate: bool = True) -> Iterator[tuple[str, Tensor]]:
     """The parameters and buffers of a module; none for anything else."""
     if not isinstance(module, nn.Module):
         return iter(())

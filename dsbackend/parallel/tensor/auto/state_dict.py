@@ -32,7 +32,7 @@ class ShardedEntry(Tensor):
     __torch_function__ = disabled_torch_function
 
     @staticmethod
-    def __new__(cls: Any, local: Tensor, full_shape: tuple[int, ...]) -> "ShardedEntry":
+    def __new__(cls, local: Tensor, full_shape: tuple[int, ...]) -> "ShardedEntry":
         entry = make_wrapper_subclass(cls, torch.Size(full_shape), local.dtype, local.device)
         entry.local = local
         return entry
