@@ -1,7 +1,7 @@
 """Finding a model's column-row pairs: the column layers that read one input, and the row layer that follows them."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from torch import nn
@@ -40,6 +40,7 @@ _USUAL_NAMES = (
     (("intermediate.dense",), "output.dense"),
 )
 FUSED_NAMES = ("qkv_proj", "gate_up_proj", "c_attn")
+HEAD_NAMES = ("lm_head", "embed_out")
 
 
 @dataclass
@@ -79,22 +80,31 @@ def _style_of(rule: LayerRule) -> str:
 
 
 def _own_styles(model: nn.Module) -> dict[nn.Module, str]:
-    """What the `_tp_plan` of a transformers model, at any depth, says of each module. Any model may have one."""
+    """What a `_tp_plan` at any depth says of each module, or else the `base_model_tp_plan` of a module's config."""
     for holder in model.modules():
         if plan := tp_plan_of(holder):
-            patterns = {re.compile(re.escape(key).replace(r"\*", r"[^.]+")): style for key, style in plan.items()}
-            return {
-                module: style
-                for name, module in holder.named_modules()
-                for pattern, style in patterns.items()
-                if pattern.fullmatch(name)
-            }
+            return _matching(holder, plan)
+    for holder in model.modules():
+        if plan := getattr(getattr(holder, "config", None), "base_model_tp_plan", None):
+            return _matching(holder, plan, prefix=r"(?:.+\.)?")  # Its names start at a base model somewhere within.
     return {}
 
 
+def _matching(holder: nn.Module, plan: Mapping[str, str], prefix: str = "") -> dict[nn.Module, str]:
+    patterns = {re.compile(prefix + re.escape(key).replace(r"\*", r"[^.]+")): style for key, style in plan.items()}
+    return {
+        module: style
+        for name, module in holder.named_modules()
+        for pattern, style in patterns.items()
+        if pattern.fullmatch(name)
+    }
+
+
 def find_pairs(model: nn.Module, styles: dict[nn.Module, str]) -> list[Pair]:
-    has_plan = any(style in _ROW_STYLES for style in styles.values())
-    return list(_planned(model, styles) if has_plan else _by_usual_names(model, styles))
+    if any(style in _ROW_STYLES for style in styles.values()):
+        return list(_planned(model, styles))
+    pairs = list(_by_usual_names(model, styles))
+    return [*pairs, *_lone_columns(model, styles, pairs)]
 
 
 def is_column_style(style: str | None) -> bool:
@@ -118,6 +128,16 @@ def _planned(model: nn.Module, styles: dict[nn.Module, str]) -> Iterator[Pair]:
             needs_full = any(styles[layer] not in ("colwise", "rowwise") for layer in (columns | rows).values())
             summed = list(_children(module, styles, (_SUMMED_STYLE,)).values())
             yield Pair(name, module, columns, rows, summed, needs_full_activations=needs_full)
+
+
+def _lone_columns(model: nn.Module, styles: dict[nn.Module, str], pairs: list[Pair]) -> Iterator[Pair]:
+    """In a plan with only column rules, the layers that no pair has taken make pairs without a row."""
+    taken = {layer for pair in pairs for layer in (pair.columns | pair.rows).values()}
+    free = {module: style for module, style in styles.items() if module not in taken}
+    for name, module in model.named_modules():
+        named = _children(module, free, _COLUMN_STYLES)
+        if columns := {key: layer for key, layer in named.items() if key not in HEAD_NAMES}:
+            yield Pair(name, module, columns, needs_full_activations=True)
 
 
 def _children(module: nn.Module, styles: dict[nn.Module, str], wanted: tuple[str, ...]) -> dict[str, nn.Module]:

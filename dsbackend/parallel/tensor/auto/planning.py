@@ -52,7 +52,7 @@ def plan_pair(pair: Pair, degree: int) -> PairPlan | None:
         return None
     outputs = {name: widths(layer)[1] for name, layer in pair.columns.items()}
     inputs = [widths(layer)[0] for layer in pair.rows.values()]
-    if min(*outputs.values(), *inputs) < degree:
+    if min([*outputs.values(), *inputs]) < degree:
         return None
 
     gathering = PairPlan(pair)
@@ -63,7 +63,7 @@ def plan_pair(pair: Pair, degree: int) -> PairPlan | None:
         has_query or len(outputs) > 2 or re.search("attention|attn", type(parent).__name__.lower()) is not None
     )
     plan = PairPlan(pair, True, head_size if is_attention else None)
-    if len(inputs) > 1 or (is_attention and not head_size):
+    if len(inputs) != 1 or (is_attention and not head_size):
         return gathering
     if fused := next((name for name in outputs if name in FUSED_NAMES), None):
         if len(outputs) > 1 or not (sections := _sections(fused, outputs[fused], inputs[0], parent)):

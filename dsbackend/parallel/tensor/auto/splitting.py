@@ -20,7 +20,7 @@ from dsbackend.parallel.collectives import make_traceable
 from dsbackend.parallel.tensor.auto import forwards
 from dsbackend.parallel.tensor.auto.checking import check_pairs
 from dsbackend.parallel.tensor.auto.forwards import PairCall
-from dsbackend.parallel.tensor.auto.pairs import Pair, find_pairs, linear_within, styles_of
+from dsbackend.parallel.tensor.auto.pairs import HEAD_NAMES, Pair, find_pairs, linear_within, styles_of
 from dsbackend.parallel.tensor.auto.planning import PairPlan, make_head_counts_local, plan_pair, widths
 from dsbackend.parallel.tensor.auto.request import request_of
 from dsbackend.parallel.tensor.auto.state_dict import guard_state_dict
@@ -62,14 +62,14 @@ def plan_model(model: nn.Module, options: TensorParallel, degree: int, device: t
     pairs = find_pairs(model, styles)
     split = [plan for pair in pairs if (plan := plan_pair(pair, degree)) and not shares_weights(pair)]
     split = check_pairs(model, split, degree, device)
-    if not split:
+    vocabulary = plan_vocabulary(model, styles, options, owners, degree)
+    if not split and (pairs or vocabulary.head is None):
         raise UnsupportedError(
             f"tensor_parallel.autotp_size is {degree}, but {type(model).__name__} has no layers that can "
             "be split: plain or LoRA linear layers that its `_tp_plan` names, or with the usual names. Give it "
             'a `_tp_plan` such as {"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}, or build it from the '
             "layers in dsbackend.parallel."
         )
-    vocabulary = plan_vocabulary(model, styles, options, owners, degree)
     return ModelPlan(pairs, split, vocabulary, _unused_rules(model, options, pairs))
 
 
@@ -195,7 +195,7 @@ def _unused_rules(model: nn.Module, options: TensorParallel, pairs: list[Pair]) 
         for name, module in model.named_modules()
         if asked.get(module, "").startswith(("colwise", "rowwise"))
         and module not in used
-        and not name.endswith(("lm_head", "embed_out"))
+        and not name.endswith(HEAD_NAMES)
     ]
 
 
@@ -213,8 +213,8 @@ def _check_same_plan(plan: ModelPlan, mesh: Mesh) -> None:
 def _log_plan(plan: ModelPlan, degree: int) -> None:
     if unused := plan.unused_rules:
         logger.warning(
-            f"partition_config names {len(unused)} layers, such as {unused[0]}, that stay whole: a column layer is "
-            "split only together with a row layer of the same parent module."
+            f"partition_config names {len(unused)} layers, such as {unused[0]}, that stay whole: in a plan with "
+            "row rules, a layer is split only as part of a column-row pair in one parent module."
         )
     examples = {each.why_demoted: each.pair.name for each in reversed(plan.split) if each.why_demoted}
     for reason, name in examples.items():

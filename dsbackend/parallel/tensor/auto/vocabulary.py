@@ -8,7 +8,7 @@ from torch import nn
 from dsbackend._torch_private import own_children
 from dsbackend.config.tensor_parallel import TensorParallel
 from dsbackend.errors import UnsupportedError
-from dsbackend.parallel.tensor.auto.pairs import is_column_style, linear_within
+from dsbackend.parallel.tensor.auto.pairs import HEAD_NAMES, is_column_style, linear_within
 from dsbackend.parallel.tensor.auto.planning import widths
 from dsbackend.patching.transformers import is_causal_loss
 from dsbackend.zero.partitioned import parameter_type
@@ -29,7 +29,7 @@ def plan_vocabulary(
     degree: int,
 ) -> VocabularyPlan:
     """They are split if the plan or the config says so. Tied weights are split for all their users, or not at all."""
-    holder, head = _first_child(model, ("lm_head", "embed_out"))
+    holder, head = _first_child(model, HEAD_NAMES)
     embedding = _first_child(model, ("embed_tokens", "embed_in", "wte", "word_embeddings"))[1]
     can_split = {}
     if head is not None and (linear := linear_within(head)) and widths(head)[1] >= degree:
