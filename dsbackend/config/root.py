@@ -110,6 +110,7 @@ class Config(Section):
     vocabulary_size: Count | None = tuning(None, "DeepSpeed reads it only to warn about alignment.")
     use_data_before_expert_parallelism: bool = tuning(False, "There is one order of ranks.")
     sparse_gradients: bool = tuning(False, "Sparse gradients are reduced as dense ones, with the same result.")
+    datastates_ckpt: dict[str, Any] | None = tuning(None, "There is one writer; see `dsbackend.async_checkpoint`.")
     graph_harvesting: bool = tuning(False, "The step replays no captured graphs.")
 
     optimizer: Optimizer | None = honoured(None, "The optimizer to build, unless `initialize` is given one.")
@@ -143,9 +144,6 @@ class Config(Section):
     data_efficiency: Feature = refused(Feature(), "Curriculum learning, random-LTD and dynamic batches.")
     quantization: FeatureWithParts = refused(FeatureWithParts(), "FP8 and INT8 matrix products.")
     weight_quantization: FeatureByPresence = refused(FeatureByPresence(), "Weight quantization for inference.")
-    datastates_ckpt: FeatureByPresence = refused(
-        FeatureByPresence(), "DataStates checkpointing; see `dsbackend.async_checkpoint`."
-    )
     amp: Feature = refused(Feature(), f"Apex AMP, {_REMOVED}; use `bf16`, `fp16` or `torch_autocast`.")
     compression_training: FeatureWithParts = refused(FeatureWithParts(), f"Compression training, {_REMOVED}.")
     curriculum_learning: Feature = refused(Feature(), f"Curriculum learning, {_REMOVED}.")

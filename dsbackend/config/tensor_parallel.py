@@ -54,7 +54,7 @@ class TensorParallel(Section):
         None, "Split the output layer along the vocabulary, and leave each rank only its own logits."
     )
     vocab_parallel_embedding: bool = honoured(False, "Split the embedding along the vocabulary, whatever the plan.")
-    kernel_inject: bool = refused(False, "DeepSpeed's inference kernels.", aliases=("replace_with_kernel_inject",))
+    kernel_inject: bool = tuning(False, "See `dsbackend.fused_kernels`.", aliases=("replace_with_kernel_inject",))
 
     @field_validator("partition_config")
     @classmethod
