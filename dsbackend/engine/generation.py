@@ -14,8 +14,9 @@ class _GatheredGenerate:
     """Stands on the model, and not on the engine, because programs call `engine.module.generate` too."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._generate: Any = model.generate
-        update_wrapper(self, self._generate, updated=())
+        generate: Any = model.generate
+        self._generate = generate
+        update_wrapper(self, generate, updated=())
         self._model = model
         self._was_assigned = "generate" in vars(model)
 

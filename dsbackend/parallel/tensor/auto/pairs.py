@@ -85,8 +85,8 @@ def _own_styles(model: nn.Module) -> dict[nn.Module, str]:
         if plan := tp_plan_of(holder):
             return _matching(holder, plan)
     for holder in model.modules():
-        if plan := getattr(getattr(holder, "config", None), "base_model_tp_plan", None):
-            return _matching(holder, plan, prefix=r"(?:.+\.)?")  # Its names start at a base model somewhere within.
+        if base_plan := getattr(getattr(holder, "config", None), "base_model_tp_plan", None):
+            return _matching(holder, base_plan, prefix=r"(?:.+\.)?")  # Its names start at a base model within.
     return {}
 
 
