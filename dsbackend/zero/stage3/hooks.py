@@ -25,7 +25,7 @@ from dsbackend.zero.stage3.backward_hooks import (
     nodes_behind_other_outputs,
     watch_output,
 )
-from dsbackend.zero.stage3.module_patches import HookedModule, install_patches
+from dsbackend.zero.stage3.module_patches import Handle, HookedModule, install_patches
 from dsbackend.zero.stage3.residency import BACKWARD, FORWARD, Unit
 from dsbackend.zero.stage3.runtime import ShardedRuntime
 from dsbackend.zero.units import Block
@@ -53,7 +53,7 @@ class ModelHooks:
         self._blocks = blocks
         self._frames: list[_Frame] = []
         self._is_bypassed = False
-        self._patches: list[Any] = []
+        self._patches: list[Handle] = []
 
     def install(self) -> None:
         """Hook the model. Calling it again replaces the hooks."""

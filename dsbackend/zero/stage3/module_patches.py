@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from dsbackend._torch_private import call_override, default_call, own_parameters, set_call_override, set_own_parameters
 from dsbackend.log import logger
@@ -38,12 +39,15 @@ class CallHooks(Protocol):
 
 
 class _Undo(NamedTuple):
-    remove: Callable[[], Any]
+    remove: Callable[[], object]
 
 
-def install_patches(model: nn.Module, units: Mapping[nn.Module | None, Unit], hooks: CallHooks) -> list[Any]:
-    """Patch every module that contains a sharded parameter. Returns handles, each with a `remove` method."""
-    handles: list[Any] = []
+Handle = RemovableHandle | _Undo
+
+
+def install_patches(model: nn.Module, units: Mapping[nn.Module | None, Unit], hooks: CallHooks) -> list[Handle]:
+    """Patch every module that contains a sharded parameter."""
+    handles: list[Handle] = []
     contents: dict[nn.Module, set[Unit]] = {}
     root = units[None]
 
@@ -88,7 +92,7 @@ class _Hook:
         return _Hook, ()
 
 
-def _hook(module: nn.Module, hooked: HookedModule, hooks: CallHooks) -> list[Any]:
+def _hook(module: nn.Module, hooked: HookedModule, hooks: CallHooks) -> list[Handle]:
     # These run first and last, so that the user's own hooks see gathered weights.
     before = _Hook(lambda _, args, kwargs: hooks.enter(hooked, args, kwargs))
     after = _Hook(lambda _, args, output: hooks.leave(output))
@@ -98,7 +102,7 @@ def _hook(module: nn.Module, hooked: HookedModule, hooks: CallHooks) -> list[Any
     ]
 
 
-def _wrap_call(module: Any, hooked: HookedModule, hooks: CallHooks) -> list[Any]:
+def _wrap_call(module: Any, hooked: HookedModule, hooks: CallHooks) -> list[Handle]:
     """Watch a module within a unit, for the rare call that does not come through the unit's own module.
 
     Forward hooks would slow every call of every layer. So this replaces the function that `Module.__call__` looks up
@@ -140,7 +144,7 @@ class _WatchedParameters(OrderedDict[str, Any]):
         return dict, (list(self.items()),)
 
 
-def _watch_parameters(module: nn.Module, hooks: CallHooks) -> list[Any]:
+def _watch_parameters(module: nn.Module, hooks: CallHooks) -> list[Handle]:
     watched = _WatchedParameters(own_parameters(module))
     watched.on_read = hooks.on_read
     set_own_parameters(module, watched)
