@@ -16,7 +16,8 @@ class _Save(threading.Thread):
     def __init__(self, work: Callable[[], None], what: str) -> None:
         super().__init__(name="dsbackend-checkpoint", daemon=False)
         self.work: Callable[[], None] | None = work
-        self.what, self.process = what, os.getpid()
+        self.what = what
+        self.process = os.getpid()
         self.failure: Exception | None = None
 
     def run(self) -> None:

@@ -54,7 +54,8 @@ def _open(path: Path, tag: str | None, trust: bool, hints: Hints) -> Checkpoint:
         raise CheckpointError(f"{path} {what}. Name the directory that was given to save_checkpoint.")
     if tag is not None or holds_checkpoint(path):
         return open_tag(path, (tag and previous.resolve(path, tag)) or "", trust, hints)
-    tag, plain = folder.read_latest(path, folder.LATEST, folder.LATEST_UNIVERSAL), weights.find(path)
+    tag = folder.read_latest(path, folder.LATEST, folder.LATEST_UNIVERSAL)
+    plain = weights.find(path)
     try:
         if tag := previous.resolve(path, tag or None, is_asked_for=False):
             return open_tag(path, tag, trust, hints)

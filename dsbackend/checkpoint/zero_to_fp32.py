@@ -27,14 +27,17 @@ class LazyTensor:
     """A tensor that is read when `contiguous` is called."""
 
     def __init__(self, name: str, tensor: SavedTensor, precision: str, reader: Reader) -> None:
-        self._name, self._array, self._reader = name, tensor.best, reader
+        self._name = name
+        self._array = tensor.best
+        self._reader = reader
         self._dtype = merging.output_dtype(tensor, precision)
         self.shape = torch.Size(tensor.shape)
         self.dtype = getattr(torch, self._dtype)
 
     def contiguous(self) -> torch.Tensor:
         tensor = torch.empty(self.shape, dtype=self.dtype)
-        flat, done = as_numpy(tensor).reshape(-1), 0
+        flat = as_numpy(tensor).reshape(-1)
+        done = 0
         for values in self._reader.in_order(self._array, repr(self._name)):
             converted = dtypes.cast(values, self._array.dtype, self._dtype, self._name)
             flat[done : done + values.size] = converted.reshape(-1)
@@ -108,7 +111,8 @@ def convert_zero_checkpoint_to_state_dict(
         exclude_frozen_parameters: Whether to leave out the frozen parameters.
     """
     limit = 1 << 62 if max_shard_size is None else merging.parse_size(max_shard_size)
-    precision, out = dtypes.parse_precision(dtype), Path(output_dir).expanduser()
+    precision = dtypes.parse_precision(dtype)
+    out = Path(output_dir).expanduser()
     checkpoint = merging.open_for_merging(checkpoint_dir, tag, precision)
     if safe_serialization:
         contents = pretrained.as_saved(checkpoint, merging.tensors_to_merge(checkpoint, exclude_frozen_parameters))
@@ -196,7 +200,8 @@ def main() -> None:
 
 
 def _lazy_state_dict(checkpoint: Checkpoint, precision: str, exclude_frozen: bool) -> dict[str, LazyTensor]:
-    state_dict, reader = OrderedDict(), Reader()
+    state_dict = OrderedDict()
+    reader = Reader()
     for name, tensor in merging.tensors_to_merge(checkpoint, exclude_frozen).items():
         state_dict.update(dict.fromkeys([name, *tensor.aliases], LazyTensor(name, tensor, precision, reader)))
     return state_dict

@@ -76,7 +76,8 @@ class PipelineEngine(DeepSpeedEngine):
             model.set_checkpoint_interval(config.pipeline.activation_checkpoint_interval)
         if not config.pipeline.use_reentrant:
             model.activation_checkpoint_func = non_reentrant_checkpoint
-        self.grid, self.pipeline_schedule = grid, schedule
+        self.grid = grid
+        self.pipeline_schedule = schedule
         self.num_stages = model.num_stages
         self.stage_id = model.stage_id
         self.prev_stage, self.next_stage = self.stage_id - 1, self.stage_id + 1

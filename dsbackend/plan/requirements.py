@@ -65,7 +65,8 @@ def check_optimizer_fits(optimizer: Optimizer | None, config: Config, degrees: D
     """Refuse an optimizer that no stage and no offload could run."""
     if optimizer is None or rule_for(optimizer):
         return
-    name, advice = type(optimizer).__name__, "Use Adam, AdamW, Lion, Adagrad or SGD"
+    name = type(optimizer).__name__
+    advice = "Use Adam, AdamW, Lion, Adagrad or SGD"
     if optimizer_dtypes(config).master:
         raise UnsupportedError(f"{name} cannot step 16-bit master weights. {advice}, or keep them in fp32.")
     if degrees.tensor > 1 and not is_elementwise(optimizer):

@@ -89,7 +89,8 @@ class ShardingSpec:
         return ShardingSpec, ()  # Another process may have another mesh.
 
 
-_REPLICATED, _MEGATRON_SHARD = ShardingSpec(), ShardingSpec(placements={"tp": Owned()})
+_REPLICATED = ShardingSpec()
+_MEGATRON_SHARD = ShardingSpec(placements={"tp": Owned()})
 
 
 def spec_of(tensor: object) -> ShardingSpec:

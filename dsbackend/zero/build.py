@@ -206,7 +206,8 @@ def offloaded_plans(plans: Sequence[BucketPlan], share: float) -> set[int]:
     Their gradients arrive first, so their copies have all of backward to hide behind.
     """
     sizes = {id(plan): plan.numel for plan in reversed(plans) if plan.role is Role.TRAINED}
-    chosen, left = set(), share * sum(sizes.values())
+    chosen = set()
+    left = share * sum(sizes.values())
     for key, size in sizes.items():
         if share == 1 or size <= 2 * left:
             chosen.add(key)

@@ -268,7 +268,9 @@ class Gradient:
 
 def _measured_ranges(bucket: Bucket) -> list[slice]:
     """For each parameter, the range of the shard whose norms this rank takes."""
-    sharding, part, start = bucket.sharding, bucket.state_range, 0
+    sharding = bucket.sharding
+    part = bucket.state_range
+    start = 0
     if sharding.replicas and not sharding.splits_state:  # All replicas hold the same gradient, so they share the work.
         size = math.ceil(bucket.layout.numel / sharding.replicas.size / ALIGNMENT) * ALIGNMENT
         start = size * sharding.replicas.rank

@@ -21,7 +21,8 @@ def sum_shared_gradients(gradients: Sequence[Gradient], mesh: Mesh, as_mean: boo
     """
     # In the order of the ties' names, which all their ranks agree on.
     for gradient in sorted((g for g in gradients if g.spec.partial_axes), key=lambda g: g.spec.tie):
-        shard, label = gradient.read(widened=True), f"the shared gradients of {gradient.bucket.label}"
+        shard = gradient.read(widened=True)
+        label = f"the shared gradients of {gradient.bucket.label}"
         for axis in gradient.spec.partial_axes:
             mesh[axis].all_reduce(shard, label, 1 / mesh[axis].size if as_mean else 1.0).wait()
         gradient.write(shard)

@@ -225,7 +225,9 @@ class ParamGrads:
     def scale(self, indices: Sequence[int], factor: Tensor | float | None) -> None:
         """Multiply gradients by `factor`, or zero them if that is None."""
         for gradient, own in self._by_bucket(indices).items():
-            first, count, shard = self._first[gradient], len(gradient.bucket.params), gradient.read()
+            first = self._first[gradient]
+            count = len(gradient.bucket.params)
+            shard = gradient.read()
             runs = [(slice(index, index + 1), self._slots[index].span.in_shard) for index in own]
             if len(own) == len(set(own)) == count:
                 runs = [(slice(first, first + count), slice(None))]

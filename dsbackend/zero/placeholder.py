@@ -218,7 +218,8 @@ def set_grad(param: Tensor, grad: Tensor) -> None:
 def _call(name: str, func: Any, args: Any, kwargs: dict[str, Any], edited: list[Values]) -> Any:
     """Run one operation, and add to `edited` what must be measured again."""
     grads = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, ShardedGrad)]
-    grad, is_method = grads[0], bool(args) and args[0] is grads[0]
+    grad = grads[0]
+    is_method = bool(args) and args[0] is grads[0]
     if is_method and (name in _ALIASES or (name == "copy_" and args[1] is grad)):
         return grad
     if is_method and name == "format":
@@ -255,7 +256,8 @@ def _call_each(name: str, args: Any, kwargs: dict[str, Any], edited: list[Values
     tensors = args[0]
     if all(isinstance(one, ShardedGrad) for one in tensors) and _scale(tensors, name, args[1:], kwargs):
         return list(tensors)
-    func, results = torch.linalg.vector_norm if name == "norm" else getattr(Tensor, name), []
+    func = torch.linalg.vector_norm if name == "norm" else getattr(Tensor, name)
+    results = []
     for at in range(len(tensors)):
         own = [arg[at] if isinstance(arg, list | tuple) else arg for arg in args]
         is_plain = not any(isinstance(arg, ShardedGrad) for arg in own)
@@ -333,7 +335,8 @@ def _edit(target: ShardedGrad, func: Any, args: Any, kwargs: dict[str, Any], edi
     result = func(*args, **kwargs)
     if isinstance(result, torch.distributed.Work):
         result.wait()
-    values, own = target.values_, target.own_range(picked, full)
+    values = target.values_
+    own = target.own_range(picked, full)
     if values.copy is None:
         values.shards.write(values.index, own)
         edited.append(values)
@@ -348,7 +351,8 @@ def _compute(grad: ShardedGrad, name: str, func: Any, args: Any, kwargs: dict[st
     result = func(*operands, **options)
     if not isinstance(result, Tensor) or result.shape != grad.own_shape:
         return None
-    form, norms = grad.values_.form, grad.values_.norms()
+    form = grad.values_.form
+    norms = grad.values_.norms()
     is_square = (name == "pow" and isinstance(args[-1], int | float) and args[-1] == 2) or (
         name == "mul" and len(args) == 2 and args[0] is args[1]
     )

@@ -38,7 +38,8 @@ class GradientReducer:
 
     def start(self, bucket: Bucket, unsharded: Tensor, sharded: Tensor, group: Group, scale: float) -> PendingReduction:
         """Start setting `sharded` to this rank's part of `scale` times the sum of the ranks' `unsharded`."""
-        label, tag = f"the gradients of {bucket.label}", bucket.tag + 1
+        label = f"the gradients of {bucket.label}"
+        tag = bucket.tag + 1
         if sharded is unsharded:
             return PendingReduction(group.all_reduce(unsharded, label, scale, tag), unsharded, sharded)
         return PendingReduction(group.reduce_scatter(sharded, unsharded, label, scale, tag), unsharded, sharded)

@@ -31,7 +31,8 @@ def find_blocks(model: nn.Module, is_leaf: Callable[[nn.Module], bool] = lambda 
     """
     sizes = _sizes(model)
     found = {} if is_leaf(model) else dict(_outermost(model, "", sizes, is_leaf))
-    root, blocks = Block("the root", None), {module: Block(name, module) for module, name in found.items()}
+    root = Block("the root", None)
+    blocks = {module: Block(name, module) for module, name in found.items()}
     homes: dict[nn.Parameter, Block] = {}
 
     def assign(module: nn.Module, block: Block) -> None:

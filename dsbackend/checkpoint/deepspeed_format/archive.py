@@ -75,7 +75,8 @@ class Archive:
                 f"The checkpoint is missing {path}. If nodes saved to their own disks, copy their files into one "
                 "folder."
             )
-        status, members = path.stat(), _members(path)
+        status = path.stat()
+        members = _members(path)
         self._file = File(path, status.st_size, mtime_ns=status.st_mtime_ns)
         for name, member in members.items():
             if name.endswith("/data.pkl"):
@@ -157,7 +158,8 @@ class ArchiveWriter:
 
     def finish(self) -> None:
         """Put the checksums of what was filled in into the zip's directory."""
-        file, members = File(self.path, 0), _members(self.path)
+        file = File(self.path, 0)
+        members = _members(self.path)
         with zipfile.ZipFile(self.path) as archive, self.path.open("r+b") as stream:
             position = archive.start_dir
             for entry in archive.infolist():

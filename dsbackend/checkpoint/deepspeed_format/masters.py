@@ -47,7 +47,8 @@ class Matcher:
 
     def cut(self, number: int, vector: torch.Tensor, is_flat: bool) -> Iterator[Master]:
         """A flat vector holds all of a group's parameters end to end, and any other holds one."""
-        flat, at = vector.detach().reshape(-1), 0
+        flat = vector.detach().reshape(-1)
+        at = 0
         kinds = [kind for kind in self._kinds if is_flat or kind[0] == vector.shape]
         while at < len(flat):
             found = [
@@ -122,7 +123,8 @@ class Matcher:
 
 def _solve(groups: list[list[Master]], positions: dict[str, int], frozen: set[str]) -> list[str]:
     """For each master in turn, the only name that it can have, or ""."""
-    taken, names = set(frozen), [[""] * len(group) for group in groups]
+    taken = set(frozen)
+    names = [[""] * len(group) for group in groups]
     progressed = True
     while progressed:
         progressed = False
@@ -142,7 +144,8 @@ def _solve(groups: list[list[Master]], positions: dict[str, int], frozen: set[st
             claims = Counter(certain)
             for index, name in enumerate(certain):
                 if name and not found[index] and claims[name] == 1:
-                    found[index], progressed = name, True
+                    found[index] = name
+                    progressed = True
                     taken.add(name)
     return [name for found in names for name in found]
 
@@ -160,7 +163,8 @@ def _earliest(options: list[list[str]], position: Callable[[str], int]) -> list[
 
 def _following_frozen(order: list[str], is_frozen: dict[str, bool]) -> set[str]:
     """Of the names that `is_frozen` lacks, those that follow a frozen one. Any at the start go with the first."""
-    found, follows_frozen = set(), next((is_frozen[name] for name in order if name in is_frozen), False)
+    found = set()
+    follows_frozen = next((is_frozen[name] for name in order if name in is_frozen), False)
     for name in order:
         follows_frozen = is_frozen.get(name, follows_frozen)
         if follows_frozen and name not in is_frozen:

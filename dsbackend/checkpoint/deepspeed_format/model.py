@@ -70,7 +70,8 @@ class Weights:
 
 def read_state_dict(path: Path, trust: bool) -> dict[str, SavedTensor]:
     """The tensors of a bare state dict, which does not say what was trained."""
-    archive, weights = Archive(path, trust), Weights()
+    archive = Archive(path, trust)
+    weights = Weights()
     if not isinstance(archive.content, dict):
         raise CheckpointError(f"{path} holds no state dict. Name a checkpoint's folder or a model's weights.")
     weights.add(archive, archive.content, ())

@@ -39,7 +39,8 @@ class TiedModules:
 
     def __init__(self, weights: Weights, keys: dict[int, str]) -> None:
         """`keys` are those of the tied layers by index, if a job loads the checkpoint."""
-        self._weights, self._keys = weights, keys
+        self._weights = weights
+        self._keys = keys
         self._holders: Counter[str] = Counter()  # By key, how many stages so far have had the module.
 
     def placeholders(self, shapes: list[dict[str, tuple[int, ...]]]) -> dict[str, SavedTensor]:
@@ -67,7 +68,8 @@ class TiedModules:
 
     def name_by_index(self) -> None:
         """Name the tied layers whose keys no file has: all at ZeRO stage 0, and otherwise the frozen ones."""
-        weights, seen = self._weights, defaultdict[str, list[Module]](list)
+        weights = self._weights
+        seen = defaultdict[str, list[Module]](list)
         for index, layer in self._layers().items():
             if (key := self._keys.get(index)) is None:
                 continue
@@ -121,7 +123,8 @@ class TiedModules:
 
     def _add(self, key: str, module: Module) -> dict[str, str]:
         """What differs from the first stage's module is not tied, and is kept as this stage's copy."""
-        tensors, names = self._weights.tensors, {}
+        tensors = self._weights.tensors
+        names = {}
         for attribute, tensor in module.items():
             name = f"{TIED}{key}.{attribute}"
             is_copy = name in tensors and not _are_equal(tensors[name], tensor)

@@ -137,7 +137,8 @@ def _read_model(folder: TagFolder, tensor_rank: int, hints: Hints) -> Checkpoint
         if not any(group.params for group in part.groups):
             for tensor in weights.tensors.values():
                 tensor.kind = BUFFER if tensor.kind == BUFFER else TRAINED
-    part.tensors, part.groups = weights.tensors, manifest.combine_groups(part.groups)
+    part.tensors = weights.tensors
+    part.groups = manifest.combine_groups(part.groups)
     part.records["job-0"] = _job_record(folder, weights)
     if weights.recorded_buffers:
         part.job["recorded_buffers"] = list(weights.recorded_buffers)
@@ -159,7 +160,8 @@ def _read_weights(folder: TagFolder, tensor_rank: int, models: list[Archive]) ->
 def _read_zero(
     folder: TagFolder, model_rank: int, model: Archive, weights: Weights, tied: pipeline.TiedModules
 ) -> list[SavedGroup]:
-    shapes, shards = zero.parameter_shapes(model, weights), folder.shards(model_rank)
+    shapes = zero.parameter_shapes(model, weights)
+    shards = folder.shards(model_rank)
     if (stage_of(shards[0][zero.STATE]) == 3) != folder.is_stage3:
         raise CheckpointError(f"{model.path} and {shards[0].path} are from two saves, at different stages.")
     if folder.is_stage3:

@@ -36,7 +36,8 @@ def move_tensor(part: Checkpoint, name: str, shape: Shape, moves: list[Move]) ->
 
 
 def _move(array: Array, shape: Shape, moves: list[Move]) -> Array:
-    moved, full = Array(array.dtype, shape), Box.full(shape)
+    moved = Array(array.dtype, shape)
+    full = Box.full(shape)
     for local, offsets in moves:
         shift = [new - old for new, old in zip(offsets, local.offsets, strict=True)]
         for piece in array.pieces:
@@ -85,7 +86,8 @@ def _rule(name: str, shapes: list[Shape], kind: str, info: dict[str, Any]) -> Ru
 def _concatenation(name: str, shapes: list[Shape], dim: int, widths: list[list[int]]) -> Rule:
     """`widths[part][rank]`: the full tensor holds the first part of every rank, then the second, and so on."""
     moves: list[list[Move]] = [[] for _ in shapes]
-    used, position = [0] * len(shapes), 0
+    used = [0] * len(shapes)
+    position = 0
     for part in widths:
         for rank, width in enumerate(part):
             local = boxes.narrow(Box.full(shapes[rank]), dim, used[rank], used[rank] + width)

@@ -21,9 +21,11 @@ def read_parameters(folder: TagFolder, weights: Weights, shapes: list[dict[str, 
 
     `shapes` has each group's parameters, or at stage 3 each sub-group's.
     """
-    saved, tensors = folder.open(OPTIMIZER_FILE), weights.tensors
+    saved = folder.open(OPTIMIZER_FILE)
+    tensors = weights.tensors
     groups = [zero.group_of(index, group, []) for index, group in enumerate(saved["param_groups"])]
-    owners, scalars = {index: index for index in range(len(shapes))}, {}
+    owners = {index: index for index in range(len(shapes))}
+    scalars = {}
     if folder.is_stage3:
         inner = saved[zero.STATE]
         owners = {number: index for index, group in enumerate(inner["param_groups"]) for number in group["params"]}

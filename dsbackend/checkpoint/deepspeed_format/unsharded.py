@@ -107,7 +107,8 @@ def _add_masters(groups: list[list[_Entry]], weights: Weights, is_flat: bool, kn
     matcher.name(masters, known)
     for group, group_masters in zip(groups, masters, strict=True):
         for master in group_masters:
-            entry, tensor = group[master.vector], weights.tensors[master.name]
+            entry = group[master.vector]
+            tensor = weights.tensors[master.name]
             arrays = {
                 role: zero.JoinedVector([entry.archive.find(vector)]).array(master.start, tensor.shape)
                 for role, vector in entry.vectors.items()

@@ -60,8 +60,11 @@ class DeepSpeedFiles:
     ) -> None:
         """`names` are the job's groups if the checkpoint has none."""
         self.targets: dict[int, list[Target]] = defaultdict(list)  # By the id of the array.
-        self._checkpoint, self._tensors, self._trust = checkpoint, checkpoint.tensors, trust
-        self._world_size, self._stage = world_size, stage
+        self._checkpoint = checkpoint
+        self._tensors = checkpoint.tensors
+        self._trust = trust
+        self._world_size = world_size
+        self._stage = stage
         self._config = checkpoint.job.get("config") or {}
         if isinstance(section := self._config.get("zero_optimization"), dict) and section.get("round_robin_gradients"):
             # A reader goes by this setting, and these files are in the optimizer's order.
@@ -165,7 +168,8 @@ class DeepSpeedFiles:
 
     def _optimizer(self, states: list[tuple[int, dict[str, Any]]]) -> dict[str, Any]:
         """A torch optimizer's state dict, from each of its parameters' group and state."""
-        groups, members = [], defaultdict(list)
+        groups = []
+        members = defaultdict(list)
         for number, (index, _) in enumerate(states):
             members[index].append(number)
         for index, group in enumerate(self._groups):
@@ -254,7 +258,8 @@ class DeepSpeedFiles:
         return {"loss_scaler": scaler, "dynamic_loss_scale": bool(saved)}
 
     def _model(self, file: ArchiveWriter, rank: int) -> dict[str, Any]:
-        checkpoint, tensors = self._checkpoint, self._tensors
+        checkpoint = self._checkpoint
+        tensors = self._tensors
         module, fragments = OrderedDict(), OrderedDict()
         for name, tensor in tensors.items():
             array = tensor.weights_for(tensor.dtype)

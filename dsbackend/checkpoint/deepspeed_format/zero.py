@@ -124,7 +124,9 @@ def read_stage3(shapes: list[Shapes], shards: list[Archive], tensors: dict[str, 
         vectors = {MASTER: [shard.find(shard[STATE]["fp32_flat_groups"][number]) for shard in shards]}
         states = [shard[STATE][STATE]["state"].get(number, {}) for shard in shards]
         vectors |= _state_vectors(shards, states)
-        held, at, length = [], 0, vectors[MASTER][0].tensor.numel()
+        held = []
+        at = 0
+        length = vectors[MASTER][0].tensor.numel()
         while parameters and (at < length or not prod(parameters[0][1])):
             name, shape = parameters.popleft()
             held.append((name, shape, at))
@@ -165,7 +167,8 @@ def add_unlisted(shapes: list[Shapes], weights: Weights) -> None:
 def stage3_tensors(models: list[Archive], weights: Weights) -> None:
     """At stage 3 the state dict's parameters are empty. Give them their shapes, ties and frozen values."""
     saved = models[0].get("frozen_param_shapes") or {}
-    keys, tensors = weights.keys_of(saved), weights.tensors
+    keys = weights.keys_of(saved)
+    tensors = weights.tensors
     shapes = [*parameter_shapes(models[0], weights), {keys[name]: tuple(shape) for name, shape in saved.items()}]
     add_unlisted(shapes, weights)
     add_ties(models[0], weights)

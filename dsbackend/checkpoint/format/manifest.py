@@ -38,7 +38,10 @@ class _ListedArray(Array):
     """Its pieces are made on first use: a rank of a large job reads few of the arrays."""
 
     def __init__(self, dtype: str, shape: Shape, rows: list[list[Any]], files: list[File]) -> None:
-        self.dtype, self.shape, self._listed, self._files = dtype, shape, rows, files
+        self.dtype = dtype
+        self.shape = shape
+        self._listed = rows
+        self._files = files
 
     @cached_property
     def pieces(self) -> list[Piece]:  # type: ignore[override]
@@ -178,7 +181,8 @@ def _parse(content: dict[str, Any], path: Path) -> Checkpoint:
     for name, entry in content["tensors"].items():
         arrays = {role: parse_array(part, entry["shape"]) for role, part in entry.get("elementwise", {}).items()}
         unsharded = parse_shaped(entry.get("whole", {}))
-        aliases, scalars = entry.get("aliases", []), values.decode(entry.get("scalar", {}))
+        aliases = entry.get("aliases", [])
+        scalars = values.decode(entry.get("scalar", {}))
         checkpoint.tensors[name] = SavedTensor(
             tuple(entry["shape"]), entry["dtype"], entry["kind"], aliases, arrays | unsharded, scalars, set(unsharded)
         )
@@ -248,7 +252,8 @@ def _without_copies(array: Array, what: str) -> list[Piece]:
     if sum(box.numel for box in distinct) == full.numel:
         return list(distinct.values())
     # Copies that were cut differently, such as a tied weight on two pipeline stages; or a gap.
-    kept, wanted = [], [full]
+    kept = []
+    wanted = [full]
     for piece in distinct.values():
         taken, wanted = boxes.take(wanted, piece.box)
         if taken:

@@ -92,7 +92,8 @@ class ShardWriter:
             self.close()
 
     def write(self, item: WriteItem, values: np.ndarray) -> Piece:
-        data, key = dtypes.bytes_of(values), item.key
+        data = dtypes.bytes_of(values)
+        key = item.key
         piece = Piece(item.box, self._writer.file, self._writer.offsets[key], checksum(data))
         self._writer.write(key, data)
         return piece

@@ -142,7 +142,9 @@ class Match:
     def group_settings(self, num_groups: int) -> list[dict[str, Any]]:
         """For each of this job's groups, the settings of the saved groups that hold its tensors."""
         groups = self._checkpoint.groups
-        holders_of, by_index, members = defaultdict(set), defaultdict(list), defaultdict(list)
+        holders_of = defaultdict(set)
+        by_index = defaultdict(list)
+        members = defaultdict(list)
         for number, group in enumerate(groups):
             by_index[group.index].append(group)
             for name in group.params:

@@ -115,7 +115,8 @@ class ShardedStateDict:
             for position, (param, shape) in enumerate(
                 zip(shard.bucket.params, shard.bucket.layout.shapes, strict=True)
             ):
-                info, span = self._infos[param], self._update.span(shard, position)._replace(at=0)
+                info = self._infos[param]
+                span = self._update.span(shard, position)._replace(at=0)
                 boxes[info.name] = [view.box for view in _views(info, shape, span, _shape_only(span.numel, info.dtype))]
         return boxes
 
@@ -256,7 +257,8 @@ class ShardedStateDict:
         update = self._update
         if shard.target.tier is not Tier.DISK or not isinstance(update, KernelUpdate):
             return stack.enter_context(update.opened_state(shard))
-        rule, states = update.rule, []
+        rule = update.rule
+        states = []
         for position, (param, group) in enumerate(zip(shard.bucket.params, shard.groups, strict=True)):
             names = [name for name in rule.state_names(update.optimizer.param_groups[group]) if name in shard.state]
             shape = update.state_shape(shard, position)
@@ -269,7 +271,8 @@ class ShardedStateDict:
         is_first_copy = sharding.splits_state or not (sharding.replicas and sharding.replicas.rank)
         is_first_copy &= not (self._update.is_state_replicated and sharding.shard_index)
         for position, (state, own) in enumerate(zip(states, own_states, strict=True)):
-            span, shape = self._update.span(shard, position), self._update.state_shape(shard, position)
+            span = self._update.span(shard, position)
+            shape = self._update.state_shape(shard, position)
             has_start = span.numel and span.start == 0
             for name, value in own.items():
                 is_tensor = isinstance(value, Tensor) and not is_step(name)

@@ -52,7 +52,8 @@ def export_deepspeed(
         groups, stage = _lay_out_weights(checkpoint, groups, stage)
     elif groups is not None and not is_unnamed(checkpoint):
         raise CheckpointError(f"{checkpoint.path} records its parameter groups. Leave --groups out.")
-    reader, nbytes = Reader(), sum(array.nbytes for _, array in checkpoint.arrays())
+    reader = Reader()
+    nbytes = sum(array.nbytes for _, array in checkpoint.arrays())
     with (
         client_files.converted(Path(source), checkpoint, Path(out), world_size, overwrite, to_deepspeed=True) as path,
         output.progress_bar("export", nbytes, progress) as bar,
@@ -63,10 +64,8 @@ def export_deepspeed(
                 if targets := files.targets.get(id(array)):
                     values = reader.read(array, label(name, role)).reshape(-1)
                     for target in targets:
-                        part, dtype = (
-                            values[target.start : target.stop],
-                            dtypes.dtype_name(target.placeholder.dtype, name),
-                        )
+                        part = values[target.start : target.stop]
+                        dtype = dtypes.dtype_name(target.placeholder.dtype, name)
                         target.file.fill(target.placeholder, target.at, dtypes.cast(part, array.dtype, dtype, name))
                     del values, part  # Before the next is read.
                 bar.update(array.nbytes)

@@ -75,7 +75,8 @@ def merge(
     Returns:
         The files that hold weights.
     """
-    precision, limit = None if dtype is None else dtypes.parse_precision(dtype), parse_size(max_shard_size)
+    precision = None if dtype is None else dtypes.parse_precision(dtype)
+    limit = parse_size(max_shard_size)
     checkpoint = open_for_merging(source, tag, precision, trust, groups)
     out = Path(out).expanduser()
     tensors = tensors_to_merge(checkpoint, exclude_frozen)
@@ -99,7 +100,9 @@ def write_merged(
     """With `keeps_users_files`, `overwrite` replaces only the model's weights and the config of an earlier merge."""
     metadata = {"format": "pt"}
     if out.suffix == _SUFFIX:
-        directory, claims, config = out.parent, [glob.escape(out.name)], None
+        directory = out.parent
+        claims = [glob.escape(out.name)]
+        config = None
         contents = replace(contents, weights={Path(out.stem): contents.weights[MODEL]})
     else:
         directory = out
@@ -222,7 +225,8 @@ def _add_recorded_buffers(checkpoint: Checkpoint, trust: bool) -> None:
 
 def _name_tied_head(checkpoint: Checkpoint) -> None:
     """Format 1 checkpoints of pipelines and of tensor-parallel jobs may have only the first name of a tied weight."""
-    config, embedding = checkpoint.job.get("model_config") or {}, checkpoint.tensors.get("model.embed_tokens.weight")
+    config = checkpoint.job.get("model_config") or {}
+    embedding = checkpoint.tensors.get("model.embed_tokens.weight")
     has_head = str((config.get("architectures") or [""])[0]).endswith("ForCausalLM") and "ranks" in checkpoint.job
     if has_head and config.get("tie_word_embeddings") and embedding and not embedding.aliases:
         embedding.aliases = [] if "lm_head.weight" in checkpoint.tensors else ["lm_head.weight"]
@@ -274,7 +278,9 @@ def _copy(tensors: Tensors, precision: str | None, writers: dict[str, Safetensor
     reader = Reader()
     with output.progress_bar("merge", sum(tensor.best.nbytes for tensor in tensors.values()), show) as bar:
         for name, tensor in tensors.items():
-            array, dtype, done = tensor.best, output_dtype(tensor, precision), 0
+            array = tensor.best
+            dtype = output_dtype(tensor, precision)
+            done = 0
             targets = {alias: writers[alias] for alias in (name, *tensor.aliases)}
             try:
                 for values in reader.in_order(array, repr(name)):

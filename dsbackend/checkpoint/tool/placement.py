@@ -109,7 +109,8 @@ def _pipeline_stages(tensors: dict[str, SavedTensor], num_stages: int) -> dict[s
         raise CheckpointError(f"The model has {len(blocks)} numbered blocks, too few for {num_stages} pipeline stages.")
     blocks.sort(key=lambda block: (block.rpartition(".")[0], int(block.rpartition(".")[2])))
     of_block = {block: index * num_stages // len(blocks) for index, block in enumerate(blocks)}
-    stages, stage = {}, 0
+    stages = {}
+    stage = 0
     for name in tensors:
         stages[name] = stage = of_block.get(block_of(name), stage)
     return stages

@@ -114,7 +114,8 @@ def verify(source: PathLike, *, tag: str | None = None, trust: bool = False, pro
     Returns:
         What `dsbackend checkpoint verify --json` prints: "ok", and under "problems" the first one of each bad file.
     """
-    path, verifier = Path(source).expanduser(), _Verifier(trust, progress)
+    path = Path(source).expanduser()
+    verifier = _Verifier(trust, progress)
     folders = trainer.checkpoints_in(path) if tag is None else []
     facts = {"path": str(path), "format": "trainer"}
     if not folders or _has_final_model(path):
@@ -134,10 +135,12 @@ def verify(source: PathLike, *, tag: str | None = None, trust: bool = False, pro
 
 class _Verifier:
     def __init__(self, trust: bool, progress: bool) -> None:
-        self._trust, self._progress = trust, progress
+        self._trust = trust
+        self._progress = progress
         self.problems: dict[object, str] = {}  # By file, or else by what they are about.
         self.files: set[Path] = set()
-        self.nbytes, self.has_checksums = 0, True
+        self.nbytes = 0
+        self.has_checksums = True
 
     @contextmanager
     def noting(self, where: object) -> Iterator[None]:
@@ -147,7 +150,8 @@ class _Verifier:
             self.problems.setdefault(where, str(error))
 
     def read(self, checkpoint: Checkpoint) -> None:
-        reader, files = Reader(), checkpoint.files()
+        reader = Reader()
+        files = checkpoint.files()
         nbytes = sum(array.nbytes for _, array in checkpoint.arrays())
         self.nbytes += nbytes
         self.files.update(file.path for file in files)

@@ -93,7 +93,8 @@ def import_deepspeed(
 
 
 def _rewrite(path: Path, source: Checkpoint, out: Path, layout: Layout, overwrite: bool, progress: bool) -> Path:
-    save_id, assignment = folder.new_save_id(), FileAssignment(source, layout)
+    save_id = folder.new_save_id()
+    assignment = FileAssignment(source, layout)
     items: dict[int, dict[WriteItem, str]] = defaultdict(dict)
     plan: dict[tuple[str, str], list[tuple[int, WriteItem]]] = defaultdict(list)
     for name, tensor in source.tensors.items():
@@ -103,7 +104,8 @@ def _rewrite(path: Path, source: Checkpoint, out: Path, layout: Layout, overwrit
                     items[rank][item] = array.dtype
                     plan[name, role].append((rank, item))
 
-    reader, nbytes = Reader(), sum(array.nbytes for _, array in source.arrays())
+    reader = Reader()
+    nbytes = sum(array.nbytes for _, array in source.arrays())
     records = {
         name: (reader.read(data, name).tobytes(), reader.read(pickled, name).tobytes() if pickled else None)
         for name, (data, pickled) in source.records.items()
@@ -130,7 +132,8 @@ def _rewrite(path: Path, source: Checkpoint, out: Path, layout: Layout, overwrit
 
 
 def _copy(array: Array, what: str, reader: Reader, targets: list[tuple[ShardWriter, WriteItem]]) -> Array:
-    values, pieces = reader.read(array, what), []
+    values = reader.read(array, what)
+    pieces = []
     for writer, item in targets:
         try:
             pieces.append(writer.write(item, boxes.view(values, item.box)))

@@ -16,7 +16,8 @@ from types import TracebackType
 
 def _record_uncaught_exception_in(path: str) -> None:
     """With its time, so that the launcher can tell the cause of a failure from its consequences."""
-    print_exception, rank_pid = sys.excepthook, os.getpid()
+    print_exception = sys.excepthook
+    rank_pid = os.getpid()
 
     def hook(kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:
         if os.getpid() == rank_pid:

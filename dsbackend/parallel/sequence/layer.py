@@ -47,7 +47,8 @@ class DistributedAttention(nn.Module):
                 f"scatter_idx is {scatter_idx} and gather_idx {gather_idx}, but the heads must be dimension 2 and the "
                 "sequence 0 or 1. Transpose the tensors."
             )
-        self.local_attn, self.validate_shards = local_attention, validate_shards
+        self.local_attn = local_attention
+        self.validate_shards = validate_shards
         device = select_device()
         self.group = Group(sequence_process_group, device) if sequence_process_group else Group.world(device)
         make_traceable(self.group)
