@@ -146,9 +146,9 @@ def generate():
     backward(engine, 0)
     engine.step()
     num_tokens = 2 + 3 * dist.get_rank()  # The ranks need not keep in step.
-    with counting(Bucket, "_gather_into") as gathers:
+    with counting(Bucket, "start_unshard") as gathers_in_forward:
         result = engine.module.generate(inputs(0, engine.device), num_tokens)
-    assert gathers.call_count == len(engine.runtime.buckets)
+    gathers_in_forward.assert_not_called()
     plain = Generator()
     nn.utils.vector_to_parameters(nn.utils.parameters_to_vector(after_plain_step([0])), plain.parameters())
     torch.testing.assert_close(result.cpu(), plain.generate(inputs(0), num_tokens))
