@@ -22,7 +22,7 @@ def global_used_by_forward(module: nn.Module, name: str) -> Any:
 def forward_with_global(module: nn.Module, name: str, value: Any) -> Callable[..., Any] | None:
     """The forward of the module's class with the global `name` set to `value`, or None if it cannot be copied."""
     forward = _rebound(type(module).forward, name, value)
-    return None if forward is None else _shared_forward(type(module), name, value, forward)
+    return None if forward is None else _shared_forward(type(module), name, value, forward)  # type: ignore[arg-type]
 
 
 @functools.cache
