@@ -15,6 +15,7 @@ _LACKING = (
     "dsbackend, which stands in for DeepSpeed here, does not have {}. Its docs/migration.md lists what it leaves out; "
     "for those parts, run the program on DeepSpeed itself."
 )
+_BADAM = " BAdam needs it to rebuild the internals of DeepSpeed's stage 3 optimizer, and so cannot run on dsbackend."
 
 
 def submodule(package: str, name: str) -> ModuleType:
@@ -36,7 +37,7 @@ class Finder:
         # A probe with `importlib.util.find_spec` comes here too, and must get None.
         if spec is None and sys._getframe(2).f_code.co_name == "_find_and_load_unlocked":
             # With `name=`, a `from` import would replace this error by its own.
-            raise ModuleNotFoundError(_LACKING.format(name))
+            raise ModuleNotFoundError(_LACKING.format(name) + (_BADAM if "badam.block_optim" in sys.modules else ""))
         return spec
 
 

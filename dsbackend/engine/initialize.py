@@ -11,13 +11,13 @@ from torch import nn
 from dsbackend.config import load_config
 from dsbackend.config.unfilled import check_filled
 from dsbackend.distributed.startup import init_distributed
+from dsbackend.engine.client_patches import patch_clients
 from dsbackend.engine.data import DeepSpeedDataLoader
 from dsbackend.engine.engine import DeepSpeedEngine
 from dsbackend.engine.pipeline import PipelineEngine
 from dsbackend.errors import ConfigError
 from dsbackend.optim.sharded import DeepSpeedOptimizer
 from dsbackend.parallel.pipeline.module import PipelineModule
-from dsbackend.patching.methods import wrap_method
 from dsbackend.zero.init import init_paused
 
 
@@ -78,7 +78,7 @@ def initialize(
     engine_class: type[DeepSpeedEngine] = PipelineEngine if isinstance(model, PipelineModule) else DeepSpeedEngine
     with init_paused():
         engine = engine_class(model, settings, optimizer, model_parameters, lr_scheduler, mpu)
-    wrap_method("transformers.trainer", "Trainer", "_wrap_model", _drop_destroyed_engine)
+    patch_clients(model)
     engine.collate_fn = collate_fn
     if engine.optimizer:
         engine.optimizer.engine_reference = weakref.ref(engine)
@@ -102,16 +102,6 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentPa
     group.add_argument("--deepscale", action="store_true", help="an old name of --deepspeed")
     group.add_argument("--deepscale_config", help="an old name of --deepspeed_config")
     return parser
-
-
-def _drop_destroyed_engine(wrap_model: Callable[..., Any], trainer: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-    """`Trainer.train` destroys the engine of an earlier `train` or `evaluate`, and would then go on to use it.
-
-    Given the bare model, the Trainer makes a new engine.
-    """
-    if isinstance(model, DeepSpeedEngine) and model.runtime.is_closed:
-        model = model.module
-    return wrap_model(trainer, model, *args, **kwargs)
 
 
 def _config_source(args: Any, config: Any) -> Any:

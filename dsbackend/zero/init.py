@@ -22,7 +22,7 @@ from dsbackend.distributed.mesh import current_mesh
 from dsbackend.distributed.mpu_adapter import groups_of
 from dsbackend.distributed.startup import init_distributed
 from dsbackend.errors import ConfigError, UnsupportedError
-from dsbackend.patching.methods import wrap_method
+from dsbackend.patching.functions import wrap_function
 from dsbackend.patching.transformers import declared_fp32_names
 from dsbackend.sharding.dims import DATA
 from dsbackend.sharding.spec import spec_of
@@ -95,7 +95,7 @@ class Init(ContextDecorator):
             offload = offload.model_copy(update={"device": remote_device, "pin_memory": pin_memory})
         self._target = target_of(offload, "offload_param", settings)
 
-        wrap_method("transformers.modeling_utils", "PreTrainedModel", "initialize_weights", _initialize_gathering)
+        wrap_function("transformers.modeling_utils:PreTrainedModel.initialize_weights", _initialize_gathering)
         init_distributed()
         device = select_device()
         self._group = groups_of(mpu, device)[DATA]

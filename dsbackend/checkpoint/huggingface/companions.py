@@ -17,6 +17,7 @@ _MODEL_FILES = (
     *("generation_config.json", "*processor_config.json"),
     *("configuration_*.py", "modeling_*.py", "*processing_*.py"),  # Of a model that brings its own code.
     *("modules.json", "config_sentence_transformers.json", "sentence_*_config.json"),
+    *("args.json", "additional_config.json"),  # ms-swift reads these to load its own output.
 )
 _STEP_OF_A_RUN = re.compile(r"(checkpoint|step|epoch)[-_]\d+")
 

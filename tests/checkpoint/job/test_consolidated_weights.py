@@ -5,7 +5,7 @@ import pickle
 import pytest
 import torch
 import torch.distributed as dist
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_model
 from torch import nn
 
 import dsbackend
@@ -73,6 +73,19 @@ def save_a_submodule_on_rank_0(path):
 
 def test_state_dict_has_the_consolidated_weights_while_they_are_alive_and_current(tmp_path):
     run_on_ranks(save_a_submodule_on_rank_0, tmp_path)
+
+
+def save_with_safetensors(folder, stage):
+    model, path = nn.Sequential(nn.Linear(3, 5), nn.Linear(5, 2)), folder / f"rank{dist.get_rank()}.safetensors"
+    config = {"train_batch_size": 2, "optimizer": {"type": "Adam"}, "zero_optimization": {"stage": stage}}
+    dsbackend.initialize(model=model, config=config)
+    save_model(model[1], path)
+    torch.testing.assert_close(load_file(path), model[1].state_dict(), rtol=0, atol=0, check_device=False)
+
+
+@pytest.mark.parametrize("stage", [0, 2, 3])
+def test_safetensors_saves_parameters_that_are_views_of_a_bucket(tmp_path, stage):
+    run_on_ranks(save_with_safetensors, tmp_path, stage)
 
 
 def save_hf_format(model, path):

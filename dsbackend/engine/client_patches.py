@@ -1,0 +1,55 @@
+"""Mends the places where a client's own code cannot work with an engine."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import safetensors.torch  # noqa: F401  It is patched below, and the client may import it later.
+from torch import Tensor, nn
+
+from dsbackend.engine.engine import DeepSpeedEngine
+from dsbackend.patching.functions import wrap_function
+
+_models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+
+def patch_clients(model: nn.Module) -> None:
+    """Call it for each model that gets an engine."""
+    _models.add(model)
+    wrap_function("transformers.trainer:Trainer._wrap_model", _drop_destroyed_engine)
+    wrap_function("sentence_transformers.base.trainer:BaseTrainer._save", _save_on_the_writing_rank)
+    wrap_function("safetensors.torch:_is_complete", _is_complete_or_a_parameter)
+
+
+def _drop_destroyed_engine(wrap_model: Callable[..., Any], trainer: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    """`Trainer.train` destroys the engine of an earlier `train` or `evaluate`, and would then go on to use it.
+
+    Given the bare model, the Trainer makes a new engine.
+    """
+    if isinstance(model, DeepSpeedEngine) and model.runtime.is_closed:
+        model = model.module
+    return wrap_model(trainer, model, *args, **kwargs)
+
+
+def _save_on_the_writing_rank(save: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
+    """sentence-transformers expects this call on rank 0 alone, but transformers 5 makes it on every rank.
+
+    Only rank 0 has the consolidated weights, and the other ranks would write the same files. Rank 0 cannot run a
+    partitioned model alone either, so its model card goes without the outputs of examples.
+    """
+    engine = trainer.model_wrapped
+    if not isinstance(engine, DeepSpeedEngine) or engine.zero_optimization_stage() < 3:
+        save(trainer, *args, **kwargs)
+    elif trainer.args.should_save:
+        card = trainer.model.model_card_data
+        has_examples, card.generate_widget_examples = card.generate_widget_examples, False
+        try:
+            save(trainer, *args, **kwargs)
+        finally:
+            card.generate_widget_examples = has_examples
+
+
+def _is_complete_or_a_parameter(is_complete: Callable[[Tensor], bool], tensor: Tensor) -> bool:
+    """`save_model` and `load_model` refuse a view of a larger storage, which a parameter in a bucket is."""
+    params = (param for model in _models for param in model.parameters())
+    return is_complete(tensor) or any(p.numel() == tensor.numel() and p.data_ptr() == tensor.data_ptr() for p in params)
