@@ -54,7 +54,8 @@ def wide_model():
 def live_storages():
     gc.collect()
     tensors = [value for value in gc.get_objects() if type(value) in (torch.Tensor, torch.nn.Parameter)]
-    tensors += [tensor.grad for tensor in tensors if tensor.is_leaf and tensor.grad is not None]
+    # The placeholder of a sharded gradient reports a storage of the full size, but has no memory.
+    tensors += [tensor.grad for tensor in tensors if tensor.is_leaf and type(tensor.grad) is torch.Tensor]
     return {tensor.untyped_storage()._cdata: tensor for tensor in tensors if not tensor.is_meta}
 
 
