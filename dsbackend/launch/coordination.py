@@ -1,7 +1,7 @@
 """What a node needs to know of the job's other nodes."""
 
 from dsbackend.launch.failure import Failure, Outcome
-from dsbackend.launch.job import Job, Placement
+from dsbackend.launch.job import Job, NodeRanks
 from dsbackend.launch.signals import Signals
 
 
@@ -15,9 +15,9 @@ class Coordinator:
         self.signals = signals
         self.num_ranks = len(job.nodes[node_rank].slots)
 
-    def join(self) -> Placement | None:
+    def join(self) -> NodeRanks | None:
         """Wait until every node is ready for the next attempt. None if a signal has stopped the job first."""
-        return None if self.signals.stop else Placement(0, self.num_ranks, self.master_port)
+        return None if self.signals.stop else NodeRanks(0, self.num_ranks, self.master_port)
 
     def failure_elsewhere(self) -> Failure | None:
         """Asked while the ranks run. A signal that has stopped another node is added to this node's `signals`."""

@@ -40,7 +40,7 @@ class Job:
         return cls(**{**fields, "nodes": nodes})
 
 
-class Placement(NamedTuple):
+class NodeRanks(NamedTuple):
     """Where one node's ranks stand in the job."""
 
     first_rank: int

@@ -14,7 +14,7 @@ from dsbackend.errors import ConfigError
 from dsbackend.launch.coordination import Coordinator
 from dsbackend.launch.devices import devices_for
 from dsbackend.launch.failure import Exit, Failure, Outcome, first_on_node
-from dsbackend.launch.job import DEFAULT_PORT, POLL_SECONDS, Job, Placement
+from dsbackend.launch.job import DEFAULT_PORT, POLL_SECONDS, Job, NodeRanks
 from dsbackend.launch.ports import reserve_master_port
 from dsbackend.launch.process import RankProcess
 from dsbackend.launch.signals import SPREAD_SECONDS, STOP_SECONDS, Signals
@@ -33,10 +33,10 @@ def run_node(job: Job, node_rank: int, signals: Signals, *, reports: bool = True
         port = held.enter_context(reserve_master_port(job)) if node_rank == 0 else job.master_port or DEFAULT_PORT
         coordinator = _coordinator(job, node_rank, port, signals)
         for attempt in range(job.max_restarts + 1):
-            if not (placement := coordinator.join()):
+            if not (node_ranks := coordinator.join()):
                 return Outcome(stop=signals.stop).exit_status
             with tempfile.TemporaryDirectory(prefix="dsbackend-run-") as folder:
-                failure = node.run_attempt(attempt, placement, coordinator, signals, Path(folder))
+                failure = node.run_attempt(attempt, node_ranks, coordinator, signals, Path(folder))
             outcome = coordinator.agree_on_outcome(failure)
             if reports and outcome.own_failure:
                 logger.error("%s", outcome.own_failure.describe())
@@ -64,13 +64,13 @@ class _LocalNode:
         self.log_prefix = _log_prefix(job)
 
     def run_attempt(
-        self, attempt: int, placement: Placement, coordinator: Coordinator, signals: Signals, folder: Path
+        self, attempt: int, node_ranks: NodeRanks, coordinator: Coordinator, signals: Signals, folder: Path
     ) -> Failure | None:
         ranks: dict[int, RankProcess] = {}
         is_success = False
         try:
             for local_rank in range(len(self.node.slots)):
-                ranks[placement.first_rank + local_rank] = self._start(local_rank, attempt, placement, folder)
+                ranks[node_ranks.first_rank + local_rank] = self._start(local_rank, attempt, node_ranks, folder)
             failure = self._supervise(ranks, coordinator, signals)
             is_success = not (failure or signals.stop or any(rank.exit_code != 0 for rank in ranks.values()))
         finally:
@@ -81,15 +81,15 @@ class _LocalNode:
             return Failure(f"A rank on {self.node.name}", 1, time.time(), "It is stuck inside the kernel or a driver.")
         return failure
 
-    def _start(self, local_rank: int, attempt: int, placement: Placement, folder: Path) -> RankProcess:
+    def _start(self, local_rank: int, attempt: int, node_ranks: NodeRanks, folder: Path) -> RankProcess:
         job = self.job
-        rank = placement.first_rank + local_rank
+        rank = node_ranks.first_rank + local_rank
         variables = {
             **self.variables,
             **dict.fromkeys(["RANK", "ROLE_RANK"], str(rank)),
-            **dict.fromkeys(["WORLD_SIZE", "ROLE_WORLD_SIZE"], str(placement.world_size)),
+            **dict.fromkeys(["WORLD_SIZE", "ROLE_WORLD_SIZE"], str(node_ranks.world_size)),
             "LOCAL_RANK": str(local_rank),
-            "MASTER_PORT": str(placement.master_port),
+            "MASTER_PORT": str(node_ranks.master_port),
             "TORCHELASTIC_RESTART_COUNT": str(attempt),
         }
         return RankProcess(

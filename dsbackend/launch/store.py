@@ -17,7 +17,7 @@ from torch.distributed import PrefixStore, TCPStore
 from dsbackend.errors import CommunicationError
 from dsbackend.launch.coordination import Coordinator
 from dsbackend.launch.failure import Failure, Outcome, first_of
-from dsbackend.launch.job import NODE_STOP_SECONDS, POLL_SECONDS, Placement
+from dsbackend.launch.job import NODE_STOP_SECONDS, POLL_SECONDS, NodeRanks
 
 JOIN_SECONDS = 900
 _ANSWER_SECONDS = 60
@@ -36,7 +36,7 @@ class StoreCoordinator(Coordinator):
         """The keys of the present attempt."""
         return PrefixStore(f"attempt {self._attempt}", self._store)
 
-    def join(self) -> Placement | None:
+    def join(self) -> NodeRanks | None:
         self._attempt += 1
         bootstrap = None
         if self._attempt == 0 and self.node_rank == 0:
@@ -59,7 +59,7 @@ class StoreCoordinator(Coordinator):
                 return None
             # Without a hostfile, each node has counted only its own GPUs.
             counts = [int(count) for count in self._board.multi_get(self._keys("joined"))]
-        return Placement(sum(counts[: self.node_rank]), sum(counts), self.master_port)
+        return NodeRanks(sum(counts[: self.node_rank]), sum(counts), self.master_port)
 
     def failure_elsewhere(self) -> Failure | None:
         if not self._has_lost_store:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from dsbackend.distributed import control
 from dsbackend.errors import UsageError
-from dsbackend.optim.shard import Shard
+from dsbackend.optim.shard import OptimizerShard
 from dsbackend.optim.sharded import ShardedOptimizer, trainer_of
 from dsbackend.sharding.layout import Span
 from dsbackend.zero.bucket import sharded_slot_of, slot_of
@@ -22,7 +22,7 @@ from dsbackend.zero.param_grads import ParamGrads
 
 class _Trained(NamedTuple):
     optimizer: ShardedOptimizer
-    shard: Shard
+    shard: OptimizerShard
     position: int
 
     @property

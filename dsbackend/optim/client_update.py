@@ -18,7 +18,7 @@ from dsbackend._torch_private import preserve_version_counters, without_step_hoo
 from dsbackend.distributed.group import Group
 from dsbackend.errors import UnsupportedError
 from dsbackend.optim.nested import groups_limited_to, nested_optimizers, split_name, with_own_state
-from dsbackend.optim.shard import Shard, take_in_edits
+from dsbackend.optim.shard import OptimizerShard, take_in_edits
 from dsbackend.optim.state_edits import Fingerprint, LazyState, State, address_of
 from dsbackend.optim.update import Update, is_step
 from dsbackend.sharding.layout import Span
@@ -48,12 +48,12 @@ class SliceUpdate(Update):
         self._parts = nested_optimizers(optimizer)
         self._stateful = with_own_state(self._parts)
         self._groups_of: dict[Tensor, dict[str, int]] = {}  # A parameter's group in each of those.
-        self._locals: dict[Shard, list[_Local]] = {}
+        self._locals: dict[OptimizerShard, list[_Local]] = {}
         self._remote: list[Parameter] = []  # The parameters that only other ranks update.
         self._is_state_offloaded = False
         self._fingerprints = {prefix: Fingerprint({}) for prefix in self._stateful}
 
-    def add_shards(self, shards: Sequence[Shard]) -> None:
+    def add_shards(self, shards: Sequence[OptimizerShard]) -> None:
         if self.shards:
             self._follow_state()
         self.shards += shards
@@ -76,7 +76,7 @@ class SliceUpdate(Update):
         self._take_fingerprints()
         self.after_move()
 
-    def _apply(self, factor: Tensor) -> Iterator[Shard]:
+    def _apply(self, factor: Tensor) -> Iterator[OptimizerShard]:
         # The step hooks run around the update, on the model's own weights.
         with self.masters_as_parameters(factor) as masters, without_step_hooks(self.optimizer):
             self.optimizer.step()
@@ -118,7 +118,7 @@ class SliceUpdate(Update):
         """Within `masters_as_parameters`, False if the optimizer's code has cleared all of this rank's gradients."""
         return any(local.param.grad is not None for shard in self.shards for local in self._locals[shard])
 
-    def store(self, masters: Sequence[Tensor]) -> Iterator[Shard]:
+    def store(self, masters: Sequence[Tensor]) -> Iterator[OptimizerShard]:
         """Write the new values to the masters and the weights, and yield each shard once that is done."""
         for shard, flat in zip(self.shards, masters, strict=True):
             if (own := self._distribute(shard, flat)) is not flat:
@@ -128,7 +128,7 @@ class SliceUpdate(Update):
             yield shard
 
     @contextmanager
-    def opened_state(self, shard: Shard, write: bool = False) -> Iterator[list[State]]:
+    def opened_state(self, shard: OptimizerShard, write: bool = False) -> Iterator[list[State]]:
         self._follow_state()
         states: list[State] = [{} for _ in shard.bucket.params]
         for local in self._locals[shard]:
@@ -157,7 +157,7 @@ class SliceUpdate(Update):
         self._is_state_offloaded = False
         super().reload()
 
-    def nbytes(self, shard: Shard) -> int:
+    def nbytes(self, shard: OptimizerShard) -> int:
         with self.opened_state(shard) as states:
             return shard.nbytes + sum(v.nbytes for state in states for v in state.values() if isinstance(v, Tensor))
 
@@ -187,15 +187,15 @@ class SliceUpdate(Update):
         stack.enter_context(data_replaced(frozen, [param.new_empty(0) for param in frozen]))
         return stack
 
-    def _cut(self, shard: Shard, flat: Tensor) -> list[Tensor]:
+    def _cut(self, shard: OptimizerShard, flat: Tensor) -> list[Tensor]:
         return [flat[local.part].view(local.shape) for local in self._locals[shard]]
 
-    def _collect_master(self, shard: Shard) -> Tensor:
+    def _collect_master(self, shard: OptimizerShard) -> Tensor:
         with shard.opened_master() as master:
             return self._collect(shard, master)
 
     @torch.no_grad()
-    def _set_grads(self, shard: Shard, factor: Tensor, keeps_gradients: bool) -> None:
+    def _set_grads(self, shard: OptimizerShard, factor: Tensor, keeps_gradients: bool) -> None:
         with shard.gradient.opened() as grad:
             scaled = grad.to(shard.master_dtype, copy=True).mul_(factor.to(grad.device))
         if not keeps_gradients:
@@ -204,18 +204,18 @@ class SliceUpdate(Update):
         for local, grad in zip(self._locals[shard], self._cut(shard, self._collect(shard, scaled)), strict=True):
             local.param.grad = grad if is_updated[local.position] else None
 
-    def _store_grads(self, shard: Shard, flat: Tensor, factor: Tensor) -> None:
+    def _store_grads(self, shard: OptimizerShard, flat: Tensor, factor: Tensor) -> None:
         for local, view in zip(self._locals[shard], self._cut(shard, flat), strict=True):
             if local.param.grad is not None:
                 view.copy_(local.param.grad)
         own = self._distribute(shard, flat).to(factor.device) / factor
         shard.gradient.write(shard.gradient.read(widened=True).copy_(own))
 
-    def _collect(self, shard: Shard, values: Tensor) -> Tensor:
+    def _collect(self, shard: OptimizerShard, values: Tensor) -> Tensor:
         """From this rank's shard of a flat tensor, the part of it that this rank updates."""
         return values
 
-    def _distribute(self, shard: Shard, values: Tensor) -> Tensor:
+    def _distribute(self, shard: OptimizerShard, values: Tensor) -> Tensor:
         """The reverse of `_collect`."""
         return values
 
@@ -234,7 +234,7 @@ class SliceUpdate(Update):
         self._add_remote_entries()
         self._take_fingerprints()
 
-    def _fit_state(self, shard: Shard, known: Collection[int]) -> None:
+    def _fit_state(self, shard: OptimizerShard, known: Collection[int]) -> None:
         """Give this rank's shapes, dtype and device to the values whose addresses are not `known`."""
         for param, position, *_ in self._locals[shard]:
             state = self._merged_state(param)
@@ -246,7 +246,7 @@ class SliceUpdate(Update):
             if fitted:
                 self._store_state(shard, param, state | fitted)
 
-    def _fitted(self, shard: Shard, position: int, name: str, value: object) -> object:
+    def _fitted(self, shard: OptimizerShard, position: int, name: str, value: object) -> object:
         if not isinstance(value, Tensor):
             return value
         if is_step(name):
@@ -272,7 +272,7 @@ class SliceUpdate(Update):
             merged |= {f"{prefix}{name}" if prefix else name: value for name, value in state.items()}
         return merged
 
-    def _store_state(self, shard: Shard, param: Tensor, merged: State) -> None:
+    def _store_state(self, shard: OptimizerShard, param: Tensor, merged: State) -> None:
         device = "cpu" if self._is_state_offloaded else shard.compute_device
         groups = self._groups_of[param]
         states: dict[str, State] = {prefix: {} for prefix in groups}
@@ -303,10 +303,10 @@ class FullTensorUpdate(SliceUpdate):
 
     def __init__(self, optimizer: Optimizer) -> None:
         super().__init__(optimizer)
-        self._owners: dict[Shard, int] = {}
+        self._owners: dict[OptimizerShard, int] = {}
         self._loads: dict[tuple[int, ...], list[int]] = {}  # For each group of ranks, how many elements each owns.
 
-    def add_shards(self, shards: Sequence[Shard]) -> None:
+    def add_shards(self, shards: Sequence[OptimizerShard]) -> None:
         for shard in sorted(shards, key=lambda shard: -shard.numel):
             if shard.bucket.sharding.weights and shard.bucket.sharding.replicas:
                 raise UnsupportedError(
@@ -319,34 +319,34 @@ class FullTensorUpdate(SliceUpdate):
             load[self._owners[shard]] += shard.numel
         super().add_shards(shards)
 
-    def span(self, shard: Shard, position: int) -> Span:
+    def span(self, shard: OptimizerShard, position: int) -> Span:
         layout = shard.bucket.layout
         return layout.overlap(position, slice(0, layout.numel if self._is_owner(shard) else 0))
 
-    def state_shape(self, shard: Shard, position: int) -> tuple[int, ...]:
+    def state_shape(self, shard: OptimizerShard, position: int) -> tuple[int, ...]:
         return shard.bucket.layout.shapes[position] if self._is_owner(shard) else (0,)
 
     def close(self) -> None:
         super().close()
         self._owners.clear()
 
-    def _is_owner(self, shard: Shard) -> bool:
+    def _is_owner(self, shard: OptimizerShard) -> bool:
         return self._owners[shard] == _holders(shard).rank
 
-    def _sizes(self, shard: Shard) -> tuple[list[int], list[int]]:
+    def _sizes(self, shard: OptimizerShard) -> tuple[list[int], list[int]]:
         """What this rank exchanges with each rank: as a holder of a shard, and as the owner."""
         ranks = range(_holders(shard).size)
         as_holder = [shard.numel * (rank == self._owners[shard]) for rank in ranks]
         return as_holder, [shard.numel * self._is_owner(shard) for _ in ranks]
 
-    def _collect(self, shard: Shard, values: Tensor) -> Tensor:
+    def _collect(self, shard: OptimizerShard, values: Tensor) -> Tensor:
         sent, received = self._sizes(shard)
         own = values.to(shard.bucket.memory.device)
         full = own.new_empty(sum(received))
         _holders(shard).all_to_all(full, own, f"the optimizer's share of {shard.bucket.label}", received, sent).wait()
         return full.to(values.device)
 
-    def _distribute(self, shard: Shard, values: Tensor) -> Tensor:
+    def _distribute(self, shard: OptimizerShard, values: Tensor) -> Tensor:
         received, sent = self._sizes(shard)
         full = values.to(shard.bucket.memory.device)
         own = full.new_empty(shard.numel)
@@ -359,16 +359,16 @@ class ReplicatedUpdate(FullTensorUpdate):
 
     is_state_replicated = True
 
-    def _is_owner(self, shard: Shard) -> bool:
+    def _is_owner(self, shard: OptimizerShard) -> bool:
         return True
 
-    def _collect(self, shard: Shard, values: Tensor) -> Tensor:
+    def _collect(self, shard: OptimizerShard, values: Tensor) -> Tensor:
         own = values.to(shard.bucket.memory.device)
         full = own.new_empty(shard.bucket.layout.numel)
         _holders(shard).all_gather(full, own, f"the optimizer's copy of {shard.bucket.label}").wait()
         return full.to(values.device)
 
-    def _distribute(self, shard: Shard, values: Tensor) -> Tensor:
+    def _distribute(self, shard: OptimizerShard, values: Tensor) -> Tensor:
         return values[shard.bucket.state_range]
 
 
@@ -400,7 +400,7 @@ def _no_elements(_name: str) -> Tensor:
     return torch.empty(0, device="cpu")
 
 
-def _holders(shard: Shard) -> Group:
+def _holders(shard: OptimizerShard) -> Group:
     group = shard.bucket.sharding.weights or shard.bucket.sharding.replicas
     assert group is not None
     return group

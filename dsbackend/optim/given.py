@@ -18,7 +18,7 @@ from dsbackend.optim.client_update import data_replaced
 from dsbackend.optim.kernel_rules import ParamGroup
 from dsbackend.optim.overrides import Override
 from dsbackend.optim.own_methods import on_first_use_of_groups, writing_methods
-from dsbackend.optim.shard import Shard
+from dsbackend.optim.shard import OptimizerShard
 from dsbackend.optim.step_hooks import Closure
 from dsbackend.zero.runtime import Runtime
 
@@ -31,7 +31,7 @@ class ReturnedOptimizer(Protocol):
     runtime: Runtime
 
     @property
-    def shards(self) -> list[Shard]: ...
+    def shards(self) -> list[OptimizerShard]: ...
 
     def step(self, closure: Closure | None = None) -> Any: ...
 

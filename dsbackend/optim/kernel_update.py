@@ -16,7 +16,7 @@ from dsbackend.device.targets import Tier
 from dsbackend.errors import UsageError
 from dsbackend.offload.buffer import Buffer
 from dsbackend.optim.kernel_rules import Rule
-from dsbackend.optim.shard import Shard, take_in_edits
+from dsbackend.optim.shard import OptimizerShard, take_in_edits
 from dsbackend.optim.state_edits import LazyState, Snapshot, State
 from dsbackend.optim.update import Update
 
@@ -45,7 +45,7 @@ class KernelUpdate(Update):
         self.rule = rule
         self._state_dtype = state_dtype
         self._steps = torch.zeros(0, dtype=torch.float32, device="cpu")  # For each parameter, through all shards.
-        self._indices: dict[Shard, slice] = {}  # Where a shard's parameters are in `_steps`.
+        self._indices: dict[OptimizerShard, slice] = {}  # Where a shard's parameters are in `_steps`.
         self._is_updated: list[bool] = []  # Which of them the last `apply` has updated.
         self._views: dict[Tensor, dict[str, _View]] = {}  # What was put into each entry of `optimizer.state`.
         self._snapshot = Snapshot({}, [])
@@ -54,7 +54,7 @@ class KernelUpdate(Update):
     def can_cancel_on_device(self) -> bool:
         return all(shard.is_on_device for shard in self.shards)
 
-    def add_shards(self, shards: Sequence[Shard]) -> None:
+    def add_shards(self, shards: Sequence[OptimizerShard]) -> None:
         count = len(self._steps)
         for shard in shards:
             self._indices[shard] = slice(count, count + len(shard.groups))
@@ -65,7 +65,7 @@ class KernelUpdate(Update):
             self._allocate_state(shard)
         self.after_move()
 
-    def _apply(self, factor: Tensor) -> Iterator[Shard]:
+    def _apply(self, factor: Tensor) -> Iterator[OptimizerShard]:
         self._follow_state()
         take_in_edits([shard for shard in self.shards if not shard.updates_weights_in_place])
         self._is_updated = []
@@ -85,7 +85,7 @@ class KernelUpdate(Update):
         self._steps += 1 if all(self._is_updated) else torch.tensor(self._is_updated, device="cpu")
 
     @contextmanager
-    def opened_state(self, shard: Shard, write: bool = False) -> Iterator[list[State]]:
+    def opened_state(self, shard: OptimizerShard, write: bool = False) -> Iterator[list[State]]:
         self._follow_state()
         steps = self._steps[self._indices[shard]]
         with ExitStack() as stack:
@@ -130,7 +130,7 @@ class KernelUpdate(Update):
         if not self._snapshot.matches(self.optimizer.state):
             self.after_move()
 
-    def _take_in_state(self, shard: Shard) -> None:
+    def _take_in_state(self, shard: OptimizerShard) -> None:
         """Write what has been replaced in `optimizer.state` to the buffers. What has been deleted starts afresh."""
         with ExitStack() as stack:
             flats: dict[str, Tensor] = {}
@@ -171,7 +171,7 @@ class KernelUpdate(Update):
         if (view := self._views.get(param, {}).pop(name, None)) and view.is_intact:
             view.tensor.data = view.tensor.clone()
 
-    def _checked(self, shard: Shard, position: int, name: str, value: object) -> Tensor:
+    def _checked(self, shard: OptimizerShard, position: int, name: str, value: object) -> Tensor:
         shape = self.state_shape(shard, position)
         own = self._own_range(shard, position, name, value) if isinstance(value, Tensor) else None
         if own is None or own.shape != shape:
@@ -182,7 +182,7 @@ class KernelUpdate(Update):
             )
         return own
 
-    def _show_state(self, shard: Shard) -> None:
+    def _show_state(self, shard: OptimizerShard) -> None:
         """Put our views into `optimizer.state`. The entries stay the same dicts, and keep any other keys."""
         is_on_disk = shard.target.tier is Tier.DISK
         flats = {name: b.tensor for name, b in shard.state.items() if b.tensor is not None and not is_on_disk}
@@ -201,12 +201,12 @@ class KernelUpdate(Update):
             self.optimizer.state[param] = entry
             self._views[param] = {name: _View(view, view.data_ptr()) for name, view in views.items()}
 
-    def _views_of(self, shard: Shard, position: int, flats: Mapping[str, Tensor]) -> State:
+    def _views_of(self, shard: OptimizerShard, position: int, flats: Mapping[str, Tensor]) -> State:
         names = self.rule.state_names(self.optimizer.param_groups[shard.groups[position]])
         part = shard.span(position).in_shard
         return {name: flats[name][part].view(self.state_shape(shard, position)) for name in names if name in flats}
 
-    def _allocate_state(self, shard: Shard) -> bool:
+    def _allocate_state(self, shard: OptimizerShard) -> bool:
         """Returns whether the groups need state that the shard did not have."""
         groups = self.optimizer.param_groups
         wanted = dict.fromkeys(name for group in shard.distinct_groups for name in self.rule.state_names(groups[group]))
@@ -221,7 +221,7 @@ class KernelUpdate(Update):
                         as_real(flat[part]).fill_(value)
         return bool(missing)
 
-    def _update(self, shard: Shard, factor: Tensor, steps: list[float], is_updated: list[bool]) -> None:
+    def _update(self, shard: OptimizerShard, factor: Tensor, steps: list[float], is_updated: list[bool]) -> None:
         if self._allocate_state(shard):  # A scheduler may have switched momentum on.
             self._show_state(shard)
         shard.bucket.notice_edits()
@@ -251,7 +251,9 @@ class KernelUpdate(Update):
                 )
 
 
-def _segments_to_update(shard: Shard, steps: list[float], is_updated: list[bool]) -> list[tuple[int, float, slice]]:
+def _segments_to_update(
+    shard: OptimizerShard, steps: list[float], is_updated: list[bool]
+) -> list[tuple[int, float, slice]]:
     """The ranges that take one kernel call each, with their group and step count."""
     if all(is_updated) and steps.count(steps[0]) == len(steps):
         return [(group, steps[0], part) for group, part in shard.group_segments]

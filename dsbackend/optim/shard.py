@@ -24,7 +24,7 @@ _requires_grad = attrgetter("requires_grad")
 Key = TypeVar("Key")
 
 
-class Shard:
+class OptimizerShard:
     """The master, the state and the gradient have one offload target, and that is where the update runs."""
 
     def __init__(self, gradient: Gradient, master_dtype: torch.dtype) -> None:
@@ -208,8 +208,8 @@ class Shard:
                 yield key, slice(start, self._bounds[position])
 
 
-def take_in_edits(shards: Sequence[Shard]) -> None:
-    """`Shard.take_in_edits` for many, with one wait for the device."""
+def take_in_edits(shards: Sequence[OptimizerShard]) -> None:
+    """`OptimizerShard.take_in_edits` for many, with one wait for the device."""
     for shard in shards:
         shard.bucket.notice_edits()
     answers = [shard.may_have_edits() for shard in shards]

@@ -25,7 +25,7 @@ from dsbackend.optim.kernel_rules import ParamGroup
 from dsbackend.optim.members import Members
 from dsbackend.optim.nested import extra_state_dict, load_extra_state_dict
 from dsbackend.optim.rules import has_options_without_kernel, is_elementwise
-from dsbackend.optim.shard import Shard, take_in_edits
+from dsbackend.optim.shard import OptimizerShard, take_in_edits
 from dsbackend.optim.step_hooks import Closure, run_post_hooks, run_pre_hooks
 from dsbackend.zero.bucket import Bucket
 from dsbackend.zero.build import RuntimeBuilder
@@ -113,7 +113,7 @@ class ShardedOptimizer(DeepSpeedOptimizer, Optimizer):
 
         self._builder = builder
         self._dtypes = dtypes
-        self._shard_of: dict[Bucket, Shard] = {}
+        self._shard_of: dict[Bucket, OptimizerShard] = {}
         self.update = choose_update(optimizer, builder.policy, dtypes, runtime.mesh)
         self._has_own_step = not is_elementwise(optimizer)
         self._add_shards([gradient for gradient in runtime.gradients if gradient.is_trained])
@@ -142,7 +142,7 @@ class ShardedOptimizer(DeepSpeedOptimizer, Optimizer):
         return self._inner.defaults
 
     @property
-    def shards(self) -> list[Shard]:
+    def shards(self) -> list[OptimizerShard]:
         return self.update.shards
 
     @property
@@ -287,7 +287,7 @@ class ShardedOptimizer(DeepSpeedOptimizer, Optimizer):
                 shard.bucket.was_edited = True  # Where the model's weights are not these rounded, they win.
         self.loss_scaler.load_state_dict(state_dict.get("loss_scaler", {}))
 
-    def shard_of(self, bucket: Bucket) -> Shard | None:
+    def shard_of(self, bucket: Bucket) -> OptimizerShard | None:
         return self._shard_of.get(bucket)
 
     def follow_groups(self, also: Collection[Tensor] = ()) -> None:
@@ -386,7 +386,7 @@ class ShardedOptimizer(DeepSpeedOptimizer, Optimizer):
         self._adjust_loss_scale()
         return torch.ones_like(factor)
 
-    def _share(self, updated: Iterable[Shard]) -> None:
+    def _share(self, updated: Iterable[OptimizerShard]) -> None:
         """Send each bucket's new weights to its replicas, while the next is updated."""
         waits: deque[Callable[[], None]] = deque()
         for shard in updated:
@@ -409,7 +409,7 @@ class ShardedOptimizer(DeepSpeedOptimizer, Optimizer):
 
     def _add_shards(self, gradients: Sequence[Gradient]) -> None:
         for gradient in gradients:
-            self._shard_of[gradient.bucket] = Shard(gradient, _master_dtype(gradient.bucket, self._dtypes))
+            self._shard_of[gradient.bucket] = OptimizerShard(gradient, _master_dtype(gradient.bucket, self._dtypes))
             _trainers[gradient.bucket] = weakref.ref(self)
         self._members = Members(self.param_groups, self._trained())
         shards = list(self._shard_of.values())

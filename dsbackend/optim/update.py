@@ -11,7 +11,7 @@ from dsbackend.device.node import share_of_cores
 from dsbackend.device.targets import Tier
 from dsbackend.errors import UsageError
 from dsbackend.optim.nested import split_name
-from dsbackend.optim.shard import Shard
+from dsbackend.optim.shard import OptimizerShard
 from dsbackend.optim.state_edits import State
 from dsbackend.sharding.layout import Span
 
@@ -28,7 +28,7 @@ class Update(ABC):
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
-        self.shards: list[Shard] = []
+        self.shards: list[OptimizerShard] = []
         self.is_offloaded = False
 
     @property
@@ -37,10 +37,10 @@ class Update(ABC):
         return False
 
     @abstractmethod
-    def add_shards(self, shards: Sequence[Shard]) -> None:
+    def add_shards(self, shards: Sequence[OptimizerShard]) -> None:
         """Update these too, from whatever state the optimizer has for them. Call it after any change to the groups."""
 
-    def apply(self, factor: Tensor) -> Iterator[Shard]:
+    def apply(self, factor: Tensor) -> Iterator[OptimizerShard]:
         """Update with the gradients times `factor`, and yield each shard once its weights are written."""
         if self.is_offloaded:
             self.reload()
@@ -51,7 +51,7 @@ class Update(ABC):
             yield from self._apply(factor)
 
     @abstractmethod
-    def _apply(self, factor: Tensor) -> Iterator[Shard]: ...
+    def _apply(self, factor: Tensor) -> Iterator[OptimizerShard]: ...
 
     def count_step(self) -> None:  # noqa: B027
         """Record that the last `apply` was not cancelled."""
@@ -76,21 +76,21 @@ class Update(ABC):
     def after_move(self) -> None:
         """Follow the shards to their new offload targets."""
 
-    def nbytes(self, shard: Shard) -> int:
+    def nbytes(self, shard: OptimizerShard) -> int:
         """The size of what moves with the shard: its master, reduced gradient and optimizer state."""
         return shard.nbytes
 
-    def span(self, shard: Shard, position: int) -> Span:
+    def span(self, shard: OptimizerShard, position: int) -> Span:
         """The range of the flattened parameter for which this rank holds optimizer state."""
         return shard.span(position)
 
-    def state_shape(self, shard: Shard, position: int) -> tuple[int, ...]:
+    def state_shape(self, shard: OptimizerShard, position: int) -> tuple[int, ...]:
         """The shape of that parameter's elementwise state on this rank. It is flat if the state is sharded."""
         is_unsharded = shard.bucket.sharding.num_shards == 1
         return shard.bucket.layout.shapes[position] if is_unsharded else (self.span(shard, position).numel,)
 
     @abstractmethod
-    def opened_state(self, shard: Shard, write: bool = False) -> AbstractContextManager[list[State]]:
+    def opened_state(self, shard: OptimizerShard, write: bool = False) -> AbstractContextManager[list[State]]:
         """Each parameter's state under torch's names. To write, change the tensors in place, and replace scalars."""
 
     @abstractmethod
@@ -104,7 +104,7 @@ class Update(ABC):
     def close(self) -> None:
         self.optimizer.state.clear()
 
-    def _own_range(self, shard: Shard, position: int, name: str, value: Tensor) -> Tensor:
+    def _own_range(self, shard: OptimizerShard, position: int, name: str, value: Tensor) -> Tensor:
         """Cut a tensor of the parameter's full shape down to this rank's range. Others pass as they are."""
         span = self.span(shard, position)
         full_shape = shard.bucket.layout.shapes[position]

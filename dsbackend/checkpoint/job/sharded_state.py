@@ -34,7 +34,7 @@ from dsbackend.distributed.mesh import Mesh
 from dsbackend.errors import CheckpointError
 from dsbackend.optim.kernel_update import KernelUpdate
 from dsbackend.optim.nested import split_name
-from dsbackend.optim.shard import Shard
+from dsbackend.optim.shard import OptimizerShard
 from dsbackend.optim.sharded import ShardedOptimizer
 from dsbackend.optim.state_edits import State
 from dsbackend.optim.update import Update, is_step
@@ -237,7 +237,7 @@ class ShardedStateDict:
             name, aliases, shape, tensor.dtype, kind, group, mesh.shard_of(spec), replica_key, resizable
         )
 
-    def _shard(self, bucket: Bucket) -> Shard | None:
+    def _shard(self, bucket: Bucket) -> OptimizerShard | None:
         return self._optimizer.shard_of(bucket) if self._optimizer else None
 
     def _take_in_edits(self, bucket: Bucket) -> None:
@@ -253,7 +253,7 @@ class ShardedStateDict:
             _add_shard(states, MASTER, shard, stack.enter_context(shard.opened_master(write)))
         return states
 
-    def _state_metadata(self, shard: Shard, stack: ExitStack) -> list[State]:
+    def _state_metadata(self, shard: OptimizerShard, stack: ExitStack) -> list[State]:
         update = self._update
         if shard.target.tier is not Tier.DISK or not isinstance(update, KernelUpdate):
             return stack.enter_context(update.opened_state(shard))
@@ -266,7 +266,7 @@ class ShardedStateDict:
             states.append({"step": int(update.optimizer.state[param]["step"]), **arrays})
         return states
 
-    def _add_state(self, states: list[TensorState], shard: Shard, own_states: list[State]) -> None:
+    def _add_state(self, states: list[TensorState], shard: OptimizerShard, own_states: list[State]) -> None:
         sharding = shard.bucket.sharding
         is_first_copy = sharding.splits_state or not (sharding.replicas and sharding.replicas.rank)
         is_first_copy &= not (self._update.is_state_replicated and sharding.shard_index)
@@ -318,7 +318,7 @@ def _holds_sum(gradient: Gradient, mesh: Mesh) -> bool:
     return not any(mesh[axis].rank for axis in gradient.spec.partial_axes)
 
 
-def _add_shard(states: list[TensorState], role: str, shard: Shard, flat: Tensor) -> None:
+def _add_shard(states: list[TensorState], role: str, shard: OptimizerShard, flat: Tensor) -> None:
     _add_role(states, role, shard.bucket, shard.bucket.state_range, flat)
 
 
@@ -327,7 +327,7 @@ def _add_role(states: list[TensorState], role: str, bucket: Bucket, part: slice,
         state.arrays[role] = _views(state.info, shape, bucket.layout.overlap(position, part), flat)
 
 
-def _allocate_state(own: State, found: SavedState, shard: Shard, position: int, update: Update) -> None:
+def _allocate_state(own: State, found: SavedState, shard: OptimizerShard, position: int, update: Update) -> None:
     if isinstance(update, KernelUpdate):
         group = update.optimizer.param_groups[shard.groups[position]]
         for name in own.keys() - found.elementwise.keys() - {"step"}:
