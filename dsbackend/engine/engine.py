@@ -177,6 +177,7 @@ class DeepSpeedEngine(Accessors, nn.Module):
         if updates:
             self._update(accumulation.steps if accumulation.is_managed else accumulation.num_backwards, lr_kwargs)
         else:
+            self.runtime.hide_grads()
             self.tput_timer.stop()
         accumulation.count_step(updates)
 

@@ -76,8 +76,8 @@ class Accumulation:
 
     @property
     def may_step_next(self) -> bool:
-        """Whether the backward that is running may be its window's last."""
-        return self.is_last_backward or not (self.is_managed or self.in_no_sync or self.forced_boundary is False)
+        """Whether the engine's `step` may follow the backward that is running, to count it or to update."""
+        return not (self.in_no_sync or self.forced_boundary is False)
 
     @property
     def gradient_scale(self) -> float:

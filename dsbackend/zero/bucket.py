@@ -398,6 +398,8 @@ class Bucket:
     def write(self, position: int, values: Tensor) -> None:
         """Set one parameter from its full `values`, which every rank passes alike."""
         self.mark_edited()
+        if not self.is_sharded and self.params[position].data_ptr() != self.views[position].data_ptr():
+            self.notice_edits()  # User code may have kept the old view as its backup.
         self._write_back()
         if self.buffer_state is not BufferState.FREED:
             self._wait_for_unshard()

@@ -42,7 +42,10 @@ class Gradient:
         self.bucket = bucket
         self.is_trained = is_trained
         self.is_shown = False  # Whether each `param.grad` is a placeholder for the shard.
-        self.skipped: set[int] = set()  # The positions whose `grad` user code has set to None. A step leaves them out.
+        self.skipped: set[int] = (
+            set()
+        )  # The positions whose `grad` is None: frozen, or cleared. A step leaves them out.
+        self.has_seen_backward = False  # Since the gradients were last cleared.
         self.target = bucket.memory.resolve(target)
         self.spec = spec_of(bucket.params[0])
         self._memory = bucket.memory
@@ -235,6 +238,9 @@ class Gradient:
                 terms.append((grad.to_dense() if grad.is_sparse else grad).flatten())
             if padding is not None:
                 terms.append(padding)
+        if sum(map(Tensor.numel, terms)) != layout.numel:
+            for position in range(len(self.bucket.params)):
+                self.bucket.check_shape(position)
         flat = terms[0].detach() if can_send_in_place else torch.cat(terms, out=self._memory.take(layout.numel, dtype))
         self._drop_unreduced()
         return flat

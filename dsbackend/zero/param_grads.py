@@ -4,7 +4,8 @@ Note [Changes to param.grad]: a reduction moves the gradients into shards, where
 them. So after a window's last backward each `param.grad` is a placeholder, whose edits go to the shard. Setting
 `param.grad` runs no code of ours. It is found when the placeholders are taken back, before the next backward or the
 step: None clears the parameter's range of the shard, and a tensor replaces it by that tensor's mean over the ranks.
-Earlier in a window `param.grad` is None, and a tensor that is put there is added.
+Stages 2 and 3 reduce in every backward, so they show the sum so far in the same way until `step` has counted it. At
+other times `param.grad` is None there, and a tensor that is put there is added.
 """
 
 import sys
@@ -29,6 +30,7 @@ from dsbackend.zero.gradient_norms import GradientNorms, count_parts
 from dsbackend.zero.placeholder import ShardedGrad, Values, set_grad
 
 _grad_of = attrgetter("grad")
+_requires_grad = attrgetter("requires_grad")
 
 
 class _Slot(NamedTuple):
@@ -87,10 +89,9 @@ class ParamGrads:
         """What the shard holds for a gradient of 1."""
         return self._accumulation.gradient_scale / (count_parts(gradient, self._mesh) if self.table.is_measured else 1)
 
-    def show(self, is_final: bool) -> None:
-        """Fill `param.grad` after a backward that has reduced. Every rank calls it. `is_final` if a step may follow."""
-        needs_placeholders = is_final and not (self._accumulation.gradient_scale == 1 and self._can_be_plain)
-        if needs_placeholders:
+    def show(self) -> None:
+        """Fill `param.grad` after a backward that has reduced. Every rank calls it."""
+        if self._accumulation.may_step_next and not (self._accumulation.gradient_scale == 1 and self._can_be_plain):
             self.table.measure()
             self._attach()
         for gradient in self._gradients:
@@ -117,9 +118,6 @@ class ParamGrads:
         """Undo `take_back`, since no gradient has been added after it."""
         if self._was_shown:
             self._attach()
-            for gradient in self._trained:
-                for position in gradient.skipped:
-                    gradient.bucket.params[position].grad = None
         for index, grad in self.assigned.items():
             set_grad(self._slots[index].param, grad)
         self.assigned.clear()
@@ -135,11 +133,16 @@ class ParamGrads:
         return None if arrival is None else arrival.clone()
 
     def note_backward(self) -> None:
-        """The shards have new terms."""
+        """The shards have new terms. A parameter that has been frozen in every backward so far has no gradient."""
         self.table.forget()
         self._was_shown = False
-        for gradient in self._trained:
-            gradient.skipped.clear()
+        with without_subclass_dispatch():
+            is_any_frozen = not all(map(_requires_grad, self._params))
+        for gradient in self._gradients:
+            params = gradient.bucket.params
+            had_none = gradient.skipped if gradient.has_seen_backward else range(len(params))
+            gradient.skipped = {at for at in had_none if not params[at].requires_grad} if is_any_frozen else set()
+            gradient.has_seen_backward = True
 
     @torch.no_grad()
     def queue_assigned(self) -> set[Gradient]:
@@ -180,7 +183,11 @@ class ParamGrads:
     def discard(self) -> None:
         self._detach()
         self.release()
-        self.note_backward()
+        self.table.forget()
+        self._was_shown = False
+        for gradient in self._gradients:
+            gradient.skipped.clear()
+            gradient.has_seen_backward = False
         self.assigned.clear()
         self._given.clear()
 
@@ -268,7 +275,7 @@ class ParamGrads:
             if self.is_shown and self._slots[index].gradient.bucket.layout.numels[self._slots[index].position]:
                 raise UsageError(
                     f"A parameter of {self._slots[index].gradient.bucket.label} was given an empty gradient, "
-                    "as `zeros_like(param)` makes one. Use `zeros_like(param.grad)`, or edit `param.grad` in place."
+                    "as `zeros(param.shape)` makes one. Use `zeros_like(param)`, or edit `param.grad` in place."
                 )
             del changes[index]
         sharded = {index: self._own_values(index, grad) for index, grad in changes.items() if type(grad) is ShardedGrad}
@@ -306,6 +313,7 @@ class ParamGrads:
             except RuntimeError:  # At stage 3, a parameter is gathered that was not the last time, or the reverse.
                 for param, placeholder in zip(self._params, self._placeholders, strict=True):
                     set_grad(param, placeholder)
+        _drop_grads([gradient.bucket.params[position] for gradient in self._trained for position in gradient.skipped])
         self._set_shown(True)
         self._may_be_held = True
 

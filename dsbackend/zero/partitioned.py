@@ -48,7 +48,9 @@ def _getters(*names: str) -> set[Callable[..., Any]]:
 
 # These give a size. It is the full one where the parameter could be gathered. `numel` is not among them: other
 # libraries take a `numel()` of 0 for the sign of a partitioned parameter.
-_SIZES = _functions("size", "dim", "__len__") | _getters("shape", "ndim")
+_SIZES = _functions("size", "__len__") | _getters("shape")
+# This is always the full one, because rules such as "decay only the matrices" go by it.
+_DIMS = _functions("dim") | _getters("ndim")
 # These give the same values in another tensor, or would.
 _ALIASES = _functions("detach") | _getters("data")
 _COPIES = _functions("to", "cpu", "cuda", "clone", "contiguous", "half", "bfloat16", "float", "double", "__deepcopy__")
@@ -56,6 +58,7 @@ _VALUE_GETTERS = _getters("data", "T", "mT", "H", "mH", "real", "imag")
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _SET_GRAD = Tensor.grad.__set__  # type: ignore[union-attr]
 _LIKE = _functions("empty_like", "zeros_like", "ones_like", "full_like")
+_RANDOM_LIKE = _functions("rand_like", "randn_like")
 _HARMLESS = {
     torch.autograd.grad,
     torch.autograd.backward,
@@ -80,6 +83,8 @@ class Partitioned(Tensor):
         kwargs = kwargs or {}
         if func == _SET_GRAD and _is_full_gradient(*args):
             return set_grad(*args)
+        if func in _DIMS:
+            return len(_on_meta(args[0]).shape)
         is_attribute = func.__name__ in ("__get__", "__set__") and func not in _VALUE_GETTERS and func != _SET_DATA
         if func in _HARMLESS or (is_attribute and func not in _SIZES):
             with without_subclass_dispatch():
@@ -104,6 +109,26 @@ class Partitioned(Tensor):
         vars(self)["ds_tensor"] = shard
 
 
+class Unallocated(Tensor):
+    """What `zeros_like` makes of a partitioned parameter: one element in the full shape, until it is first used.
+
+    Optimizers such as Adagrad make their state in this way, and each rank goes on to keep only its range of it.
+    """
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        with without_subclass_dispatch():
+            if func.__name__ == "__get__" and func not in _VALUE_GETTERS:
+                return func(*args, **kwargs)
+            for tensor in tree_leaves((args, kwargs)):
+                if type(tensor) is Unallocated:
+                    with torch.inference_mode(tensor.is_inference()):
+                        tensor.data = tensor.detach().clone(memory_format=torch.contiguous_format)
+                    tensor.__class__ = Tensor
+        return func(*args, **kwargs)
+
+
 @cache
 def guarded_type(plain: type) -> type:
     """It has the name of `plain`, by which some libraries recognise a quantized parameter."""
@@ -122,13 +147,30 @@ def _use(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     missing = [param for param, _ in origins if isinstance(param, Partitioned)]
     gather = _gather_for(missing)
     if func in _SIZES and (gather or not missing):
-        return func(torch.empty(vars(origins[0].param)["ds_shape"], device="meta"), *args[1:], **kwargs)
+        return func(_on_meta(args[0]), *args[1:], **kwargs)
+    if (func in _LIKE or func in _RANDOM_LIKE) and args and isinstance(args[0], Partitioned):
+        return _make_like(func, args[0], args[1:], kwargs)
     if not all(is_alias for _, is_alias in origins) or (missing and gather is None):
         return _use_without_values(func, args, kwargs, origins)
     if gather:
         gather([leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)])
     args, kwargs = tree_map_only(Partitioned, lambda alias: _origin_of(alias).param.data, (args, kwargs))
     return func(*args, **kwargs)
+
+
+def _on_meta(tensor: Tensor) -> Tensor:
+    param = _origin_of(tensor).param
+    return torch.empty(vars(param)["ds_shape"] if "ds_shape" in vars(param) else param.shape, device="meta")
+
+
+def _make_like(func: Any, tensor: Tensor, args: Any, kwargs: dict[str, Any]) -> Tensor:
+    """A new tensor in the parameter's full shape, which needs none of its values."""
+    element, shape = tensor.new_empty(()), _on_meta(tensor).shape
+    if func in _RANDOM_LIKE or kwargs.get("requires_grad"):
+        return func(element.expand(shape), *args, **kwargs)
+    result = func(element, *args, **kwargs).expand(shape).detach()
+    result.__class__ = Unallocated
+    return result
 
 
 def _is_full_gradient(param: Tensor, grad: Tensor | None) -> bool:
@@ -157,7 +199,7 @@ def _use_without_values(func: Any, args: Any, kwargs: dict[str, Any], origins: l
     """`Module.to` and `state_dict` pass parameters on unread. What they make is guarded in its turn."""
     param, is_alias = origins[0]
     with without_subclass_dispatch():
-        if func in _SIZES or func in _LIKE:
+        if func in _SIZES and [*args[1:], *kwargs.values()] in ([], [0], [-1]):
             return func(*args, **kwargs)
         if func == _SET_DATA and args[0] is param and not args[1].numel() and origins[-1].param is param:
             return func(*args)

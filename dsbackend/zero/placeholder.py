@@ -153,7 +153,9 @@ class ShardedGrad(Tensor):
                 return func(*args, **kwargs)
         edited: list[Values] = []
         with torch.inference_mode(False), torch.no_grad():
-            if name.startswith("_foreach_"):
+            if name == "_amp_foreach_non_finite_check_and_unscale_":
+                result = _unscale(*args)
+            elif name.startswith("_foreach_"):
                 result = _call_each(name.removeprefix("_foreach_"), args, kwargs, edited)
             else:
                 result = _call(name, Tensor.copy_ if name == "copy_" else func, args, kwargs, edited)
@@ -263,6 +265,13 @@ def _call_each(name: str, args: Any, kwargs: dict[str, Any], edited: list[Values
         is_plain = not any(isinstance(arg, ShardedGrad) for arg in own)
         results.append(func(*own, **kwargs) if is_plain else _call(_name_of(func), func, own, kwargs, edited))
     return results
+
+
+def _unscale(grads: Sequence[Tensor], found_inf: Tensor, inv_scale: Tensor) -> None:
+    """The operation of `GradScaler.unscale_`."""
+    for grad in grads:
+        found_inf.masked_fill_(~grad.isfinite().all(), 1)
+    _call_each("mul_", (grads, inv_scale.reshape(())), {}, [])
 
 
 def _index(grad: ShardedGrad, key: Any) -> ShardedGrad:

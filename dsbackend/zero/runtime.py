@@ -184,6 +184,11 @@ class Runtime(ABC):
             self._reduce_assigned()
         self.grads.put_back()
 
+    def hide_grads(self) -> None:
+        """`step` has counted a micro-batch. What clears `param.grad` before the next one must not lose it."""
+        if self.grads.is_shown:
+            self._take_back_grads()
+
     def prepare_step(self) -> bool:
         """Bring all gradients into the shards. Every rank calls it. Returns whether there are any."""
         self.check_open()
@@ -350,7 +355,7 @@ class Runtime(ABC):
             self._reduce_assigned()
         self.grads.note_backward()
         if not self.has_unreduced:
-            self.grads.show(self.accumulation.may_step_next)
+            self.grads.show()
 
     def _on_loss_reached(self, _grad: Tensor) -> None:
         for runtime in list(self._open.values()):

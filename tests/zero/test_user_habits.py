@@ -1,0 +1,156 @@
+"""Habits of training loops in which edits to weights, gradients and optimizer state meet."""
+
+import math
+
+import pytest
+import torch
+from torch.nn.utils import clip_grad_norm_
+
+from dsbackend._torch_private import without_subclass_dispatch
+from dsbackend.errors import UsageError
+from dsbackend.zero import GatheredParameters
+from tests.optim.scripts import Engine, Plain, adam, compare
+from tests.support.jobs import Job, cross_entropy
+from tests.support.ranks import DEVICE, run_on_ranks
+
+
+def train_with(run, habit, count=2):
+    for _ in range(count):
+        run.backward()
+        habit()
+        run.step()
+
+
+def edit_after_every_micro_batch(run):
+    params, block = list(run.model.parameters()), run.model.blocks[1]
+    run.start(adam(params))
+
+    def edit():
+        block.up.weight.grad[3] = 0
+        block.down.weight.grad = None
+        clip_grad_norm_(params, 0.05)
+
+    train_with(run, edit, count=6)
+
+
+def clear_before_every_micro_batch(run):
+    run.start(adam(run.model.parameters()))
+    for _ in range(3):
+        if isinstance(run, Engine):
+            run.model.blocks.zero_grad()
+        run.train(1)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_the_sum_so_far_can_be_edited_within_a_window(stage):
+    for script in (edit_after_every_micro_batch, clear_before_every_micro_batch):
+        run_on_ranks(compare, script, stage, accumulation=3)
+
+
+def freeze_and_unfreeze(run):
+    up = run.model.blocks[1].up
+    run.start(adam(run.model.parameters()))
+    run.train()
+    up.requires_grad_(False)
+
+    def check_and_clip():
+        assert up.weight.grad is None
+        clip_grad_norm_(run.model.parameters(), 0.05)
+
+    train_with(run, check_and_clip)
+    train_with(run, lambda: up.requires_grad_(True))
+    run.train()
+
+
+@pytest.mark.parametrize("stage", range(4))
+def test_a_parameter_has_a_gradient_if_it_was_not_frozen_in_backward(stage):
+    run_on_ranks(compare, freeze_and_unfreeze, stage)
+
+
+def use_tensors_like_the_parameters(run):
+    params = list(run.model.parameters())
+    run.start(adam(params))
+    masks = [torch.ones_like(param).tril_() if param.dim() > 1 else torch.full_like(param, 0.5) for param in params]
+
+    def edit():
+        torch.manual_seed(0)
+        for param, mask in zip(params, masks, strict=True):
+            param.grad.mul_(mask).add_(torch.randn_like(param), alpha=0.01)
+        params[0].grad = torch.zeros_like(params[0])
+
+    train_with(run, edit)
+    for param in params:
+        run.given.state[param]["exp_avg"] = torch.zeros_like(param)
+    run.train()
+
+
+def make_state_for_a_partitioned_model():
+    model = Job().start(3).module
+    state = torch.optim.Adagrad(model.parameters(), initial_accumulator_value=0.5).state[model.head.weight]["sum"]
+    with without_subclass_dispatch():
+        assert state.untyped_storage().nbytes() == state.itemsize
+    assert torch.equal(state, torch.full((19, 13), 0.5, device=DEVICE))
+    with pytest.raises(UsageError, match="GatheredParameters"):
+        torch.nn.init.xavier_uniform_(model.head.weight)
+
+
+def test_a_tensor_like_a_partitioned_parameter_has_its_full_shape():
+    run_on_ranks(compare, use_tensors_like_the_parameters, 3)
+    run_on_ranks(make_state_for_a_partitioned_model)
+
+
+def swap_in_other_weights(run):
+    params = list(run.model.parameters())
+    run.start(adam(params))
+    with GatheredParameters(params, modifier_rank=0):
+        backup = [param.data for param in params]
+        for param in params:
+            param.data = param.data / 2
+    with GatheredParameters(params, modifier_rank=0):
+        for param, values in zip(params, backup, strict=True):
+            param.data = values
+    run.train()
+
+
+def test_a_backup_of_persistent_weights_keeps_its_values():
+    run_on_ranks(compare, swap_in_other_weights, 3, zero={"stage3_param_persistence_threshold": 30})
+
+
+def unscale_with_a_grad_scaler(run):
+    run.start(adam(run.model.parameters()))
+    scaler = torch.amp.GradScaler(DEVICE, init_scale=4.0)
+    for step, factor in enumerate([1, math.inf, 1]):
+        loss = scaler.scale(cross_entropy(run.model, step, 0) * factor)
+        loss.backward() if type(run) is Plain else run.engine.backward(loss)
+        scaler.step(run.given)
+        scaler.update()
+        run.given.zero_grad()
+    assert scaler.get_scale() == 2
+
+
+def test_a_grad_scaler_unscales_sharded_gradients():
+    run_on_ranks(compare, unscale_with_a_grad_scaler, 2)
+
+
+def step_a_second_optimizer(run):
+    bias = run.model.head.bias
+    second = torch.optim.SGD([bias], lr=0.5)
+    run.start(adam([param for param in run.model.parameters() if param is not bias]))
+    train_with(run, lambda: (second.step(), second.zero_grad()), count=3)
+
+
+def test_a_second_optimizer_gets_its_gradient_in_every_step_at_stage_0():
+    run_on_ranks(compare, step_a_second_optimizer, 0)
+
+
+def resize_through_data():
+    run = Engine(Job(), 1)
+    run.start(adam(run.model.parameters()))
+    run.model.head.bias.data = torch.zeros(1, device=DEVICE)
+    with pytest.raises(UsageError, match=r"changed its shape from \[19\] to \[1\]"):
+        run.train()
+    run.engine.destroy()
+
+
+def test_a_weight_that_is_resized_through_data_is_refused():
+    run_on_ranks(resize_through_data)
