@@ -1,14 +1,17 @@
 """Mends the places where a client's own code cannot work with an engine."""
 
+import inspect
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 import safetensors.torch  # noqa: F401  It is patched below, and the client may import it later.
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from dsbackend.engine.engine import DeepSpeedEngine
 from dsbackend.patching.functions import wrap_function
+from dsbackend.zero.partitioned import Partitioned
 
 _models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
@@ -17,6 +20,7 @@ def patch_clients(model: nn.Module) -> None:
     """Call it for each model that gets an engine."""
     _models.add(model)
     wrap_function("transformers.trainer:Trainer._wrap_model", _drop_destroyed_engine)
+    wrap_function("transformers.modeling_utils:PreTrainedModel.save_pretrained", _skip_ranks_without_weights)
     wrap_function("sentence_transformers.base.trainer:BaseTrainer._save", _save_on_the_writing_rank)
     wrap_function("safetensors.torch:_is_complete", _is_complete_or_a_parameter)
 
@@ -29,6 +33,20 @@ def _drop_destroyed_engine(wrap_model: Callable[..., Any], trainer: Any, model: 
     if isinstance(model, DeepSpeedEngine) and model.runtime.is_closed:
         model = model.module
     return wrap_model(trainer, model, *args, **kwargs)
+
+
+def _skip_ranks_without_weights(
+    save_pretrained: Callable[..., Any], model: nn.Module, *args: Any, **kwargs: Any
+) -> Any:
+    """Accelerate's recipe calls `save_pretrained` on every rank, with a state dict that is None on all but rank 0.
+
+    Those ranks have nothing to write, but would go through the model's own, partitioned state dict.
+    """
+    given = inspect.signature(save_pretrained).bind(model, *args, **kwargs).arguments
+    lacks_weights = given.get("state_dict") is None and any(isinstance(p, Partitioned) for p in model.parameters())
+    if lacks_weights and (not given.get("is_main_process", True) or ("state_dict" in given and dist.get_rank() > 0)):
+        return None
+    return save_pretrained(model, *args, **kwargs)
 
 
 def _save_on_the_writing_rank(save: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:

@@ -10,8 +10,8 @@ from torch import nn
 
 import dsbackend
 from dsbackend import checkpoint
-from dsbackend.errors import CheckpointError
-from tests.support.integration_ranks import load_llama, run_client, save_llama, token_rows
+from dsbackend.errors import CheckpointError, UsageError
+from tests.support.integration_ranks import load_llama, run_client, save_llama, saved_weights, token_rows
 
 CONFIG = {
     "train_micro_batch_size_per_gpu": 2,
@@ -61,6 +61,23 @@ def test_a_lora_run_gives_the_adapter_that_peft_saves(tmp_path, options, has_val
     torch.testing.assert_close(merged, expected, rtol=0, atol=0)
     assert checkpoint.verify(tmp_path / "merged")["ok"]
     assert (tmp_path / "merged/value_head.safetensors").exists() == has_value_head
+
+
+def save_on_every_rank(folder):
+    expected = save_llama(folder / "start")
+    engine, *_ = dsbackend.initialize(model=load_llama(folder / "start"), config=CONFIG)
+    for name, options in (("told", {"is_main_process": dist.get_rank() == 0}), ("untold", {})):
+        state_dict = engine._zero3_consolidated_16bit_state_dict()
+        engine.module.save_pretrained(folder / name, state_dict=state_dict, **options)
+        dist.barrier()
+        torch.testing.assert_close(saved_weights(folder / name), expected, rtol=0, atol=0)
+    del state_dict
+    with pytest.raises(UsageError, match="partitioned"):
+        engine.module.save_pretrained(folder / "refused")
+
+
+def test_every_rank_may_call_save_pretrained_with_the_consolidated_weights(tmp_path):
+    run_client(save_on_every_rank, tmp_path)
 
 
 def write(folder, files):
