@@ -21,6 +21,7 @@ def patch_clients(model: nn.Module) -> None:
     _models.add(model)
     wrap_function("transformers.trainer:Trainer._wrap_model", _drop_destroyed_engine)
     wrap_function("transformers.modeling_utils:PreTrainedModel.save_pretrained", _skip_ranks_without_weights)
+    wrap_function("peft.peft_model:PeftModel.save_pretrained", _skip_ranks_without_weights)
     wrap_function("sentence_transformers.base.trainer:BaseTrainer._save", _save_on_the_writing_rank)
     wrap_function("safetensors.torch:_is_complete", _is_complete_or_a_parameter)
 
@@ -42,7 +43,7 @@ def _skip_ranks_without_weights(
 
     Those ranks have nothing to write, but would go through the model's own, partitioned state dict.
     """
-    given = inspect.signature(save_pretrained).bind(model, *args, **kwargs).arguments
+    given = inspect.signature(save_pretrained).bind(model, *args, **kwargs).arguments | kwargs
     lacks_weights = given.get("state_dict") is None and any(isinstance(p, Partitioned) for p in model.parameters())
     if lacks_weights and (not given.get("is_main_process", True) or ("state_dict" in given and dist.get_rank() > 0)):
         return None
