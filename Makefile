@@ -11,7 +11,7 @@ PYTEST := $(BIN)/python -m pytest
 DEMO_RANKS ?= $(if $(filter 1,$(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU')),1,2)
 
 .PHONY: help setup demo test lint docs bench gpu-kit gpu-test gpu-bench
-.PHONY: test-slow test-standin test-versions test-rehearsal test-kernels test-clients test-parallel test-hosts test-packaging
+.PHONY: test-slow test-standin test-versions test-rehearsal test-kernels test-clients test-frameworks test-parallel test-hosts test-packaging
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{ printf "make %-16s %s\n", $$1, $$2 }'
@@ -64,6 +64,9 @@ test-versions: setup ## Run a selection of the tests on the oldest and the newes
 
 test-clients: setup ## Run every test of Trainer, Accelerate, PEFT, TRL, Lightning and the model families
 	$(PYTEST) -m "slow or not slow" tests/integrations $(ARGS)
+
+test-frameworks: setup ## Run LLaMA-Factory, ms-swift, axolotl, OpenRLHF and others, each in an environment of its own
+	$(PYTHON) -m tools.frameworks $(ARGS)
 
 test-parallel: setup ## Run every test of tensor, expert, sequence and pipeline parallelism, on up to 8 ranks
 	$(PYTEST) -m "slow or not slow" tests/parallel $(ARGS)

@@ -7,6 +7,8 @@ from tests.support.ranks import TEST_DEVICE, close_shared_ranks, device_checks, 
 
 prepare_device()  # Before any test module imports a library that looks for a GPU.
 
+collect_ignore = ["frameworks"]  # Each file there needs an environment that `make test-frameworks` makes.
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
