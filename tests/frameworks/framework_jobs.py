@@ -124,7 +124,8 @@ def assert_loads(folder, auto_class="AutoModelForCausalLM"):
     import transformers
 
     if (folder / "adapter_config.json").exists():
-        loaded = peft.get_peft_model_state_dict(peft.AutoPeftModelForCausalLM.from_pretrained(folder))
+        model = peft.AutoPeftModelForCausalLM.from_pretrained(folder)
+        loaded = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
     else:
         loaded = getattr(transformers, auto_class).from_pretrained(folder).state_dict()
     saved = saved_weights(folder)
