@@ -42,9 +42,7 @@ class Gradient:
         self.bucket = bucket
         self.is_trained = is_trained
         self.is_shown = False  # Whether each `param.grad` is a placeholder for the shard.
-        self.skipped: set[int] = (
-            set()
-        )  # The positions whose `grad` is None: frozen, or cleared. A step leaves them out.
+        self.skipped: set[int] = set()  # The positions whose `grad` is None, frozen or cleared. A step omits them.
         self.has_seen_backward = False  # Since the gradients were last cleared.
         self.target = bucket.memory.resolve(target)
         self.spec = spec_of(bucket.params[0])

@@ -160,7 +160,8 @@ def _use(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _on_meta(tensor: Tensor) -> Tensor:
     param = _origin_of(tensor).param
-    return torch.empty(vars(param)["ds_shape"] if "ds_shape" in vars(param) else param.shape, device="meta")
+    shape = vars(param).get("ds_shape")  # An alias may outlive its parameter's partitioning.
+    return torch.empty(param.shape if shape is None else shape, device="meta")
 
 
 def _make_like(func: Any, tensor: Tensor, args: Any, kwargs: dict[str, Any]) -> Tensor:
