@@ -125,7 +125,7 @@ class Unallocated(Tensor):
                 if type(tensor) is Unallocated:
                     with torch.inference_mode(tensor.is_inference()):
                         tensor.data = tensor.detach().clone(memory_format=torch.contiguous_format)
-                    tensor.__class__ = Tensor
+                    tensor.__class__ = Tensor  # type: ignore[assignment]
         return func(*args, **kwargs)
 
 

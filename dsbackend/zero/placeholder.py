@@ -154,8 +154,8 @@ class ShardedGrad(Tensor):
         edited: list[Values] = []
         with torch.inference_mode(False), torch.no_grad():
             if name == "_amp_foreach_non_finite_check_and_unscale_":
-                result = _unscale(*args)
-            elif name.startswith("_foreach_"):
+                return _unscale(*args)
+            if name.startswith("_foreach_"):
                 result = _call_each(name.removeprefix("_foreach_"), args, kwargs, edited)
             else:
                 result = _call(name, Tensor.copy_ if name == "copy_" else func, args, kwargs, edited)
