@@ -18,6 +18,7 @@ from dsbackend.offload.buffer import Buffer
 from dsbackend.optim.kernel_rules import Rule
 from dsbackend.optim.shard import OptimizerShard, take_in_edits
 from dsbackend.optim.state_edits import LazyState, Snapshot, State
+from dsbackend.optim.state_shard import StateShard
 from dsbackend.optim.update import Update
 
 
@@ -188,7 +189,11 @@ class KernelUpdate(Update):
         flats = {name: b.tensor for name, b in shard.state.items() if b.tensor is not None and not is_on_disk}
         steps = self._steps[self._indices[shard]]
         for position, (param, step) in enumerate(zip(shard.bucket.params, steps, strict=True)):
-            views = {"step": step, **self._views_of(shard, position, flats)}
+            views = self._views_of(shard, position, flats)
+            if shard.bucket.sharding.num_shards > 1:
+                shape, span = shard.bucket.layout.shapes[position], shard.span(position)
+                views = {name: StateShard.of(view, shape, span) for name, view in views.items()}
+            views = {"step": step, **views}
             entry = self.optimizer.state.get(param, {})
             others = {name: value for name, value in entry.items() if name != "step" and name not in shard.state}
             if is_on_disk:

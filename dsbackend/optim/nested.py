@@ -10,6 +10,7 @@ from itertools import compress
 from typing import Any
 
 from torch import Tensor
+from torch.nn import Parameter
 from torch.optim import Optimizer
 
 from dsbackend._torch_private import tree_leaves
@@ -115,6 +116,8 @@ def has_arrays(tree: Any) -> bool:
 @contextmanager
 def _parameter_states_hidden(optimizer: Optimizer) -> Iterator[None]:
     params = {param for group in optimizer.param_groups for param in group["params"]}
+    # torch's `state_dict` fails on the state of a parameter that has left the groups, such as a replaced head's.
+    params.update(key for key in getattr(optimizer, "state", ()) if isinstance(key, Parameter))
     parts = with_own_state(nested_optimizers(optimizer)).values()
     hidden = [(part, {key: part.state.pop(key) for key in list(part.state) if key in params}) for part in parts]
     try:

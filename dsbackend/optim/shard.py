@@ -192,8 +192,10 @@ class OptimizerShard:
 
     def which_to_update(self) -> list[bool]:
         """For each parameter, False if user code has frozen it, removed it or left it without a `grad`."""
+        params = self.bucket.params
         with without_subclass_dispatch():
-            is_updated = list(map(_requires_grad, self.bucket.params))
+            # As in torch, what counts is whether it was frozen in backward, which `skipped` then says.
+            is_updated = [True] * len(params) if self.gradient.has_seen_backward else list(map(_requires_grad, params))
         for position in (*self._removed, *self.gradient.skipped):
             is_updated[position] = False
         return is_updated

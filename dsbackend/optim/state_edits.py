@@ -16,8 +16,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from dsbackend._torch_private import storage_use_count
+from dsbackend.optim.state_shard import StateShard
 
 State = dict[str, Any]  # One parameter's entry in `optimizer.state`.
+_PLAIN = (Tensor, StateShard)
 
 
 class Snapshot:
@@ -31,7 +33,7 @@ class Snapshot:
         self._values = list(state.values())
         self._entries = [entry for entry in self._values if isinstance(entry, dict)]
         self._copies = [dict(entry.items()) for entry in self._entries]
-        self._views = [value for entry in self._entries for value in entry.values() if type(value) is Tensor]
+        self._views = [value for entry in self._entries for value in entry.values() if type(value) in _PLAIN]
         self._addresses = list(map(address_of, self._views))
         self._num_first = len(self._entries[0]) if self._entries else 0
         self._buffers = buffers
@@ -85,9 +87,9 @@ def _are_same(state: Mapping[Any, Any], values: Sequence[object]) -> bool:
     return len(state) == len(values) and all(map(is_, state.values(), values))
 
 
-def address_of(value: object) -> int:
+def address_of(value: Any) -> int:
     """Unlike `id`, it also changes when a tensor's `data` is replaced."""
-    return value.data_ptr() if type(value) is Tensor and not value.is_sparse else id(value)
+    return value.data_ptr() if type(value) in _PLAIN and not value.is_sparse else id(value)
 
 
 class LazyState(dict[str, Any]):

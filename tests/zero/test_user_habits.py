@@ -132,6 +132,53 @@ def test_a_grad_scaler_unscales_sharded_gradients():
     run_on_ranks(compare, unscale_with_a_grad_scaler, 2)
 
 
+def freeze_between_backward_and_step(run):
+    run.start(adam(run.model.parameters()))
+    train_with(run, lambda: run.model.blocks[1].requires_grad_(False))
+
+
+def test_a_gradient_counts_although_its_parameter_is_then_frozen():
+    run_on_ranks(compare, freeze_between_backward_and_step, 2)
+
+
+def prune_the_moments(run):
+    run.start(adam(run.model.parameters()))
+    run.train()
+    for param in run.model.parameters():
+        moment = run.given.state[param]["exp_avg"]
+        moment[2:5] = 0
+        moment.index_fill_(0, torch.tensor([0, 12], device=DEVICE), 0.01)
+        moment[moment.abs() > 0.02] = 0
+        moment *= 2
+        if param.dim() > 1:
+            moment.mul_(torch.ones_like(param).tril_())
+    run.train()
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+def test_the_state_is_masked_and_indexed_in_the_full_shape(stage):
+    run_on_ranks(compare, prune_the_moments, stage)
+
+
+def replace_the_head(run, folder):
+    run.start(adam(run.model.parameters()))
+    run.train()
+    old, group = run.model.head.bias, run.given.param_groups[0]
+    group["params"] = [param for param in group["params"] if param is not old]
+    run.model.head.bias = torch.nn.Parameter(torch.zeros(19, device=DEVICE))
+    run.given.add_param_group({"params": [run.model.head.bias]})
+    run.train()
+    if isinstance(run, Engine):
+        run.engine.save_checkpoint(folder)
+        run.engine.load_checkpoint(folder)
+    run.train()
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+def test_a_checkpoint_follows_a_replaced_parameter(stage, tmp_path):
+    run_on_ranks(compare, replace_the_head, stage, tmp_path / "checkpoint")
+
+
 def step_a_second_optimizer(run):
     bias = run.model.head.bias
     second = torch.optim.SGD([bias], lr=0.5)
