@@ -87,7 +87,8 @@ class KernelUpdate(Update):
 
     @contextmanager
     def opened_state(self, shard: OptimizerShard, write: bool = False) -> Iterator[list[State]]:
-        self._follow_state()
+        if self._take_in_state(shard):  # This shard's alone, since a save or a load opens them all in turn.
+            self._show_state(shard)
         steps = self._steps[self._indices[shard]]
         with ExitStack() as stack:
             flats = {name: stack.enter_context(buffer.opened(write=write)) for name, buffer in shard.state.items()}
@@ -131,8 +132,12 @@ class KernelUpdate(Update):
         if not self._snapshot.matches(self.optimizer.state):
             self.after_move()
 
-    def _take_in_state(self, shard: OptimizerShard) -> None:
-        """Write what has been replaced in `optimizer.state` to the buffers. What has been deleted starts afresh."""
+    def _take_in_state(self, shard: OptimizerShard) -> bool:
+        """Write what has been replaced in `optimizer.state` to the buffers. What has been deleted starts afresh.
+
+        Returns whether there was any such change.
+        """
+        has_changes = False
         with ExitStack() as stack:
             flats: dict[str, Tensor] = {}
             for position, param in enumerate(shard.bucket.params):
@@ -140,6 +145,7 @@ class KernelUpdate(Update):
                 group = self.optimizer.param_groups[shard.groups[position]]
                 names = self.rule.state_names(group)
                 changes = self._changes(param, entry, names)
+                has_changes |= bool(changes)
                 if "step" in changes or (names and all(changes.get(name, 0) is None for name in names)):
                     step = _step_of(entry, names)
                     self._detach_view(param, "step")
@@ -153,6 +159,7 @@ class KernelUpdate(Update):
                         value = self._checked(shard, position, name, value)
                     self._detach_view(param, name)
                     _ = own.fill_(self.rule.initial_value(name, group)) if value is None else own.copy_(value)
+        return has_changes
 
     def _changes(self, param: Tensor, entry: State, names: Sequence[str]) -> State:
         """The values in `entry` that are not our views. Those that have been deleted are None."""

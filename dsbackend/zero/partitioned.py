@@ -204,13 +204,18 @@ def _use_without_values(func: Any, args: Any, kwargs: dict[str, Any], origins: l
             return func(*args, **kwargs)
         if func == _SET_DATA and args[0] is param and not args[1].numel() and origins[-1].param is param:
             return func(*args)
-        if func not in _ALIASES and func not in _COPIES:
+        if func not in _ALIASES and func not in _COPIES and not _pads_by_nothing(func, args):
             _refuse(f"`{func.__self__.__name__ if func.__name__ in ('__get__', '__set__') else func.__name__}`", param)
         result = args[0].detach() if func.__name__ == "__deepcopy__" else func(*args, **kwargs)
     if result is not args[0] and isinstance(args[0], Partitioned):
         result.__class__ = Partitioned
         result._ds_origin = _Origin(param, is_alias and func in _ALIASES)
     return result
+
+
+def _pads_by_nothing(func: Any, args: Any) -> bool:
+    """Such a call is a copy. transformers makes one when it ties an output layer that has a bias."""
+    return func is torch.nn.functional.pad and not any(args[1])
 
 
 def _origin_of(tensor: Tensor) -> _Origin:

@@ -222,7 +222,7 @@ def train_in_two_process_groups():
         dist.init_process_group(timeout=timedelta(seconds=20))
         run = train(SGD.start(2), SGD)
         os.environ.pop("GLOO_SOCKET_IFNAME", None)
-        dist.barrier(host.new_gloo_twin(dist.group.WORLD))  # As beside NCCL.
+        dist.barrier(host.new_host_group(dist.group.WORLD))  # As beside NCCL.
         assert os.environ["GLOO_SOCKET_IFNAME"] == "lo"
         dist.destroy_process_group()
         gc.collect()

@@ -13,7 +13,7 @@ from tests.support.ranks import free_port
 PROGRAMS = Path(__file__).with_name("rank_programs.py")
 RUN = [*DSBACKEND, "run"]
 # Addresses that are reserved for documentation. They are only names here: nothing connects to them.
-HOSTS = ("192.0.2.1", "192.0.2.2")
+HOSTS = ("203.0.113.201", "203.0.113.202")
 
 _SSH = """#!/bin/sh
 while [ "$1" != -- ]; do shift; done

@@ -24,4 +24,4 @@ def test_sshs_own_failure_is_named(tmp_path):
     command = [*run_on_pretend_hosts(tmp_path), PROGRAMS, "describe"]
     (tmp_path / "ssh").write_text("#!/bin/sh\nexit 255\n")
     status, output = run_command(command, tmp_path)
-    assert (status, "ssh could not reach 192.0.2." in output) == (255, True), output
+    assert (status, "ssh could not reach 203.0.113." in output) == (255, True), output
