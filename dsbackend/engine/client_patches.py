@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from dsbackend.engine.engine import DeepSpeedEngine
 from dsbackend.patching.functions import wrap_function
 from dsbackend.zero.partitioned import Partitioned
+from dsbackend.zero.trl_hash import patch_trl_hash
 
 _models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
@@ -19,6 +20,7 @@ _models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 def patch_clients(model: nn.Module) -> None:
     """Call it for each model that gets an engine."""
     _models.add(model)
+    patch_trl_hash()
     wrap_function("transformers.trainer:Trainer._wrap_model", _drop_destroyed_engine)
     wrap_function("transformers.modeling_utils:PreTrainedModel.save_pretrained", _skip_ranks_without_weights)
     wrap_function("peft.peft_model:PeftModel.save_pretrained", _skip_ranks_without_weights)

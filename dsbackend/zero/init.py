@@ -36,6 +36,7 @@ from dsbackend.zero.precision import fp32_norm_weights, kept_in_fp32
 from dsbackend.zero.registry import format_of
 from dsbackend.zero.regroup import cast_sharded, regroup
 from dsbackend.zero.tensor_defaults import OnDevice
+from dsbackend.zero.trl_hash import patch_trl_hash
 from dsbackend.zero.weight_formats import is_plain
 
 _entered: list["Init"] = []
@@ -96,6 +97,7 @@ class Init(ContextDecorator):
         self._target = target_of(offload, "offload_param", settings)
 
         wrap_function("transformers.modeling_utils:PreTrainedModel.initialize_weights", _initialize_gathering)
+        patch_trl_hash()
         init_distributed()
         device = select_device()
         self._group = groups_of(mpu, device)[DATA]

@@ -4,6 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+import dsbackend
 from tests.support.integration_ranks import (
     VOCAB,
     arguments,
@@ -18,6 +19,7 @@ from tests.support.integration_ranks import (
     token_rows,
     weights,
 )
+from tests.support.jobs import TinyModel
 
 slow = pytest.mark.slow
 
@@ -190,3 +192,17 @@ def test_grpo_generates_inside_training(folder, stage, gathers):
     ranks = run_client(train_grpo, folder, auto_config(stage), ds3_gather_for_generation=gathers)
     assert [result["completions"] for result in ranks] == [result["completions"] for result in expected]
     assert_same_training(ranks, expected[0], stage)
+
+
+def hashes_of_partitioned_models(seeds):
+    import trl.trainer.dpo_trainer
+
+    models = [TinyModel(seed) for seed in seeds]
+    for model in models:
+        dsbackend.zero.Init(module=model, dtype=torch.bfloat16)
+    return [trl.trainer.dpo_trainer.hash_module(model) for model in models]
+
+
+def test_trls_cache_key_depends_on_the_partitioned_weights():
+    (first, same, other), on_other_rank = run_client(hashes_of_partitioned_models, [0, 0, 1])
+    assert first == same == on_other_rank[0] != other
