@@ -370,7 +370,8 @@ class Bucket:
         self._write_back()
         num_new_views = storage_use_count(self.flat) - self._use_count
         is_shared_with_numpy = not self.flat.untyped_storage().resizable()
-        if is_shared_with_numpy or has_kept_views(self.flat, self.views, num_new_views, tuple(self.layout.shapes)):
+        kind = (self.label.rstrip("0123456789"), *self.layout.shapes)  # The blocks of a list are of one kind.
+        if is_shared_with_numpy or has_kept_views(self.flat, self.views, num_new_views, kind, self.runtime() or self):
             # The old storage keeps its values, for those views and for autograd's, until they have all gone.
             with torch.inference_mode(False):
                 self.flat = self.memory.on_device(self.layout.numel, self.dtype)

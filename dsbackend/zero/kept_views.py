@@ -7,6 +7,7 @@ collector can tell, which takes about 0.1 s, so its answer is remembered for eac
 """
 
 import gc
+import weakref
 from collections.abc import Hashable, Sequence
 
 import torch
@@ -14,17 +15,21 @@ from torch import Tensor
 
 from dsbackend._torch_private import storage_id, without_subclass_dispatch
 
-_answers: dict[Hashable, bool] = {}
+_forward_answers: dict[Hashable, bool] = {}
+_engine_answers: weakref.WeakKeyDictionary[object, dict[Hashable, bool]] = weakref.WeakKeyDictionary()
 
 
-def has_kept_views(flat: Tensor, own: Sequence[Tensor], num_new_views: int, kind: Hashable) -> bool:
+def has_kept_views(flat: Tensor, own: Sequence[Tensor], num_new_views: int, kind: Hashable, runtime: object) -> bool:
     """Whether a Python object holds a tensor on the storage of `flat`, other than `flat` and those in `own`."""
     if num_new_views <= 0:
         return False
-    key = (kind, num_new_views, torch.is_grad_enabled())
-    if key not in _answers:
-        _answers[key] = _is_any_view_held(storage_id(flat), {id(flat), *map(id, own)})
-    return _answers[key]
+    # What a forward saves depends on the layers. What is left after backward depends on the loop, which may retain its
+    # graph, so that answer holds for one engine only.
+    answers = _forward_answers if torch.is_grad_enabled() else _engine_answers.setdefault(runtime, {})
+    key = (kind, num_new_views)
+    if key not in answers:
+        answers[key] = _is_any_view_held(storage_id(flat), {id(flat), *map(id, own)})
+    return answers[key]
 
 
 def _is_any_view_held(storage: int, own: set[int]) -> bool:
