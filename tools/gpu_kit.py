@@ -21,7 +21,7 @@ ON_THE_MACHINE = {"torch", "numpy", "safetensors", "tqdm"}
 WITHOUT_DEPENDENCIES = [
     *("pip", "setuptools"),
     *("pytest-xdist", "execnet", "pytest-timeout"),
-    *("accelerate", "peft"),
+    *("accelerate", "peft", "torchao"),
     *("lightning", "lightning-utilities", "torchmetrics"),
     *("einops", "msgpack", "ninja", "py-cpuinfo"),  # For DeepSpeed.
 ]
