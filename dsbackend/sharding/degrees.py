@@ -1,5 +1,7 @@
 """Degrees of parallelism: which ones fit a number of ranks, and what they mean for the batch sizes."""
 
+from math import gcd
+
 from dsbackend.config.root import Config
 from dsbackend.sharding.dims import ParallelDims, divisors
 
@@ -35,11 +37,30 @@ def batch_ranks(config: Config, num_replicas: int, tensor_size: int) -> int:
     return num_replicas * tensor_size
 
 
+def count_shard_groups(config: Config, num_data_ranks: int) -> int:
+    """The number of groups that `mics_shard_size` makes, each of which holds all of the state."""
+    zero = config.zero_optimization
+    size = zero.mics_shard_size
+    if size < 1 or zero.stage == 0:
+        return 1
+    if num_data_ranks % size:
+        advice = f"It must divide the {num_data_ranks} data-parallel ranks: one of {divisors(num_data_ranks)}."
+        raise config.error("zero_optimization.mics_shard_size", size, advice)
+    return num_data_ranks // size
+
+
+def shard_group_size(num_holders: int, num_shard_groups: int) -> int:
+    """Over how many of the ranks that hold a parameter it is sharded. An expert may be missing from some groups."""
+    return num_holders // gcd(num_holders, num_shard_groups)
+
+
 def check_node_size(config: Config, num_data_ranks: int) -> int:
     """The size of the groups within which hpZ shards the weights, or 1 without hpZ."""
     zero = config.zero_optimization
     size = zero.zero_hpz_partition_size if zero.stage == 3 else 1
-    if size > 1 and num_data_ranks % size:
-        advice = f"It must divide the {num_data_ranks} data-parallel ranks: one of {divisors(num_data_ranks)}."
+    count = num_data_ranks // count_shard_groups(config, num_data_ranks)
+    if size > 1 and count % size:
+        ranks = "data-parallel ranks" if count == num_data_ranks else "ranks of mics_shard_size"
+        advice = f"It must divide the {count} {ranks}: one of {divisors(count)}."
         raise config.error("zero_optimization.zero_hpz_partition_size", size, advice)
     return size

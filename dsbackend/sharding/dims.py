@@ -29,7 +29,7 @@ class SubAxis:
     that have the same position in each run.
     """
 
-    parent: tuple[str, ...]
+    parent: "tuple[str, ...] | SubAxis"
     run: int
     is_inner: bool = True
 
@@ -56,7 +56,7 @@ def family_of(name: str) -> str:
 def names_in(axis: Axis) -> tuple[str, ...]:
     """The axes or families along which the ranks of one group of `axis` may differ."""
     if isinstance(axis, SubAxis | Subset):
-        return axis.parent
+        return names_in(axis.parent)
     return (axis,) if isinstance(axis, str) else axis
 
 
@@ -90,10 +90,9 @@ class ParallelDims:
 
     def size(self, axis: Axis) -> int:
         """The number of ranks in a group of `axis`."""
-        total = prod(self.sizes[name] for name in self.resolve(axis))
         if isinstance(axis, SubAxis):
-            return axis.run if axis.is_inner else total // axis.run
-        return len(axis.indices) if isinstance(axis, Subset) else total
+            return axis.run if axis.is_inner else self.size(axis.parent) // axis.run
+        return len(axis.indices) if isinstance(axis, Subset) else prod(self.sizes[name] for name in self.resolve(axis))
 
     def coordinates(self, rank: int) -> dict[str, int]:
         return dict(zip(self.sizes, self._points[rank], strict=True))
@@ -127,9 +126,15 @@ def _regroup(ranks: list[int], axis: Axis) -> list[list[int]]:
         return [[ranks[index] for index in axis.indices], *others]
     if not isinstance(axis, SubAxis):
         return [ranks]
+    parents = _regroup(ranks, axis.parent)
     if axis.is_inner:
-        return [ranks[start : start + axis.run] for start in range(0, len(ranks), axis.run)]
-    return [ranks[start :: axis.run] for start in range(axis.run)]
+        return [each[start : start + axis.run] for each in parents for start in range(0, len(each), axis.run)]
+    return [each[start :: axis.run] for each in parents for start in range(axis.run)]
+
+
+def runs_of(axis: Axis, run: int) -> SubAxis:
+    """The ranks of `axis`, cut into runs of `run`."""
+    return SubAxis(axis if isinstance(axis, SubAxis) else names_in(axis), run)
 
 
 def divisors(count: int) -> list[int]:

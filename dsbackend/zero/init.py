@@ -153,6 +153,13 @@ class Init(ContextDecorator):
                     tensor.data = tensor.data.float()
 
 
+class MiCS_Init(Init):
+    """`Init`, under the name that programs with `mics_shard_size` use. It takes the same arguments.
+
+    The model is built sharded over all data-parallel ranks. `initialize` then gives each shard group its copy.
+    """
+
+
 def _awaits_sharding(param: nn.Parameter) -> bool:
     """Experts that differ from rank to rank are left to `initialize`, which knows which ranks hold the same ones."""
     is_own_expert = vars(param).get("allreduce") is False and vars(param).get("group_name") != "ep_size_1"

@@ -9,7 +9,7 @@ from dsbackend.config.root import Config
 from dsbackend.config.zero import ZeroOptimization
 from dsbackend.device.targets import DEVICE, OffloadTarget, target_of
 from dsbackend.distributed.group import Group
-from dsbackend.sharding.degrees import check_node_size
+from dsbackend.sharding.degrees import check_node_size, count_shard_groups
 
 
 @dataclass(frozen=True)
@@ -20,12 +20,24 @@ class Sharding:
     stages 1, 2    `replicas`, which split the state
     stage 3        `weights` only
     hpZ            `weights` within a node, and `replicas`, which split the state, across nodes
+
+    With `mics_shard_size` those groups lie within one shard group, and `copies` joins the shard groups.
     """
 
     weights: Group | None = None  # Each of these ranks holds one part of the weights.
     replicas: Group | None = None  # These ranks hold the same part of them.
     splits_state: bool = True  # Whether the replicas shard that part's reduced gradient and optimizer state.
     is_persistent: bool = False  # Whether these are stage 3's small parameters, which are stored as at stage 2.
+    copies: Group | None = None  # These ranks hold the same shards of everything. See Note [Shard groups].
+
+    @property
+    def groups(self) -> list[Group]:
+        """Together they span the ranks that hold the bucket. The innermost comes first."""
+        return [group for group in (self.weights, self.replicas, self.copies) if group]
+
+    @property
+    def num_copies(self) -> int:
+        return self.copies.size if self.copies else 1
 
     @property
     def state_parts(self) -> int:
@@ -34,7 +46,7 @@ class Sharding:
 
     @property
     def num_ranks(self) -> int:
-        """How many ranks add to each gradient."""
+        """How many ranks add to a gradient in one reduction."""
         return prod(group.size for group in (self.weights, self.replicas) if group)
 
     @property
@@ -58,6 +70,7 @@ class Policy:
     weight_target: OffloadTarget = DEVICE
     state_target: OffloadTarget = DEVICE
     offloaded_share: float = 1.0  # The share of the optimizer state that goes to `state_target`.
+    num_shard_groups: int = 1  # Each of them holds all of the state.
     node_size: int = 1  # Above 1, weights are sharded within runs of this many ranks.
     reduce_numel: int = 500_000_000  # Small units are reduced together, up to this size.
     prefetch_numel: int = 50_000_000
@@ -99,6 +112,7 @@ def zero_policy(config: Config, num_data_ranks: int, gradient_divisor: int | Non
         weight_target=target_of(zero.offload_param, "offload_param", config) if zero.stage == 3 else DEVICE,
         state_target=target_of(zero.offload_optimizer, "offload_optimizer", config),
         offloaded_share=zero.offload_optimizer.ratio,
+        num_shard_groups=count_shard_groups(config, num_data_ranks),
         node_size=check_node_size(config, num_data_ranks),
         reduce_numel=zero.reduce_bucket_size,
         prefetch_numel=zero.stage3_prefetch_bucket_size,

@@ -1,6 +1,7 @@
 """The queue of reductions in flight. All ranks start and finish them at the same points."""
 
 from collections import deque
+from collections.abc import Sequence
 
 from dsbackend.zero.gradient import Gradient
 from dsbackend.zero.reducers import PendingReduction
@@ -27,6 +28,18 @@ class Reductions:
         while self._queue:
             self._finish_oldest()
         self._finish_across_nodes(keep=0)
+
+    def exchange_between_groups(self, gradients: Sequence[Gradient]) -> None:
+        """Average the shards that have new terms over the shard groups. See Note [Shard groups]."""
+        in_flight: deque[tuple[Gradient, PendingReduction]] = deque()
+        for gradient in gradients:
+            if gradient.awaits_exchange:
+                in_flight.append((gradient, gradient.start_exchange()))
+            if len(in_flight) > 2:  # An offloaded shard is on the device meanwhile.
+                oldest, pending = in_flight.popleft()
+                oldest.write(pending.wait())
+        for gradient, pending in in_flight:
+            gradient.write(pending.wait())
 
     def _finish_oldest(self) -> None:
         gradient, pending = self._queue.popleft()
