@@ -2,9 +2,11 @@
 
     python -m benchmarks.step
     python -m benchmarks.step --models deep-llama --contenders dsbackend --stages 3
+    python -m benchmarks.step --models deep-llama --contenders dsbackend dsbackend-quantized --stages 3 --link 400
 
 The contenders of one model and stage take turns, and the baseline is measured again beside each stage. On CPU
-dsbackend has two rows: with shared memory, and with torch's collectives, which are what GPUs get.
+dsbackend has two rows: with shared memory, and with torch's collectives, which are what GPUs get. With `--link`
+the first goes over TCP too.
 """
 
 import argparse
@@ -17,7 +19,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.harness import report
+from benchmarks.harness import link, report
 from benchmarks.harness.arguments import positive
 from benchmarks.harness.compare import Result, compare
 from benchmarks.harness.contenders import CONTENDERS, Job
@@ -28,13 +30,14 @@ from benchmarks.harness.ranks import default_device
 # By default stage 3 may keep a small model's parameters from forward to backward. This row shows it releasing them.
 NO_REUSE = "dsbackend-no-reuse"
 TORCH_TRANSPORT = "dsbackend-torch"
-ROWS = ["baseline", "dsbackend", TORCH_TRANSPORT, NO_REUSE, "deepspeed", "fsdp2"]
+QUANTIZED = "dsbackend-quantized"
+ROWS = ["baseline", "dsbackend", TORCH_TRANSPORT, NO_REUSE, QUANTIZED, "deepspeed", "fsdp2"]
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=["gpt2", "deep-llama"])
-    parser.add_argument("--contenders", nargs="+", choices=ROWS, default=ROWS)
+    parser.add_argument("--contenders", nargs="+", choices=ROWS, default=[row for row in ROWS if row != QUANTIZED])
     parser.add_argument("--stages", nargs="+", type=int, choices=range(4), default=range(4))
     parser.add_argument("--steps", type=positive, help="steps to time (default: 4 to 60, by model)")
     parser.add_argument("--warmup", type=positive, default=2, help="untimed steps first (default: 2)")
@@ -46,6 +49,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--config", type=json.loads, default={}, help="more top-level config keys, as JSON")
     parser.add_argument("--out", type=Path, default=Path("out/step"), help="where OUT.md, .json and .png go")
     parser.add_argument("--verbose", action="store_true", help="show what the ranks print")
+    link.add_argument(parser)
     options = parser.parse_args()
     gpus = torch.cuda.device_count()
     options.ranks = options.ranks or (1 if options.device == "cuda" and gpus == 1 else 2)
@@ -53,6 +57,8 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(f"{options.ranks} ranks need as many GPUs, and this machine has {gpus}")
     if options.offload_params and not options.offload:
         parser.error("--offload-params needs --offload")
+    if options.link and options.device == "cuda":
+        parser.error("--link needs --device cpu: the GPUs of one machine do not talk over its loopback")
     return options
 
 
@@ -64,9 +70,12 @@ def jobs_of(model: str, stage: int, options: argparse.Namespace, nvme_path: str)
             zero["offload_param"] = zero["offload_optimizer"]
 
     def job(contender: str, variant: str = "", **more_zero: Any) -> Job:
-        return Job(model, contender, stage, options.accumulation, {**zero, **more_zero}, options.config, variant)
+        transport = link.TRANSPORT if options.link else ""
+        keys = {**zero, **more_zero}
+        return Job(model, contender, stage, options.accumulation, keys, options.config, variant, transport)
 
     jobs = {name: job(name) for name in CONTENDERS}
+    jobs[QUANTIZED] = job("dsbackend", "quantized", zero_quantized_weights=stage == 3, zero_quantized_gradients=True)
     if options.device == "cpu":
         jobs[TORCH_TRANSPORT] = replace(job("dsbackend", "torch's collectives"), transport="torch")
     if stage == 3:
@@ -121,6 +130,7 @@ def panels_of(model: str, results: list[Result]) -> dict[str, report.Bars]:
 
 def main() -> None:
     options = parse_arguments()
+    link.throttle(options.link)
     options.out.parent.mkdir(parents=True, exist_ok=True)
     results: list[Result] = []
     # Beside the results, because the system's temporary folder is often memory.
@@ -138,8 +148,9 @@ def main() -> None:
         sys.exit("None of these contenders runs at these stages.")
 
     offload = f", offload to {options.offload}" if options.offload else ""
+    throttled = f", a link of {options.link} Mbit/s" if options.link else ""
     conditions = (
-        f"{options.ranks} ranks of one thread, bf16, AdamW, accumulation {options.accumulation}{offload}; "
+        f"{options.ranks} ranks of one thread, bf16, AdamW, accumulation {options.accumulation}{offload}{throttled}; "
         f"{report.hardware(options.device)}"
     )
     text = f"{conditions}\n\n{report.table([row_of(result, results, options.device) for result in results], 3)}\n"

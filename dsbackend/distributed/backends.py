@@ -232,7 +232,8 @@ class PointToPoint(Collectives):
 
     def _shm_channel(self) -> ShmChannel | None:
         if self.group not in _shm_channels:
-            _shm_channels[self.group] = ShmChannel.open(self.group, timeout_of(self.group))
+            is_allowed = chosen_transport() == "auto"
+            _shm_channels[self.group] = ShmChannel.open(self.group, timeout_of(self.group)) if is_allowed else None
         return _shm_channels.get(self.group)
 
 
@@ -280,16 +281,19 @@ def close_shm_channels() -> None:
 
 
 def chosen_transport() -> str:
-    """With "torch", CPU ranks use the collectives that GPUs get, and no shared memory."""
+    """With "torch", CPU ranks use the collectives that GPUs get, and no shared memory.
+
+    With "tcp" they use our own collectives as they would between machines, over gloo's sends and receives.
+    """
     chosen = os.environ.get("DSBACKEND_TRANSPORT") or "auto"
-    if chosen not in ("auto", "torch"):
-        raise ConfigError(f'DSBACKEND_TRANSPORT is "{chosen}". It should be "auto" or "torch".')
+    if chosen not in ("auto", "tcp", "torch"):
+        raise ConfigError(f'DSBACKEND_TRANSPORT is "{chosen}". It should be "auto", "tcp" or "torch".')
     return chosen
 
 
 def pick_backend(group: dist.ProcessGroup, device: torch.device) -> Collectives:
     is_small_gloo = (
-        chosen_transport() == "auto"
+        chosen_transport() != "torch"
         and device.type == "cpu"
         and group.size() <= MAX_SOURCES
         and "cpu:gloo" in dist.get_backend_config(group)

@@ -169,7 +169,7 @@ def train_on_torchs_collectives():
     with pytest.raises(ConfigError, match="DSBACKEND_TRANSPORT is auto on rank 0, but torch on rank 1"):
         Job().start(3)
     os.environ["DSBACKEND_TRANSPORT"] = "nccl"
-    with pytest.raises(ConfigError, match='"auto" or "torch"'):
+    with pytest.raises(ConfigError, match='"auto", "tcp" or "torch"'):
         Job().start(3)
     os.environ["DSBACKEND_TRANSPORT"] = "torch"
     run = with_dsbackend(Job(), 3)
