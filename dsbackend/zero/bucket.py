@@ -1,10 +1,9 @@
 """A bucket: parameters of one dtype that lie in one flat buffer, and so move in one collective."""
 
+import math
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from enum import Enum, auto
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
@@ -12,46 +11,22 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from dsbackend._torch_private import storage_use_count, without_subclass_dispatch
+from dsbackend._torch_private import without_subclass_dispatch
 from dsbackend.device.current import synchronize_current_stream
 from dsbackend.device.memory import Memory
 from dsbackend.device.targets import DEVICE, OffloadTarget
-from dsbackend.distributed.group import Group, Work
+from dsbackend.distributed.group import Group
 from dsbackend.errors import UsageError
 from dsbackend.offload.buffer import Buffer
 from dsbackend.sharding.layout import FlatLayout
 from dsbackend.zero import attributes
 from dsbackend.zero.attributes import ZeroParamStatus, full_shape
-from dsbackend.zero.checksum import checksum
 from dsbackend.zero.ds_tensor import DsTensor
-from dsbackend.zero.kept_views import has_kept_views
 from dsbackend.zero.partitioned import guarded_type, parameter_type
 from dsbackend.zero.policy import Sharding
+from dsbackend.zero.unsharded import BufferState, PendingGather, UnshardedBuffer
 from dsbackend.zero.weight_formats import PLAIN, WeightFormat
-
-
-class BufferState(Enum):
-    """Invariant: the flat buffer has storage exactly when the state is not FREED."""
-
-    FREED = auto()  # Only this rank's part of the weights exists.
-    GATHERING = auto()  # An all-gather owns the flat buffer: do not read or free it.
-    GATHERED = auto()  # The flat buffer holds the weights. Below stage 3 it always does.
-
-
-@dataclass
-class _PendingGather:
-    """An all-gather in flight. It owns both buffers until `work` has been waited for."""
-
-    work: Work
-    gathered: Tensor  # What the ranks have sent. For plain weights it is `unsharded` itself.
-    unsharded: Tensor
-    format: WeightFormat
-
-    def wait(self) -> Tensor:
-        self.work.wait()
-        if self.gathered is not self.unsharded:
-            self.format.post_all_gather(self.gathered, self.unsharded)
-        return self.unsharded
+from dsbackend.zero.weight_writes import WeightWrites
 
 
 class BucketRuntime(Protocol):
@@ -106,14 +81,9 @@ def stage3_slot_of(param: Tensor) -> Slot | None:
 
 
 class Bucket:
-    """Note [One storage for life]: autograd saves views of the gathered weights in forward, and reads them in backward.
+    """It holds this rank's shard of the weights, and makes the parameters views of the gathered ones or empties them.
 
-    So freeing the buffer shrinks its storage to nothing, and gathering grows that same storage again. Gathering into
-    any other would leave autograd reading the old one.
-
-    Note [Writes to weights]: a write through `param.data` leaves no trace. So whenever user code has had the weights,
-    their values are passed on: from the gathered buffer to the shard in this class, and from the shard to the master in
-    `optim/shard.py`. As with DDP, every rank must make the same write. Each keeps its own range of it.
+    See Note [One storage for life] and Note [Writes to weights].
     """
 
     def __init__(
@@ -125,8 +95,12 @@ class Bucket:
         label: str,
         tag: int,
         weight_format: WeightFormat,
+        alignment: int = 1,
     ) -> None:
-        """The caller fills `views` with the first weights, and then calls `adopt`."""
+        """The caller fills `views` with the first weights, and then calls `adopt`.
+
+        Each tensor and each shard starts at a multiple of `alignment`, and of the format's.
+        """
         self.params = list(params)
         self.dtype = dtype
         self.sharding = sharding
@@ -135,11 +109,9 @@ class Bucket:
         self.tag = tag
         self.format = weight_format
         self.is_sharded = sharding.weights is not None
-        self.layout = FlatLayout([full_shape(param) for param in params], sharding.num_shards, weight_format.alignment)
-        self.flat = memory.on_device(self.layout.numel, dtype)
-        self.views = self.views_of(self.flat)
-        for gap in self.layout.padding():
-            self.flat[gap] = 0
+        self.alignment = math.lcm(weight_format.alignment, alignment)
+        self.layout = FlatLayout([full_shape(param) for param in params], sharding.num_shards, self.alignment)
+        self._unsharded = UnshardedBuffer(self.layout, dtype, memory)
 
         # This rank holds the weights of one range of the flat buffer, and the optimizer state of a range within that.
         self.state_range = self.layout.shard_in_flat(sharding.shard_index)
@@ -149,7 +121,7 @@ class Bucket:
         self.state_in_weights = slice(self.state_range.start - start, self.state_range.stop - start)
         self.weights = Buffer.around(self.flat[self.weight_range], memory)
 
-        self.buffer_state = BufferState.GATHERED
+        self.writes = WeightWrites(self)
         self.is_unsharded = False  # Whether the parameters are the views. Otherwise they are empty.
         self.gather_counts: Counter[int] = Counter()  # By position, how many `GatheredParameters` hold a parameter.
         self.was_edited = False  # Whether offloaded weights have been written since the master last saw them.
@@ -158,15 +130,23 @@ class Bucket:
         self.runtime: Callable[[], BucketRuntime | None] = _nobody  # A weak reference.
         self.offloader: Callable[[], WeightOffloader | None] = _nobody  # Likewise.
         self._ds_tensors: dict[int, DsTensor] = {}
-        self._gather: _PendingGather | None = None
-        self._is_own_shard = False  # Whether the flat buffer is this rank's shard itself, and so is never freed.
+        self.is_own_shard = False  # Whether the flat buffer is this rank's shard itself, and so is never freed.
         self._empty = self.flat.new_empty(0)
         self._types = [parameter_type(param) for param in params]
         self._guarded_types = [guarded_type(plain) for plain in self._types]
-        self._byte_offsets = [offset * dtype.itemsize for offset in self.layout.offsets]
-        self._may_be_written = False  # Whether a forward has seen the gathered buffer since the shard was last set.
-        self._checksum: Tensor | None = None  # Of this rank's range before that forward, unless it is always copied.
-        self._use_count = storage_use_count(self.flat)  # Taken before user code could make views.
+        self._unsharded.count_own_views()
+
+    @property
+    def flat(self) -> Tensor:
+        return self._unsharded.flat
+
+    @property
+    def views(self) -> list[Tensor]:
+        return self._unsharded.views
+
+    @property
+    def buffer_state(self) -> BufferState:
+        return self._unsharded.state
 
     @property
     def weight_group(self) -> Group:
@@ -197,16 +177,18 @@ class Bucket:
             self._show_weights()
 
     def views_of(self, flat: Tensor) -> list[Tensor]:
-        return [flat[self.layout.in_flat(position)].view(shape) for position, shape in enumerate(self.layout.shapes)]
+        return self._unsharded.views_of(flat)
 
     def move_weights(self, target: OffloadTarget) -> None:
         self.notice_edits()
+        self.writes.forget()
         self.weights = self.weights.moved(target)
         self._show_weights()
 
     def offload(self, pinned: bool) -> None:
         """Move this rank's weights to the host for a while. Below stage 3 the parameters go with them."""
         self.notice_edits()
+        self.writes.forget()
         self.was_edited = True
         self.weights.offload(pinned)
         if self.weights.is_offloaded:
@@ -225,8 +207,7 @@ class Bucket:
             self._show_ds_tensors(self.weights.tensor, self.weight_range)
             return
         assert self.weights.tensor is not None
-        self.flat = self.weights.tensor
-        self.views = self.views_of(self.flat)
+        self._unsharded.replace(self.weights.tensor)
         self.to_unsharded()
         if self.sharding.is_persistent:
             self._show_ds_tensors(self.flat[self.state_range], self.state_range)
@@ -274,46 +255,42 @@ class Bucket:
         old = self.weights
         self.weights = old.moved(old.target)
         self.weights.is_offloaded = old.is_offloaded
-        if self._is_own_shard:
-            self.flat = self.weights.to_device()
-            self.views = self.views_of(self.flat)
+        if self.is_own_shard:
+            self._unsharded.replace(self.weights.to_device())
         self._show_weights()
 
     def _use_flat_as_shard(self) -> None:
         """In a group of one rank, weights on the device need no gather: the shard is all of them."""
-        was_own_shard = self._is_own_shard
-        self._is_own_shard = self.weight_group.size == 1 and self.weights.on_device
-        if self._is_own_shard and self.weights.tensor is not self.flat:
-            self._wait_for_unshard()
-            if self.buffer_state is BufferState.FREED:
-                self.memory.refill(self.flat)
-            self.flat.copy_(self.weights.to_device())
+        was_own_shard = self.is_own_shard
+        self.is_own_shard = self.weight_group.size == 1 and self.weights.on_device
+        if self.is_own_shard and self.weights.tensor is not self.flat:
+            self._unsharded.fill(self.weights.to_device())
             self.weights.tensor = self.flat
-            self.buffer_state = BufferState.GATHERED
         elif was_own_shard and not self.is_unsharded:
-            self._use_count = storage_use_count(self.flat)
+            self._unsharded.count_own_views()
             self.free_unsharded()
 
     def start_unshard(self) -> None:
         """Start the all-gather. A rank that has the weights already still joins it, because others may need them."""
-        if not self.is_sharded or self._is_own_shard:
+        if not self.is_sharded or self.is_own_shard:
             return
         if self.buffer_state is BufferState.FREED:
-            self.memory.refill(self.flat)
-            self._use_count = storage_use_count(self.flat)
-            self._gather = self._gather_into(self.flat, self.format)
-            self.buffer_state = BufferState.GATHERING
+            self._unsharded.refill()
+            self._unsharded.expect(self._gather_into(self.flat, self.writes.to_send(), self.format))
         else:
-            self._gather_into(self.memory.on_device(self.layout.numel, self.dtype), self.format).wait()
+            spare = self.memory.on_device(self.layout.numel, self.dtype)
+            self._gather_into(spare, self.writes.to_send(), self.format).wait()
 
     def gather_copy(self) -> Tensor:
         """Gather the exact weights into an ordinary flat tensor, which is the caller's to keep."""
-        return self._gather_into(self.memory.on_device(self.layout.numel, self.dtype), PLAIN).wait()
+        self.writes.flush()
+        copy = self.memory.on_device(self.layout.numel, self.dtype)
+        return self._gather_into(copy, self.weights.to_device(), PLAIN).wait()
 
     def start_gather_of(self, position: int) -> Callable[[], Tensor]:
         """Like `gather_copy` for one parameter, whose holders send just that range. Returns the wait for it."""
         group = self.weight_group
-        self._write_back()
+        self.writes.flush()
         size = self.weights.numel
         spans = [self.layout.overlap(position, slice(rank * size, (rank + 1) * size)) for rank in range(group.size)]
         full = self.memory.on_device(self.layout.numels[position], self.dtype)
@@ -330,7 +307,7 @@ class Bucket:
 
     def to_unsharded(self) -> None:
         """Make the parameters views of the gathered weights."""
-        self._wait_for_unshard()
+        self._unsharded.wait()
         self.is_unsharded = True
         for position, view in enumerate(self.views):
             if position not in self.gather_counts:
@@ -343,8 +320,8 @@ class Bucket:
         """
         if not self.is_sharded:
             return
-        if self.is_unsharded and self._may_be_written:
-            self._take_in_replaced(self.views)
+        if self.is_unsharded and self.writes.are_expected:
+            self.writes.take_in_replaced(self.views)
         self.is_unsharded = False
         with without_subclass_dispatch():
             for position in range(len(self.params)) if positions is None else positions:
@@ -356,28 +333,15 @@ class Bucket:
 
     def expect_writes(self) -> None:
         """A forward is about to run on the gathered weights. See Note [Writes to weights]."""
-        if not self._may_be_written and not self._is_own_shard:
-            # Copying back is cheap only on the device, and harmless only if the gather was exact.
-            is_always_copied = self.weights.on_device and self.format is PLAIN
-            self._checksum = None if is_always_copied else checksum(self.flat[self.weight_range])
-        self._may_be_written = True
+        self.writes.expect()
         self.consolidated.clear()
 
     def free_unsharded(self) -> None:
-        if not self.is_sharded or self.buffer_state is BufferState.FREED or self._is_own_shard:
+        if not self.is_sharded or self.buffer_state is BufferState.FREED or self.is_own_shard:
             return
-        self._wait_for_unshard()  # Even an unused prefetch, which would write to freed memory.
-        self._write_back()
-        num_new_views = storage_use_count(self.flat) - self._use_count
-        is_shared_with_numpy = not self.flat.untyped_storage().resizable()
-        kind = (self.label.rstrip("0123456789"), *self.layout.shapes)  # The blocks of a list are of one kind.
-        if is_shared_with_numpy or has_kept_views(self.flat, self.views, num_new_views, kind, self.runtime() or self):
-            # The old storage keeps its values, for those views and for autograd's, until they have all gone.
-            with torch.inference_mode(False):
-                self.flat = self.memory.on_device(self.layout.numel, self.dtype)
-                self.views = self.views_of(self.flat)
-        self.memory.free(self.flat)
-        self.buffer_state = BufferState.FREED
+        self._unsharded.wait()  # Even an unused prefetch, which would write to freed memory.
+        self.writes.write_back()
+        self._unsharded.free(self.label, self.runtime() or self)
 
     def before_shard_access(self) -> None:
         """User code is about to use `ds_tensor`, and may write to it. Weights that stay gathered would go stale."""
@@ -389,6 +353,7 @@ class Bucket:
     def mark_edited(self) -> None:
         """Something other than the optimizer has written to the weights, or may have."""
         self.was_edited = True
+        self.writes.forget()
         self.consolidated.clear()
 
     def hold_in_pass(self) -> bool:
@@ -399,11 +364,16 @@ class Bucket:
     def write(self, position: int, values: Tensor) -> None:
         """Set one parameter from its full `values`, which every rank passes alike."""
         self.mark_edited()
+        if self.format.is_lossy and self.is_sharded and self.is_unsharded and self.is_in_pass:
+            # The caller began with the rounded weights, so this counts as the pass's own write.
+            self.writes.expect()
+            self.views[position].copy_(values)
+            return
         if not self.is_sharded and self.params[position].data_ptr() != self.views[position].data_ptr():
             self.notice_edits()  # User code may have kept the old view as its backup.
-        self._write_back()
+        self.writes.flush()
         if self.buffer_state is not BufferState.FREED:
-            self._wait_for_unshard()
+            self._unsharded.wait()
             self.views[position].copy_(values)
         span = self.layout.overlap(position, self.weight_range)
         if self.is_sharded and span.numel:
@@ -413,54 +383,16 @@ class Bucket:
     def notice_edits(self) -> None:
         """Bring what user code has written to the parameters into `weights`. See Note [Writes to weights]."""
         if self.is_sharded:
-            self._write_back()
-        elif self._replaced_positions():
+            self.writes.flush()
+        elif self.writes.replaced_positions():
             # Into a new buffer: code that swaps in averaged weights keeps the old views as its backup.
             with torch.inference_mode(False):
                 self.weights.tensor = self.flat.clone()
-            self._take_in_replaced(self.views_of(self.weights.tensor))
+            self.writes.take_in_replaced(self.views_of(self.weights.tensor))
             self._show_weights()
 
-    def _replaced_positions(self) -> list[int]:
-        """Those of the parameters whose `data` user code has replaced."""
-        base = self.flat.data_ptr()
-        return [
-            position
-            for position, (param, offset) in enumerate(zip(self.params, self._byte_offsets, strict=True))
-            if param.data_ptr() != base + offset and self.layout.numels[position] and position not in self.gather_counts
-        ]
-
-    def _take_in_replaced(self, views: Sequence[Tensor]) -> None:
-        for position in self._replaced_positions():
-            self.check_shape(position)
-            views[position].copy_(self.params[position].detach())
-
-    def _write_back(self) -> None:
-        """Keep this rank's range of what a forward may have written to the gathered weights."""
-        if not self._may_be_written:
-            return
-        if self.is_unsharded:
-            self._take_in_replaced(self.views)
-        self._may_be_written = self.is_unsharded
-        if self._is_own_shard:
-            return
-        own = self.flat[self.weight_range]
-        before = self._checksum
-        if before is not None:
-            self._checksum = checksum(own)
-            if torch.equal(self._checksum, before):  # This waits for the device, so that nothing has to be sent back.
-                return
-            self.was_edited = True
-        self.weights.copy_from(own)
-
     def check_shape(self, position: int) -> None:
-        shape = self.layout.shapes[position]
-        new_shape = self.params[position].shape
-        if new_shape != shape:
-            raise UsageError(
-                f"A parameter of {self.label} changed its shape from {list(shape)} to {list(new_shape)}. To resize a "
-                "weight, assign a new Parameter to its module, and then call `initialize`."
-            )
+        self.writes.check_shape(position)
 
     def give_values(self, position: int, values: Tensor) -> None:
         param = self.params[position]
@@ -485,20 +417,12 @@ class Bucket:
         self.weights.store(weights)
         return _nobody
 
-    def _gather_into(self, unsharded: Tensor, weight_format: WeightFormat) -> _PendingGather:
+    def _gather_into(self, unsharded: Tensor, sent: Tensor, weight_format: WeightFormat) -> PendingGather:
         group = self.weight_group
-        self._write_back()
-        shard = self.weights.to_device()
-        sent = weight_format.pre_all_gather(shard)
-        gathered = unsharded if sent is shard else sent.new_empty(group.size * sent.numel())
+        is_plain = (sent.dtype, group.size * sent.numel()) == (unsharded.dtype, unsharded.numel())
+        gathered = unsharded if is_plain else sent.new_empty(group.size * sent.numel())
         work = group.all_gather(gathered, sent, f"the weights of {self.label}", self.tag)
-        return _PendingGather(work, gathered, unsharded, weight_format)
-
-    def _wait_for_unshard(self) -> None:
-        if self._gather:
-            self._gather.wait()
-            self._gather = None
-            self.buffer_state = BufferState.GATHERED
+        return PendingGather(work, gathered, unsharded, weight_format)
 
 
 def _nobody() -> None:

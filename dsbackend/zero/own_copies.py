@@ -121,7 +121,9 @@ def _copy_bucket(bucket: Bucket) -> Bucket:
     twins = [Parameter(bucket.flat.new_empty(0), param.requires_grad) for param in bucket.params]
     for twin, shape in zip(twins, bucket.layout.shapes, strict=True):
         twin.ds_shape = torch.Size(shape)  # type: ignore[attr-defined]
-    copied = Bucket(twins, bucket.dtype, bucket.sharding, bucket.memory, bucket.label, bucket.tag, bucket.format)
+    copied = Bucket(
+        twins, bucket.dtype, bucket.sharding, bucket.memory, bucket.label, bucket.tag, bucket.format, bucket.alignment
+    )
     bucket.notice_edits()
     copied.weights = bucket.weights
     copied.adopt(bucket.weights.target)

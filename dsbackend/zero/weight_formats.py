@@ -17,6 +17,7 @@ class WeightFormat:
     """
 
     alignment = ALIGNMENT  # Each tensor and each shard starts at a multiple of this many elements.
+    is_lossy = False  # Whether the gathered weights may differ from the shards. See Note [Writes to weights].
 
     def accepts(self, param: Tensor, config: ZeroOptimization) -> bool:
         return is_plain(param)
@@ -25,11 +26,14 @@ class WeightFormat:
         return param.dtype if param.is_complex() else model_dtype
 
     def pre_all_gather(self, shard: Tensor) -> Tensor:
-        """The flat tensor to send for this rank's shard. Its length and dtype must be the same on every rank."""
+        """The flat tensor to send for this rank's shard. Its length and dtype must be the same on every rank.
+
+        One that has the shard's own length and dtype is gathered straight into the weights.
+        """
         return shard
 
     def post_all_gather(self, gathered: Tensor, unsharded: Tensor) -> None:
-        """Fill `unsharded` from what the ranks sent, in their order. It is not called if they sent their shards."""
+        """Fill `unsharded` from what the ranks sent, in their order. It is not called after a straight gather."""
         unsharded.copy_(gathered)
 
 
