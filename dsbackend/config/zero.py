@@ -14,7 +14,6 @@ _FLAT = "Gradients always lie in flat buffers, one per unit."
 _TRANSPORT = "The transport picks the collective."
 _UNITS = "Parameters are gathered and released a unit at a time."
 _QUANTIZED = "Weights and gradients keep their dtype, in memory and on the way. Nothing is quantized."
-_MICS = "State is sharded over all ranks. To gather within smaller groups, see `zero_hpz_partition_size`."
 
 
 def _stage3(*names: str) -> dict[str, Any]:
@@ -46,6 +45,9 @@ class ZeroOptimization(Section):
     leaf_module: LeafModule = honoured(LeafModule(), "Modules that are gathered whole.", stage3_only=True)
     zero_hpz_partition_size: Count = honoured(
         1, "Gather parameters within groups of this many ranks; 1 turns it off.", stage3_only=True
+    )
+    mics_shard_size: Integer = honoured(
+        0, "Shard within groups of this many ranks, and replicate across the groups; 0 or less turns it off."
     )
     stage3_prefetch_bucket_size: Count = honoured(
         50_000_000,
@@ -107,8 +109,7 @@ class ZeroOptimization(Section):
     zero_quantized_nontrainable_weights: bool = tuning(False, _QUANTIZED)
     zero_quantized_gradients: bool = tuning(False, _QUANTIZED)
     zeropp_loco_param: dict[str, Any] | None = tuning(None, _QUANTIZED)
-    mics_shard_size: Integer = tuning(0, _MICS)
-    mics_hierarchical_params_gather: bool = tuning(False, _MICS)
+    mics_hierarchical_params_gather: bool = tuning(False, _TRANSPORT)
     legacy_stage1: bool = tuning(False, "There is one stage 1.")
 
     zenflow: FeatureByPresence = refused(FeatureByPresence(), "ZenFlow, which delays most of each update.")

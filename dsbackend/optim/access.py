@@ -120,7 +120,7 @@ def safe_set_local_fp32_param(param: Tensor, value: Tensor) -> None:
         value: The new values of that range.
     """
     trained = _require(param)
-    if not sharded_slot_of(param) or trained.shard.bucket.sharding.replicas:
+    if not sharded_slot_of(param) or len(trained.shard.bucket.sharding.groups) > 1:
         raise UsageError("Other ranks hold copies of these weights. Use safe_set_full_fp32_param.")
     trained.optimizer.runtime.weights_will_change()
     trained.shard.take_in_edits()

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from dsbackend.config import Config
 from dsbackend.device.targets import DEVICE, OffloadTarget, Tier
 from dsbackend.optim.rules import rule_for
+from dsbackend.sharding.degrees import shard_group_size
 from dsbackend.sharding.dims import DATA, ParallelDims
 from dsbackend.sharding.layout import FlatLayout
 from dsbackend.sharding.spec import spec_of
@@ -92,20 +93,21 @@ def footprint_of(blocks: Sequence[Block], groups: Mapping[Parameter, int], train
 
 def _bucket_bytes(plan: BucketPlan, training: Training, state_target: OffloadTarget) -> BucketBytes:
     policy = training.policy
-    num_ranks = training.dims.size(spec_of(plan.params[0]).zero_axis)
+    num_holders = training.dims.size(spec_of(plan.params[0]).zero_axis)
+    num_ranks = shard_group_size(num_holders, policy.num_shard_groups)
     layout = FlatLayout(
         [full_shape(param) for param in plan.params], num_ranks if policy.stage else 1, plan.format.alignment
     )
     full = layout.numel * plan.dtype.itemsize
     if plan.is_sharded:
-        holders = policy.node_size if policy.node_size > 1 and num_ranks == training.dims.size(DATA) else num_ranks
+        holders = policy.node_size if policy.node_size > 1 and num_holders == training.dims.size(DATA) else num_ranks
         sizes = BucketBytes(num_ranks, full, full // holders, policy.weight_target)
     else:
         sizes = BucketBytes(num_ranks, full, full, DEVICE)
     if plan.role is Role.FROZEN:
         return sizes
 
-    sent = policy.reduce_dtype(plan.dtype, num_ranks)
+    sent = policy.reduce_dtype(plan.dtype, num_holders)
     summed = policy.sum_dtype(plan.dtype)
     accumulates = training.accumulation_steps > 1
     kept = summed if accumulates and policy.stage >= 2 else policy.communication_dtype or plan.dtype

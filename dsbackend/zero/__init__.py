@@ -7,12 +7,13 @@ from dsbackend.zero.gathered import (
     unregister_external_parameter,
     unwrap_model_for_generation,
 )
-from dsbackend.zero.init import Init
+from dsbackend.zero.init import Init, MiCS_Init
 from dsbackend.zero.tiled import TiledLinear
 
 __all__ = [
     "GatheredParameters",
     "Init",
+    "MiCS_Init",
     "TiledLinear",
     "ZeroParamStatus",
     "register_external_parameter",

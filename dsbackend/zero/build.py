@@ -12,20 +12,19 @@ from torch.nn import Parameter
 from dsbackend.device.memory import Memory
 from dsbackend.device.targets import DEVICE, Tier
 from dsbackend.distributed import control
-from dsbackend.distributed.group import Group
 from dsbackend.distributed.mesh import Mesh
 from dsbackend.errors import UnsupportedError, UsageError
-from dsbackend.sharding.dims import DATA, SubAxis
 from dsbackend.sharding.spec import spec_of
 from dsbackend.zero.accumulation import Accumulation
 from dsbackend.zero.bucket import Bucket, slot_of
 from dsbackend.zero.gradient import Gradient
 from dsbackend.zero.grouping import BucketPlan, Role, plan_buckets
 from dsbackend.zero.memory_layouts import MemoryLayout
-from dsbackend.zero.policy import Policy, Sharding
+from dsbackend.zero.policy import Policy
 from dsbackend.zero.regroup import regroup, replicate
 from dsbackend.zero.replicated_runtime import ReplicatedRuntime
 from dsbackend.zero.runtime import Runtime
+from dsbackend.zero.shard_groups import ShardGroups
 from dsbackend.zero.stage3.hooks import ModelHooks
 from dsbackend.zero.stage3.leaves import z3_leaf_module
 from dsbackend.zero.stage3.residency import Unit
@@ -67,8 +66,7 @@ class RuntimeBuilder:
         self._memory = memory
         self._tags = count(2, step=2)  # A bucket's gathers have its tag, and its reductions the next.
         self._unit_names: list[str] = []
-        node = SubAxis(DATA, policy.node_size)
-        self._node_groups = (mesh[node], mesh[node.outer]) if 1 < policy.node_size < mesh.data.size else None
+        self._shard_groups = ShardGroups(model.parameters(), policy, mesh)
 
     def build(
         self, groups: Mapping[Parameter, int], accumulation: Accumulation, layouts: Sequence[MemoryLayout]
@@ -166,7 +164,7 @@ class RuntimeBuilder:
         return units
 
     def _make_bucket(self, plan: BucketPlan) -> Bucket:
-        sharding = _sharding(plan, self.policy, self._mesh, self._node_groups)
+        sharding = self._shard_groups.sharding_of(plan)
         target = self.policy.weight_target
         return regroup(
             plan.params, plan.dtype, sharding, self._memory, target, plan.label, next(self._tags), plan.format
@@ -189,15 +187,6 @@ def _working_bytes(buckets: Sequence[Bucket], gradients: Sequence[Gradient], pol
         sum(flat.nbytes for flat in sharded), policy.cache_numel * max((f.itemsize for f in sharded), default=0)
     )
     return shards + cached + 4 * max((bucket.flat.nbytes for bucket in buckets), default=0) + _SMALL_BUCKETS_BYTES
-
-
-def _sharding(plan: BucketPlan, policy: Policy, mesh: Mesh, node_groups: tuple[Group, Group] | None) -> Sharding:
-    holders = mesh[spec_of(plan.params[0]).zero_axis]
-    if not plan.is_sharded:
-        return Sharding(replicas=holders, splits_state=policy.stage > 0, is_persistent=plan.is_persistent)
-    if node_groups and holders.global_ranks == mesh.data.global_ranks:
-        return Sharding(*node_groups)
-    return Sharding(weights=holders)
 
 
 def offloaded_plans(plans: Sequence[BucketPlan], share: float) -> set[int]:

@@ -136,10 +136,11 @@ class GatheredParameters:
         return positions
 
     def _check_modifier(self, bucket: Bucket) -> None:
-        if self._modifier_rank not in (None, *range(bucket.sharding.num_shards)):
+        num_ranks = bucket.sharding.num_shards * bucket.sharding.num_copies
+        if self._modifier_rank not in (None, *range(num_ranks)):
             raise UsageError(
                 f"modifier_rank is {self._modifier_rank}, but the parameters are sharded over ranks 0 to "
-                f"{bucket.sharding.num_shards - 1}."
+                f"{num_ranks - 1}."
             )
 
 

@@ -47,10 +47,11 @@ class Gradient:
         self.target = bucket.memory.resolve(target)
         self.spec = spec_of(bucket.params[0])
         self._memory = bucket.memory
-        self._scale = policy.gradient_scale
+        self.awaits_exchange = False  # Whether the shard has terms that other shard groups have not seen.
+        self._scale = policy.gradient_scale * bucket.sharding.num_copies
         self.mean_scale = self._scale * bucket.sharding.num_ranks  # A reduction gives this multiple of the mean.
         self._reducer = reducer_for(bucket, policy.config)
-        self._reduce_dtype = policy.reduce_dtype(bucket.dtype, bucket.sharding.num_ranks)
+        self._reduce_dtype = policy.reduce_dtype(bucket.dtype, bucket.sharding.num_ranks * bucket.sharding.num_copies)
         self._sum_dtype = policy.sum_dtype(bucket.dtype)
         # A single term needs no wider dtype, so the shard is widened only when a second is added.
         self.shard_dtype = policy.communication_dtype or bucket.dtype
@@ -119,7 +120,17 @@ class Gradient:
         if pending.next_group:
             return self._reduce(reduced, pending.next_group, scale=1.0)
         self._add(reduced)
+        self.awaits_exchange = self.bucket.sharding.copies is not None
         return None
+
+    def start_exchange(self) -> PendingReduction:
+        """Start averaging the shard over the shard groups. Pass the result to `write`."""
+        copies = self.bucket.sharding.copies
+        assert copies is not None
+        self.awaits_exchange = False
+        shard = self.read(widened=self._reduce_dtype.itemsize > self.shard_dtype.itemsize)
+        work = copies.all_reduce(shard, f"the shard groups' gradients of {self.bucket.label}", 1 / copies.size)
+        return PendingReduction(work, shard, shard)
 
     def read(self, widened: bool = False) -> Tensor:
         """The reduced shard, on the device. Ask for it `widened` to add to it."""
@@ -217,7 +228,7 @@ class Gradient:
         if self.target.tier is Tier.DEVICE and self._shard and self._shard.tensor is not None:
             self._memory.give(self._shard.tensor)
             self._shard = None
-        self._is_filled = False
+        self._is_filled = self.awaits_exchange = False
         self._norms = None
 
     @torch.no_grad()
@@ -275,10 +286,10 @@ def _measured_ranges(bucket: Bucket) -> list[slice]:
     sharding = bucket.sharding
     part = bucket.state_range
     start = 0
-    if sharding.replicas and not sharding.splits_state:  # All replicas hold the same gradient, so they share the work.
-        size = math.ceil(bucket.layout.numel / sharding.replicas.size / ALIGNMENT) * ALIGNMENT
-        start = size * sharding.replicas.rank
-        part = slice(start, start + size)
+    if sharers := sharding.copies if sharding.splits_state else sharding.replicas:  # They hold the same gradient.
+        size = math.ceil(bucket.layout.shard_numel / sharers.size / ALIGNMENT) * ALIGNMENT
+        start = size * sharers.rank
+        part = slice(part.start + start, min(part.start + start + size, part.stop))
     spans = (bucket.layout.overlap(position, part) for position in range(len(bucket.params)))
     return [slice(start + span.at, start + span.at + span.numel) if span.numel else slice(0, 0) for span in spans]
 

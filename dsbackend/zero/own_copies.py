@@ -56,7 +56,7 @@ def broadcast_edit(bucket: Bucket, position: int, modifier_rank: int) -> None:
     bucket.check_shape(position)
     values = param.data = param.data.to(bucket.memory.device, bucket.dtype).contiguous()
     source = modifier_rank
-    for group in filter(None, (bucket.sharding.weights, bucket.sharding.replicas)):
+    for group in bucket.sharding.groups:
         group.broadcast(values, f"the edited weights of {bucket.label}", source % group.size).wait()
         source //= group.size
     bucket.write(position, values)

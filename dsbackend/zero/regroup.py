@@ -33,7 +33,7 @@ def regroup(
     for view, values in zip(bucket.views, _full_values(params), strict=True):
         view.copy_(values)
     if not all(map(sharded_slot_of, params)):
-        for group in filter(None, (sharding.weights, sharding.replicas)):
+        for group in sharding.groups:
             group.broadcast(bucket.flat, f"the first weights of {label}").wait()
     bucket.adopt(target)
     attach_methods(bucket)

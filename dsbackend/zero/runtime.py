@@ -182,6 +182,7 @@ class Runtime(ABC):
         self._finish_reductions()
         if self.grads.assigned:
             self._reduce_assigned()
+        self._reductions.exchange_between_groups(self.gradients)
         self.grads.put_back()
 
     def hide_grads(self) -> None:
@@ -200,6 +201,7 @@ class Runtime(ABC):
         flags = control.checked_all_reduce_flags(self.mesh.world, self.qualified("the optimizer's step"), flags, 3)
         if flags & 4:
             self._reduce_assigned()
+        self._reductions.exchange_between_groups(self.gradients)
         self.grads.skip_missing()
         self._is_norm_current = not flags & 2
         return bool(flags & 1)
@@ -346,7 +348,7 @@ class Runtime(ABC):
                 self._reductions.start(gradient)
         self._reductions.finish()
 
-    def _show_grads(self, has_gradients: bool) -> None:
+    def _show_grads(self, has_gradients: bool, is_last: bool) -> None:
         self._is_accumulating = False
         if not has_gradients:
             self.grads.put_back()
@@ -354,7 +356,9 @@ class Runtime(ABC):
         if self.grads.assigned:
             self._reduce_assigned()
         self.grads.note_backward()
-        if not self.has_unreduced:
+        if self.accumulation.may_step_next and (is_last or not self.accumulation.is_managed):
+            self._reductions.exchange_between_groups(self.gradients)
+        if not (self.has_unreduced or any(gradient.awaits_exchange for gradient in self.gradients)):
             self.grads.show()
 
     def _on_loss_reached(self, _grad: Tensor) -> None:
@@ -382,7 +386,7 @@ class Runtime(ABC):
                     runtime.accumulation.count_backward(
                         scaled_by=None if participants[0][1].is_direct else self.accumulation
                     )
-                runtime._show_grads(has_gradients)
+                runtime._show_grads(has_gradients, backward.is_last)
         finally:
             self._leave_backward()
 

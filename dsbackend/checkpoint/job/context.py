@@ -51,8 +51,9 @@ class CheckpointContext:
         nbytes = 0
         for bucket in self._runtime.buckets:
             replicas = bucket.sharding.replicas.size if bucket.sharding.replicas else 1
-            nbytes += bucket.weights.numel * bucket.dtype.itemsize // replicas
+            copies = bucket.sharding.num_copies
+            nbytes += bucket.weights.numel * bucket.dtype.itemsize // (replicas * copies)
             if self._optimizer and (shard := self._optimizer.shard_of(bucket)):
                 state = shard.nbytes - shard.numel * shard.gradient.shard_dtype.itemsize
-                nbytes += state if bucket.sharding.splits_state else state // replicas
+                nbytes += state // (copies if bucket.sharding.splits_state else replicas)
         return nbytes + min(nbytes, 2 * MAX_PIECE_BYTES)

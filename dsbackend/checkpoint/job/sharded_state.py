@@ -269,6 +269,7 @@ class ShardedStateDict:
     def _add_state(self, states: list[TensorState], shard: OptimizerShard, own_states: list[State]) -> None:
         sharding = shard.bucket.sharding
         is_first_copy = sharding.splits_state or not (sharding.replicas and sharding.replicas.rank)
+        is_first_copy &= not (sharding.copies and sharding.copies.rank)
         is_first_copy &= not (self._update.is_state_replicated and sharding.shard_index)
         for position, (state, own) in enumerate(zip(states, own_states, strict=True)):
             span = self._update.span(shard, position)
