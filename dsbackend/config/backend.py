@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import field_validator
 
 from dsbackend.config.section import Section, honoured
-from dsbackend.config.values import AnyCase, Bytes, as_bool
+from dsbackend.config.values import AnyCase, Bytes, Positive, as_bool
 
 PipelineSchedule = Literal["gpipe", "1f1b", "interleaved", "zero_bubble"]
 
@@ -25,6 +25,9 @@ class Backend(Section):
     )
     offload_budget: Bytes | None = honoured(
         None, 'Switches automatic offload on, with the device memory that it may fill: bytes, or a size like "40GiB".'
+    )
+    ring_size: Positive | None = honoured(
+        None, "The part of the sequence-parallel degree that ring attention takes. By default, what Ulysses cannot."
     )
 
     @property
