@@ -10,6 +10,7 @@ from dsbackend_kernels.dropout import bias_dropout_add
 from dsbackend_kernels.losses import cross_entropy, linear_cross_entropy
 from dsbackend_kernels.norms import layer_norm, rms_norm
 from dsbackend_kernels.optimizers import adagrad_step, adam_step, lamb_step, lion_step, sgd_step
+from dsbackend_kernels.quantization import dequantize, quantize
 from dsbackend_kernels.reductions import Segments, accumulate, segment_norms, sum_of_squares
 from dsbackend_kernels.rope import rotary
 from dsbackend_kernels.softmax import scaled_causal_softmax, scaled_masked_softmax
@@ -23,12 +24,14 @@ __all__ = [
     "bias_dropout_add",
     "bias_gelu",
     "cross_entropy",
+    "dequantize",
     "describe",
     "geglu",
     "lamb_step",
     "layer_norm",
     "linear_cross_entropy",
     "lion_step",
+    "quantize",
     "rms_norm",
     "rotary",
     "scaled_causal_softmax",

@@ -60,6 +60,8 @@ def call_everything(dtype, width, names):
     kernels.sum_of_squares([grad, state])
     kernels.segment_norms([grad], kernels.Segments([[slice(0, width)]], grad.device))
     kernels.accumulate(param, [grad, state], add=True)
+    block = torch.ones(128, dtype=dtype)
+    kernels.dequantize(block, kernels.quantize(block, 5), 5, exact=(0, block))
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@
 #include "losses/cpu.h"
 #include "norms/cpu.h"
 #include "optimizers/cpu.h"
+#include "quantization/cpu.h"
 #include "reductions/cpu.h"
 #include "rope/cpu.h"
 
@@ -49,6 +50,8 @@ inline PyObject* create_module(const char* name) {
       KERNEL(sum_of_squares),
       KERNEL(segment_norms),
       KERNEL(accumulate),
+      KERNEL(quantize),
+      KERNEL(dequantize),
       KERNEL(norm_forward),
       KERNEL(norm_backward),
       KERNEL(activation_forward),
