@@ -59,7 +59,9 @@ class Collectives:
         as_bytes = tensor.view(-1).view(torch.uint8)
         return dist.broadcast(as_bytes, group=self.group, group_src=source, async_op=True).wait
 
-    def all_to_all(self, out: Tensor, tensor: Tensor, out_sizes: list[int] | None, sizes: list[int] | None) -> Wait:
+    def all_to_all(
+        self, out: Tensor, tensor: Tensor, out_sizes: list[int] | None, sizes: list[int] | None, tag: int
+    ) -> Wait:
         return dist.all_to_all_single(out, tensor, out_sizes, sizes, group=self.group, async_op=True).wait
 
     def send_and_receive(self, sends: Sequence[Message], receives: Sequence[Message], tag: int) -> Wait:
@@ -121,7 +123,9 @@ class SingleRank(Collectives):
     def broadcast(self, tensor: Tensor, source: int) -> Wait:
         return self._assign(tensor, tensor)
 
-    def all_to_all(self, out: Tensor, tensor: Tensor, out_sizes: list[int] | None, sizes: list[int] | None) -> Wait:
+    def all_to_all(
+        self, out: Tensor, tensor: Tensor, out_sizes: list[int] | None, sizes: list[int] | None, tag: int
+    ) -> Wait:
         return self._assign(out, tensor)
 
     @torch.no_grad()
@@ -183,10 +187,12 @@ class PointToPoint(Collectives):
 
         return finish
 
-    def all_to_all(self, out: Tensor, tensor: Tensor, out_sizes: list[int] | None, sizes: list[int] | None) -> Wait:
+    def all_to_all(
+        self, out: Tensor, tensor: Tensor, out_sizes: list[int] | None, sizes: list[int] | None, tag: int
+    ) -> Wait:
         sent = tensor.split(sizes) if sizes else tensor.tensor_split(self.size)
         received = out.split(out_sizes) if out_sizes else out.tensor_split(self.size)
-        wait = self._exchange(sent, received, tags.ALL_TO_ALL)
+        wait = self._exchange(sent, received, tags.COLLECTIVE + tag if tag else tags.ALL_TO_ALL)
         received[self.rank].detach().copy_(sent[self.rank].detach().view_as(received[self.rank]))
         return wait
 

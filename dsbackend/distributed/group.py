@@ -134,10 +134,11 @@ class Group:
         label: str,
         out_sizes: list[int] | None = None,
         sizes: list[int] | None = None,
+        tag: int = 0,
     ) -> Work:
         """Send `sizes[r]` rows of `tensor` to rank r and receive `out_sizes[r]` from it; equal parts by default."""
         return Work(
-            "all_to_all", label, tensor, self.size, lambda: self._backend.all_to_all(out, tensor, out_sizes, sizes)
+            "all_to_all", label, tensor, self.size, lambda: self._backend.all_to_all(out, tensor, out_sizes, sizes, tag)
         )
 
     def send_and_receive(

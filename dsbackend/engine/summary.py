@@ -65,6 +65,7 @@ def model_state_bytes(model: nn.Module, runtime: Runtime, optimizer: ShardedOpti
     held[Tier.DEVICE] = sum(param.nbytes for param in model.parameters() if not slot_of(param))
     for bucket in runtime.buckets:
         held[bucket.weights.target.tier] += bucket.weights.numel * bucket.dtype.itemsize
+        held[Tier.DEVICE] += bucket.writes.device_bytes
     for shard in optimizer.shards if optimizer else ():
         held[shard.target.tier] += shard.nbytes
     return held

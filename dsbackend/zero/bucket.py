@@ -363,12 +363,12 @@ class Bucket:
 
     def write(self, position: int, values: Tensor) -> None:
         """Set one parameter from its full `values`, which every rank passes alike."""
-        self.mark_edited()
         if self.format.is_lossy and self.is_sharded and self.is_unsharded and self.is_in_pass:
             # The caller began with the rounded weights, so this counts as the pass's own write.
-            self.writes.expect()
+            self.expect_writes()
             self.views[position].copy_(values)
             return
+        self.mark_edited()
         if not self.is_sharded and self.params[position].data_ptr() != self.views[position].data_ptr():
             self.notice_edits()  # User code may have kept the old view as its backup.
         self.writes.flush()

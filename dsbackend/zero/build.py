@@ -21,6 +21,7 @@ from dsbackend.zero.gradient import Gradient
 from dsbackend.zero.grouping import BucketPlan, Role, plan_buckets
 from dsbackend.zero.memory_layouts import MemoryLayout
 from dsbackend.zero.policy import Policy
+from dsbackend.zero.quantized_frozen import keep_quantized
 from dsbackend.zero.regroup import regroup, replicate
 from dsbackend.zero.replicated_runtime import ReplicatedRuntime
 from dsbackend.zero.runtime import Runtime
@@ -31,6 +32,7 @@ from dsbackend.zero.stage3.residency import Unit
 from dsbackend.zero.stage3.runtime import ShardedRuntime
 from dsbackend.zero.units import Block, find_blocks
 from dsbackend.zero.weight_formats import is_plain, is_wrapper_subclass
+from dsbackend_kernels.quantization import BLOCK
 
 _SMALL_BUCKETS_BYTES = 32 << 20  # Many of those are in flight at once.
 
@@ -165,10 +167,14 @@ class RuntimeBuilder:
 
     def _make_bucket(self, plan: BucketPlan) -> Bucket:
         sharding = self._shard_groups.sharding_of(plan)
-        target = self.policy.weight_target
-        return regroup(
-            plan.params, plan.dtype, sharding, self._memory, target, plan.label, next(self._tags), plan.format
-        )
+        config = self.policy.config
+        place = (sharding, self._memory, self.policy.weight_target)
+        # A block with a scale of its own then holds values of one tensor only, and lies within one shard.
+        alignment = BLOCK if config.zero_quantized_gradients or config.zero_quantized_nontrainable_weights else 1
+        bucket = regroup(plan.params, plan.dtype, *place, plan.label, next(self._tags), plan.format, alignment)
+        if config.zero_quantized_nontrainable_weights and plan.role is Role.FROZEN:
+            keep_quantized(bucket)
+        return bucket
 
     def _size_pool(self, buckets: Sequence[Bucket], gradients: Sequence[Gradient]) -> None:
         if self._memory.host_is_device:  # On a GPU, torch's caching allocator is the pool.

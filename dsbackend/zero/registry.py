@@ -7,11 +7,13 @@ from torch import Tensor
 
 from dsbackend.config.zero import ZeroOptimization
 from dsbackend.zero.bucket import Bucket
+from dsbackend.zero.quantized_gradients import QuantizedGradients
+from dsbackend.zero.quantized_weights import QUANTIZED
 from dsbackend.zero.reducers import GradientReducer
 from dsbackend.zero.weight_formats import PLAIN, WeightFormat
 
-WEIGHT_FORMATS = [PLAIN]  # The first that accepts a parameter holds it.
-GRADIENT_REDUCERS = [GradientReducer()]  # The first that accepts a bucket reduces it.
+WEIGHT_FORMATS = [QUANTIZED, PLAIN]  # The first that accepts a parameter holds it.
+GRADIENT_REDUCERS = [QuantizedGradients(), GradientReducer()]  # The first that accepts a bucket reduces it.
 
 
 def format_of(param: Tensor, config: ZeroOptimization) -> WeightFormat | None:

@@ -27,9 +27,10 @@ def regroup(
     label: str,
     tag: int = 0,
     weight_format: WeightFormat = PLAIN,
+    alignment: int = 1,
 ) -> Bucket:
     """Make a bucket with the first rank's values. Every rank of the sharding's groups calls it."""
-    bucket = Bucket(params, dtype, sharding, memory, label, tag, weight_format)
+    bucket = Bucket(params, dtype, sharding, memory, label, tag, weight_format, alignment)
     for view, values in zip(bucket.views, _full_values(params), strict=True):
         view.copy_(values)
     if not all(map(sharded_slot_of, params)):

@@ -31,6 +31,11 @@ class WeightWrites:
         # This rank's range before that forward: itself if it was rounded, and else its checksum if it is offloaded.
         self._before: Tensor | None = None
 
+    @property
+    def device_bytes(self) -> int:
+        """What it keeps on the device between steps."""
+        return 0
+
     def expect(self) -> None:
         """A forward is about to run on the gathered weights."""
         if not self.are_expected and not self._bucket.is_own_shard:

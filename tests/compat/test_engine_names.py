@@ -165,7 +165,7 @@ def test_the_hybrid_engine_gathers_once_around_generate():
 
 def start_with_clients_keys():
     zero = {"stage": 3, "sub_group_size": "auto", "stage3_max_live_parameters": "auto", "mics_shard_size": 1}
-    zero |= {f"zero_quantized_{kind}": True for kind in ("weights", "nontrainable_weights", "gradients")}
+    zero["zero_quantized_nontrainable_weights"] = True
     dotted = ("reduce_bucket_size", "stage3_param_persistence_threshold", "stage3_prefetch_bucket_size")
     config = {f"zero_optimization.{key}": 16 for key in dotted}
     config |= {"compile": {"deepcompile": True}, "sparse_gradients": True}

@@ -82,7 +82,7 @@ class _StrictBackend:
         self._record("broadcast", f"{tensor.nbytes} bytes from {source}")
         return self._run("broadcast", [tensor], [], lambda out, _: self._real.broadcast(*out, source))
 
-    def all_to_all(self, out, tensor, out_sizes, sizes):
+    def all_to_all(self, out, tensor, out_sizes, sizes, tag):
         def messages(whole, rows):
             parts = whole.split(rows) if rows else whole.tensor_split(len(self._ranks))
             return [(part, peer) for peer, part in enumerate(parts)]
@@ -90,7 +90,7 @@ class _StrictBackend:
         nccl_rules.check_in_place("all_to_all", out, tensor, self._group.rank())
         self._record("all_to_all", "", messages(tensor, sizes), messages(out, out_sizes))
         return self._run(
-            "all_to_all", [out], [tensor], lambda o, given: self._real.all_to_all(*o, *given, out_sizes, sizes)
+            "all_to_all", [out], [tensor], lambda o, given: self._real.all_to_all(*o, *given, out_sizes, sizes, 0)
         )
 
     def send_and_receive(self, sends, receives, tag):
