@@ -12,6 +12,7 @@ from torch.nn import Parameter
 
 import dsbackend_kernels.optimizers as kernels
 from dsbackend._torch_private import without_subclass_dispatch
+from dsbackend.device.memory import as_real
 from dsbackend.device.targets import OffloadTarget, Tier
 from dsbackend.offload.buffer import Buffer
 from dsbackend.sharding.layout import Span
@@ -124,7 +125,7 @@ class OptimizerShard:
         if self._master is None or not self.may_have_edits():
             return
         with self._master.opened(write=True) as master:
-            kernels.take_in_edits(master[part], self._weights_on_device()[part].to(master.device))
+            kernels.take_in_edits(as_real(master[part]), as_real(self._weights_on_device()[part].to(master.device)))
         self.bucket.was_edited &= part != _ALL
 
     @contextmanager

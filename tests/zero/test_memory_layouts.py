@@ -65,6 +65,8 @@ def plain_weights(job):
     """The shared oracle's master copies would untie the parameters."""
     model = job.model().to(DEVICE)
     optimizer = job.optimizer(model)
+    # On a GPU, torch's default updates all parameters in one kernel, where those that share memory race.
+    optimizer.param_groups[0]["foreach"] = False
     for step in range(job.steps):
         optimizer.zero_grad()
         (sum(loss(model, step, slot) for slot, loss in enumerate([job.loss, cross_entropy])) / 2).backward()
