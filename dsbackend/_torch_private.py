@@ -50,6 +50,7 @@ without_subclass_dispatch = torch._C.DisableTorchFunctionSubclass
 disabled_torch_function: Any = torch._C._disabled_torch_function_impl
 
 CAN_SWAP_STORAGE_MEMORY = hasattr(torch.UntypedStorage, "_swap_data_ptr_")  # Older releases of torch cannot.
+CAN_GUARD_STORAGE = hasattr(torch._C, "_clear_storage_data_ptr_access_error_msg")  # Nor this.
 
 
 def make_wrapper_subclass(
@@ -104,6 +105,14 @@ def swap_storage_memory(first: Tensor, second: Tensor) -> None:
     first.untyped_storage()._swap_data_ptr_(second.untyped_storage())  # type: ignore[attr-defined]
 
 
+def set_storage_error(tensor: Tensor, message: str | None) -> None:
+    """Have every read of a storage without memory raise `message`, or with None no longer, if `CAN_GUARD_STORAGE`."""
+    if CAN_GUARD_STORAGE and message is None:
+        torch._C._clear_storage_data_ptr_access_error_msg(storage_id(tensor))
+    elif CAN_GUARD_STORAGE and message:
+        torch._C._set_storage_data_ptr_access_error_msg(storage_id(tensor), message)
+
+
 # Autograd.
 
 next_sequence_number = torch.autograd._get_sequence_nr  # That of the next node that this thread makes.
@@ -144,6 +153,12 @@ def gradient_hooks(tensor: Tensor) -> list[Callable[..., Any]]:
 
 def num_post_accumulate_grad_hooks(param: Tensor) -> int:
     return len(param._post_accumulate_grad_hooks or ())
+
+
+def wrap_clipping(function: Callable[..., Any], wrap: Callable[[Any], Callable[..., Any]]) -> None:
+    """Wrap what `clip_grad_norm_` or `clip_grad_value_` runs, also for a program that has imported it by name."""
+    (body,) = function.__closure__  # type: ignore[attr-defined]  # Both are decorated to run without gradients.
+    body.cell_contents = wrap(body.cell_contents)
 
 
 # Modules.

@@ -363,3 +363,27 @@ def test_a_loaders_iterator_knows_its_length():
     iterator = iter(DataLoader(range(6), batch_size=2))
     assert isinstance(iterator, private.DataLoaderIterator)
     assert len(iterator) == 3
+
+
+def test_a_storage_without_memory_raises_until_it_is_filled():
+    flat = torch.ones(8)
+    view = flat[2:]
+    flat.untyped_storage().resize_(0)
+    private.set_storage_error(flat, "It is gone.")
+    if private.CAN_GUARD_STORAGE:
+        with pytest.raises(RuntimeError, match="It is gone"):
+            view.sum()
+    private.set_storage_error(flat, None)
+    flat.untyped_storage().resize_(32)
+    flat.fill_(1)
+    assert view.sum() == 6
+
+
+@pytest.mark.parametrize("clip", [nn.utils.clip_grad_norm_, nn.utils.clip_grad_value_])
+def test_clipping_can_be_wrapped_after_its_import(clip):
+    bodies = []
+    private.wrap_clipping(clip, lambda body: bodies.append(body) or (lambda *args: args))
+    try:
+        assert clip([], 3) == ([], 3)
+    finally:
+        private.wrap_clipping(clip, lambda _: bodies[0])
