@@ -13,7 +13,6 @@ from dsbackend.config.values import Count, Integer, Names, Positive
 _FLAT = "Gradients always lie in flat buffers, one per unit."
 _TRANSPORT = "The transport picks the collective."
 _UNITS = "Parameters are gathered and released a unit at a time."
-_QUANTIZED = "Weights and gradients keep their dtype, in memory and on the way. Nothing is quantized."
 
 
 def _stage3(*names: str) -> dict[str, Any]:
@@ -49,6 +48,13 @@ class ZeroOptimization(Section):
     mics_shard_size: Integer = honoured(
         0, "Shard within groups of this many ranks, and replicate across the groups; 0 or less turns it off."
     )
+    zero_quantized_weights: bool = honoured(
+        False, "Gather weights in 7 bits each. The shards stay exact.", stage3_only=True
+    )
+    zero_quantized_nontrainable_weights: bool = honoured(
+        False, "Keep and gather frozen weights in 7 bits each. Their exact values wait on the host.", stage3_only=True
+    )
+    zero_quantized_gradients: bool = honoured(False, "Send gradients in 5 bits each, and sum them in fp32.")
     stage3_prefetch_bucket_size: Count = honoured(
         50_000_000,
         "The most parameter elements to gather ahead of use; on CPUs at most 8e6.",
@@ -105,10 +111,7 @@ class ZeroOptimization(Section):
     enable_sanity_checks: bool = tuning(False, "Switches on checks of DeepSpeed's internals.")
     log_trace_cache_warnings: bool = tuning(False, "There is no trace cache to warn about.")
     reflow: dict[str, Any] | None = tuning(None, "There is one offload mechanism.")
-    zero_quantized_weights: bool = tuning(False, _QUANTIZED)
-    zero_quantized_nontrainable_weights: bool = tuning(False, _QUANTIZED)
-    zero_quantized_gradients: bool = tuning(False, _QUANTIZED)
-    zeropp_loco_param: dict[str, Any] | None = tuning(None, _QUANTIZED)
+    zeropp_loco_param: dict[str, Any] | None = tuning(None, "Quantized gradients have no error feedback.")
     mics_hierarchical_params_gather: bool = tuning(False, _TRANSPORT)
     legacy_stage1: bool = tuning(False, "There is one stage 1.")
 

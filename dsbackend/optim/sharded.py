@@ -32,6 +32,7 @@ from dsbackend.zero.build import RuntimeBuilder
 from dsbackend.zero.gradient import Gradient
 from dsbackend.zero.loss_scale import LossScaler
 from dsbackend.zero.policy import OptimizerDtypes
+from dsbackend.zero.quantized_frozen import quantize_frozen
 from dsbackend.zero.runtime import Runtime
 
 _MAX_GATHERS_IN_FLIGHT = 2
@@ -74,9 +75,8 @@ class DeepSpeedOptimizer:
         self._engine().reload_states(non_blocking)
 
     def quantize_nontrainable_params(self) -> None:
-        """Say that frozen weights keep their dtype, because `zero_quantized_nontrainable_weights` has no effect."""
-        if self.runtime.mesh.world.rank == 0:
-            logger.info("Frozen weights are not quantized. To save memory, use offload_param or a 4-bit base.")
+        """With `zero_quantized_nontrainable_weights`, quantize what was frozen after `initialize`, on every rank."""
+        quantize_frozen(self.runtime)
 
     def _engine(self) -> _Engine:
         if (engine := self.engine_reference()) is None:

@@ -45,6 +45,7 @@ class ShardedRuntime(Runtime):
             buckets, [gradient for unit in units for gradient in unit.gradients], mesh, memory, accumulation
         )
         self.units = list(units)
+        self.config = policy.config
         self.calls: deque[Call] = deque(maxlen=16 * len(units))  # The units' calls since the last backward.
         self._cache_numel = policy.cache_numel
         self._prefetch_numel = policy.prefetch_numel
@@ -221,7 +222,7 @@ class ShardedRuntime(Runtime):
 
     def prepare(self, unit: int) -> None:
         for bucket in self.units[unit].buckets:
-            bucket.weights.prefetch_to_device()
+            bucket.writes.prefetch()
 
     def reduce(self, unit: int) -> bool:
         gradients = self.units[unit].gradients
