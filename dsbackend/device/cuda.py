@@ -31,6 +31,16 @@ def supports_triton(device: torch.device) -> bool:
     return is_cuda(device) and torch.cuda.get_device_capability()[0] >= 8 and find_spec("triton") is not None
 
 
+def has_grouped_mm(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether torch's grouped product runs without waiting for the device. Most GPUs have no kernel for it."""
+    if not hasattr(torch.nn.functional, "grouped_mm"):
+        return False
+    if is_cuda(device):
+        has_kernel = torch.version.hip is None and torch.cuda.get_device_capability(device)[0] in (9, 10)
+        return has_kernel and dtype == torch.bfloat16
+    return device.type == "cpu" and dtype in (torch.float32, torch.bfloat16, torch.float16)
+
+
 def push_nvtx_range(device: torch.device, message: str) -> None:
     if is_cuda(device):
         torch.cuda.nvtx.range_push(message)

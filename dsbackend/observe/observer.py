@@ -17,6 +17,7 @@ from dsbackend.distributed.group import Group
 from dsbackend.errors import ConfigError
 from dsbackend.log import logger
 from dsbackend.observe import comms
+from dsbackend.observe.expert_load import LoadReport
 from dsbackend.observe.flops import FlopsProfiler
 from dsbackend.observe.memory import memory_usage
 from dsbackend.observe.monitors import MonitorMaster
@@ -53,6 +54,7 @@ class Observer:
         self._memory: dict[str, str] = {}
         self._previous: StepReport | None = None
         self._interval_start: tuple[float, int] | None = None
+        self._expert_load: LoadReport | None = None
 
         self.flops_profiler = None
         if self._reports and config.flops_profiler.enabled:
@@ -66,6 +68,11 @@ class Observer:
             opened.enter_context(comms.recording(config.comms_logger))
         # User code seldom destroys its engine, so this also runs when it is dropped, and at exit.
         self._close = weakref.finalize(self, opened.close)
+
+    def watch_experts(self, module: nn.Module, world: Group) -> None:
+        """Call it once the model's MoE layers are on the mesh."""
+        if self.monitor.enabled:
+            self._expert_load = LoadReport(module, world)
 
     def phase(self, name: str) -> AbstractContextManager[None]:
         """A context around "forward", "backward" or "step"."""
@@ -82,6 +89,9 @@ class Observer:
 
     def end_step(self, report: StepReport) -> None:
         """Report an update. Call it outside the "step" phase, so that its time is complete."""
+        loads = {}
+        if self._expert_load and (report.global_steps - 1) % self._config.dsbackend.expert_load_interval == 0:
+            loads = self._expert_load.take()
         if not self._reports:
             return
         loss = self._loss
@@ -91,6 +101,8 @@ class Observer:
         times = self._read_times()
         if self.monitor.enabled:
             self.monitor.write_events(self._events(report, loss, times))
+        if loads:
+            self.monitor.write_events((tag, value, report.global_samples) for tag, value in loads.items())
         if self._config.steps_per_print:
             self._log_progress(report, loss, self._config.steps_per_print)
         if self._config.wall_clock_breakdown:

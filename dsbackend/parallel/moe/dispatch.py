@@ -1,11 +1,13 @@
 """Dispatching tokens to their experts and combining the results. Tokens go by index, with no padding to a capacity.
 
-Each local expert has an all-to-all of its own, which overlaps with the other experts' work and whose result is that
-expert's input without a further copy. Every rank runs every expert, even on no tokens, so that all ranks issue the same
-collectives in forward and in backward.
+A rank's experts run in chunks. Each chunk has an all-to-all of its own in each direction, which overlaps with the other
+chunks' work. Every rank runs every chunk, even on no tokens, so that all ranks issue the same collectives in forward
+and in backward.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -14,42 +16,160 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from dsbackend.distributed.group import Group, Work
-from dsbackend.parallel.moe.gate import Routing
+from dsbackend.observe.expert_load import ExpertLoad
+from dsbackend.parallel import collectives
 
 _LABEL = "the tokens of an MoE layer"
 
 
-@torch.compiler.disable
-def through_experts(
-    tokens: Tensor, routing: Routing, experts: Sequence[Callable[[Tensor], Tensor]], group: Group | None
-) -> Tensor:
-    """Each token's weighted sum of its experts' outputs. `experts` are this rank's, out of those of `group`."""
-    num_local = len(experts)
-    num_ranks = group.size if group else 1
-    num_experts = num_local * num_ranks
-    # Routes are sorted by the expert's index on its rank, then by that rank. Dropped ones come last.
-    keys = routing.experts % num_local * num_ranks + routing.experts // num_local
-    keys = keys.masked_fill(~routing.is_kept, num_experts).reshape(-1)
-    counts = keys.new_zeros(num_experts + 1).scatter_add_(0, keys, torch.ones_like(keys))
-    sent, received = _exchange_counts(counts[:-1].view(num_local, num_ranks), group)
-    routes = keys.argsort(stable=True)[: sum(map(sum, sent))]
-    num_kept = routing.is_kept.sum(1)
-    order = _Order(routes // routing.experts.shape[1], routes.argsort(), num_kept.cumsum(0) - num_kept)
-    batches = _Permute.apply(tokens, order).split([sum(sizes) for sizes in sent])
+class Routes(NamedTuple):
+    """Where each token goes. All three have the shape (tokens, k)."""
 
-    if group is None:
-        results = [expert(batch) for expert, batch in zip(experts, batches, strict=True)]
-    else:
-        dispatches = [_start_all_to_all(*each, group) for each in zip(batches, sent, received, strict=True)]
-        combines = [
-            _start_all_to_all(expert(dispatch.wait()), num_received, num_sent, group)
-            for expert, dispatch, num_received, num_sent in zip(experts, dispatches, received, sent, strict=True)
-        ]
-        results = [combine.wait() for combine in combines]
+    experts: Tensor  # Numbered over all ranks.
+    is_kept: Tensor
+    weights: Tensor
 
-    outputs = torch.cat(results)
-    weighted = outputs * routing.weights.reshape(-1, 1).index_select(0, routes).to(outputs.dtype)
-    return _Unpermute.apply(weighted, order)
+
+class Batch:
+    """How the rows that a chunk is given belong to its experts. Each expert's rows follow those of the one before."""
+
+    def __init__(self, received: Tensor, received_on_host: list[list[int]]) -> None:
+        self._received = received  # By the sending rank and the expert.
+        self.sizes = [sum(of_expert) for of_expert in zip(*received_on_host, strict=True)]
+
+    @cached_property
+    def offsets(self) -> Tensor:
+        """Where each expert's rows end, on the device."""
+        return self._received.sum(0).cumsum(0, dtype=torch.int32)
+
+    @property
+    def expert_ids(self) -> Tensor:
+        """Each row's expert within the chunk."""
+        return self.sorted_arrivals[0]
+
+    @cached_property
+    def sorted_arrivals(self) -> tuple[Tensor, Tensor]:
+        """Rows arrive rank by rank. This gives their experts in sorted order, and each one's place on arrival."""
+        experts = torch.arange(len(self.sizes), device=self._received.device).repeat(len(self._received))
+        ids, order = experts.repeat_interleave(self._received.flatten(), output_size=sum(self.sizes)).sort(stable=True)
+        return ids, order
+
+
+Chunk = Callable[[Tensor, Batch], Tensor]
+
+
+@dataclass(frozen=True)
+class Dispatcher:
+    """Takes the tokens of one MoE layer to their experts and back.
+
+    Attributes:
+        num_experts: On all ranks together.
+        group: The ranks that share the experts, each with a run of them. None if this rank has them all.
+        token_sharers: Tensor-parallel ranks, which hold the same tokens and each send a part of them.
+        num_waves: The tokens go in this many parts, so that the all-to-alls of a single chunk overlap with work too.
+        load: Counts the tokens that each expert is sent.
+    """
+
+    num_experts: int
+    group: Group | None = None
+    token_sharers: Group | None = None
+    num_waves: int = 1
+    load: ExpertLoad | None = None
+
+    @property
+    def num_ranks(self) -> int:
+        return self.group.size if self.group else 1
+
+    @torch.compiler.disable
+    def __call__(self, tokens: Tensor, routes: Routes, chunks: Sequence[Chunk], is_training: bool = False) -> Tensor:
+        """Each token's weighted sum of its experts' outputs. `chunks` run equal runs of this rank's experts."""
+        if (sharers := self.token_sharers) is None:
+            return self._run(tokens, routes, chunks, is_training)
+        is_own = torch.arange(len(tokens), device=tokens.device).unsqueeze(1) % sharers.size == sharers.rank
+        routes = Routes(routes.experts, routes.is_kept & is_own, collectives.copy_to(routes.weights, sharers))
+        output = self._run(collectives.copy_to(tokens, sharers), routes, chunks, is_training)
+        return collectives.sum_over(output, sharers, in_place=True)
+
+    def _run(self, tokens: Tensor, routes: Routes, chunks: Sequence[Chunk], is_training: bool) -> Tensor:
+        keys, counts = self._sort_keys(routes, len(chunks))
+        if self.load and is_training:
+            self.load.add(counts.sum(1).transpose(0, 1).flatten())
+        sent = counts.flatten(0, 1)  # By the all-to-all, the rank and the expert.
+        received = self._exchange_counts(sent)
+        by_key = keys.argsort(stable=True)
+        num_kept = routes.is_kept.sum(1)
+        sent_on_host, received_on_host = torch.stack([sent, received]).tolist()  # The layer's one wait for the device.
+        send_sizes, receive_sizes = (
+            [[*map(sum, each)] for each in table] for table in (sent_on_host, received_on_host)
+        )
+
+        kept = by_key[: sum(map(sum, send_sizes))]
+        order = _Order(kept // routes.experts.shape[1], kept.argsort(), num_kept.cumsum(0) - num_kept)
+        inputs = _Permute.apply(tokens, order).split([*map(sum, send_sizes)])
+        batches = [Batch(*each) for each in zip(received, received_on_host, strict=True)]
+        runs = [chunk for chunk in chunks for _ in range(self.num_waves)]
+        if (group := self.group) is None:
+            results = [run(rows, batch) for run, rows, batch in zip(runs, inputs, batches, strict=True)]
+        else:
+            sizes = list(zip(send_sizes, receive_sizes, strict=True))
+            dispatches = [_start_all_to_all(rows, *each, group) for rows, each in zip(inputs, sizes, strict=True)]
+            combines = [
+                _start_all_to_all(_run_on_arrivals(run, dispatch.wait(), batch), back, forth, group)
+                for run, dispatch, batch, (forth, back) in zip(runs, dispatches, batches, sizes, strict=True)
+            ]
+            results = [combine.wait() for combine in combines]
+
+        outputs = torch.cat(results) if len(results) > 1 else results[0]
+        weighted = outputs * routes.weights.reshape(-1, 1).index_select(0, kept).to(outputs.dtype)
+        return _Unpermute.apply(weighted, order)
+
+    def _sort_keys(self, routes: Routes, num_chunks: int) -> tuple[Tensor, Tensor]:
+        """A key for each route, and the count of each key by the chunk, the wave, the rank and the expert there.
+
+        Routes that are dropped get a key after all others.
+        """
+        experts = routes.experts.long()
+        num_local = self.num_experts // self.num_ranks
+        width = num_local // num_chunks
+        transfer = experts % num_local // width
+        if self.num_waves > 1:
+            positions = torch.arange(len(experts), device=experts.device).unsqueeze(1)
+            transfer = transfer * self.num_waves + positions * self.num_waves // len(experts)
+        keys = (transfer * self.num_ranks + experts // num_local) * width + experts % width
+        num_keys = self.num_experts * self.num_waves
+        keys = keys.masked_fill(~routes.is_kept, num_keys).reshape(-1)
+        counts = keys.new_zeros(num_keys + 1).scatter_add_(0, keys, torch.ones_like(keys))
+        return keys, counts[:-1].view(num_chunks, self.num_waves, self.num_ranks, width)
+
+    def _exchange_counts(self, sent: Tensor) -> Tensor:
+        if self.group is None:
+            return sent
+        by_rank = sent.transpose(0, 1).contiguous()
+        received = torch.empty_like(by_rank)
+        self.group.all_to_all(received, by_rank, "the token counts of an MoE layer").wait()
+        return received.transpose(0, 1)
+
+
+def _run_on_arrivals(chunk: Chunk, rows: Tensor, batch: Batch) -> Tensor:
+    """Run a chunk on rows that are in the order of their senders, and return the results in that order."""
+    if len(batch.sizes) == 1:
+        return chunk(rows, batch)
+    order = batch.sorted_arrivals[1]
+    inverse = order.argsort()
+    return _Reorder.apply(chunk(_Reorder.apply(rows, order, inverse), batch), inverse, order)
+
+
+class _Reorder(torch.autograd.Function):
+    """A permutation of rows. The backward of `index_select` would add into zeros, which is slower."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
+        ctx.reverse = (inverse, order)
+        return rows.index_select(0, order)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return _Reorder.apply(grad, *ctx.reverse), None, None
 
 
 class _Order(NamedTuple):
@@ -86,16 +206,6 @@ class _Unpermute(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         return _Permute.apply(grad, ctx.order), None
-
-
-def _exchange_counts(counts: Tensor, group: Group | None) -> tuple[list[list[int]], list[list[int]]]:
-    """The numbers of tokens sent and received, by local expert and rank. Only this waits for the device."""
-    sent = received = counts.T.contiguous()
-    if group:
-        received = torch.empty_like(sent)
-        group.all_to_all(received, sent, "the token counts of an MoE layer").wait()
-    num_sent, num_received = torch.stack([sent.T, received.T]).tolist()
-    return num_sent, num_received
 
 
 class _AllToAll:

@@ -4,13 +4,11 @@ import copy
 from contextlib import nullcontext
 from functools import partial
 
-import torch
 from torch import Tensor, nn
 
 from dsbackend.distributed.group import Group
 from dsbackend.errors import ConfigError, UsageError
-from dsbackend.parallel import collectives
-from dsbackend.parallel.moe.dispatch import through_experts
+from dsbackend.parallel.moe.dispatch import Batch, Dispatcher, Routes
 from dsbackend.parallel.moe.gate import TopKGate
 from dsbackend.parallel.tensor.randomness import independent_randomness
 from dsbackend.patching.megatron import SHARD_ATTRIBUTES
@@ -110,31 +108,25 @@ class MOELayer(nn.Module):
         self.gate = gate
         self.experts = experts
         self.ep_size = ep_size
-        self.expert_group: Group | None = None
+        self.dispatcher = Dispatcher(experts.num_local_experts * ep_size)
         self.unlike_ranks: Group | None = None  # Tensor-parallel ranks whose experts get different tokens.
-        self.token_sharers: Group | None = None  # Tensor-parallel ranks, which hold the same tokens and share them out.
 
     def forward(self, hidden_states: Tensor, used_token: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
-        if self.ep_size > 1 and self.expert_group is None:
+        if self.dispatcher.num_ranks != self.ep_size:
             raise UsageError(f"This MoE layer has ep_size {self.ep_size}, so it runs only after `initialize`.")
         tokens = hidden_states.reshape(-1, hidden_states.shape[-1])
         routing = self.gate(tokens, used_token)
-        if sharers := self.token_sharers:
-            is_own = torch.arange(len(tokens), device=tokens.device).unsqueeze(1) % sharers.size == sharers.rank
-            tokens, weights = collectives.copy_to(tokens, sharers), collectives.copy_to(routing.weights, sharers)
-            routing = routing._replace(is_kept=routing.is_kept & is_own, weights=weights)
+        routes = Routes(routing.experts, routing.is_kept, routing.weights)
         experts = [partial(_run, expert) for expert in self.experts.deepspeed_experts]
         # An expert's dropout draws by its number of tokens, which must not move the stream that those ranks share.
         with independent_randomness(self.unlike_ranks) if self.unlike_ranks else nullcontext():
-            output = through_experts(tokens, routing, experts, self.expert_group)
-        if sharers:
-            output = collectives.sum_over(output, sharers, in_place=True)
+            output = self.dispatcher(tokens, routes, experts, self.training)
         self.l_aux = routing.balance_loss
         self.exp_counts = routing.counts
         return output.view(*hidden_states.shape[:-1], output.shape[1]), routing.balance_loss, routing.counts
 
 
-def _run(expert: nn.Module, rows: Tensor) -> Tensor:
+def _run(expert: nn.Module, rows: Tensor, _batch: Batch) -> Tensor:
     # Experts that were written for DeepSpeed may count on its four dimensions.
     return _without_bias_term(expert(rows[None, None])).flatten(0, -2)
 

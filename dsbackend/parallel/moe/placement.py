@@ -8,8 +8,11 @@ from torch.optim import Optimizer
 from dsbackend.distributed import control
 from dsbackend.distributed.mesh import Mesh
 from dsbackend.errors import UnsupportedError
+from dsbackend.observe.expert_load import ExpertLoad
 from dsbackend.parallel.groups import expert_groups
+from dsbackend.parallel.moe.dispatch import Dispatcher
 from dsbackend.parallel.moe.layer import MoE
+from dsbackend.patching.peft import merged_name
 from dsbackend.patching.transform import JobDescription, Transform
 from dsbackend.sharding.dims import DATA, SubAxis, check_degree
 from dsbackend.sharding.spec import Owned, ShardingSpec, set_spec, spec_of
@@ -56,9 +59,13 @@ def _place(name: str, layer: MoE, mesh: Mesh, is_split: bool, axis: SubAxis) -> 
             f"The experts of {name} are tensor parallel, so every rank needs all tokens, but it is marked as sequence "
             "sharded. Call gather_sequence before it."
         )
-    inner.expert_group = group if group.size > 1 else None
     inner.unlike_ranks = mesh["tp"] if mesh["tp"].size > 1 and not is_split else None
-    inner.token_sharers = None if has_own_tokens else inner.unlike_ranks
+    inner.dispatcher = Dispatcher(
+        layer.num_experts,
+        group if group.size > 1 else None,
+        token_sharers=None if has_own_tokens else inner.unlike_ranks,
+        load=ExpertLoad(inner, global_name_of(name, layer, inner.gate.wg.weight), layer.num_experts),
+    )
     expert_groups[layer.expert_group_name] = (group, mesh[axis.outer])
 
     first = layer.num_local_experts * group.rank
@@ -75,3 +82,10 @@ def _place(name: str, layer: MoE, mesh: Mesh, is_split: bool, axis: SubAxis) -> 
 def _has_split_experts(layer: MoE, mesh: Mesh) -> bool:
     has_shards = any(spec_of(param).shards for param in layer.deepspeed_moe.experts.parameters())
     return mesh["tp"].size > 1 and (layer.enable_expert_tensor_parallelism or has_shards)
+
+
+def global_name_of(name: str, layer: nn.Module, param: nn.Parameter) -> str:
+    """A layer's name in the full model, from that of one of its parameters. A pipeline stage has names of its own."""
+    within = next(own_name for own_name, each in layer.named_parameters() if each is param)
+    full_name = merged_name(spec_of(param).global_name or f"{name}.{within}")
+    return full_name.removesuffix(merged_name(within)).strip(".") or type(layer).__name__

@@ -5,8 +5,7 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from dsbackend.parallel.moe.dispatch import through_experts
-from dsbackend.parallel.moe.gate import Routing
+from dsbackend.parallel.moe.dispatch import Dispatcher, Routes
 from dsbackend.parallel.moe.layer import MoE
 from tests.support.ranks import DEVICE, run_on_gpu
 
@@ -43,8 +42,8 @@ def compare_with_a_dense_sum(num_tokens, kept_share, dtype=torch.float64):
     matrices = torch.randn(4, 5, 7).to(DEVICE, dtype).requires_grad_()
     experts = torch.rand(num_tokens, 4).topk(3).indices.to(DEVICE)
     is_kept = (torch.rand(num_tokens, 3) < kept_share).to(DEVICE)
-    routing = Routing(experts, is_kept, weights, None, None)
-    ours = through_experts(tokens, routing, [lambda rows, matrix=matrix: rows @ matrix for matrix in matrices], None)
+    chunks = [lambda rows, _, matrix=matrix: rows @ matrix for matrix in matrices]
+    ours = Dispatcher(4)(tokens, Routes(experts, is_kept, weights), chunks)
     dense = torch.einsum("ti,tkio,tk->to", tokens, matrices[experts], weights * is_kept)
     results = [(out, *torch.autograd.grad(out.square().sum(), [tokens, weights, matrices])) for out in (ours, dense)]
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
