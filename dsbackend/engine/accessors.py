@@ -334,8 +334,12 @@ class Accessors:
         return self.settings.zero_optimization.offload_optimizer.device == "nvme"
 
     def zero_gather_16bit_weights_on_model_save(self) -> bool:
-        """Return whether the config lets stage 3 gather the full model to save it."""
-        return self.settings.zero_optimization.stage3_gather_16bit_weights_on_model_save
+        """Return whether the full model may be gathered to save it. Only at stage 3 must the config allow that.
+
+        Accelerate also asks under tensor parallelism, and after a no the Trainer would save no model.
+        """
+        zero = self.settings.zero_optimization
+        return zero.stage3_gather_16bit_weights_on_model_save or (zero.stage < 3 and self.mesh["tp"].size > 1)
 
     def empty_partition_cache(self) -> None:
         """Free idle buffers, and the weights that stage 3 keeps unsharded for reuse."""
