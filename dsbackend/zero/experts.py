@@ -10,6 +10,7 @@ from xxhash import xxh3_64_hexdigest
 
 from dsbackend.distributed import control, tags
 from dsbackend.distributed.backends import post_on_gloo
+from dsbackend.distributed.group import Group
 from dsbackend.distributed.mesh import Mesh
 from dsbackend.errors import ConfigError
 from dsbackend.sharding.dims import DATA, SubAxis, divisors
@@ -20,6 +21,7 @@ from dsbackend.zero.regroup import replace_values
 
 DEGREE_KEY = "expert_parallel.autoep_size"
 BY_EXPERT = Shard(0)
+_POSITION = "_ds_expert_position"
 
 
 def expert_axis(degree: int) -> SubAxis:
@@ -33,6 +35,15 @@ def check_expert_degree(degree: int, num_experts: int, num_ranks: int) -> None:
             f"{DEGREE_KEY} is {degree}, but it must divide both the {num_experts} experts of a layer and the "
             f"{num_ranks} ranks that hold the layer. Use one of {divisors(gcd(num_experts, num_ranks))}."
         )
+
+
+def record_position(experts: nn.Module, group: Group) -> None:
+    vars(experts)[_POSITION] = group.rank
+
+
+def own_position(experts: nn.Module) -> int | None:
+    """Which run of its experts the module holds. None if they have not been spread."""
+    return vars(experts).get(_POSITION)
 
 
 def part_of(full: Tensor, shard: Shard, index: int, count: int) -> Tensor:

@@ -40,7 +40,9 @@ from dsbackend.zero.experts import (
     expert_axis,
     keep_own_experts,
     mark_own_experts,
+    own_position,
     part_of,
+    record_position,
 )
 from dsbackend.zero.weight_formats import is_plain
 
@@ -90,6 +92,9 @@ class AutoExpertParallel(Transform[ExpertsPlan]):
         mesh.make_group(axis)  # See Note [Making groups].
         mesh.make_group(axis.outer)
         expert_groups[f"ep_size_{axis.run}"] = (mesh[axis], mesh[axis.outer])
+        with control.fail_together(mesh.world, "place the experts", ConfigError):
+            if any(own_position(experts) not in (None, mesh[axis].rank) for experts in plan.layers):
+                raise ConfigError("The experts were spread over ranks in another order. Give zero.Init the job's mpu.")
         undo_patches(model, _OWNER)  # Those of an earlier engine.
         splitter = _Splitter(mesh, axis, optimizer)
         for wrapper, experts in plan.adapters.items():
@@ -118,6 +123,7 @@ class _Splitter:
         params = stacked_parameters(experts)
         for param_name in params:
             self._cut(experts, param_name, BY_EXPERT)
+        record_position(experts, self._group)
         tensor_ranks = self._mesh["tp"] if self._mesh["tp"].size > 1 else None
         if tensor_ranks:
             # A norm after the experts stays whole, and sees other rows on each rank.
