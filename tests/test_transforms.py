@@ -60,7 +60,7 @@ def with_the_example():
     assert (list_patches(refused), refused.fc1.weight.shape) == ({}, (8, 4))
     assert list_patches(model) == {
         "": ["fused kernels", "tensor parallelism"],
-        "fc1": ["tensor parallelism", "clamping"],
+        "fc1": ["tensor parallelism", "tensor parallelism", "clamping"],
         "fc2": ["tensor parallelism", "clamping"],
     }
     torch.testing.assert_close(engine(x), clamped(0.25, plain.fc2, plain.act(clamped(0.25, plain.fc1, x))))

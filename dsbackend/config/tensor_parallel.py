@@ -44,7 +44,7 @@ class TensorParallel(Section):
     autotp_size: Count = honoured(0, "Split linear layers over this many ranks; 0 and 1 turn it off.")
     tp: Tp = tuning(Tp(), _GROUPS, aliases=("tensor_parallel",))
     dtype: Dtype | None = tuning(None, "`fp16` and `bf16` decide the dtype.")
-    tp_overlap_comm: bool = tuning(False, "Tunes DeepSpeed's own tensor-parallel layers.")
+    tp_overlap_comm: bool = honoured(False, "Multiply a parallel layer's tokens in chunks, each while another travels.")
     keep_module_on_host: bool = tuning(False, "Tunes where DeepSpeed splits the weights.")
     vocab_parallel_ce_backend: str = tuning("torch", "There is one vocabulary-parallel loss.")
     preset_model: str | None = tuning(None, "The splitting rules come from the model.")

@@ -13,25 +13,34 @@ if TYPE_CHECKING:
         ColumnParallelLinear,
         RowParallelLinear,
         VocabParallelEmbedding,
+        gather_hidden,
         gather_sequence,
         mark_sequence_sharded,
+        split_batch,
+        split_hidden,
         split_sequence,
     )
     from dsbackend.parallel.tensor.losses import vocab_parallel_cross_entropy
+    from dsbackend.parallel.tensor.norms import ParallelLayerNorm, ParallelRMSNorm
     from dsbackend.parallel.tensor.randomness import independent_randomness
     from dsbackend.parallel.tensor.shards import gathered_slices
 
-_MODULES = ("groups", "mpu", "tensor.layers", "tensor.losses", "tensor.randomness", "tensor.shards")
+_MODULES = ("groups", "mpu", "tensor.layers", "tensor.losses", "tensor.norms", "tensor.randomness", "tensor.shards")
 
 __all__ = [
     "ColumnParallelLinear",
+    "ParallelLayerNorm",
+    "ParallelRMSNorm",
     "RowParallelLinear",
     "VocabParallelEmbedding",
+    "gather_hidden",
     "gather_sequence",
     "gathered_slices",
     "independent_randomness",
     "initialize_model_parallel",
     "mark_sequence_sharded",
+    "split_batch",
+    "split_hidden",
     "split_sequence",
     "use_mpu",
     "vocab_parallel_cross_entropy",

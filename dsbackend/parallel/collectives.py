@@ -6,13 +6,14 @@ eager code uses an autograd function. Both run the same functions below. A group
 `make_traceable` breaks the graph.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
+from dsbackend._torch_private import is_sole_user_of_storage
 from dsbackend.distributed.group import Group, Work
 from dsbackend.errors import UsageError
 
@@ -48,14 +49,19 @@ def split_along(tensor: Tensor, dim: int, group: Group, sizes: Sequence[int] | N
     return _collective(tensor, "split", "all_gather", group, dim, sizes)
 
 
-def sum_and_split(tensor: Tensor, dim: int, group: Group) -> Tensor:
+def sum_and_split(tensor: Tensor, dim: int, group: Group, sizes: Sequence[int] | None = None) -> Tensor:
     """Reduce-scatter the ranks' terms."""
-    return _collective(tensor, "reduce_scatter", "all_gather", group, dim)
+    return _collective(tensor, "reduce_scatter", "all_gather", group, dim, sizes)
 
 
-def gather_for_own_use(tensor: Tensor, dim: int, group: Group) -> Tensor:
+def gather_for_own_use(tensor: Tensor, dim: int, group: Group, sizes: Sequence[int] | None = None) -> Tensor:
     """All-gather shards, for a use that differs by rank."""
-    return _collective(tensor, "all_gather", "reduce_scatter", group, dim)
+    return _collective(tensor, "all_gather", "reduce_scatter", group, dim, sizes)
+
+
+def scale_gradient(tensor: Tensor, factor: float) -> Tensor:
+    """The same values. A gradient that every rank has in full becomes a term of their sum with a factor of 1 / size."""
+    return _ScaleGradient.apply(tensor, factor) if tensor.requires_grad and torch.is_grad_enabled() else tensor
 
 
 def all_to_all_dims(tensors: Sequence[Tensor], split_dim: int, join_dim: int, group: Group) -> tuple[Tensor, ...]:
@@ -67,38 +73,58 @@ def all_to_all_dims(tensors: Sequence[Tensor], split_dim: int, join_dim: int, gr
 
 def all_gather(tensor: Tensor, dim: int, group: Group, sizes: Sequence[int] | None = None) -> Tensor:
     """The ranks' shards side by side, outside autograd."""
-    sizes = sizes or [tensor.shape[dim]] * group.size
-    if missing := max(sizes) - tensor.shape[dim]:
-        tensor = torch.cat([tensor, tensor.new_zeros(_resized(tensor, dim, missing))], dim)
-    shards = tensor.new_empty(group.size, *tensor.shape)
-    group.all_gather(shards.view(-1), tensor.detach().contiguous().view(-1), _LABEL).wait()
-    if dim % tensor.dim() == 0 and min(sizes) == max(sizes):
-        return shards.flatten(0, 1)
-    return torch.cat([shard.narrow(dim, 0, size) for shard, size in zip(shards, sizes, strict=True)], dim)
+    return start_all_gather(tensor, dim, group, sizes).wait()
 
 
-class PendingSum(NamedTuple):
-    """A reduction in flight, outside autograd."""
+class Pending(NamedTuple):
+    """A collective in flight, outside autograd."""
 
-    work: Work
-    result: Tensor
+    work: Work | None
+    result: Callable[[], Tensor]
+    sent: Tensor | None = None  # See Note [Buffers in flight].
+
+    @classmethod
+    def done(cls, result: Tensor) -> "Pending":
+        return cls(None, lambda: result)
 
     def wait(self) -> Tensor:
-        self.work.wait()
-        return self.result
+        if self.work:
+            self.work.wait()
+        return self.result()
 
 
-def start_all_reduce(tensor: Tensor, group: Group) -> PendingSum:
-    """It may overwrite `tensor`."""
-    total = tensor.detach().contiguous()
-    return PendingSum(group.all_reduce(total, _LABEL), total)
+def start_all_gather(tensor: Tensor, dim: int, group: Group, sizes: Sequence[int] | None = None) -> Pending:
+    sizes = sizes or [tensor.shape[dim]] * group.size
+    dim %= tensor.dim()
+    own = _padded(tensor.detach(), dim, max(sizes)).contiguous()
+    shards = own.new_empty(group.size, *own.shape)
+
+    def joined() -> Tensor:
+        if min(sizes) == max(sizes):
+            return shards.movedim(0, dim).flatten(dim, dim + 1).contiguous()  # No copy along the outermost dimension.
+        return torch.cat([shard.narrow(dim, 0, size) for shard, size in zip(shards, sizes, strict=True)], dim)
+
+    return Pending(group.all_gather(shards.view(-1), own.view(-1), _LABEL), joined, own)
 
 
-def start_reduce_scatter(tensor: Tensor, dim: int, group: Group) -> PendingSum:
+def start_all_reduce(tensor: Tensor, group: Group) -> Pending:
+    """It may overwrite `tensor`, unless something else has its memory, as selective recomputation does."""
+    total = tensor.detach().contiguous() if is_sole_user_of_storage(tensor) else _contiguous_copy(tensor.detach())
+    return Pending(group.all_reduce(total, _LABEL), lambda: total)
+
+
+def start_reduce_scatter(tensor: Tensor, dim: int, group: Group, sizes: Sequence[int] | None = None) -> Pending:
     """It leaves `tensor` as it is."""
-    terms = torch.stack(tensor.split(_shard_size(tensor, dim, group), dim)).contiguous()
+    sizes = sizes or [_shard_size(tensor, dim, group)] * group.size
+    terms = torch.stack([_padded(part, dim, max(sizes)) for part in tensor.split(list(sizes), dim)]).contiguous()
     shard = tensor.new_empty(terms.shape[1:])
-    return PendingSum(group.reduce_scatter(shard.view(-1), terms.view(-1), _LABEL), shard)
+    work = group.reduce_scatter(shard.view(-1), terms.view(-1), _LABEL)
+    return Pending(work, lambda: shard.narrow(dim, 0, sizes[group.rank]).contiguous(), terms)
+
+
+def _padded(tensor: Tensor, dim: int, size: int) -> Tensor:
+    missing = size - tensor.shape[dim]
+    return torch.cat([tensor, tensor.new_zeros(_resized(tensor, dim, missing))], dim) if missing else tensor
 
 
 def _collective(
@@ -113,8 +139,11 @@ def _name_in_graph(group: Group) -> str | None:
     return getattr(group, "traced_name", None) if torch.compiler.is_compiling() else None
 
 
-def _group_named(name: str) -> Group:
+def group_named(name: str) -> Group:
     return [group for group, its_name in _traceable_groups.items() if its_name == name][-1]
+
+
+_group_named = group_named
 
 
 @torch.compiler.disable
@@ -131,7 +160,7 @@ def _run(operation: str, tensor: Tensor, group: Group, dim: int, sizes: Sequence
         case "all_gather":
             return all_gather(tensor, dim, group, sizes)
         case "reduce_scatter":
-            return start_reduce_scatter(tensor, dim, group).wait()
+            return start_reduce_scatter(tensor, dim, group, sizes).wait()
         case "split":
             shards = tensor.split(list(sizes) if sizes else _shard_size(tensor, dim, group), dim)
             return _contiguous_copy(shards[group.rank])
@@ -190,6 +219,21 @@ class _Collective(torch.autograd.Function):
         return _Collective.apply(grad, *ctx.reverse), None, None, None, None, None
 
 
+class _ScaleGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, factor: float) -> Tensor:
+        ctx.factor = factor
+        if torch.compiler.is_compiling():
+            return tensor.clone()
+        ctx.set_materialize_grads(False)
+        return tensor.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
+        # With create_graph the factor must not act again: a term of a sum has the same gradient as the sum.
+        return None if grad is None else scale_gradient(grad, 1 / ctx.factor) * ctx.factor, None
+
+
 class _AllToAll(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, split_dim: int, join_dim: int, group: Group, *tensors: Tensor) -> tuple[Tensor, ...]:
@@ -211,14 +255,14 @@ def _collective_operator(
 ) -> Tensor:
     if forward == "identity":
         return _contiguous_copy(tensor)
-    return _run(forward, tensor, _group_named(group), dim, sizes).contiguous()
+    return _run(forward, tensor, group_named(group), dim, sizes).contiguous()
 
 
 @_collective_operator.register_fake
 def _collective_shape(
     tensor: Tensor, forward: str, backward: str, group: str, dim: int, sizes: list[int] | None
 ) -> Tensor:
-    ranks = _group_named(group)
+    ranks = group_named(group)
     if forward == "all_gather":
         return tensor.new_empty(_resized(tensor, dim, sum(sizes) if sizes else tensor.shape[dim] * ranks.size))
     if forward in ("split", "reduce_scatter"):
@@ -232,12 +276,12 @@ def _collective_shape(
     schema="(Tensor[] tensors, int split_dim, int join_dim, str group) -> Tensor[]",
 )
 def _all_to_all_operator(tensors: list[Tensor], split_dim: int, join_dim: int, group: str) -> list[Tensor]:
-    return [_contiguous_copy(each) for each in _all_to_all(tensors, split_dim, join_dim, _group_named(group))]
+    return [_contiguous_copy(each) for each in _all_to_all(tensors, split_dim, join_dim, group_named(group))]
 
 
 @_all_to_all_operator.register_fake
 def _all_to_all_shapes(tensors: list[Tensor], split_dim: int, join_dim: int, group: str) -> list[Tensor]:
-    ranks = _group_named(group)
+    ranks = group_named(group)
     shapes = [_resized(tensor, split_dim, _shard_size(tensor, split_dim, ranks)) for tensor in tensors]
     for shape in shapes:
         shape[join_dim] *= ranks.size

@@ -1,23 +1,42 @@
 """The product of a linear layer, for every feature that changes it.
 
-Column-parallel layers, row-parallel layers and deferred weight gradients all need their own backward of one product.
-With one autograd function that takes each as an option, they combine: a pipeline defers the weight gradients of
-tensor-parallel layers as it does those of plain ones.
+Tensor parallelism, deferred weight gradients and narrow formats all need their own backward of one product. With one
+autograd function that takes each as an option, they combine: a pipeline defers the weight gradients of tensor-parallel
+layers as it does those of plain ones.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from functools import reduce
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dsbackend._torch_private import gradient_hooks, version_of
-from dsbackend.distributed.group import Group
-from dsbackend.parallel import collectives
+from dsbackend.parallel.exchange import Exchange, gather_and_multiply, multiply_and_reduce, start_gather, start_reduce
 from dsbackend.patching.forwards import is_skippable
 
 _DEFERRAL = "_ds_deferral"
+_PRODUCT = "_ds_product"
+_CHUNKS = "_ds_num_chunks"
+
+
+class LocalProduct:
+    """The three matrix products that a rank computes for a layer. The weight's shape is (outputs, inputs)."""
+
+    def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """It must be differentiable, because plain and compiled layers leave the other two to autograd."""
+        return F.linear(x, weight, bias)
+
+    def grad_input(self, grad: Tensor, weight: Tensor) -> Tensor:
+        return grad @ weight
+
+    def grad_weight(self, grad: Tensor, x: Tensor) -> Tensor:
+        return as_matrix(grad).T @ as_matrix(x)
+
+
+_PLAIN = LocalProduct()
 
 
 class DeferredProduct(NamedTuple):
@@ -39,120 +58,197 @@ class Deferral:
         return Deferral, ()  # A copy of the model defers nothing.
 
 
+class Exchanges(NamedTuple):
+    """The collectives around a product. A column layer has `inputs`, a row layer `outputs`, and one on a grid both."""
+
+    inputs: Exchange | None = None  # The ranks that have other output features.
+    outputs: Exchange | None = None  # Those that have other input features.
+    weights: Exchange | None = None  # Those that have other tokens, if they shard the weight.
+
+
+_LOCAL = Exchanges()
+
+
 def set_deferral(layer: nn.Module, deferral: Deferral | None) -> None:
     vars(layer)[_DEFERRAL] = deferral
 
 
-def plain_linear(layer: Any, input: Tensor) -> Tensor:
+def set_product(layer: nn.Module, product: LocalProduct) -> None:
+    vars(layer)[_PRODUCT] = product
+
+
+def set_num_chunks(layer: nn.Module, count: int) -> None:
+    """Have a parallel layer multiply its tokens in so many chunks, each while another travels."""
+    vars(layer)[_CHUNKS] = count
+
+
+def plain_linear(layer: nn.Module, input: Tensor) -> Tensor:
     """The forward of `nn.Linear`."""
-    return _product(layer, input, layer.bias)
+    return linear(layer, input, bias_of(layer))
 
 
-def column_linear(layer: Any, x: Tensor, group: Group, sequence_dim: int | None = None) -> Tensor:
-    """This rank's outputs, for an input that is replicated, or sharded along `sequence_dim`."""
-    if torch.compiler.is_compiling():
-        return F.linear(_column_input(x, group, sequence_dim), layer.weight, layer.bias)
-    return _product(layer, x, layer.bias, group, sequence_dim)
-
-
-def row_linear(
-    layer: Any,
-    x: Tensor,
-    group: Group,
-    sequence_dim: int | None = None,
-    input_sizes: Sequence[int] | None = None,
-    is_transposed: bool = False,
+def linear(
+    layer: nn.Module, x: Tensor, bias: Tensor | None, exchanges: Exchanges = _LOCAL, is_transposed: bool = False
 ) -> Tensor:
-    """The sum of the ranks' products, replicated or sharded along `sequence_dim`.
-
-    `x` is this rank's shard of the features. With `input_sizes` it has all of them, and is split first.
-    """
-    if input_sizes:
-        x = collectives.split_along(x, -1, group, input_sizes)
-    output = reduce_terms(x @ layer.weight if is_transposed else _product(layer, x, None), group, sequence_dim)
-    return output if layer.bias is None else output + layer.bias.to(output.dtype)
+    """The layer's output. `bias` is added to the sum of the ranks' terms."""
+    inner_bias = None if exchanges.outputs else bias
+    _, (output,) = _products([layer], x, [inner_bias], exchanges, is_transposed, returns_input=False)
+    return output if bias is None or inner_bias is not None else output + bias.to(output.dtype)
 
 
-def reduce_terms(terms: Tensor, group: Group, sequence_dim: int | None) -> Tensor:
-    """Sum the ranks' partial results. It may overwrite `terms`."""
-    if sequence_dim is None:
-        return collectives.sum_over(terms, group, in_place=True)
-    return collectives.sum_and_split(terms, sequence_dim, group)
+def column_linears(
+    layers: Sequence[nn.Module], x: Tensor, inputs: Exchange, is_transposed: bool
+) -> tuple[Tensor, list[Tensor]]:
+    """`inputs.gather(x)`, and the outputs of several column layers, which share its collectives."""
+    biases = [bias_of(layer) for layer in layers]
+    return _products(layers, x, biases, Exchanges(inputs), is_transposed, returns_input=True)
+
+
+def bias_of(layer: nn.Module) -> Tensor | None:
+    return cast(Tensor | None, layer.bias)
 
 
 def as_matrix(tensor: Tensor) -> Tensor:
     return tensor.reshape(-1, tensor.shape[-1])
 
 
-def _column_input(x: Tensor, group: Group, sequence_dim: int | None) -> Tensor:
-    if sequence_dim is None:
-        return collectives.copy_to(x, group)
-    return collectives.gather_for_own_use(x, sequence_dim, group)
+class _Use(NamedTuple):
+    """What one layer's product needs besides its tensors."""
 
-
-def _can_bypass_autograd(param: Tensor) -> bool:
-    """A user's hook on a weight, such as a gradient mask, would not see a gradient that is added later."""
-    return all(map(is_skippable, gradient_hooks(param)))
-
-
-class _Options(NamedTuple):
-    group: Group | None  # Over which the outputs are sharded.
-    sequence_dim: int | None
+    product: LocalProduct
     deferral: Deferral | None
     param: Tensor  # The weight before autocast.
 
 
-def _product(
-    layer: Any, x: Tensor, bias: Tensor | None, group: Group | None = None, sequence_dim: int | None = None
-) -> Tensor:
-    weight = layer.weight
-    can_defer = not torch.compiler.is_compiling() and torch.is_grad_enabled() and not (x.is_nested or x.is_sparse)
-    deferral = vars(layer).get(_DEFERRAL) if can_defer else None
-    if group is None and deferral is None:
-        return F.linear(x, weight, bias)
-    options = _Options(group, sequence_dim, deferral, weight)
-    if torch.is_autocast_enabled(x.device.type) and weight.dtype != torch.float64:
+class _Options(NamedTuple):
+    uses: list[_Use]
+    exchanges: Exchanges
+    is_transposed: bool  # Whether the weights are stored as (inputs, outputs).
+    num_chunks: int
+
+
+def _products(
+    layers: Sequence[nn.Module],
+    x: Tensor,
+    biases: list[Tensor | None],
+    exchanges: Exchanges,
+    is_transposed: bool,
+    returns_input: bool,
+) -> tuple[Tensor, list[Tensor]]:
+    weights = [cast(Tensor, layer.weight) for layer in layers]
+    if torch.compiler.is_compiling() or x.is_nested or x.is_sparse or not layers:
+        products = [getattr(layer, _PRODUCT, _PLAIN) for layer in layers]
+        return _by_autograd(products, x, weights, biases, exchanges, is_transposed)
+    uses = [
+        _Use(vars(layer).get(_PRODUCT, _PLAIN), vars(layer).get(_DEFERRAL), weight)
+        for layer, weight in zip(layers, weights, strict=True)
+    ]
+    if exchanges == _LOCAL and not (torch.is_grad_enabled() and uses[0].deferral):
+        return _by_autograd([use.product for use in uses], x, weights, biases, exchanges, is_transposed)
+    if torch.is_autocast_enabled(x.device.type) and weights[0].dtype != torch.float64:
         dtype = torch.get_autocast_dtype(x.device.type)
-        x, weight, bias = x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
-    return _Linear.apply(x, weight, bias, options)
+        x = x if returns_input else x.to(dtype)
+        weights = [weight.to(dtype) for weight in weights]
+        biases = [None if bias is None else bias.to(dtype) for bias in biases]
+    options = _Options(uses, exchanges, is_transposed, vars(layers[0]).get(_CHUNKS, 1))
+    gathered, *outputs = _Linear.apply(options, x, *weights, *biases)
+    return gathered, outputs
+
+
+def _by_autograd(
+    products: list[LocalProduct],
+    x: Tensor,
+    weights: list[Tensor],
+    biases: list[Tensor | None],
+    exchanges: Exchanges,
+    is_transposed: bool,
+) -> tuple[Tensor, list[Tensor]]:
+    """What `_Linear` computes, in operations that the compiler can trace."""
+    x = x if exchanges.inputs is None else exchanges.inputs.gather(x)
+    outputs = []
+    for product, weight, bias in zip(products, weights, biases, strict=True):
+        full = weight if exchanges.weights is None else exchanges.weights.gather(weight)
+        terms = product(x, full.T if is_transposed else full, bias)
+        outputs.append(terms if exchanges.outputs is None else exchanges.outputs.reduce(terms))
+    return x, outputs
 
 
 class _Linear(torch.autograd.Function):
-    """In a column layer, the input's gradient is reduced while the weight's is computed.
+    """The products of one input with one weight or, if no outputs are exchanged, with several.
 
-    Of a sharded sequence only the local shard is saved, and backward gathers it again.
+    Only shards are saved. Backward gathers the input again while it computes the input's gradient, and reduces that
+    while it computes the weights'.
     """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, options: _Options) -> Tensor:
-        ctx.save_for_backward(x, weight)
+    def forward(ctx: Any, options: _Options, x: Tensor, *params: Tensor) -> tuple[Tensor, ...]:
+        exchanges, count = options.exchanges, len(options.uses)
         ctx.options = options
-        if options.group and options.sequence_dim is not None:
-            x = collectives.all_gather(x, options.sequence_dim, options.group)
-        return F.linear(x, weight, bias).detach()  # A view would forbid in-place operations on it.
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(x if any(ctx.needs_input_grad[2 : 2 + count]) else None, *params[:count])
+        weights = _full_weights(params[:count], options)
+
+        def multiply(tokens: Tensor) -> list[Tensor]:
+            parts = zip(options.uses, weights, params[count:], strict=True)
+            return [use.product(tokens, weight, bias) for use, weight, bias in parts]
+
+        if exchanges.outputs:
+            x = start_gather(x, exchanges.inputs).wait()
+            outputs = [multiply_and_reduce(x, exchanges.outputs, multiply, options.num_chunks)]
+        else:
+            x, outputs = gather_and_multiply(x, exchanges.inputs, multiply, options.num_chunks)
+        results = tuple(tensor.detach() for tensor in (x, *outputs))  # A view would forbid in-place operations on it.
+        needs_x, *needs = ctx.needs_input_grad[1:]
+        if not needs_x:
+            is_trained = [False, *(needs[index] or needs[count + index] for index in range(count))]
+            ctx.mark_non_differentiable(*(each for each, keep in zip(results, is_trained, strict=True) if not keep))
+        return results
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
-        group, sequence_dim, deferral, param = ctx.options
-        needs_x, needs_weight, needs_bias, _ = ctx.needs_input_grad
-        if group and needs_weight and (sequence_dim is not None or torch.is_grad_enabled()):
-            x = _column_input(x, group, sequence_dim)
+    def backward(ctx: Any, grad_gathered: Tensor | None, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        options: _Options = ctx.options
+        exchanges, count = options.exchanges, len(options.uses)
+        x, *shards = ctx.saved_tensors
+        needs_x, *needs = ctx.needs_input_grad[1:]
+        given = {index: grad for index, grad in enumerate(grads) if grad is not None}
+        weights = _full_weights(shards, options) if needs_x else []
+        gathering = start_gather(x.to(shards[0].dtype), exchanges.inputs) if x is not None and given else None
 
-        grad_x = grad @ weight if needs_x else None
-        pending = None
-        if group and grad_x is not None:
-            if torch.is_grad_enabled():  # With create_graph, the reduction must be part of the graph.
-                grad_x = reduce_terms(grad_x, group, sequence_dim)
-            elif sequence_dim is None:
-                pending = collectives.start_all_reduce(grad_x, group)
-            else:
-                pending = collectives.start_reduce_scatter(grad_x, sequence_dim, group)
+        def multiply(*of_layers: Tensor) -> list[Tensor]:
+            parts = zip(given, of_layers, strict=True)
+            return [options.uses[index].product.grad_input(grad, weights[index]) for index, grad in parts if needs_x]
 
-        grad_weight = None
-        if needs_weight and deferral and deferral.products is not None and _can_bypass_autograd(param):
-            deferral.products[param].append(DeferredProduct(grad, x.detach(), (version_of(grad), version_of(x))))
-        elif needs_weight:
-            grad_weight = as_matrix(grad).T @ as_matrix(x)
-        grad_bias = as_matrix(grad).sum(0) if needs_bias else None
-        return pending.wait() if pending else grad_x, grad_weight, grad_bias, None
+        if exchanges.outputs and given:
+            num_chunks = options.num_chunks if needs_x and not torch.is_grad_enabled() else 1
+            given[0], terms = gather_and_multiply(given[0], exchanges.outputs, multiply, num_chunks)
+        else:
+            terms = multiply(*given.values())
+        if needs_x and grad_gathered is not None:
+            terms.append(grad_gathered if terms else grad_gathered.clone())  # The reduction may overwrite it.
+        reducing = start_reduce(reduce(Tensor.add_, terms), exchanges.inputs) if terms else None
+
+        grad_params: list[Tensor | None] = [None] * (2 * count)
+        x = gathering.wait() if gathering else None
+        for index, grad in given.items():
+            if needs[index]:
+                grad_params[index] = _weight_gradient(options.uses[index], grad, x, options)
+            if needs[count + index]:
+                grad_params[count + index] = as_matrix(grad).sum(0)
+        return None, reducing.wait() if reducing else None, *grad_params
+
+
+def _full_weights(shards: Sequence[Tensor], options: _Options) -> list[Tensor]:
+    weights = [start_gather(shard, options.exchanges.weights).wait() for shard in shards]
+    return [weight.T for weight in weights] if options.is_transposed else weights
+
+
+def _weight_gradient(use: _Use, grad: Tensor, x: Tensor, options: _Options) -> Tensor | None:
+    """None if it is deferred."""
+    deferred = use.deferral.products if use.deferral and not options.exchanges.weights else None
+    # A user's hook on a weight, such as a gradient mask, would not see a gradient that is added later.
+    if deferred is not None and all(map(is_skippable, gradient_hooks(use.param))):
+        left, right = (x.detach(), grad) if options.is_transposed else (grad, x.detach())
+        deferred[use.param].append(DeferredProduct(left, right, (version_of(left), version_of(right))))
+        return None
+    result = use.product.grad_weight(grad, x)
+    return start_reduce(result.T if options.is_transposed else result, options.exchanges.weights).wait()

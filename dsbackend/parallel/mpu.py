@@ -6,16 +6,23 @@ from torch.distributed import ProcessGroup
 from dsbackend.device.current import select_device
 from dsbackend.distributed.mesh import Mesh, set_current_mesh
 from dsbackend.distributed.startup import init_distributed
+from dsbackend.errors import UnsupportedError
 from dsbackend.parallel.groups import job_mesh
+from dsbackend.parallel.tensor.grid import grid_degrees
 from dsbackend.sharding.dims import ParallelDims, check_degree
 
 
-def initialize_model_parallel(tensor_parallel_size: int = 1, sequence_parallel_size: int = 1) -> "ModelParallelUnit":
+def initialize_model_parallel(
+    tensor_parallel_size: int = 1, sequence_parallel_size: int = 1, *, mode: str = "1d", depth: int | None = None
+) -> "ModelParallelUnit":
     """Make the groups on which parallel layers are then built. Every rank calls it.
 
     Args:
         tensor_parallel_size: The number of ranks that shard each parallel layer.
         sequence_parallel_size: The number of ranks that share each sequence, for Ulysses attention.
+        mode: The grid that the tensor-parallel ranks form: "1d" (a row), "2d" (q x q), "2.5d" (depth x q x q) or "3d"
+            (q x q x q).
+        depth: That of a "2.5d" grid.
 
     Returns:
         The mpu to pass to `initialize`. The ranks that the two degrees leave are data parallel.
@@ -25,7 +32,10 @@ def initialize_model_parallel(tensor_parallel_size: int = 1, sequence_parallel_s
     check_degree("The tensor-parallel degree", tensor_parallel_size, world_size, "ranks")
     num_data_ranks = world_size // tensor_parallel_size
     check_degree("The sequence-parallel degree", sequence_parallel_size, num_data_ranks, "data-parallel ranks")
-    dims = ParallelDims.of(world_size, ulysses=sequence_parallel_size, tp=tensor_parallel_size)
+    degrees = grid_degrees(tensor_parallel_size, mode, depth)
+    if mode != "1d" and sequence_parallel_size > 1:
+        raise UnsupportedError(f"The mode {mode!r} does not combine with sequence_parallel_size. Use the mode '1d'.")
+    dims = ParallelDims.of(world_size, ulysses=sequence_parallel_size, **degrees)
     mesh = Mesh(dims, select_device())
     set_current_mesh(mesh)
     return ModelParallelUnit(mesh)

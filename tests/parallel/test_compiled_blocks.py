@@ -61,8 +61,8 @@ def test_each_parallel_block_is_one_graph(kind, stage, backend):
     outcomes, codes = zip(*run_on_ranks(train_job, job, backend), strict=True)
 
     assert_same(outcomes, jobs.expected(job, 1))
-    if kind == "automatic":  # Queries, keys and values share one all-reduce of their input's gradient.
-        assert codes[0].count("'identity', 'all_reduce'") == 2
+    if kind == "automatic":  # Queries, keys and values share one all-gather of the sequence.
+        assert codes[0].count("'all_gather', 'reduce_scatter'") == 2
 
 
 def train_llama(stage, degree):

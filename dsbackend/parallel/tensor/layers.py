@@ -4,9 +4,11 @@ Each draws the full weight as torch's own layer would and keeps its shard, so on
 
 With `sequence_dim`, the activations between a row layer and the next column layer (norms, dropout, residuals) are
 sharded along that dimension, as in Megatron's sequence parallelism. Pass the modules there to `mark_sequence_sharded`.
+grid.py says how the layers work in each mode.
 """
 
 from collections.abc import Callable, Sequence
+from math import prod
 from typing import Any, TypeVar
 
 import torch
@@ -14,10 +16,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dsbackend.distributed.group import Group
-from dsbackend.errors import ConfigError
-from dsbackend.parallel import collectives
+from dsbackend.errors import ConfigError, UnsupportedError
 from dsbackend.parallel.groups import job_mesh, tensor_group
-from dsbackend.parallel.linear import column_linear, plain_linear, reduce_terms, row_linear
+from dsbackend.parallel.linear import Exchanges, linear
+from dsbackend.parallel.tensor.grid import batch_dim_of, current_grid
+from dsbackend.parallel.tensor.losses import class_counts
 from dsbackend.parallel.tensor.shards import local_shard, record_ranks, record_spec
 from dsbackend.sharding.dims import check_degree
 from dsbackend.sharding.layout import part_sizes
@@ -32,22 +35,25 @@ class ParallelLayer(nn.Module):
     def __init__(self, sequence_dim: int | None) -> None:
         super().__init__()
         self.group = tensor_group()
+        self.grid = current_grid()
         self.sequence_dim = sequence_dim
+        self._token_dim, self._batch_dim = self.grid.token_dim(sequence_dim), batch_dim_of(sequence_dim)
         if self.group:
             record_ranks(self, self.group)
 
-    def _register_shard(self, name: str, full: Tensor | None, dim: int | None, sections: Sequence[int] = ()) -> None:
-        """Register this rank's shard of `full` along `dim`, or all of it."""
-        if full is None or dim is None or self.group is None:
+    def _register_shard(self, name: str, full: Tensor | None, spec: ShardingSpec) -> None:
+        """Register this rank's part of `full`."""
+        if full is None or not spec.placements:
             self.register_parameter(name, None if full is None else nn.Parameter(full.detach()))
             return
-        if full.shape[dim] < self.group.size:
-            raise ConfigError(
-                f"{type(self).__name__} cannot share {full.shape[dim]} features among {self.group.size} ranks. "
-                f"Use a tensor-parallel degree of at most {full.shape[dim]}."
-            )
-        spec = ShardingSpec(None, tuple(full.shape), {"tp": Shard(dim, tuple(sections))})
-        self.register_parameter(name, nn.Parameter(local_shard(full.detach(), spec, job_mesh())))
+        mesh = job_mesh()
+        for dim, size in enumerate(full.shape):
+            if size < (parts := prod(mesh[axis].size for axis, shard in spec.shards.items() if shard.dim == dim)):
+                raise ConfigError(
+                    f"{type(self).__name__} cannot share {size} features among {parts} ranks. "
+                    f"Use a tensor-parallel degree of at most {size}."
+                )
+        self.register_parameter(name, nn.Parameter(local_shard(full.detach(), spec, mesh)))
         record_spec(self, name, spec)
 
 
@@ -83,25 +89,31 @@ class ColumnParallelLinear(ParallelLayer):
         super().__init__(sequence_dim)
         self.in_features, self.out_features = in_features, out_features
         self.gather_output = gather_output
+        grid = self.grid
         if sections and sum(sections) != out_features:
             raise ConfigError(f"The sections {list(sections)} do not add up to out_features, {out_features}.")
         for section in sections or [out_features]:
             if head_size and section % head_size:
                 raise ConfigError(f"{section} features are not a whole number of heads of size {head_size}.")
-            if head_size and self.group:
-                check_degree("The tensor-parallel degree", self.group.size, section // head_size, "heads")
+            if head_size:
+                subject = "The tensor-parallel degree" if grid.is_1d else "The side of the tensor-parallel grid"
+                check_degree(subject, grid.rows.size, section // head_size, "heads")
         full = _drawn(lambda: nn.Linear(in_features, out_features, bias), init_method)
-        sections = () if gather_output else sections
-        self._register_shard("weight", full.weight, 0, sections)
-        self._register_shard("bias", full.bias, 0, sections)
+        outputs = Shard(0, () if gather_output else tuple(sections))
+        self._register_shard("weight", full.weight, grid.weight_spec((out_features, in_features), outputs))
+        self._register_shard("bias", full.bias, grid.spec((out_features,), Partial(), outputs, Partial()))
+        self._exchanges = Exchanges(
+            grid.rows.exchange(self._token_dim),
+            grid.columns.exchange(self._batch_dim),
+            grid.weight_exchange(1, in_features),
+        )
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.group is None:
-            return plain_linear(self, x)
-        output = column_linear(self, x, self.group, self.sequence_dim)
+        output = linear(self, x, self.bias, self._exchanges)
         if not self.gather_output:
             return output
-        return collectives.gather_along(output, -1, self.group, part_sizes(self.out_features, self.group.size))
+        output = self.grid.rows.gather(output, -1, part_sizes(self.out_features, self.grid.rows.size))
+        return self.grid.gather_batch(output, self._batch_dim)
 
 
 class RowParallelLinear(ParallelLayer):
@@ -133,16 +145,20 @@ class RowParallelLinear(ParallelLayer):
         self.in_features, self.out_features = in_features, out_features
         self.input_is_parallel = input_is_parallel
         full = _drawn(lambda: nn.Linear(in_features, out_features, bias), init_method)
-        self._register_shard("weight", full.weight, 1)
-        self._register_shard("bias", full.bias, None)
-        if sequence_dim is not None:
-            mark_sequence_sharded(self)
+        grid = self.grid
+        self._register_shard("weight", full.weight, grid.weight_spec((out_features, in_features), Shard(1)))
+        self._register_shard("bias", full.bias, grid.hidden_spec(out_features, sequence_dim))
+        self._exchanges = Exchanges(
+            grid.columns.exchange(self._batch_dim),
+            grid.rows.exchange(self._token_dim),
+            grid.weight_exchange(0, out_features),
+        )
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.group is None:
-            return plain_linear(self, x)
-        input_sizes = None if self.input_is_parallel else part_sizes(self.in_features, self.group.size)
-        return row_linear(self, x, self.group, self.sequence_dim, input_sizes)
+        if not self.input_is_parallel:
+            x = self.grid.split_batch(x, self._batch_dim)
+            x = self.grid.rows.split(x, -1, part_sizes(self.in_features, self.grid.rows.size))
+        return linear(self, x, self.bias, self._exchanges)
 
 
 class VocabParallelEmbedding(ParallelLayer):
@@ -167,15 +183,17 @@ class VocabParallelEmbedding(ParallelLayer):
     ) -> None:
         super().__init__(sequence_dim)
         self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
-        self._register_shard(
-            "weight", _drawn(lambda: nn.Embedding(num_embeddings, embedding_dim), init_method).weight, 0
-        )
+        full = _drawn(lambda: nn.Embedding(num_embeddings, embedding_dim), init_method).weight
+        self._register_shard("weight", full, self.grid.weight_spec(full.shape, Shard(0)))
 
     def forward(self, ids: Tensor) -> Tensor:
-        if self.group is None:
-            return F.embedding(ids, self.weight)
-        terms = local_rows(lambda local: F.embedding(local, self.weight), ids, self.num_embeddings, self.group)
-        return reduce_terms(terms, self.group, self.sequence_dim)
+        self.grid.check_batch(ids, self._batch_dim)
+        ids = self.grid.depth.split(ids, self._batch_dim)
+        weights = self.grid.weight_exchange(1, self.embedding_dim)
+        table = self.weight if weights is None else weights.gather(self.weight)
+        if (rows := self.grid.rows.exchange(self._token_dim)) is None:
+            return F.embedding(ids, table)
+        return rows.reduce(local_rows(lambda local: F.embedding(local, table), ids, self.num_embeddings, rows.group))
 
 
 def local_rows(look_up: Callable[[Tensor], Tensor], ids: Tensor, vocabulary_size: int, group: Group) -> Tensor:
@@ -197,16 +215,69 @@ def mark_sequence_sharded(module: AnyModule) -> AnyModule:
     Returns:
         The same module.
     """
-    group = tensor_group()
+    grid = current_grid()
     for inner in module.modules():
         for name, param in inner.named_parameters(recurse=False):
-            if group and not (spec := spec_of(param)).is_tensor_parallel:
-                record_spec(inner, name, spec.placed("tp", Partial()))
+            if tensor_group() and not (spec := spec_of(param)).is_tensor_parallel:
+                if grid.columns.group:
+                    raise UnsupportedError(
+                        f"On a grid the hidden states' features are sharded too, so {type(inner).__name__} cannot run "
+                        "on them. Use ParallelLayerNorm or ParallelRMSNorm, or call gather_hidden before it."
+                    )
+                for axis in (grid.rows, grid.depth):
+                    spec = spec.placed(axis.name, Partial()) if axis.group else spec
+                record_spec(inner, name, spec)
     return module
 
 
+def split_hidden(tensor: Tensor, sequence_dim: int | None = None) -> Tensor:
+    """Enter the layout that hidden states have between the parallel layers, in any mode.
+
+    Args:
+        tensor: Hidden states that are replicated on the tensor-parallel ranks.
+        sequence_dim: As given to the layers.
+
+    Returns:
+        This rank's part.
+    """
+    grid, batch_dim = current_grid(), batch_dim_of(sequence_dim)
+    grid.check_batch(tensor, batch_dim)
+    tensor = grid.rows.split(grid.depth.split(tensor, batch_dim), grid.token_dim(sequence_dim))
+    return grid.columns.split(tensor, -1, part_sizes(tensor.shape[-1], grid.columns.size))
+
+
+def gather_hidden(tensor: Tensor, sequence_dim: int | None = None, *, num_features: int | None = None) -> Tensor:
+    """Leave that layout, for code that is the same on every tensor-parallel rank.
+
+    Args:
+        tensor: This rank's part.
+        sequence_dim: As given to the layers.
+        num_features: The size of the full hidden states. Without it the ranks of a grid exchange theirs on the host.
+
+    Returns:
+        The full hidden states.
+    """
+    grid = current_grid()
+    sizes = part_sizes(num_features, grid.columns.size) if num_features else class_counts(tensor, grid.columns.group)
+    tensor = grid.rows.gather(grid.columns.gather(tensor, -1, sizes), grid.token_dim(sequence_dim))
+    return grid.depth.gather(tensor, batch_dim_of(sequence_dim))
+
+
+def split_batch(tensor: Tensor, dim: int = 0) -> Tensor:
+    """The samples that this rank has between a column layer and a row layer. Off a grid, that is all of them.
+
+    Args:
+        tensor: Something for each sample, such as an attention mask, that is replicated on the tensor-parallel ranks.
+        dim: Its batch dimension.
+
+    Returns:
+        This rank's samples.
+    """
+    return current_grid().split_batch(tensor, dim)
+
+
 def split_sequence(tensor: Tensor, dim: int) -> Tensor:
-    """Enter the sequence-sharded form.
+    """Enter the sequence-sharded form. It is `split_hidden` with a sequence dimension.
 
     Args:
         tensor: A tensor that is replicated on the tensor-parallel ranks.
@@ -215,12 +286,11 @@ def split_sequence(tensor: Tensor, dim: int) -> Tensor:
     Returns:
         This rank's shard.
     """
-    group = tensor_group()
-    return collectives.split_along(tensor, dim, group) if group else tensor
+    return split_hidden(tensor, dim)
 
 
 def gather_sequence(tensor: Tensor, dim: int) -> Tensor:
-    """Leave the sequence-sharded form, for code that is the same on every tensor-parallel rank.
+    """Leave the sequence-sharded form. It is `gather_hidden` with a sequence dimension.
 
     Args:
         tensor: This rank's shard.
@@ -229,8 +299,7 @@ def gather_sequence(tensor: Tensor, dim: int) -> Tensor:
     Returns:
         The full sequence.
     """
-    group = tensor_group()
-    return collectives.gather_along(tensor, dim, group) if group else tensor
+    return gather_hidden(tensor, dim)
 
 
 def _drawn(build: Callable[[], Any], init_method: Initializer | None) -> Any:

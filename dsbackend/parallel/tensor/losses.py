@@ -10,8 +10,8 @@ from torch.autograd.function import once_differentiable
 from dsbackend.distributed import control
 from dsbackend.distributed.group import Group
 from dsbackend.errors import ConfigError, UsageError
-from dsbackend.parallel.collectives import all_gather
-from dsbackend.parallel.groups import tensor_group
+from dsbackend.parallel.collectives import gather_along
+from dsbackend.parallel.tensor.grid import current_grid
 from dsbackend.sharding.layout import part_sizes
 
 
@@ -23,6 +23,7 @@ def vocab_parallel_cross_entropy(
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
     reduction: str = "mean",
+    batch_dim: int = 0,
 ) -> Tensor:
     """torch's `cross_entropy`, in fp32, of logits whose classes are sharded over the tensor-parallel ranks.
 
@@ -33,14 +34,21 @@ def vocab_parallel_cross_entropy(
         ignore_index: The label of a token that has no loss.
         label_smoothing: As in torch.
         reduction: "mean", "sum" or "none".
+        batch_dim: The labels' batch dimension. On a grid the logits have only some samples, and the labels all.
 
     Returns:
         The loss, which is the same on every rank.
     """
     check_reduction(reduction)
-    group = tensor_group()
-    sizes = part_sizes(vocab_size, group.size if group else 1) if vocab_size else class_counts(logits, group)
-    losses = token_losses(logits, labels, group, sizes, ignore_index, label_smoothing)
+    grid = current_grid()
+    group = grid.rows.group
+    sizes = part_sizes(vocab_size, grid.rows.size) if vocab_size else class_counts(logits, group)
+    if grid.is_1d:
+        losses = token_losses(logits, labels, group, sizes, ignore_index, label_smoothing)
+    else:
+        _find_out_of_range(labels, sum(sizes), ignore_index)  # So that every rank raises.
+        own = token_losses(logits, grid.split_batch(labels, batch_dim), group, sizes, ignore_index, label_smoothing)
+        losses = grid.gather_batch(own, batch_dim)
     if reduction == "none":
         return losses
     return losses.sum() if reduction == "sum" else losses.sum() / (labels != ignore_index).sum()
@@ -52,62 +60,66 @@ def check_reduction(reduction: str) -> None:
 
 
 def class_counts(logits: Tensor, group: Group | None) -> list[int]:
-    return (
-        control.all_gather_json(group, logits.shape[-1], "a vocabulary-parallel loss") if group else [logits.shape[-1]]
-    )
+    """The size of the last dimension on each rank."""
+    width = logits.shape[-1]
+    return [width] if group is None else control.all_gather_json(group, width, "the widths of a tensor's shards")
 
 
-@torch.compiler.disable
 def token_losses(
     logits: Tensor, labels: Tensor, group: Group | None, sizes: Sequence[int], ignore_index: int, smoothing: float = 0.0
 ) -> Tensor:
     """One loss per label. `sizes` gives each rank's number of classes.
 
-    A label that is out of range is an IndexError on the CPU, and NaN on a GPU, where a check would wait for it.
+    A label that is out of range is an IndexError on the CPU, and NaN on a GPU, where a check would wait for it, and
+    in compiled code.
     """
-    rank = group.rank if group else 0
+    rank = 0 if group is None else group.rank
     total = sum(sizes)
     if logits.shape != (*labels.shape, sizes[rank]):
         raise UsageError(
             f"For labels of shape {list(labels.shape)} and {total} classes this rank's logits should have the shape "
             f"{[*labels.shape, sizes[rank]]}, but they have {list(logits.shape)}."
         )
-    counts = labels != ignore_index
-    is_out_of_range = counts & ((labels < 0) | (labels >= total))
-    if labels.is_cpu and is_out_of_range.any():
-        raise IndexError(f"The label {int(labels[is_out_of_range][0])} is outside the {total} classes.")
+    is_out_of_range = _find_out_of_range(labels, total, ignore_index)
     own_labels = labels.reshape(-1, 1).long() - sum(sizes[:rank])
-    losses = _SplitCrossEntropy.apply(logits.reshape(-1, sizes[rank]), own_labels, group, total, smoothing)
-    return (losses.view(labels.shape) * torch.where(is_out_of_range, torch.nan, 1.0)).masked_fill(~counts, 0)
+    terms = _LocalTerms.apply(logits.reshape(-1, sizes[rank]), own_labels, total, smoothing).unsqueeze(0)
+    log_sums, target_logits = (terms if group is None else gather_along(terms, 0, group)).unbind(1)
+    losses = (log_sums.logsumexp(0) - target_logits.sum(0)).view(labels.shape)
+    return (losses * torch.where(is_out_of_range, torch.nan, 1.0)).masked_fill(labels == ignore_index, 0)
 
 
-class _SplitCrossEntropy(torch.autograd.Function):
+def _find_out_of_range(labels: Tensor, total: int, ignore_index: int) -> Tensor:
+    is_out_of_range = (labels != ignore_index) & ((labels < 0) | (labels >= total))
+    if not torch.compiler.is_compiling() and labels.is_cpu and is_out_of_range.any():
+        raise IndexError(f"The label {int(labels[is_out_of_range][0])} is outside the {total} classes.")
+    return is_out_of_range
+
+
+class _LocalTerms(torch.autograd.Function):
+    """For each token, the logsumexp of this rank's logits, and their sum weighted by the target distribution."""
+
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, labels: Tensor, group: Group | None, total: int, smoothing: float) -> Tensor:
+    def forward(ctx: Any, logits: Tensor, labels: Tensor, total: int, smoothing: float) -> Tensor:
         is_own = (labels >= 0) & (labels < logits.shape[1])
         labels = labels.masked_fill(~is_own, 0)
         dtype = torch.promote_types(logits.dtype, torch.float32)
         peak = logits.amax(1, keepdim=True).to(dtype).clamp_(min=torch.finfo(dtype).min)
         powers = logits.to(dtype, copy=True).sub_(peak).exp_()
+        sums = powers.sum(1, keepdim=True).clamp_(min=1)  # It is 0 if all of this rank's logits are -inf.
         target_logits = logits.gather(1, labels).to(dtype).masked_fill_(~is_own, 0) * (1 - smoothing)
         if smoothing:
             target_logits += logits.sum(1, keepdim=True, dtype=dtype) * (smoothing / total)
-
-        parts = torch.stack([peak + powers.sum(1, keepdim=True).log_(), target_logits]).unsqueeze(0)
-        if group:
-            parts = all_gather(parts, 0, group)
-        log_sum = parts[:, 0].logsumexp(0)
-        ctx.save_for_backward(powers, (peak - log_sum).exp_(), labels, is_own)
+        ctx.save_for_backward(powers, sums, labels, is_own)
         ctx.smoothing = smoothing
         ctx.total = total
-        return (log_sum - parts[:, 1].sum(0)).squeeze(1)
+        return torch.stack([peak + sums.log(), target_logits])
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> Any:
-        powers, to_probability, labels, is_own = ctx.saved_tensors
-        grad = grad.unsqueeze(1)
-        result = powers * (to_probability * grad)
+        powers, sums, labels, is_own = ctx.saved_tensors
+        grad_log_sum, grad_target = grad.unbind()
+        result = powers * (grad_log_sum / sums)
         if ctx.smoothing:
-            result -= grad * (ctx.smoothing / ctx.total)
-        return result.scatter_add_(1, labels, grad * is_own * (ctx.smoothing - 1)), None, None, None, None
+            result += grad_target * (ctx.smoothing / ctx.total)
+        return result.scatter_add_(1, labels, grad_target * is_own * (1 - ctx.smoothing)), None, None, None

@@ -11,6 +11,7 @@ from dsbackend.distributed import control
 from dsbackend.distributed.group import Group
 from dsbackend.distributed.mesh import Mesh
 from dsbackend.errors import UsageError
+from dsbackend.parallel.linear import set_num_chunks
 from dsbackend.parallel.tensor.auto.request import request_of
 from dsbackend.parallel.tensor.foreign import describe_foreign_shards
 from dsbackend.parallel.tensor.randomness import share_random_stream
@@ -20,16 +21,21 @@ from dsbackend.patching.transform import JobDescription, Transform
 from dsbackend.sharding.spec import spec_of
 from dsbackend.zero.bucket import sharded_slot_of
 
+_NUM_CHUNKS = 4  # With `tp_overlap_comm`. One chunk of each collective has no product to hide behind.
+
 
 class ReplicasPlan(NamedTuple):
     is_automatic: bool
+    overlaps: bool
 
 
 class TensorParallelReplicas(Transform[ReplicasPlan]):
     name = "tensor-parallel replicas"
 
     def plan(self, model: nn.Module, job: JobDescription) -> ReplicasPlan | None:
-        return ReplicasPlan(request_of(model, job.config).size > 1) if job.dims.size("tp") > 1 else None
+        if job.dims.size("tp") == 1:
+            return None
+        return ReplicasPlan(request_of(model, job.config).size > 1, job.config.tensor_parallel.tp_overlap_comm)
 
     def apply(self, model: nn.Module, plan: ReplicasPlan, mesh: Mesh, optimizer: Optimizer | None) -> None:
         # A pipeline stage may hold only the plain layers of a model that has parallel ones.
@@ -37,6 +43,9 @@ class TensorParallelReplicas(Transform[ReplicasPlan]):
         if any(by_stage):
             _broadcast_replicated(model, mesh["tp"])
             share_random_stream(mesh["tp"])
+        for module in model.modules():
+            if plan.overlaps and any(spec_of(param).shards for param in module.parameters(recurse=False)):
+                set_num_chunks(module, _NUM_CHUNKS)
         if plan.is_automatic:
             _InputCheck(model, mesh["tp"])
         else:

@@ -10,7 +10,6 @@ from dsbackend._torch_private import own_parameters
 from dsbackend.distributed.group import Group
 from dsbackend.distributed.mesh import Mesh
 from dsbackend.parallel.groups import job_mesh
-from dsbackend.sharding.dims import names_in
 from dsbackend.sharding.layout import Box, TensorShard
 from dsbackend.sharding.spec import ShardingSpec, set_spec, spec_of
 from dsbackend.zero.gathered import GatheredParameters
@@ -62,7 +61,7 @@ def ranks_sharded_over(model: nn.Module) -> list[int] | None:
 
 @contextmanager
 def gathered_slices(params: Tensor | Iterable[Tensor]) -> Iterator[None]:
-    """Give tensor-parallel parameters their full values within this context, at any ZeRO stage.
+    """Give tensor- and expert-parallel parameters their full values within this context, at any ZeRO stage.
 
     Every rank enters it. Edits are kept, and every rank must make the same ones.
 
@@ -75,12 +74,11 @@ def gathered_slices(params: Tensor | Iterable[Tensor]) -> Iterator[None]:
     with GatheredParameters(params, modifier_rank=0):
         for param in params:
             spec = spec_of(param)
-            if mesh["tp"].size > 1 and (shard := mesh.shard_of(spec)):
+            if (shard := mesh.shard_of(spec)) and shard.local_shape != shard.full_shape:
                 full = param.new_zeros(shard.full_shape)
-                # Ranks that share a key head have the same shard, and only one of them may add it.
-                if not any(mesh[axis].rank for axis in spec.copy_axes(mesh.dims) if "pp" not in names_in(axis)):
-                    put(full, shard, param.data)
-                mesh["tp"].all_reduce(full, "a tensor-parallel weight").wait()
+                put(full, shard, param.data)
+                for axis in spec.shards:
+                    mesh[axis].all_reduce(full, "a sharded weight").wait()
                 gathered.append((param, shard, param.data))
                 param.data = full
         try:

@@ -21,7 +21,7 @@ import torch
 from torch import Tensor, nn
 
 from dsbackend._torch_private import forward_hooks, has_backward_hooks, own_children, tree_map_only, version_of
-from dsbackend.parallel.tensor.auto.pairs import linear_within
+from dsbackend.parallel.tensor.auto.pairs import linear_of
 from dsbackend.parallel.tensor.auto.planning import PairPlan, make_head_counts_local, widths
 from dsbackend.parallel.tensor.shards import take
 from dsbackend.patching.forwards import Forward, foreign_forward, is_skippable
@@ -36,7 +36,7 @@ _DIFFERS = "the code between its layers gives another result on a shard"
 def check_pairs(model: nn.Module, plans: list[PairPlan], degree: int, device: torch.device) -> list[PairPlan]:
     """Demote each plan, in place, to a form that is right. Returns those whose pairs can be cut at all."""
     for plan in plans:
-        is_opaque = _has_opaque_forward(plan.pair.module) or any(map(_has_unseen_code, _modules_on_shards(plan)))
+        is_opaque = has_opaque_forward(plan.pair.module) or any(map(_has_unseen_code, _modules_on_shards(plan)))
         if plan.shards_activations and is_opaque:
             plan.gather_activations("a hook or a replaced forward within it would see only a shard")
     checker = _Checker(model, plans, degree)
@@ -101,7 +101,7 @@ class _Checker:
             for rank in ranks if ran else ():
                 local = _Run(probe, root, x, plans, training, _Rank(rank, self._degree, full))
                 found = {plan: reason for plan in ran if (reason := local.fault_of(plan))}
-                if not found and not _same_outputs(probe, local.output, full.output, has_heads=True):
+                if not found and not same_outputs(probe, local.output, full.output, has_heads=True):
                     found = dict.fromkeys(ran, "other code in the model reads its activations")
                 failures |= found
         return self._demote(failures, plans)
@@ -141,6 +141,7 @@ class _Run:
         self._probe = probe
         self._rank = rank
         self._input_versions: dict[tuple[PairPlan, Tensor], int] = {}
+        self._first_inputs: dict[PairPlan, Tensor] = {}
         self.traces: dict[PairPlan, _Trace] = defaultdict(_Trace)
         with probe.running():
             try:
@@ -170,10 +171,10 @@ class _Run:
                 return "the code between its layers also uses a value that is not sharded"
             row_inputs = [self._rank.shard(tensor.detach()) for tensor in row_inputs]
         found, wanted = [local.column_inputs, local.row_inputs], [full.column_inputs, row_inputs]
-        if not _same_outputs(self._probe, found, wanted, has_heads=False) or len(local.outputs) != len(full.outputs):
+        if not same_outputs(self._probe, found, wanted, has_heads=False) or len(local.outputs) != len(full.outputs):
             return _DIFFERS
         outputs = zip(local.outputs, full.outputs, strict=True)
-        return None if all(_same_outputs(self._probe, *both, bool(plan.head_size)) for both in outputs) else _DIFFERS
+        return None if all(same_outputs(self._probe, *both, bool(plan.head_size)) for both in outputs) else _DIFFERS
 
     def _instrument(self, plan: PairPlan, copies: Copies) -> None:
         pair = plan.pair
@@ -189,8 +190,7 @@ class _Run:
             return
         make_head_counts_local(plan, copies[pair.parent], self._rank.degree)
         for name, layer in (pair.columns | pair.rows).items():  # So that a direct read of a weight gives it away.
-            linear = linear_within(layer)
-            assert linear is not None
+            linear = linear_of(layer)
             shape = list(copies[linear].weight.shape)
             dim = int((name in pair.rows) != is_conv1d(linear))
             shape[dim] = part_sizes(shape[dim], self._rank.degree // plan.copies.get(name, 1))[0]
@@ -212,6 +212,8 @@ class _Run:
         in_features, out_features = widths(plan.pair.columns[name])
         if self._input_versions.setdefault((plan, x), version_of(x)) != version_of(x):
             plan.shares_inputs = False
+        if self._first_inputs.setdefault(plan, x) is x:
+            plan.same_input.add(name)
         self.traces[plan].column_inputs.append(x.unflatten(-1, (in_features,)).clone())
         output = self._probe.random((*x.shape[:-1], out_features), name)
         if not plan.shards_activations:
@@ -239,15 +241,15 @@ def _modules_on_shards(plan: PairPlan) -> Iterator[nn.Module]:
 def _has_unseen_code(module: nn.Module) -> bool:
     """Whether the module runs a user's code that a copy of it does not, and that therefore cannot be checked."""
     has_hooks = has_backward_hooks(module) or not all(map(is_skippable, forward_hooks(module)))
-    return has_hooks or _has_opaque_forward(module)
+    return has_hooks or has_opaque_forward(module)
 
 
-def _has_opaque_forward(module: nn.Module) -> bool:
+def has_opaque_forward(module: nn.Module) -> bool:
     forward = foreign_forward(module)
     return forward is not None and not inspect.ismethod(forward) and "_orig_mod" not in own_children(module)
 
 
-def _same_outputs(probe: Probe, local: object, full: object, has_heads: bool) -> bool:
+def same_outputs(probe: Probe, local: object, full: object, has_heads: bool) -> bool:
     """With `has_heads`, four-dimensional tensors may differ in size: attention weights and caches are by head."""
     if isinstance(local, Exception) or isinstance(full, Exception):
         return type(local) is type(full)

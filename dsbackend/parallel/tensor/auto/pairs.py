@@ -121,6 +121,13 @@ def linear_within(layer: nn.Module) -> nn.Module | None:
     return layer if parameter_type(own_parameters(layer).get("weight")) is nn.Parameter else None
 
 
+def linear_of(layer: nn.Module) -> nn.Module:
+    """`linear_within`, for a layer that is known to have one."""
+    linear = linear_within(layer)
+    assert linear is not None
+    return linear
+
+
 def _planned(model: nn.Module, styles: dict[nn.Module, str]) -> Iterator[Pair]:
     for name, module in model.named_modules():
         columns, rows = _children(module, styles, _COLUMN_STYLES), _children(module, styles, _ROW_STYLES)

@@ -13,7 +13,7 @@ from torch import nn
 
 from dsbackend._torch_private import own_parameters
 from dsbackend.errors import ConfigError
-from dsbackend.parallel.tensor.auto.pairs import FUSED_NAMES, Pair, linear_within
+from dsbackend.parallel.tensor.auto.pairs import FUSED_NAMES, Pair, linear_of, linear_within
 from dsbackend.patching.transformers import head_size_of, is_conv1d, shard_head_counts
 from dsbackend.sharding.dims import divisors
 from dsbackend.zero.attributes import full_numel, full_shape
@@ -32,16 +32,23 @@ class PairPlan:
     copies: dict[str, int] = field(default_factory=dict)  # How many ranks hold each key or value head, if several.
     summed: list[nn.Module] = field(default_factory=list)  # Between the layers, and shared by all heads.
     shares_inputs: bool = True  # False if one column's input is changed in place and then given to another.
+    same_input: set[str] = field(default_factory=set)  # The columns that read the tensor that the first one does.
     why_demoted: str | None = None  # If it gathers because it failed its check.
 
     def gather_activations(self, reason: str) -> None:
-        vars(self).update(vars(PairPlan(self.pair, shares_inputs=self.shares_inputs, why_demoted=reason)))
+        plan = PairPlan(self.pair, shares_inputs=self.shares_inputs, same_input=self.same_input, why_demoted=reason)
+        vars(self).update(vars(plan))
+
+
+def has_dropout(module: nn.Module) -> bool:
+    settings = [(name, value) for inner in module.modules() for name, value in vars(inner).items()]
+    rates = [value for name, value in settings if "drop" in name and isinstance(value, float)]
+    return any(rates) or any(isinstance(inner, nn.Dropout) and inner.p for inner in module.modules())
 
 
 def widths(layer: nn.Module) -> tuple[int, int]:
     """A linear layer's numbers of inputs and outputs."""
-    linear = linear_within(layer)
-    assert linear is not None
+    linear = linear_of(layer)
     first, second = full_shape(own_parameters(linear)["weight"])
     return (first, second) if is_conv1d(linear) else (second, first)
 

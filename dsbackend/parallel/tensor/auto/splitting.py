@@ -1,10 +1,10 @@
 """Automatic tensor parallelism: first a plan, which may refuse, and then the change of the model in place."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import nn
@@ -18,10 +18,12 @@ from dsbackend.errors import UnsupportedError
 from dsbackend.log import logger
 from dsbackend.parallel.collectives import make_traceable
 from dsbackend.parallel.tensor.auto import forwards
+from dsbackend.parallel.tensor.auto.block_checking import BlockPlan, plan_blocks
+from dsbackend.parallel.tensor.auto.blocks import BlockCall, Stack, input_name
 from dsbackend.parallel.tensor.auto.checking import check_pairs
 from dsbackend.parallel.tensor.auto.forwards import PairCall
-from dsbackend.parallel.tensor.auto.pairs import HEAD_NAMES, Pair, find_pairs, linear_within, styles_of
-from dsbackend.parallel.tensor.auto.planning import PairPlan, make_head_counts_local, plan_pair, widths
+from dsbackend.parallel.tensor.auto.pairs import HEAD_NAMES, Pair, find_pairs, linear_of, styles_of
+from dsbackend.parallel.tensor.auto.planning import PairPlan, has_dropout, make_head_counts_local, plan_pair, widths
 from dsbackend.parallel.tensor.auto.request import request_of
 from dsbackend.parallel.tensor.auto.state_dict import guard_state_dict
 from dsbackend.parallel.tensor.auto.vocabulary import VocabularyPlan, plan_vocabulary
@@ -32,7 +34,7 @@ from dsbackend.patching.transform import JobDescription, Transform
 from dsbackend.patching.transformers import is_conv1d
 from dsbackend.sharding.dims import SubAxis
 from dsbackend.sharding.layout import part_sizes
-from dsbackend.sharding.spec import Partial, Shard, ShardingSpec, set_spec, spec_of
+from dsbackend.sharding.spec import Partial, Shard, set_spec, spec_of
 from dsbackend.zero.attributes import full_shape
 from dsbackend.zero.bucket import sharded_slot_of
 from dsbackend.zero.regroup import replace_values
@@ -43,6 +45,7 @@ _OWNER = "tensor parallelism"
 class ModelPlan(NamedTuple):
     pairs: list[Pair]
     split: list[PairPlan]  # Of the pairs that do not stay replicated.
+    blocks: list[BlockPlan]
     vocabulary: VocabularyPlan
     unused_rules: list[str]
 
@@ -70,7 +73,9 @@ def plan_model(model: nn.Module, options: TensorParallel, degree: int, device: t
             'a `_tp_plan` such as {"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}, or build it from the '
             "layers in dsbackend.parallel."
         )
-    return ModelPlan(pairs, split, vocabulary, _unused_rules(model, options, pairs))
+    return ModelPlan(
+        pairs, split, plan_blocks(model, split, owners, device), vocabulary, _unused_rules(model, options, pairs)
+    )
 
 
 class AutoTensorParallel(Transform[ModelPlan]):
@@ -85,8 +90,7 @@ class AutoTensorParallel(Transform[ModelPlan]):
     def apply(self, model: nn.Module, plan: ModelPlan, mesh: Mesh, optimizer: Optimizer | None) -> None:
         _check_same_plan(plan, mesh)
         splitter = _Splitter(mesh, optimizer)
-        for pair_plan in plan.split:
-            splitter.split_pair(pair_plan)
+        splitter.split_blocks(model, plan.blocks, plan.split)
         splitter.split_vocabulary(plan.vocabulary)
         record_ranks(model, mesh["tp"])
         if mesh.world.rank == 0:
@@ -99,30 +103,70 @@ class _Splitter:
         self._group = make_traceable(mesh["tp"])
         self._optimizer_state = optimizer.state if optimizer else {}
         self._done: set[nn.Parameter] = set()
+        self._counts: Counter[BlockCall | None] = Counter()
 
-    def split_pair(self, plan: PairPlan) -> None:
+    def split_blocks(self, model: nn.Module, blocks: list[BlockPlan], pairs: list[PairPlan]) -> None:
+        blocks = [plan for plan in blocks if plan.shards_sequence]
+        sharded = {plan.block for plan in blocks}
+        contents = {module: [inner for inner in module.modules() if inner in sharded] for module in model.modules()}
+        # A `ModuleList` is never called, so it needs no hook, but it does say which block is the last.
+        around = [module for module, within in contents.items() if len(within) > 1]
+        stack = Stack([module for module in around if type(module).forward is not nn.Module.forward])
+        last = {contents[module][-1] for module in around}
+        calls = {plan.block: self._enter_block(plan, None if plan.block in last else stack) for plan in blocks}
+        homes = {pair: calls[plan.block] for plan in blocks for pair in plan.pairs}
+        for pair in pairs:
+            self._split_pair(pair, homes.get(pair))
+        for plan in blocks:  # Last, because these go around the forward of a pair's module.
+            for child in plan.gathered:
+                wrapper = partial(calls[plan.block].run_gathered, input_name(child), self._number_in(calls[plan.block]))
+                wrap_forward(child, _OWNER, wrapper)
+
+    def _enter_block(self, plan: BlockPlan, stack: Stack | None) -> BlockCall:
+        call = BlockCall(plan.block, plan.modules_on_shards(), has_dropout(plan.block), stack, self._group)
+        for module in plan.by_token:
+            self._run_by_token(module, call)
+        return call
+
+    def _run_by_token(self, module: nn.Module, block: BlockCall) -> None:
+        if next(module.parameters(), None) is not None:
+            self._sum_gradients(module)
+            wrap_forward(module, _OWNER, partial(block.run_by_token, input_name(module)))
+
+    def _number_in(self, block: BlockCall | None) -> int:
+        """Numbers the modules of a block that need seeds of their own."""
+        self._counts[block] += 1
+        return self._counts[block]
+
+    def _split_pair(self, plan: PairPlan, block: BlockCall | None) -> None:
         pair = plan.pair
         degree = self._group.size
-        call = PairCall(self._group, plan.shards_activations and _has_dropout(pair.parent), plan.shares_inputs)
+        call = PairCall(plan, self._group, plan.shards_activations and has_dropout(pair.parent), block)
         wrap_forward(pair.module, _OWNER, partial(call.run, pair.module))
         make_head_counts_local(plan, pair.parent, degree)
-        for name, layer in pair.columns.items():
+        for index, (name, layer) in enumerate(pair.columns.items()):
             sizes = None if plan.shards_activations else part_sizes(widths(layer)[1], degree)
             self._cut_outputs(layer, plan.sections.get(name, ()), plan.copies.get(name, 1))
-            wrap_forward(layer, _OWNER, partial(forwards.column, call, sizes))
-            for dropout in adapters_of(layer).dropouts:
-                wrap_forward(dropout, _OWNER, partial(call.drop_out, False))
+            replace_forward(linear_of(layer), _OWNER, partial(call.product, index))
+            wrap_forward(layer, _OWNER, partial(forwards.column, call, index, sizes))
+            self._wrap_dropouts(layer, call, is_sharded=False)
         for layer in pair.rows.values():
             sizes = None if plan.shards_activations else part_sizes(widths(layer)[0], degree)
-            # A LoRA adapter's first layer is a row layer too, whose all-reduce is tiny.
-            for linear in (linear_within(layer), *adapters_of(layer).lora_a):
-                assert linear is not None
+            # A LoRA adapter's first layer is a row layer too, whose reduction is tiny.
+            for linear in (linear_of(layer), *adapters_of(layer).lora_a):
                 self._cut(linear, "weight", 0 if is_conv1d(linear) else 1)
                 replace_forward(linear, _OWNER, partial(forwards.row, call, sizes, is_conv1d(linear)))
-            for dropout in adapters_of(layer).dropouts:
-                wrap_forward(dropout, _OWNER, partial(call.drop_out, plan.shards_activations))
+                if block and own_parameters(linear).get("bias") is not None:
+                    _sum_gradient(linear, "bias")
+            for lora_b in adapters_of(layer).lora_b if block else ():
+                self._run_by_token(lora_b, cast(BlockCall, block))
+            self._wrap_dropouts(layer, call, plan.shards_activations)
         for module in plan.summed:
             self._sum_gradients(module)
+
+    def _wrap_dropouts(self, layer: nn.Module, call: PairCall, is_sharded: bool) -> None:
+        for dropout in adapters_of(layer).dropouts:
+            wrap_forward(dropout, _OWNER, partial(call.drop_out, dropout, self._number_in(call.block), is_sharded))
 
     def split_vocabulary(self, plan: VocabularyPlan) -> None:
         head_width = 0 if plan.head is None else widths(plan.head)[1]  # Read before a tied embedding is cut.
@@ -141,8 +185,7 @@ class _Splitter:
                 model.loss_function = partial(forwards.causal_loss, model.loss_function, self._group, sizes)
 
     def _cut_outputs(self, layer: nn.Module, sections: Sequence[int], copies: int) -> None:
-        for linear in (linear_within(layer), *adapters_of(layer).lora_b):
-            assert linear is not None
+        for linear in (linear_of(layer), *adapters_of(layer).lora_b):
             self._cut(linear, "weight", 1 if is_conv1d(linear) else 0, sections, copies)
             self._cut(linear, "bias", 0, sections, copies)
             if is_conv1d(linear):
@@ -164,11 +207,13 @@ class _Splitter:
 
     def _cut_values(self, param: nn.Parameter, dim: int, sections: Sequence[int], copies: int) -> None:
         shard = Shard(dim, tuple(sections))
-        spec = ShardingSpec(None, full_shape(param), {"tp": shard})
+        spec = replace(spec_of(param), global_shape=full_shape(param))
         if copies > 1:
             sharers = SubAxis(("tp",), copies)
-            spec = replace(spec, placements={sharers.outer: shard, sharers: Partial()})
+            spec = spec.placed(sharers.outer, shard).placed(sharers, Partial())
             self._mesh.make_group(sharers)  # See Note [Making groups].
+        else:
+            spec = spec.placed("tp", shard)
         if not (sharded_slot_of(param) or param.is_meta):
             values = param.data.to(self._group.device).contiguous()
             self._group.broadcast(values, "a weight that is being split").wait()
@@ -183,7 +228,11 @@ class _Splitter:
     def _sum_gradients(self, module: nn.Module) -> None:
         for inner in module.modules():
             for name, _ in inner.named_parameters(recurse=False):
-                record_spec(inner, name, ShardingSpec(placements={"tp": Partial()}))
+                _sum_gradient(inner, name)
+
+
+def _sum_gradient(module: nn.Module, name: str) -> None:
+    record_spec(module, name, spec_of(own_parameters(module)[name]).placed("tp", Partial()))
 
 
 def _unused_rules(model: nn.Module, options: TensorParallel, pairs: list[Pair]) -> list[str]:
@@ -202,6 +251,7 @@ def _unused_rules(model: nn.Module, options: TensorParallel, pairs: list[Pair]) 
 def _check_same_plan(plan: ModelPlan, mesh: Mesh) -> None:
     """Ranks that cut a pair in different ways would wait for different collectives."""
     ours = [f"{each.pair.name} {each.shards_activations}" for each in plan.split]
+    ours += [f"{each.name} {len(each.pairs)} {each.shards_sequence}" for each in plan.blocks]
     plans = [set(other) for other in control.all_gather_json(mesh["tp"], ours, "the tensor-parallel plan")]
     if differing := set.union(*plans) - set.intersection(*plans):
         raise UnsupportedError(
@@ -219,6 +269,9 @@ def _log_plan(plan: ModelPlan, degree: int) -> None:
     examples = {each.why_demoted: each.pair.name for each in reversed(plan.split) if each.why_demoted}
     for reason, name in examples.items():
         logger.info(f"Tensor parallelism gathers the activations of blocks such as {name or 'the model'}: {reason}.")
+    examples = {each.why_not: each.name for each in reversed(plan.blocks) if each.why_not}
+    for reason, name in examples.items():
+        logger.info(f"Tensor parallelism does not shard the sequence in blocks such as {name}: {reason}.")
     num_gathering = sum(not each.shards_activations for each in plan.split)
     num_replicated = len(plan.pairs) - len(plan.split)
     logger.info(
@@ -227,8 +280,3 @@ def _log_plan(plan: ModelPlan, degree: int) -> None:
         + (f"; {num_replicated} more cannot be split" if num_replicated else "")
         + "."
     )
-
-
-def _has_dropout(module: nn.Module) -> bool:
-    rates = [value for name, value in vars(module).items() if "drop" in name and isinstance(value, float)]
-    return any(rates) or any(isinstance(inner, nn.Dropout) and inner.p for inner in module.modules())

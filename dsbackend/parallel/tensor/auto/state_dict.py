@@ -58,8 +58,9 @@ class ShardedEntry(Tensor):
 
 def _refuse() -> NoReturn:
     raise UsageError(
-        "This entry of state_dict() is one rank's shard of a tensor-parallel weight (tensor_parallel.autotp_size). "
-        "For the full weights call engine.save_16bit_model(), or have every rank call state_dict() within "
+        "This entry of state_dict() is one rank's shard of a tensor-parallel weight or of a layer's experts "
+        "(tensor_parallel.autotp_size, expert_parallel.autoep_size). For the full weights call "
+        "engine.save_16bit_model(), or have every rank call state_dict() within "
         "dsbackend.parallel.gathered_slices(model.parameters()). For the shards, use named_parameters()."
     )
 
