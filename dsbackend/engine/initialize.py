@@ -43,7 +43,8 @@ def initialize(
 
     Args:
         args: The parsed command line. Its `deepspeed_config` may name the config, and its `local_rank` is filled in.
-        model: The module to train. A `PipelineModule` gets a `PipelineEngine`.
+        model: The module to train. A `PipelineModule` gets a `PipelineEngine`. Of a transformers model on the meta
+            device, each rank reads its own part from the folder of its safetensors.
         optimizer: An optimizer, or a function that makes one from the parameters. It wins over the config's.
         model_parameters: The parameters, or parameter groups, for the config's optimizer or for that function.
         training_data: A dataset to make a data loader for.

@@ -26,6 +26,7 @@ from dsbackend.parallel.pipeline.module import PipelineModule
 from dsbackend.parallel.pipeline.program import Step, build_programs
 from dsbackend.parallel.pipeline.repartition import as_groups, repartition
 from dsbackend.parallel.pipeline.schedules import DEFAULT_INTERLEAVING, build_schedule, round_robin
+from dsbackend.parallel.pipeline.stage import drop_other_stages, split_data_axis
 from dsbackend.parallel.pipeline.ties import named_tensors
 from dsbackend.zero.passes import ActiveChunk
 
@@ -59,7 +60,7 @@ class PipelineEngine(DeepSpeedEngine):
         if mpu not in (None, grid):
             raise ConfigError("A PipelineModule brings its own mpu. Leave mpu out, and give the module a topology.")
         check_same_config(config, model._world)
-        _refuse_other_degrees(config)
+        split_data_axis(model, config)
         schedule = _choose_schedule(model, config)
         grid.pipeline.connect()  # Cutting the layers anew sends them between stages.
         parameters: list[Any] = list(model.parameters() if model_parameters is None else model_parameters)
@@ -69,6 +70,8 @@ class PipelineEngine(DeepSpeedEngine):
             owners = round_robin(model.num_stages, DEFAULT_INTERLEAVING)
             repartition(model, owners, parameters, has_state=is_built and bool(optimizer.state))
         model.ties.mark()
+        if grid.model_parallel_size > 1:
+            drop_other_stages(model)
         # A stage may have nothing to train, and torch's optimizers refuse an empty list but not an empty group.
         super().__init__(model, config, optimizer, parameters or [{"params": []}], lr_scheduler, grid)
 
@@ -285,7 +288,9 @@ class PipelineEngine(DeepSpeedEngine):
                 f"{call} has no data on the first or last stage. Pass it an iterator of (inputs, labels)."
             )
         own_feed = feed if self._reads_data else None
-        batch.agree_to_start(world, call, count, own_feed, fault)
+        # The ranks of a transformers model's replica all work on the same samples.
+        readers = self.mesh["pp", "sp", "tp"] if module.cut else self.mesh["pp"]
+        batch.agree_to_start(world, readers, call, count, own_feed, fault)
 
         executor = Executor(self._stage(), Links(self.grid.pipeline, self._shape_caches[call]), feed, **options)
         with batch.ending_all_ranks(self.runtime, lambda: executor.action, self.stage_id), self._memory_advice:
@@ -339,15 +344,3 @@ def _choose_schedule(model: PipelineModule, config: Config) -> str:
         )
         raise config.error("dsbackend.pipeline_schedule", named, advice)
     return needed
-
-
-def _refuse_other_degrees(config: Config) -> None:
-    degrees = {
-        "tensor_parallel.autotp_size": config.tensor_parallel.autotp_size,
-        "sequence_parallel_size": config.sequence_parallel_size,
-    }
-    for key, degree in degrees.items():
-        if degree and degree > 1:
-            raise config.error(
-                key, degree, "A pipeline takes its degrees from the module's topology. Leave the key out."
-            )

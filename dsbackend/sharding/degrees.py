@@ -6,23 +6,42 @@ from dsbackend.config.root import Config
 from dsbackend.sharding.dims import ParallelDims, divisors
 
 
-def dims_from_config(config: Config, world_size: int, tensor_size: int) -> ParallelDims:
-    """Refuse degrees that do not fit the job."""
+def dims_from_config(config: Config, world_size: int, tensor_size: int, num_stages: int = 1) -> ParallelDims:
+    """Refuse degrees that do not fit the job, and name those that do."""
     sequence_size = config.sequence_parallel_size
-    if tensor_size > 1 and sequence_size > 1:
-        advice = "Automatic tensor parallelism does not combine with it. Leave out this or tensor_parallel.autotp_size."
-        raise config.error("sequence_parallel_size", sequence_size, advice)
-    for key, size in (("tensor_parallel.autotp_size", tensor_size), ("sequence_parallel_size", sequence_size)):
-        if world_size % size:
-            raise config.error(
-                key, size, f"It should divide the world size, {world_size}: one of {divisors(world_size)}."
-            )
-    dims = ParallelDims.of(world_size, ulysses=sequence_size, tp=tensor_size)
+    left = world_size
+    taken: list[str] = []
+    for key, size in (
+        ("num_stages", num_stages),
+        ("tensor_parallel.autotp_size", tensor_size),
+        ("sequence_parallel_size", sequence_size),
+    ):
+        if left % size:
+            ranks = f"the world size over {' and '.join(taken)}" if taken else "the world size"
+            raise config.error(key, size, f"It should divide {ranks}, {left}: one of {divisors(left)}.")
+        left //= size
+        taken += [key] * (size > 1)
+    stages = {"pp": num_stages} if num_stages > 1 else {}
+    dims = ParallelDims.of(world_size, **stages, ulysses=sequence_size, tp=tensor_size)
     num_replicas = dims.size("dp")
     if config.data_parallel_size not in (None, num_replicas):
-        advice = f"With {world_size} ranks, {tensor_size * sequence_size} to each sample, it should be {num_replicas}."
+        advice = f"With {world_size} ranks, {world_size // num_replicas} to each sample, it should be {num_replicas}."
         raise config.error("data_parallel_size", config.data_parallel_size, advice)
     return dims
+
+
+def dims_of_pipeline(config: Config, topology: ParallelDims, tensor_size: int) -> ParallelDims:
+    """A pipeline's topology, with the config's degrees taken out of its data-parallel axis. No rank changes stage."""
+    own_size = topology.size("tp")
+    if own_size > 1 and tensor_size not in (1, own_size):
+        advice = f"But the pipeline's topology has {own_size} model-parallel ranks. Make them agree."
+        raise config.error("tensor_parallel.autotp_size", tensor_size, advice)
+    wanted = dims_from_config(config, topology.world_size, max(tensor_size, own_size), topology.size("pp"))
+    inner = {name: wanted.size(name) for name in ("dp_shard", "ulysses", *["tp"] * (own_size == 1))}
+    sizes: dict[str, int] = {}
+    for name, size in topology.sizes.items():
+        sizes |= inner if name == "dp_shard" else {name: size} if size > 1 else {}
+    return ParallelDims(sizes or inner)
 
 
 def batch_ranks(config: Config, num_replicas: int, tensor_size: int) -> int:

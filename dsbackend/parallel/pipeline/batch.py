@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 from typing import NoReturn
 
 from dsbackend.distributed import control, failure
@@ -12,17 +13,40 @@ from dsbackend.parallel.pipeline.schedules import Action
 from dsbackend.zero.runtime import Runtime
 
 
-def agree_to_start(world: Group, call: str, num_micro_batches: int, feed: Feed | None, fault: Exception | None) -> None:
-    """Read the first micro-batch, and raise on every rank if any cannot start. The engine is then as it was."""
+def agree_to_start(
+    world: Group, readers: Group, call: str, num_micro_batches: int, feed: Feed | None, fault: Exception | None
+) -> None:
+    """Read the first micro-batch, and raise on every rank if any cannot start. The engine is then as it was.
+
+    Those of the `readers` that have a `feed` must find the same samples in it.
+    """
+    checksums = None
     if feed and not fault:
         try:
             feed.read()
+            checksums = feed.checksums()
         except Exception as error:
             fault = error
+    mismatch = _compare_samples(readers, checksums, call)
+    fault = fault or mismatch
     action = f"start {call} with {num_micro_batches} micro-batches"
     has_run_out = bool(feed and feed.has_run_out)
     if control.raise_if_any_failed(world, action, fault, UsageError, flag=has_run_out):
         raise_exhausted(world, call, num_micro_batches, feed)
+
+
+def _compare_samples(readers: Group, checksums: list[int | None] | None, call: str) -> UsageError | None:
+    """One part alone may differ with good reason, as inputs do under random augmentation."""
+    gathered = control.all_gather_json(readers, checksums, f"the start of {call}")
+    by_rank = {rank: each for rank, each in zip(readers.global_ranks, gathered, strict=True) if each and all(each)}
+    for (first, ours), (rank, theirs) in pairwise(by_rank.items()):
+        if ours[0] != theirs[0] and ours[1] != theirs[1]:
+            return UsageError(
+                f"Ranks {first} and {rank} work on one micro-batch, but their iterators gave different inputs and "
+                "different labels. Shuffle with the same seed on all ranks, and shard the data by "
+                "engine.mpu.get_data_parallel_rank(). If a stage's unused part is only a filler, make that None."
+            )
+    return None
 
 
 def has_any_run_out(world: Group, call: str, feed: Feed | None) -> bool:

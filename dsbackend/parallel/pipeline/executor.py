@@ -11,6 +11,7 @@ from torch import Tensor
 from dsbackend._torch_private import tree_map_only
 from dsbackend.errors import UsageError
 from dsbackend.parallel.pipeline.backward_weight import BackwardWeights
+from dsbackend.parallel.pipeline.cut import Labelled, Scored
 from dsbackend.parallel.pipeline.feed import Feed
 from dsbackend.parallel.pipeline.links import Links
 from dsbackend.parallel.pipeline.module import PipelineModule
@@ -107,6 +108,8 @@ class Executor:
         if is_last and micro_batch not in self._labels:  # Otherwise this stage has the first chunk too.
             self._read_data(micro_batch)
 
+        if is_last and self._loss_fn is not None and self._stage.module.gives_labels_to_model:
+            value = Labelled(value, self._labels[micro_batch])
         value = self._stage.forward(value)
         if is_last:
             outputs = self._take_loss(value, self._labels.pop(micro_batch))
@@ -142,7 +145,7 @@ class Executor:
         loss = output if self._loss_fn is None else self._loss_fn(output, labels)
         self.losses.append(tree_map_only(Tensor, Tensor.detach, loss))
         if self._keeps_output:
-            self.last_output = output
+            self.last_output = output.logits if isinstance(output, Scored) else output
         if not self._is_training:
             return []
         if not isinstance(loss, Tensor) or loss.numel() != 1:

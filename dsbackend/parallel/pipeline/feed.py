@@ -1,14 +1,17 @@
 """A batch's micro-batches, from the user's iterator to the first and the last chunk."""
 
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dsbackend._torch_private import tree_map_only
+from dsbackend._torch_private import tree_leaves, tree_map_only
 from dsbackend.device.current import is_accelerator
 from dsbackend.errors import UsageError
+
+_SAMPLE_NUMEL = 4096
 
 
 class DataExhausted(UsageError, StopIteration):
@@ -58,6 +61,11 @@ class Feed:
         self._latest = item
         self.num_read = self.num_read + 1
 
+    def checksums(self) -> list[int | None] | None:
+        """Of the inputs and of the labels that were read last."""
+        is_pair = isinstance(self._latest, tuple | list) and len(self._latest) > 1 and not self.has_run_out
+        return [_checksum(part) for part in self._latest[:2]] if is_pair else None
+
     def take(self, wants_inputs: bool, wants_labels: bool) -> tuple[Any, Any]:
         """Return copies on the device, because an iterator may reuse its tensors and a layer may change them."""
         self.read()
@@ -76,3 +84,16 @@ class Feed:
             # Through pinned memory of our own, so that the host need not wait until the device has read it.
             return torch.empty_like(tensor, pin_memory=True).copy_(tensor.detach()).to(self._device, non_blocking=True)
         return tensor.detach().to(self._device, copy=True)
+
+
+def _checksum(value: Any) -> int | None:
+    """It reads a bounded sample of each tensor. None if all are constant, as a filler for an unused part is."""
+    samples = [
+        leaf.detach().reshape(-1)[:: leaf.numel() // _SAMPLE_NUMEL | 1].cpu()
+        for leaf in tree_leaves(value)
+        if isinstance(leaf, Tensor) and leaf.layout is torch.strided and not leaf.is_nested and leaf.numel()
+    ]
+    if not any((sample != sample[0]).any() or (len(sample) == 1 and sample.any()) for sample in samples):
+        return None
+    contents = (sample.clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy() for sample in samples)
+    return 1 + sum(zlib.crc32(content.data) for content in contents)

@@ -1,6 +1,7 @@
 """`PipelineModule`: a list of layers, of which this rank builds and runs its own."""
 
 from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import pairwise
@@ -19,12 +20,14 @@ from dsbackend.distributed.startup import init_distributed
 from dsbackend.errors import ConfigError, UnsupportedError
 from dsbackend.parallel.groups import use_mpu
 from dsbackend.parallel.pipeline.chunk import Chunk, checkpointed, seed_everything
+from dsbackend.parallel.pipeline.cut import ModelLayer
 from dsbackend.parallel.pipeline.partition import partition_balanced, partition_uniform, weigh
 from dsbackend.parallel.pipeline.schedules import round_robin, v_placement
 from dsbackend.parallel.pipeline.specs import Layer, LayerSpec, TiedLayerSpec, built
 from dsbackend.parallel.pipeline.ties import Ties, named_tensors
 from dsbackend.parallel.pipeline.topology import PipeDataParallelTopology, PipelineParallelGrid, ProcessTopology
 from dsbackend.sharding.dims import check_degree
+from dsbackend.sharding.spec import set_global_name
 from dsbackend.zero.bucket import sharded_slot_of
 
 
@@ -78,6 +81,8 @@ class PipelineModule(nn.Module):
         self._world = world = Group.world(select_device())
         self.global_rank, self.world_size, self.local_rank = world.rank, world.size, get_local_rank()
         self._layer_specs = list(layers)
+        # If the layers are those of a transformers model, what runs them.
+        self.cut = next((layer.cut for layer in self._layer_specs if isinstance(layer, ModelLayer)), None)
         self.loss_fn = loss_fn
         self.dynamic_shape = dynamic_shape
         self.seed_layers = seed_layers
@@ -151,6 +156,19 @@ class PipelineModule(nn.Module):
                 f"The pipeline has {self.num_stages} stages{each}, but only {len(self._layer_specs)} layers. Use fewer "
                 "stages, or cut the model into more layers."
             )
+
+    def name_tensors(self) -> None:
+        """Give the tensors of a transformers model their names in it, for checkpoints."""
+        names = defaultdict(list)
+        for name, tensor in named_tensors(self.cut and self.cut.model, remove_duplicate=False):
+            names[tensor].append(name)
+        for tensor, own in names.items():
+            set_global_name(tensor, *own)
+
+    @property
+    def gives_labels_to_model(self) -> bool:
+        """Whether the last layer is a transformers model's, and is to compute that model's own loss."""
+        return isinstance(self._layer_specs[-1], ModelLayer) and getattr(self.loss_fn, "is_models_own", False)
 
     def module_at(self, index: int) -> nn.Module | None:
         """The module of one of this stage's layers; None if the layer is a function."""
@@ -268,6 +286,9 @@ class PipelineModule(nn.Module):
         return partial(layer.forward_fn, module) if layer.forward_fn else module
 
     def _run(self, functions: Sequence[Callable[[Any], Any]], start: int, first_seed: int, value: Any) -> Any:
+        layers = [function for function in functions if isinstance(function, ModelLayer)]
+        if self.cut and len(layers) == len(functions):  # One call of the model's forward serves them all.
+            return self.cut.run(layers, value, lambda index: self._seed(first_seed + start + index - layers[0].index))
         for index, function in enumerate(functions, start):
             self._seed(first_seed + index)
             value = function(value)
@@ -303,7 +324,8 @@ def _refuse_sharded(layers: Sequence[Layer]) -> None:
     if any(sharded_slot_of(tensor) for layer in (probe, *layers) for _, tensor in named_tensors(layer)):
         raise UnsupportedError(
             "A pipeline's layers cannot come from zero.Init, which shards them over ranks of other stages. Leave it "
-            "out and use LayerSpec: a stage then builds only its own layers, and `initialize` shards them."
+            "out and use LayerSpec, or a transformers model on the meta device: a stage then holds only its own "
+            "layers, and `initialize` shards them."
         )
 
 

@@ -32,6 +32,7 @@ class _MovedTensor(NamedTuple):
     dtype: str
     requires_grad: bool
     group: int | None  # The number of its parameter group.
+    is_meta: bool
 
 
 class _LayerOrigin(NamedTuple):
@@ -72,7 +73,8 @@ def repartition(module: PipelineModule, owners: tuple[int, ...], groups: list[di
     _move_values(module, before, after, origins)
     _regroup(groups, before, after, origins)
     for tensor in _all_of(before) - _all_of(after):
-        tensor.data = tensor.data.cpu()  # The list of layers may keep them alive.
+        if not tensor.is_meta:
+            tensor.data = tensor.data.cpu()  # The list of layers may keep them alive.
     module.ties.synchronize()
 
 
@@ -94,7 +96,7 @@ def _gather_origins(own: _Layers, groups: list[dict[str, Any]], pipeline: Group)
 
     def describe(tensor: Tensor) -> _MovedTensor:
         dtype = str(tensor.dtype).removeprefix("torch.")
-        return _MovedTensor(list(tensor.shape), dtype, tensor.requires_grad, number_of.get(tensor))
+        return _MovedTensor(list(tensor.shape), dtype, tensor.requires_grad, number_of.get(tensor), tensor.is_meta)
 
     ours = {index: {name: describe(tensor) for name, tensor in tensors.items()} for index, tensors in own.items()}
     return {
@@ -109,16 +111,17 @@ def _move_values(module: PipelineModule, before: _Layers, after: _Layers, origin
     pipeline = module.mpu().pipeline
     for index, (source, layer) in sorted(origins.items()):
         target = module.stage_owner(index)
-        specs = [TensorSpec(getattr(torch, info.dtype), info.shape, requires_grad=False) for info in layer.values()]
+        moved = {name: info for name, info in layer.items() if not info.is_meta}
+        specs = [TensorSpec(getattr(torch, info.dtype), info.shape, requires_grad=False) for info in moved.values()]
         if source == target or not packed_size(specs):
             continue
         if pipeline.rank == source:
-            buffer = pack(list(before[index].values()), specs, pipeline.device)
+            buffer = pack([before[index][name] for name in moved], specs, pipeline.device)
             pipeline.send_and_receive([(buffer, target)], [], f"layer {index}").wait()
         elif pipeline.rank == target:
             buffer = torch.empty(packed_size(specs), dtype=torch.uint8, device=pipeline.device)
             pipeline.send_and_receive([], [(buffer, source)], f"layer {index}").wait()
-            for name, values in zip(layer, unpack(buffer, specs), strict=True):
+            for name, values in zip(moved, unpack(buffer, specs), strict=True):
                 after[index][name].data = values.clone()
 
 

@@ -67,6 +67,8 @@ class Ties:
             shapes = control.all_gather_json(group, [list(tensor.shape), str(tensor.dtype)], f"the tying of {name}")
             if any(shape != shapes[0] for shape in shapes):
                 raise ConfigError(f"The tied weight {name} differs between its stages: {shapes}.")
+            if tensor.is_meta:  # Each stage will read it from the same file.
+                continue
             values = tensor.detach().to(group.device).contiguous()
             group.broadcast(values, f"the tied weight {name}").wait()
             tensor.copy_(values)

@@ -191,11 +191,19 @@ class PipelineParallelGrid:
         if any(size > 1 and axis not in _AXES for axis, size in sizes.items()):
             raise ConfigError(f'A pipeline\'s axes are "pipe", "data" and "model", but the topology has {sizes}.')
 
-        dims = ParallelDims({_AXES[axis]: size for axis, size in sizes.items() if axis in _AXES})
+        self.topology_dims = ParallelDims({_AXES[axis]: size for axis, size in sizes.items() if axis in _AXES})
+        self.use_dims(self.topology_dims)
+
+    def use_dims(self, dims: ParallelDims) -> None:
+        """Make the groups. `initialize` calls it again if the config adds tensor or sequence parallelism.
+
+        Args:
+            dims: The layout of the ranks, in which each has the stage that the topology gives it.
+        """
         self.mesh = mesh = Mesh(dims, select_device())
         # The getters below give out process groups, so even an axis of one rank needs one.
         self.pipeline, self.data, self.tensor = (mesh.make_group(axis) for axis in ("pp", "dp", "tp"))
-        self._replica = mesh.make_group(("pp", "tp"))
+        self._replica = mesh.make_group(("pp", "sp", "tp"))
         self.stage_id = self.pipeline.rank
         self.data_parallel_id = self.data.rank
         self.pipe_parallel_size = self.pipeline.size

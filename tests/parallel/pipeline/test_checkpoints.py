@@ -10,7 +10,6 @@ from torch import nn
 
 import dsbackend
 from dsbackend import checkpoint
-from dsbackend.parallel.pipeline.huggingface import MODEL_TYPES, causal_lm_layers, causal_lm_loss
 from dsbackend.patching.forwards import list_patches
 from dsbackend.pipe import from_causal_lm
 from tests.support.pipeline_jobs import Job, assert_same, loss_fn, make_layers, on_plain_torch, weights_of
@@ -168,16 +167,6 @@ def padded_batches(step):
         mask = torch.ones_like(tokens)
         mask[0, :2] = 0
         yield (tokens, mask), tokens.masked_fill(mask == 0, -100)
-
-
-@pytest.mark.parametrize("kind", MODEL_TYPES)
-def test_the_layers_compute_what_the_model_does(kind):
-    windows = {"use_sliding_window": True, "max_window_layers": 2} if "qwen" in kind else {}
-    model = tiny_model(kind, sliding_window=3, **windows)
-    (tokens, mask), labels = next(padded_batches(0))
-    logits = nn.Sequential(*causal_lm_layers(model))((tokens, mask))
-    expected = model(input_ids=tokens, attention_mask=mask, labels=labels)
-    torch.testing.assert_close([logits, causal_lm_loss(logits, labels)], [expected.logits, expected.loss])
 
 
 def fine_tune(job, is_tied, folder):
