@@ -67,7 +67,7 @@ class OwnExperts:
         """Give the experts among `modules` their specs, and cut what was not built small."""
         for experts in filter(has_experts_interface, modules):
             params = stacked_parameters(experts).values()
-            for param in (param for param in params if not (spec_of(param).expert_axis or param.is_meta)):
+            for param in (param for param in params if not spec_of(param).expert_axis):
                 check_expert_degree(self._axis.run, experts.num_experts, self._mesh.dims.size(self._axis.parent))
                 if full_shape(param)[0] == experts.num_experts:
                     keep_own_experts(param, BY_EXPERT, self._axis, self._mesh)
@@ -86,7 +86,7 @@ class _SmallerStacks(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         shape = args[0] if len(args) == 1 and isinstance(args[0], tuple | list) else args
-        if function in (torch.empty, torch.zeros) and len(shape) == 3 and torch.get_default_device().type != "meta":
+        if function in (torch.empty, torch.zeros) and len(shape) == 3:
             check_expert_degree(self._degree, shape[0], self._num_ranks)
             args = ((shape[0] // self._degree, *shape[1:]),)
         return function(*args, **(kwargs or {}))
@@ -147,7 +147,10 @@ def _load_own_experts(
             for name, param in stacked_parameters(experts).items():
                 num_local = full_shape(param)[0]
                 params[f"{prefix}.{name}"] = param
-                runs[f"{prefix}.{name}"] = (range(position * num_local, (position + 1) * num_local), experts.num_experts)
+                runs[f"{prefix}.{name}"] = (
+                    range(position * num_local, (position + 1) * num_local),
+                    experts.num_experts,
+                )
     if not params:
         return load(model, state, load_config)
     rest = state.copy()
