@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from dsbackend.distributed.mesh import Mesh
 from dsbackend.fused.transform import FusedKernels
+from dsbackend.parallel.moe.auto import AutoExpertParallel
 from dsbackend.parallel.moe.placement import ExpertParallel
 from dsbackend.parallel.sequence.transform import SequenceParallel
 from dsbackend.parallel.tensor.auto.splitting import AutoTensorParallel
@@ -21,6 +22,7 @@ from dsbackend.patching.transform import JobDescription, Transform
 TRANSFORMS: list[Transform[Any]] = [
     AutoTensorParallel(),
     ExpertParallel(),
+    AutoExpertParallel(),
     SequenceParallel(),
     TensorParallelReplicas(),  # After all that shards a parameter, since it makes the others equal across ranks.
     FusedKernels(),

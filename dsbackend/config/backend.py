@@ -17,6 +17,7 @@ class Backend(Section):
     pipeline_schedule: Annotated[PipelineSchedule, AnyCase] = honoured(
         "1f1b", "The order in which a pipeline runs its micro-batches."
     )
+    expert_load_interval: Positive = honoured(10, "The monitors get the load on each expert once in this many steps.")
     fused_kernels: bool | list[str] = honoured(
         False, "Swap the model's layers for fused kernels: true for all, or a list of their names."
     )

@@ -11,6 +11,7 @@ from dsbackend.config.activation_checkpointing import ActivationCheckpointing
 from dsbackend.config.backend import Backend
 from dsbackend.config.checkpoint import Checkpoint
 from dsbackend.config.effects import Effect, KeyEffect
+from dsbackend.config.expert_parallel import ExpertParallel
 from dsbackend.config.hybrid_engine import HybridEngine
 from dsbackend.config.keys import Setting
 from dsbackend.config.messages import fault, listing
@@ -126,6 +127,7 @@ class Config(Section):
     checkpoint: Checkpoint = honoured(Checkpoint(), "Saving and loading.")
     pipeline: Pipeline = honoured(Pipeline(), "Options for a model that is a `PipelineModule`.")
     tensor_parallel: TensorParallel = honoured(TensorParallel(), "Automatic tensor parallelism.")
+    expert_parallel: ExpertParallel = honoured(ExpertParallel(), "Expert parallelism for transformers models.")
     tensorboard: FileMonitor = honoured(FileMonitor(), "Record the run for TensorBoard.")
     csv_monitor: FileMonitor = honoured(FileMonitor(), "Record the run in CSV files.")
     wandb: Wandb = honoured(Wandb(), "Record the run in Weights & Biases.")
@@ -138,7 +140,6 @@ class Config(Section):
     timers: Timers = honoured(Timers(), "Options of `engine.tput_timer`.")
     compile: Compile = tuning(Compile(), "Options of DeepCompile.")
 
-    expert_parallel: Feature = refused(Feature(), "AutoEP, the automatic expert parallelism of transformers models.")
     comet: Feature = refused(Feature(), "The Comet monitor; there are `tensorboard`, `csv_monitor` and `wandb`.")
     autotuning: Feature = refused(Feature(), "Autotuning; `dsbackend plan` tells what fits in memory.")
     data_efficiency: Feature = refused(Feature(), "Curriculum learning, random-LTD and dynamic batches.")

@@ -92,6 +92,7 @@ def build_parts(
         set_current_mesh(mesh)
     memory_layouts = find_layouts(model.parameters(), mesh.device)
     changes = apply_transforms(model, plans, mesh, optimizer)
+    observer.watch_experts(model, mesh.world)
     dtype_of = settings.prepare_model(model, config, mesh.device)
     for memory_layout in memory_layouts:
         memory_layout.check(dtype_of)

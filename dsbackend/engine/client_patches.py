@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from dsbackend.engine.engine import DeepSpeedEngine
 from dsbackend.patching.functions import wrap_function
+from dsbackend.sharding.spec import spec_of
 from dsbackend.zero.partitioned import Partitioned
 from dsbackend.zero.trl_hash import patch_trl_hash
 
@@ -46,7 +47,8 @@ def _skip_ranks_without_weights(
     Those ranks have nothing to write, but would go through the model's own, partitioned state dict.
     """
     given = inspect.signature(save_pretrained).bind(model, *args, **kwargs).arguments | kwargs
-    lacks_weights = given.get("state_dict") is None and any(isinstance(p, Partitioned) for p in model.parameters())
+    is_divided = any(isinstance(param, Partitioned) or spec_of(param).shards for param in model.parameters())
+    lacks_weights = given.get("state_dict") is None and is_divided
     if lacks_weights and (not given.get("is_main_process", True) or ("state_dict" in given and dist.get_rank() > 0)):
         return None
     return save_pretrained(model, *args, **kwargs)

@@ -65,12 +65,14 @@ class ShardingSpec:
         return any(family_of(name) == "tp" for axis in differing for name in names_in(axis))
 
     @property
+    def expert_axis(self) -> SubAxis | None:
+        """The data-parallel ranks that hold other experts in this tensor's place."""
+        return next((axis for axis in self.placements if isinstance(axis, SubAxis) and "dp" in axis.parent), None)
+
+    @property
     def zero_axis(self) -> Axis:
         """The ranks that hold the same values and average their gradients. For an expert they are only some."""
-        for axis, placement in self.placements.items():
-            if isinstance(placement, Owned) and isinstance(axis, SubAxis):
-                return axis.outer
-        return DATA
+        return axis.outer if (axis := self.expert_axis) else DATA
 
     @property
     def bucket_key(self) -> object:
