@@ -21,6 +21,7 @@ from dsbackend.optim.nested import groups_limited_to, nested_optimizers, split_n
 from dsbackend.optim.shard import OptimizerShard, take_in_edits
 from dsbackend.optim.state_edits import Fingerprint, LazyState, State, address_of
 from dsbackend.optim.update import Update, is_step
+from dsbackend.patching.ms_swift import is_host_copy
 from dsbackend.sharding.layout import Span
 from dsbackend.zero.partitioned import parameter_type
 
@@ -270,7 +271,7 @@ class SliceUpdate(Update):
         for prefix in self._groups_of[param]:
             state = self._stateful[prefix].state.get(param, {})
             merged |= {f"{prefix}{name}" if prefix else name: value for name, value in state.items()}
-        return merged
+        return {name: value for name, value in merged.items() if not is_host_copy(name)}
 
     def _store_state(self, shard: OptimizerShard, param: Tensor, merged: State) -> None:
         device = "cpu" if self._is_state_offloaded else shard.compute_device

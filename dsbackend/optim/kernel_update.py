@@ -1,5 +1,6 @@
 """The update of the shards when a kernel does exactly what the optimizer's own step would."""
 
+import weakref
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -19,6 +20,7 @@ from dsbackend.optim.kernel_rules import Rule
 from dsbackend.optim.shard import OptimizerShard, take_in_edits
 from dsbackend.optim.state_edits import LazyState, Snapshot, State
 from dsbackend.optim.state_shard import StateShard
+from dsbackend.optim.state_view import StateView
 from dsbackend.optim.update import Update
 
 
@@ -200,6 +202,8 @@ class KernelUpdate(Update):
             if shard.bucket.sharding.num_shards > 1:
                 shape, span = shard.bucket.layout.shapes[position], shard.span(position)
                 views = {name: StateShard.of(view, shape, span) for name, view in views.items()}
+            if shard.target.tier is Tier.DEVICE and not shard.bucket.memory.host_is_device:
+                views = {name: self._movable(param, name, view) for name, view in views.items()}
             views = {"step": step, **views}
             entry = self.optimizer.state.get(param, {})
             others = {name: value for name, value in entry.items() if name != "step" and name not in shard.state}
@@ -212,6 +216,27 @@ class KernelUpdate(Update):
             entry.update(views | others)
             self.optimizer.state[param] = entry
             self._views[param] = {name: _View(view, view.data_ptr()) for name, view in views.items()}
+
+    def _movable(self, param: Tensor, name: str, view: Tensor) -> StateView:
+        """A view that user code has kept stays the same object, so that it does not hold the old memory."""
+        old = self._views.get(param, {}).get(name)
+        if old and old.is_intact and isinstance(old.tensor, StateView):
+            old.tensor.point_at(view)
+            movable = old.tensor
+        else:
+            movable = view if isinstance(view, StateView) else StateView.around(view)
+        movable.find_mover = weakref.WeakMethod(self._move_state)
+        return movable
+
+    def _move_state(self, to_host: bool) -> None:
+        """User code has moved one of the state's tensors."""
+        memory = self.shards[0].bucket.memory
+        if to_host:
+            self.offload(pinned=True, masters=False, state=True)
+            memory.trim()
+        else:
+            self.reload()
+        memory.wait_for_copies()
 
     def _views_of(self, shard: OptimizerShard, position: int, flats: Mapping[str, Tensor]) -> State:
         names = self.rule.state_names(self.optimizer.param_groups[shard.groups[position]])

@@ -17,9 +17,10 @@ from torch.overrides import TorchFunctionMode
 
 from dsbackend._torch_private import storage_use_count
 from dsbackend.optim.state_shard import StateShard
+from dsbackend.optim.state_view import StateView
 
 State = dict[str, Any]  # One parameter's entry in `optimizer.state`.
-_PLAIN = (Tensor, StateShard)
+_PLAIN = (Tensor, StateView, StateShard)
 
 
 class Snapshot:

@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
-from dsbackend._torch_private import disabled_torch_function
 from dsbackend.errors import UsageError
+from dsbackend.optim.state_view import StateView
 from dsbackend.sharding.layout import Span
 
 
@@ -28,18 +28,15 @@ def _in_place(name: str, takes_index: bool = False) -> Callable[..., Any]:
     return edit
 
 
-class StateShard(Tensor):
-    """Whatever is computed from it is a plain tensor, and so is a copy or a pickle of it."""
-
-    __torch_function__ = disabled_torch_function
+class StateShard(StateView):
     _full_shape: tuple[int, ...]
     _span: Span
 
     @classmethod
-    def of(cls, view: Any, full_shape: tuple[int, ...], span: Span) -> "StateShard":
-        view.__class__ = cls
-        view._full_shape, view._span = full_shape, span
-        return view
+    def of(cls, view: Tensor, full_shape: tuple[int, ...], span: Span) -> "StateShard":
+        shard = cls.around(view)
+        shard._full_shape, shard._span = full_shape, span
+        return shard
 
     mul_ = __imul__ = _in_place("mul_")
     add_ = __iadd__ = _in_place("add_")
@@ -55,15 +52,6 @@ class StateShard(Tensor):
                 "`state[name][rows] = 0`, or call deepspeed.utils.safe_get_full_optimizer_state on every rank."
             )
         return super().__getitem__(key)
-
-    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        return repr(self.data)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.data.__reduce_ex__(protocol)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return self.data.clone()
 
     def _fits(self, *operands: Any) -> bool:
         return all(each.shape in ((), self.shape) for each in operands if isinstance(each, Tensor))

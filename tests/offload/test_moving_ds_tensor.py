@@ -80,16 +80,22 @@ def train_with_moved_state(job):
     for step in range(job.steps):
         got = train(engine, job, steps=[step])
         move_model(engine.module, "cpu")
+        state = [value for entry in engine.optimizer.state.values() for value in entry.values() if not value.is_cpu]
+        before = checker.requested
         move_optimizer_state(engine.optimizer, "cpu")
+        assert before - checker.requested >= sum(value.nbytes for value in state) > 0
         move_model(engine.module, "cuda")
         move_optimizer_state(engine.optimizer, "cuda")
+        assert not any(value.is_cpu for value in state)
     finish(engine)
     torch.testing.assert_close(got.weights, run(job, 3).weights)
 
 
-@pytest.mark.parametrize("job", [replace(SHORT, extra=BF16), replace(SHORT, optimizer=rmsprop)])
-def test_moving_the_optimizers_state_by_hand_changes_no_result(job):
-    run_on_standin(train_with_moved_state, job)
+@pytest.mark.parametrize(
+    ("world", "job"), [(1, SHORT), (2, replace(SHORT, extra=BF16)), (2, replace(SHORT, optimizer=rmsprop))]
+)
+def test_moving_the_optimizers_state_by_hand_frees_it_and_changes_no_result(world, job):
+    run_on_standin(train_with_moved_state, job, world=world)
 
 
 @use_backend("reference")
