@@ -207,7 +207,7 @@ class DeepSpeedEngine(Accessors, nn.Module):
     def coalesce_grad_reduction(self) -> Iterator[None]:
         """Reduce the gradients of all the backwards within it once, on exit. Every rank enters it; `step` follows it.
 
-        Until then a rank at stage 2 holds full gradients. Stage 3 still reduces in each backward.
+        Until then each rank holds full gradients, at stages 2 and 3 too.
         """
         accumulation = self._accumulation
         if not accumulation.is_managed:

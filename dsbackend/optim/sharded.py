@@ -6,6 +6,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from types import MappingProxyType
 from typing import Any, Protocol
 
 import torch
@@ -158,6 +159,21 @@ class ShardedOptimizer(DeepSpeedOptimizer, Optimizer):
     @property
     def dynamic_loss_scale(self) -> bool:
         return self.loss_scaler.dynamic
+
+    @property
+    def averaged_gradients(self) -> Mapping[int, tuple[Tensor, ...]]:
+        """By parameter group, a copy of this rank's range of each reduced gradient. It cannot be changed in place."""
+        grads = self.runtime.grads
+        index_of = {
+            param: grads.index_of(shard.gradient, position)
+            for shard in self.shards
+            for position, param in enumerate(shard.bucket.params)
+        }
+        groups = [[index_of[param] for param in group["params"] if param in index_of] for group in self.param_groups]
+        reduced = [[grads.read_current(index) for index in group] for group in groups]
+        with torch.inference_mode():  # torch refuses writes to such tensors, which would not reach the step.
+            copies = [tuple(grad * self.cur_scale for grad in group) for group in reduced]
+        return MappingProxyType(dict(enumerate(copies)))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or "_inner" not in vars(self):

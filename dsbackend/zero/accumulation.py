@@ -31,7 +31,7 @@ class Accumulation:
         self._origin = 0  # A value of `micro_steps` at which a window began.
         self.forced_boundary: bool | None = None
         self.in_no_sync = False
-        self.is_coalescing = False  # Whether stage 2 too puts off its reductions.
+        self.is_coalescing = False  # Whether stages 2 and 3 too put off their reductions.
         self.num_backwards = 0
         self._num_direct = 0  # Of those, how many user code has started with `loss.backward()`.
         self._num_uncounted = 0  # And how many have come since the last `step`.

@@ -50,10 +50,11 @@ def _getters(*names: str) -> set[Callable[..., Any]]:
 # libraries take a `numel()` of 0 for the sign of a partitioned parameter.
 _SIZES = _functions("size", "__len__") | _getters("shape")
 # This is always the full one, because rules such as "decay only the matrices" go by it.
-_DIMS = _functions("dim") | _getters("ndim")
+_DIMS = _functions("dim", "ndimension") | _getters("ndim")
 # These give the same values in another tensor, or would.
 _ALIASES = _functions("detach") | _getters("data")
 _COPIES = _functions("to", "cpu", "cuda", "clone", "contiguous", "half", "bfloat16", "float", "double", "__deepcopy__")
+_COPIES |= _functions("type_as", "pin_memory")
 _VALUE_GETTERS = _getters("data", "T", "mT", "H", "mH", "real", "imag")
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _SET_GRAD = Tensor.grad.__set__  # type: ignore[union-attr]
@@ -64,6 +65,7 @@ _HARMLESS = {
     torch.autograd.backward,
     *_functions("numel", "element_size", "stride", "storage_offset", "untyped_storage", "get_device", "type"),
     *_functions("is_floating_point", "is_complex", "is_contiguous", "is_pinned", "is_shared", "is_inference"),
+    *_functions("nelement", "is_signed", "is_conj", "is_neg", "result_type", "new"),
     *_functions("requires_grad_", "retain_grad", "register_hook", "register_post_accumulate_grad_hook"),
     *_functions("new_empty", "new_zeros", "new_ones", "new_full", "new_tensor", "_has_compatible_shallow_copy_type"),
     *_functions("__repr__", "__format__", "__dir__", "__hash__"),

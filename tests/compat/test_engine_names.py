@@ -108,13 +108,15 @@ def test_an_overflow_is_seen_before_the_step_and_a_step_is_skipped_on_request(st
 
 def coalesce(stage):
     engine = start(stage)
+    backward(engine, 5)  # Stage 3 records an order that has reductions in it.
+    engine.zero_grad()
     with counting(Gradient, "start_reduction") as reductions:
         with engine.coalesce_grad_reduction():
             for seed in range(3):
                 backward(engine, seed)
             with pytest.raises(UsageError, match="Leave the context"):
                 engine.step()
-        assert stage == 3 or reductions.call_count == len(engine.runtime.gradients)
+        assert reductions.call_count == len(engine.runtime.gradients)
     engine.step()
     torch.testing.assert_close(weights(engine), after_plain_step(range(3)))
 
@@ -282,3 +284,31 @@ def offload_hidden_states(stage):
 @pytest.mark.parametrize("stage", [2, 3])
 def test_the_inputs_of_checkpointed_layers_wait_on_the_host(stage):
     run_on_gpu(offload_hidden_states, stage)
+
+
+def read_averaged_gradients(stage):
+    engine = start(stage)
+    backward(engine, 0)
+    with pytest.raises(RuntimeError, match="Inplace update"):
+        engine.optimizer.averaged_gradients[0][0].zero_()
+    return engine.optimizer.averaged_gradients[0]
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_the_ranks_averaged_gradients_are_the_ranges_of_the_mean(stage):
+    got = [torch.cat(ranges) for ranges in zip(*run_on_ranks(read_averaged_gradients, stage), strict=True)]
+    moves = zip(Generator().parameters(), after_plain_step([0]), strict=True)
+    torch.testing.assert_close(got, [(before.detach() - after).flatten() / 0.1 for before, after in moves])
+
+
+def use_only_the_kind_of_a_partitioned_weight():
+    weight = start(3).module[0].weight
+    assert (weight.nelement(), weight.ndimension(), weight.is_signed()) == (0, 2, True)
+    assert torch.ones(2, dtype=torch.float64).type_as(weight).dtype == torch.result_type(weight, 1) == torch.float32
+    assert weight.new(3).shape == (3,)
+    with pytest.raises(UsageError, match="needs the values"):
+        weight.type_as(torch.ones(1, dtype=torch.float64)).sum()
+
+
+def test_calls_that_read_no_values_pass_the_guard_on_a_partitioned_weight():
+    run_on_ranks(use_only_the_kind_of_a_partitioned_weight)

@@ -164,7 +164,7 @@ class ShardedRuntime(Runtime):
     def leave_backward_of(self, unit: Unit) -> None:
         self._residency.release(unit, BACKWARD)
         with without_subclass_dispatch():  # The guard would slow every read of a `grad`.
-            if self._cursor and not self._pass.is_partial and any(each.has_unreduced for each in unit.gradients):
+            if self._cursor and self._is_reducing(self._pass) and any(each.has_unreduced for each in unit.gradients):
                 self._cursor.advance_to(Entry(True, unit.index))
             for param in unit.untrained:
                 param.grad = None
@@ -190,7 +190,13 @@ class ShardedRuntime(Runtime):
 
     def _finish_reductions(self) -> None:
         self._finish_pass()
+        for gradient in self.gradients if self.has_unreduced else ():
+            self._reductions.start(gradient)
+        self.has_unreduced = False
         super()._finish_reductions()
+
+    def _is_reducing(self, running: Pass) -> bool:
+        return not (running.is_partial or self.accumulation.is_coalescing)
 
     def drop_gathered(self) -> None:
         self._residency.shrink_cache()
@@ -255,7 +261,7 @@ class ShardedRuntime(Runtime):
             self._reductions.finish()
 
     def _unreduced(self, finished: Pass) -> Iterator[Entry]:
-        if finished.has_gradients and not finished.is_partial:
+        if finished.has_gradients and self._is_reducing(finished):
             for unit in self.units:
                 if any(gradient.has_unreduced for gradient in unit.gradients):
                     yield Entry(True, unit.index)
@@ -265,14 +271,20 @@ class ShardedRuntime(Runtime):
 
     def _begin_backward(self, backward: BackwardPass) -> None:
         self._has_reduced = False
-        self._begin_pass(backward, "a partial backward" if backward.is_partial else "backward", not backward.is_last)
+        name = "a coalesced backward" if self.accumulation.is_coalescing else "backward"
+        self._begin_pass(backward, "a partial backward" if backward.is_partial else name, not backward.is_last)
+        for gradient in self.gradients if self.has_unreduced else ():
+            gradient.prepare_to_accumulate(is_reducing=False)
         for unit in self._held_units:
             self.acquire(unit, HELD)
 
     def _end_backward(self, backward: BackwardPass) -> None:
         self._residency.release_all(BACKWARD if backward.builds_graph else BACKWARD | HELD)
         self._finish_pass()
-        backward.has_gradients = self._has_reduced  # A parameter's hook also runs for `autograd.grad`.
+        if self.accumulation.is_coalescing:
+            self.has_unreduced = True
+        else:
+            backward.has_gradients = self._has_reduced  # A parameter's hook also runs for `autograd.grad`.
         for bucket in self._reshaped:
             if not bucket.is_unsharded:
                 bucket.to_sharded()
