@@ -27,6 +27,9 @@ class Backend(Section):
     offload_budget: Bytes | None = honoured(
         None, 'Switches automatic offload on, with the device memory that it may fill: bytes, or a size like "40GiB".'
     )
+    optimizer_state: Annotated[Literal["8bit"], AnyCase] | None = honoured(
+        None, '"8bit" keeps Adam\'s moments in 2.125 bytes a parameter, and not 8.'
+    )
     ring_size: Positive | None = honoured(
         None, "The part of the sequence-parallel degree that ring attention takes. By default, what Ulysses cannot."
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+import torch
 from torch.nn import Parameter
 from torch.optim import Optimizer
 
@@ -11,6 +12,7 @@ from dsbackend.distributed.mesh import Mesh
 from dsbackend.errors import UnsupportedError
 from dsbackend.log import logger
 from dsbackend.optim.client_update import FullTensorUpdate, ReplicatedUpdate, SliceUpdate
+from dsbackend.optim.kernel_rules import AdamRule
 from dsbackend.optim.kernel_update import KernelUpdate
 from dsbackend.optim.rules import is_elementwise, rule_for
 from dsbackend.optim.tensorwise import is_tensorwise
@@ -21,7 +23,13 @@ from dsbackend.zero.policy import OptimizerDtypes, Policy
 
 def choose_update(optimizer: Optimizer, policy: Policy, dtypes: OptimizerDtypes, mesh: Mesh) -> Update:
     """Every rank calls it. The update has no shards yet."""
-    if rule := rule_for(optimizer):
+    rule = rule_for(optimizer)
+    if dtypes.state is torch.uint8 and not isinstance(rule, AdamRule):
+        raise UnsupportedError(
+            f'dsbackend.optimizer_state "8bit" needs Adam or AdamW without amsgrad, and not '
+            f"{type(optimizer).__name__}. Remove the key, or change the optimizer."
+        )
+    if rule:
         return KernelUpdate(optimizer, rule, dtypes.state)
     check_without_kernel(optimizer, policy, dtypes)
     if is_elementwise(optimizer):

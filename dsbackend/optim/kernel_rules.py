@@ -12,7 +12,7 @@ import dsbackend_kernels as kernels
 from dsbackend.errors import UsageError
 
 ParamGroup = dict[str, Any]
-State = Mapping[str, Tensor]
+State = Mapping[str, Any]  # Tensors, or for Adam also `QuantizedMoment`s.
 
 
 class Rule(ABC):

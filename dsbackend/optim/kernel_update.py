@@ -13,11 +13,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from dsbackend.device.memory import as_real
-from dsbackend.device.targets import Tier
 from dsbackend.errors import UsageError
 from dsbackend.offload.buffer import Buffer
 from dsbackend.optim.kernel_rules import Rule
 from dsbackend.optim.shard import OptimizerShard, take_in_edits
+from dsbackend.optim.state_buffers import for_kernel, opened_values, read_values
 from dsbackend.optim.state_edits import LazyState, Snapshot, State
 from dsbackend.optim.state_shard import StateShard
 from dsbackend.optim.state_view import StateView
@@ -93,7 +93,7 @@ class KernelUpdate(Update):
             self._show_state(shard)
         steps = self._steps[self._indices[shard]]
         with ExitStack() as stack:
-            flats = {name: stack.enter_context(buffer.opened(write=write)) for name, buffer in shard.state.items()}
+            flats = {name: stack.enter_context(opened_values(shard.state, name, write)) for name in shard.state}
             states = [
                 {**self._views_of(shard, position, flats), "step": int(step)}
                 for position, step in enumerate(steps.tolist())
@@ -116,12 +116,7 @@ class KernelUpdate(Update):
             self._take_in_state(shard)
         for shard in self.shards:
             self._show_state(shard)
-        buffers = [
-            buffer.tensor
-            for shard in self.shards
-            for buffer in shard.state.values()
-            if buffer.target.tier is not Tier.DISK
-        ]
+        buffers = [buffer.tensor for shard in self.shards if shard.has_state_views for buffer in shard.state.values()]
         self._snapshot = Snapshot(self.optimizer.state, [self._steps, *(flat for flat in buffers if flat is not None)])
 
     def close(self) -> None:
@@ -154,7 +149,7 @@ class KernelUpdate(Update):
                     self._steps[self._indices[shard].start + position] = step
                 for name in changes.keys() & shard.state.keys():
                     if name not in flats:
-                        flats[name] = stack.enter_context(shard.state[name].opened(write=True))
+                        flats[name] = stack.enter_context(opened_values(shard.state, name, write=True))
                     own = flats[name][shard.span(position).in_shard].view(self.state_shape(shard, position))
                     value = changes[name]
                     if value is not None:
@@ -172,7 +167,7 @@ class KernelUpdate(Update):
         for name in ("step", *names):
             value = dict.get(entry, name)
             view = views.get(name) if views else None
-            if not (value is view.tensor and view.is_intact if view else value is None and _is_on_disk(entry)):
+            if not (value is view.tensor and view.is_intact if view else value is None and _is_lazy(entry)):
                 changes[name] = value
         return changes
 
@@ -194,8 +189,8 @@ class KernelUpdate(Update):
 
     def _show_state(self, shard: OptimizerShard) -> None:
         """Put our views into `optimizer.state`. The entries stay the same dicts, and keep any other keys."""
-        is_on_disk = shard.target.tier is Tier.DISK
-        flats = {name: b.tensor for name, b in shard.state.items() if b.tensor is not None and not is_on_disk}
+        is_lazy = not shard.has_state_views
+        flats = {name: b.tensor for name, b in shard.state.items() if b.tensor is not None and not is_lazy}
         steps = self._steps[self._indices[shard]]
         for position, (param, step) in enumerate(zip(shard.bucket.params, steps, strict=True)):
             views = self._views_of(shard, position, flats)
@@ -207,9 +202,9 @@ class KernelUpdate(Update):
             views = {"step": step, **views}
             entry = self.optimizer.state.get(param, {})
             others = {name: value for name, value in entry.items() if name != "step" and name not in shard.state}
-            if is_on_disk:
+            if is_lazy:
                 part = shard.span(position).in_shard
-                entry = LazyState.of(partial(_read_from_disk, shard.state, part, self.state_shape(shard, position)))
+                entry = LazyState.of(partial(_read_state, shard.state, part, self.state_shape(shard, position)))
             elif isinstance(entry, LazyState):
                 entry = {}
             entry.clear()
@@ -280,7 +275,7 @@ class KernelUpdate(Update):
                     step,
                     as_real(master[part]),
                     as_real(grad[part]),
-                    {name: as_real(flat[part]) for name, flat in state.items()},
+                    {name: for_kernel(name, flat, part) for name, flat in state.items()},
                     grad_scale=factor,
                     out=None if weights is None else as_real(weights[part]),
                     seed=zlib.crc32(f"{step} {label} {shard.bucket.state_range.start + part.start}".encode()),
@@ -298,20 +293,19 @@ def _segments_to_update(
     return [(group, count, part) for (group, count, is_due), part in segments if is_due]
 
 
-def _is_on_disk(entry: State) -> bool:
-    """Whether the tensors that the entry lacks are on disk, and have not been deleted."""
+def _is_lazy(entry: State) -> bool:
+    """Whether the tensors that the entry lacks are on disk or quantized, and have not been deleted."""
     return isinstance(entry, LazyState) and bool(entry)
 
 
 def _step_of(entry: State, names: Sequence[str]) -> float:
     """torch's SGD counts no steps. Its first is the one that finds no momentum, and sets that to the gradient."""
-    if names and not _is_on_disk(entry) and all(dict.get(entry, name) is None for name in names):
+    if names and not _is_lazy(entry) and all(dict.get(entry, name) is None for name in names):
         return 0
     return float(dict.get(entry, "step", 1 if names else 0))
 
 
-def _read_from_disk(buffers: Mapping[str, Buffer], part: slice, shape: tuple[int, ...], name: str) -> Tensor | None:
+def _read_state(buffers: Mapping[str, Buffer], part: slice, shape: tuple[int, ...], name: str) -> Tensor | None:
     if name not in buffers:
         return None
-    with buffers[name].opened() as flat:
-        return flat[part].view(shape).clone()
+    return read_values(buffers, name, part).view(shape)

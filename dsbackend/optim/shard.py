@@ -15,6 +15,7 @@ from dsbackend._torch_private import without_subclass_dispatch
 from dsbackend.device.memory import as_real
 from dsbackend.device.targets import OffloadTarget, Tier
 from dsbackend.offload.buffer import Buffer
+from dsbackend.optim.state_buffers import is_quantized, state_numel
 from dsbackend.sharding.layout import Span
 from dsbackend.zero.checksum import checksum
 from dsbackend.zero.gradient import Gradient
@@ -70,6 +71,11 @@ class OptimizerShard:
         return list(filter(None, (self._master, *self.state.values())))
 
     @property
+    def has_state_views(self) -> bool:
+        """False if the state's values exist only while they are open, because they are on disk or quantized."""
+        return self.target.tier is not Tier.DISK and not any(map(is_quantized, self.state.values()))
+
+    @property
     def nbytes(self) -> int:
         return self.numel * self.gradient.shard_dtype.itemsize + sum(buffer.nbytes for buffer in self.buffers)
 
@@ -78,7 +84,7 @@ class OptimizerShard:
 
     def add_state(self, name: str, dtype: torch.dtype) -> Buffer:
         """A new state buffer, full of zeros."""
-        self.state[name] = Buffer.zeros(self.bucket.memory, self.numel, dtype, self.target)
+        self.state[name] = Buffer.zeros(self.bucket.memory, state_numel(self.numel, dtype), dtype, self.target)
         return self.state[name]
 
     def move(self, target: OffloadTarget) -> None:

@@ -98,7 +98,7 @@ class OptimizerDtypes:
     """None stands for fp32, or the parameter's dtype if that is wider."""
 
     master: torch.dtype | None = None
-    state: torch.dtype | None = None
+    state: torch.dtype | None = None  # uint8 stands for the bytes of a `QuantizedMoment`.
 
 
 def zero_policy(config: Config, num_data_ranks: int, gradient_divisor: int | None = None) -> Policy:
@@ -123,11 +123,12 @@ def zero_policy(config: Config, num_data_ranks: int, gradient_divisor: int | Non
 
 
 def optimizer_dtypes(config: Config) -> OptimizerDtypes:
+    state = torch.uint8 if config.dsbackend.optimizer_state == "8bit" else None
     if config.fp16.enabled and config.fp16.fp16_master_weights_and_grads:
-        return OptimizerDtypes(master=torch.float16)
+        return OptimizerDtypes(torch.float16, state)
     if config.bf16.enabled and config.bf16.bf16_master_weights_and_grads:
-        return OptimizerDtypes(torch.bfloat16, torch.bfloat16 if config.bf16.bf16_optimizer_states else None)
-    return OptimizerDtypes()
+        return OptimizerDtypes(torch.bfloat16, state or (torch.bfloat16 if config.bf16.bf16_optimizer_states else None))
+    return OptimizerDtypes(state=state)
 
 
 def dtype_named(name: str | None) -> torch.dtype | None:

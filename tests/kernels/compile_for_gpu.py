@@ -13,6 +13,7 @@ from triton.backends.compiler import GPUTarget
 
 import dsbackend_kernels as kernels
 from dsbackend_kernels import backends, launching
+from dsbackend_kernels.optimizers.moments import QuantizedMoment
 from tests.kernels.cases import CASES
 
 ARCHITECTURES = (80, 90)
@@ -53,6 +54,9 @@ def call_everything(dtype, width, names):
     common = {"lr": 0.1, "weight_decay": 0, "grad_scale": torch.ones(()), "out": grad}
     betas = {"beta1": 0.9, "beta2": 0.99, **common}
     kernels.adam_step(param, grad, state, state, eps=1e-8, step=1, **betas)
+    memory = torch.zeros(17 * width, dtype=torch.uint8)
+    moments = [QuantizedMoment.of(memory, is_signed) for is_signed in (True, False)]
+    kernels.adam_step(param.repeat(16), grad.repeat(16), *moments, eps=1e-8, step=1, **betas | {"out": None})
     kernels.lamb_step(param, grad, state, state, eps=1e-8, step=1, **betas)
     kernels.lion_step(param, grad, state, **betas)
     kernels.adagrad_step(param, grad, state, eps=1e-8, lr=0.1, weight_decay=0)

@@ -29,14 +29,15 @@ from dsbackend.checkpoint.format.tensors import fits_in_shards
 from dsbackend.checkpoint.job.buffers import is_resizable, persistent_buffers, set_buffer
 from dsbackend.checkpoint.job.live import SavedState, TensorInfo, TensorState, View
 from dsbackend.checkpoint.job.names import names_in_model
-from dsbackend.device.targets import Tier
 from dsbackend.distributed.mesh import Mesh
 from dsbackend.errors import CheckpointError
 from dsbackend.optim.kernel_update import KernelUpdate
 from dsbackend.optim.nested import split_name
 from dsbackend.optim.shard import OptimizerShard
 from dsbackend.optim.sharded import ShardedOptimizer
+from dsbackend.optim.state_buffers import dtype_of_values
 from dsbackend.optim.state_edits import State
+from dsbackend.optim.torchao_state import unwrapped, wrap
 from dsbackend.optim.update import Update, is_step
 from dsbackend.sharding.dims import DATA
 from dsbackend.sharding.layout import Box, Shape, Span, boxes_of_range
@@ -255,14 +256,14 @@ class ShardedStateDict:
 
     def _state_metadata(self, shard: OptimizerShard, stack: ExitStack) -> list[State]:
         update = self._update
-        if shard.target.tier is not Tier.DISK or not isinstance(update, KernelUpdate):
+        if shard.has_state_views or not isinstance(update, KernelUpdate):
             return stack.enter_context(update.opened_state(shard))
         rule = update.rule
         states = []
         for position, (param, group) in enumerate(zip(shard.bucket.params, shard.groups, strict=True)):
             names = [name for name in rule.state_names(update.optimizer.param_groups[group]) if name in shard.state]
             shape = update.state_shape(shard, position)
-            arrays = {name: _shape_only(shape, shard.state[name].dtype) for name in names}
+            arrays = {name: _shape_only(shape, dtype_of_values(shard.state[name])) for name in names}
             states.append({"step": int(update.optimizer.state[param]["step"]), **arrays})
         return states
 
@@ -275,7 +276,7 @@ class ShardedStateDict:
             span = self._update.span(shard, position)
             shape = self._update.state_shape(shard, position)
             has_start = span.numel and span.start == 0
-            for name, value in own.items():
+            for name, value in unwrapped(own):
                 is_tensor = isinstance(value, Tensor) and not is_step(name)
                 if is_tensor and (name in OWN_ROLES or not isinstance(name, str)):
                     raise CheckpointError(
@@ -347,6 +348,7 @@ def _allocate_state(own: State, found: SavedState, shard: OptimizerShard, positi
             value = torch.tensor(float(value), dtype=torch.float32, device="cpu")
         device = "cpu" if is_step(name) else shard.compute_device
         own[name] = tree_map_only(Tensor, methodcaller("to", device), value)
+    wrap(own, update.holder_of, update.state_shape(shard, position))
 
 
 def _is_torch_scalar(name: object) -> bool:

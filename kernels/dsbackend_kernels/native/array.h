@@ -58,6 +58,30 @@ __attribute__((noinline)) void store(T* data, Tail place, Vec x) {
   std::memcpy(data + place.at, padded, place.count * sizeof(T));
 }
 
+typedef uint8_t Bytes __attribute__((vector_size(kLanes)));
+typedef uint16_t Pairs __attribute__((vector_size(2 * kLanes)));
+
+// Through 16 bits, because GCC makes scalar code of a conversion that takes two steps.
+INLINE Bits load_bytes(const uint8_t* from) {
+  Bytes bytes;
+  std::memcpy(&bytes, from, sizeof bytes);
+  const Pairs pairs = __builtin_convertvector(bytes, Pairs);
+  return load_shorts(&pairs);
+}
+
+INLINE void store_low_bytes(uint8_t* to, Bits x) {
+  Pairs pairs;
+  store_shorts(&pairs, x & 0xFF);
+  const Bytes bytes = __builtin_convertvector(pairs, Bytes);
+  std::memcpy(to, &bytes, sizeof bytes);
+}
+
+INLINE int32_t largest_lane(Ints x) {
+  int32_t largest = x[0];
+  for (int lane = 1; lane < kLanes; ++lane) largest = std::max(largest, int32_t(x[lane]));
+  return largest;
+}
+
 template <class T>
 INLINE Vec round_trip(Vec x) {
   T stored[kLanes];

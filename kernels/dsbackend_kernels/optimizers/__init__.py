@@ -14,13 +14,14 @@ from dsbackend_kernels.backends import implementation
 from dsbackend_kernels.checks import check_flat, check_float, check_same_or_apart
 from dsbackend_kernels.noise import noise_key
 from dsbackend_kernels.optimizers import reference
+from dsbackend_kernels.optimizers.moments import BLOCK, QuantizedMoment
 
 
 def adam_step(
     param: Tensor,
     grad: Tensor,
-    exp_avg: Tensor,
-    exp_avg_sq: Tensor,
+    exp_avg: Tensor | QuantizedMoment,
+    exp_avg_sq: Tensor | QuantizedMoment,
     *,
     lr: float,
     beta1: float,
@@ -41,7 +42,7 @@ def adam_step(
         param: The weights or their master copy, updated in place. All tensors are contiguous and of one size.
         grad: The gradient.
         exp_avg: The first moment.
-        exp_avg_sq: The second moment.
+        exp_avg_sq: The second moment. Both may be quantized, if the size is a multiple of 16.
         lr: The learning rate.
         beta1: The decay of the first moment.
         beta2: The decay of the second moment.
@@ -55,12 +56,17 @@ def adam_step(
         seed: Drives the stochastic rounding of 16-bit weights and state. Give a new one at each step.
         keep_edits: Whether to start from `out` wherever that is not `param` rounded.
     """
-    backend = _checked_backend(param, grad, out, grad_scale, exp_avg=exp_avg, exp_avg_sq=exp_avg_sq)
     correction1, correction2 = _corrections(beta1, beta2, step) if bias_correction else (1.0, 1.0)
     shrink, l2 = (1 - lr * weight_decay, 0.0) if decoupled else (1.0, weight_decay)
     common = (param, grad, out, grad_scale, noise_key(seed, step), keep_edits)
     step_size, root_scale = lr / correction1, 1 / math.sqrt(correction2)
-    backend.adam_step(*common, exp_avg, exp_avg_sq, step_size, beta1, beta2, eps, root_scale, shrink, l2)
+    numbers = (step_size, beta1, beta2, eps, root_scale, shrink, l2)
+    if isinstance(exp_avg, Tensor) and isinstance(exp_avg_sq, Tensor):
+        backend = _checked_backend(param, grad, out, grad_scale, exp_avg=exp_avg, exp_avg_sq=exp_avg_sq)
+        backend.adam_step(*common, exp_avg, None, exp_avg_sq, None, *numbers)
+    else:
+        moments = (*_checked_moment("exp_avg", exp_avg, param), *_checked_moment("exp_avg_sq", exp_avg_sq, param))
+        _checked_backend(param, grad, out, grad_scale).adam_step(*common, *moments, *numbers)
 
 
 def lion_step(
@@ -240,6 +246,18 @@ def _corrections(beta1: float, beta2: float, step: int) -> tuple[float, float]:
     if not (0 <= beta1 < 1 and 0 <= beta2 < 1):
         raise ValueError(f"The betas are ({beta1}, {beta2}); each must be at least 0 and less than 1.")
     return 1 - beta1**step, 1 - beta2**step
+
+
+def _checked_moment(name: str, moment: Tensor | QuantizedMoment, param: Tensor) -> tuple[Tensor, Tensor]:
+    if isinstance(moment, Tensor) or moment.is_signed != (name == "exp_avg"):
+        raise TypeError("If one moment is quantized, both must be, and only exp_avg has a sign.")
+    for tensor, size in ((moment.codes, 1), (moment.exponents, BLOCK)):
+        fits = tensor.numel() * size == param.numel() and tensor.is_contiguous()
+        if not fits or tensor.dtype is not torch.uint8 or tensor.device != param.device:
+            raise ValueError(
+                f"{name} needs a uint8 code for each element, and an exponent for each {BLOCK}, beside param."
+            )
+    return moment.codes, moment.exponents
 
 
 def _checked_backend(

@@ -90,14 +90,20 @@ struct Step {
     out.store(place, x);
   }
 
-  // Calls update(place) on every vector, unless the step is skipped.
+  // Calls update(begin, end) on each thread's range, unless the step is skipped.
   template <class Update>
-  void run(bool flush_denormals, Update update) const {
+  void run_on_ranges(bool flush_denormals, Update update) const {
     if (skipped()) return;
     parallel_elements(param.size, [&](int64_t begin, int64_t end) {
       const FlushDenormals guard(flush_denormals);
-      for_vectors(begin, end, update);
+      update(begin, end);
     });
+  }
+
+  // Calls update(place) on every vector.
+  template <class Update>
+  void run(bool flush_denormals, Update update) const {
+    run_on_ranges(flush_denormals, [&](int64_t begin, int64_t end) { for_vectors(begin, end, update); });
   }
 };
 
@@ -109,19 +115,76 @@ INLINE Vec blend(Vec from, Vec to, float weight) {
 // A factor of zero adds nothing, even of an infinite value. A learned mask may hold -inf, and 0 * inf is NaN.
 INLINE Vec add_scaled(Vec base, Vec values, float factor) { return factor == 0 ? base : base + values * factor; }
 
+// One of Adam's moments in 8 bits. moments.py defines the codes. A signed one has 128 for each sign, and the other 256.
+template <int kNumCodes>
+struct QuantizedMoment {
+  static constexpr int kBlock = 16, kVectors = kBlock / kLanes;
+  uint8_t *codes, *exponents;
+
+  static INLINE int base_of(int exponent) { return (exponent + 1) * 8 - kNumCodes; }
+
+  INLINE Vec read(int64_t at) const {
+    const Ints code = (Ints)load_bytes(codes + at), magnitude = code & (kNumCodes - 1);
+    const Bits bits = (Bits)(magnitude + base_of(exponents[at / kBlock])) << 20;
+    return as_floats((magnitude == 0 ? Bits{} : bits) | (Bits)(code - magnitude) << 24);
+  }
+
+  INLINE void write_block(int64_t at, const Vec* values, const Bits* noise, int slot) const {
+    Ints rounded[kVectors], largest{};
+    for (int part = 0; part < kVectors; ++part) {
+      const Bits lifted = (as_bits(values[part]) & 0x7FFFFFFF) + ((noise[part] >> 8 * slot & 0xFFFF) << 4);
+      rounded[part] = (Ints)(lifted >> 20) > 0x7FF ? Ints{} + 0x7FF : (Ints)(lifted >> 20);
+      largest = rounded[part] > largest ? rounded[part] : largest;
+    }
+    const int exponent = largest_lane(largest) >> 3;
+    exponents[at / kBlock] = uint8_t(exponent);
+    const Ints lowest = Ints{} + kNumCodes / 256;
+    for (int part = 0; part < kVectors; ++part) {
+      Ints code = rounded[part] - base_of(exponent);
+      code = rounded[part] == 0 ? Ints{} : (code < lowest ? lowest : code);
+      if (kNumCodes == 128) code |= (Ints)(as_bits(values[part]) >> 24 & 0x80);
+      store_low_bytes(codes + at + part * kLanes, (Bits)code);
+    }
+  }
+};
+
 inline void adam_step(Array param, Array grad, Array out, Array grad_scale, int64_t key, bool keep_edits, Array exp_avg,
-                      Array exp_avg_sq, float step_size, double beta1, double beta2, float eps, float root_scale,
-                      float shrink, float l2) {
+                      Array exp_avg_exponents, Array exp_avg_sq, Array exp_avg_sq_exponents, float step_size,
+                      double beta1, double beta2, float eps, float root_scale, float shrink, float l2) {
   const Step step(param, grad, out, grad_scale, key, keep_edits);
   const float new1 = float(1 - beta1), old2 = float(beta2), new2 = float(1 - beta2);
-  step.run(hides_denormals(eps), [=](auto place) {
+  // Writes the new weights, and turns `mean` and `square` into the new moments.
+  const auto update = [=](auto place, Vec& mean, Vec& square) __attribute__((always_inline)) {
     const Vec weights = step.read_param(place);
     const Vec gradient = add_scaled(step.read_grad(place), weights, l2);
-    const Vec mean = blend(step.read(exp_avg, place), gradient, new1);
-    const Vec square = step.read(exp_avg_sq, place) * old2 + gradient * new2 * gradient;
-    step.write_state(exp_avg, place, mean, 1);
-    step.write_state(exp_avg_sq, place, square, 2);
+    mean = blend(mean, gradient, new1);
+    square = square * old2 + gradient * new2 * gradient;
     step.write_param(place, weights * shrink - mean * step_size / (square_root(square) * root_scale + eps));
+  };
+  if (!exp_avg_exponents) {
+    return step.run(hides_denormals(eps), [=](auto place) {
+      Vec mean = step.read(exp_avg, place), square = step.read(exp_avg_sq, place);
+      update(place, mean, square);
+      step.write_state(exp_avg, place, mean, 1);
+      step.write_state(exp_avg_sq, place, square, 2);
+    });
+  }
+  const QuantizedMoment<128> first{exp_avg.as<uint8_t>(), exp_avg_exponents.as<uint8_t>()};
+  const QuantizedMoment<256> second{exp_avg_sq.as<uint8_t>(), exp_avg_sq_exponents.as<uint8_t>()};
+  step.run_on_ranges(hides_denormals(eps), [=](int64_t begin, int64_t end) {
+    for (int64_t block = begin; block < end; block += first.kBlock) {
+      Vec means[first.kVectors], squares[first.kVectors];
+      Bits noise[first.kVectors];
+      for (int part = 0; part < first.kVectors; ++part) {
+        const int64_t at = block + part * kLanes;
+        means[part] = first.read(at);
+        squares[part] = second.read(at);
+        noise[part] = noise_bits(step.key, at);
+        update(Whole{at}, means[part], squares[part]);
+      }
+      first.write_block(block, means, noise, 1);
+      second.write_block(block, squares, noise, 2);
+    }
   });
 }
 

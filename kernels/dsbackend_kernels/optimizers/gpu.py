@@ -8,8 +8,10 @@ import triton.language as tl
 from torch import Tensor
 
 from dsbackend_kernels.launching import blocks, launch, load_float, program_index
+from dsbackend_kernels.optimizers import moments
 
 _BLOCK = 1024
+_GROUP = tl.constexpr(moments.BLOCK)  # The elements that share an exponent.
 
 
 @triton.jit
@@ -33,13 +35,18 @@ def _read_param(param, out, at, mask, KEEP_EDITS: tl.constexpr):
 
 
 @triton.jit
+def _noise(at, key, SLOT: tl.constexpr):
+    noise = (at + key).to(tl.uint32)
+    noise = (noise ^ (noise >> 16)) * 0x21F0AAAD
+    noise = (noise ^ (noise >> 15)) * 0x735A2D97
+    return (noise ^ (noise >> 15)) >> (8 * SLOT)
+
+
+@triton.jit
 def _write_state(tensor, at, mask, values, key, SLOT: tl.constexpr):
     """Returns the values as stored. noise.py defines the rounding."""
     if tensor.dtype.element_ty != tl.float32:
-        noise = (at + key).to(tl.uint32)
-        noise = (noise ^ (noise >> 16)) * 0x21F0AAAD
-        noise = (noise ^ (noise >> 15)) * 0x735A2D97
-        noise = (noise ^ (noise >> 15)) >> (8 * SLOT)
+        noise = _noise(at, key, SLOT)
         if tensor.dtype.element_ty == tl.bfloat16:
             bits = (values.to(tl.uint32, bitcast=True) + (noise & 0xFFFF)) >> 16 << 16
             rounded = bits.to(tl.float32, bitcast=True)
@@ -50,6 +57,41 @@ def _write_state(tensor, at, mask, values, key, SLOT: tl.constexpr):
         values = tl.where(values == values, rounded, values)
     tl.store(tensor + at, values, mask=mask)
     return values
+
+
+@triton.jit
+def _read_moment(tensor, exponents, at, mask, NUM_CODES: tl.constexpr):
+    """moments.py defines the codes."""
+    if exponents is None:
+        values = load_float(tensor + at, mask)
+    else:
+        codes = tl.load(tensor + at, mask=mask, other=0).to(tl.int32)
+        base = (tl.load(exponents + at // _GROUP, mask=mask, other=0).to(tl.int32) + 1) * 8 - NUM_CODES
+        magnitudes = codes & (NUM_CODES - 1)
+        bits = tl.where(magnitudes == 0, 0, (magnitudes + base) << 20) | (codes - magnitudes) << 24
+        values = bits.to(tl.float32, bitcast=True)
+    return values
+
+
+@triton.jit
+def _write_moment(
+    tensor, exponents, at, mask, values, key, SLOT: tl.constexpr, NUM_CODES: tl.constexpr, BLOCK: tl.constexpr
+):
+    if exponents is None:
+        _write_state(tensor, at, mask, values, key, SLOT)
+    else:
+        bits = values.to(tl.uint32, bitcast=True)
+        rounded = tl.minimum(
+            (((bits & 0x7FFFFFFF) + ((_noise(at, key, SLOT) & 0xFFFF) << 4)) >> 20).to(tl.int32), 0x7FF
+        )
+        groups = tl.reshape(rounded, (BLOCK // _GROUP, _GROUP))
+        largest = tl.reshape(tl.broadcast_to(tl.max(groups, 1)[:, None] >> 3, (BLOCK // _GROUP, _GROUP)), (BLOCK,))
+        codes = tl.where(rounded == 0, 0, tl.maximum(rounded - ((largest + 1) * 8 - NUM_CODES), NUM_CODES // 256))
+        if NUM_CODES == 128:
+            codes |= (bits >> 24 & 0x80).to(tl.int32)
+        tl.store(tensor + at, codes.to(tl.uint8), mask=mask)
+        tl.debug_barrier()  # Other threads read the exponent that one thread writes.
+        tl.store(exponents + at // _GROUP, largest.to(tl.uint8), mask=mask & (at % _GROUP == 0))
 
 
 @triton.jit
@@ -72,16 +114,16 @@ def _blend(start, end, weight):
 
 @triton.jit(do_not_specialize=["key"])
 def _adam_step_kernel(
-    param, grad, out, grad_scale, key, size, exp_avg, exp_avg_sq,
+    param, grad, out, grad_scale, key, size, exp_avg, exp_avg_exponents, exp_avg_sq, exp_avg_sq_exponents,
     step_size, new1, old2, new2, eps, root_scale, shrink, l2, KEEP_EDITS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     at, mask, scale = _begin(grad_scale, size, BLOCK)
     weights = _read_param(param, out, at, mask, KEEP_EDITS)
     gradient = _add_scaled(load_float(grad + at, mask) * scale, weights, l2)
-    mean = _blend(load_float(exp_avg + at, mask), gradient, new1)
-    square = load_float(exp_avg_sq + at, mask) * old2 + gradient * new2 * gradient
-    _write_state(exp_avg, at, mask, mean, key, 1)
-    _write_state(exp_avg_sq, at, mask, square, key, 2)
+    mean = _blend(_read_moment(exp_avg, exp_avg_exponents, at, mask, 128), gradient, new1)
+    square = _read_moment(exp_avg_sq, exp_avg_sq_exponents, at, mask, 256) * old2 + gradient * new2 * gradient
+    _write_moment(exp_avg, exp_avg_exponents, at, mask, mean, key, 1, 128, BLOCK)
+    _write_moment(exp_avg_sq, exp_avg_sq_exponents, at, mask, square, key, 2, 256, BLOCK)
     change = tl.div_rn(mean * step_size, tl.sqrt_rn(square) * root_scale + eps)
     _write_param(param, out, at, mask, weights * shrink - change, key)
 
@@ -182,10 +224,11 @@ def _options(keep_edits: bool, out: Tensor | None) -> dict[str, int]:
 
 def adam_step(
     param: Tensor, grad: Tensor, out: Tensor | None, grad_scale: Tensor | None, key: int, keep_edits: bool,
-    exp_avg: Tensor, exp_avg_sq: Tensor,
+    exp_avg: Tensor, exp_avg_exponents: Tensor | None, exp_avg_sq: Tensor, exp_avg_sq_exponents: Tensor | None,
     step_size: float, beta1: float, beta2: float, eps: float, root_scale: float, shrink: float, l2: float,
 ) -> None:  # fmt: skip
-    tensors = (param, grad, out, grad_scale, key, param.numel(), exp_avg, exp_avg_sq)
+    state = (exp_avg, exp_avg_exponents, exp_avg_sq, exp_avg_sq_exponents)
+    tensors = (param, grad, out, grad_scale, key, param.numel(), *state)
     numbers = _floats(step_size, 1 - beta1, beta2, 1 - beta2, eps, root_scale, shrink, l2)
     launch(_adam_step_kernel, _grid(param), *tensors, *numbers, **_options(keep_edits, out))
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from dsbackend_kernels.noise import noise_bits, round_stochastically
+from dsbackend_kernels.optimizers.moments import QuantizedMoment
 from dsbackend_kernels.pieces import pieces
 
 
@@ -22,8 +23,9 @@ class _Piece:
     key: int
     span: slice
 
-    def read(self, tensor: Tensor) -> Tensor:
-        return tensor.view(-1)[self.span].to(torch.promote_types(self.param.dtype, torch.float32))
+    def read(self, tensor: Tensor | QuantizedMoment) -> Tensor:
+        values = tensor.view(-1)[self.span] if isinstance(tensor, Tensor) else tensor[self.span].dequantize()
+        return values.to(torch.promote_types(self.param.dtype, torch.float32))
 
     def read_param(self, keep_edits: bool) -> Tensor:
         values = self.read(self.param)
@@ -40,20 +42,28 @@ class _Piece:
         """Returns the values as stored. `slot` (0 to 2) picks which of the random bits round them."""
         if tensor.itemsize == 2:
             values = round_stochastically(values, tensor.dtype, self._bits >> (8 * slot))
-        self._write(tensor, values)
+        self._write(tensor.view(-1)[self.span], values)
         return values
+
+    def write_moment(self, moment: Tensor | QuantizedMoment, values: Tensor, slot: int) -> None:
+        if isinstance(moment, Tensor):
+            self.write_state(moment, values, slot)
+            return
+        part = moment[self.span]
+        codes, exponents = part.quantize(values, self._bits >> (8 * slot))
+        self._write(part.codes, codes)
+        self._write(part.exponents, exponents)
 
     def write_param(self, values: Tensor) -> None:
         stored = self.write_state(self.param, values, slot=0)
         if self.out is not None:
-            self._write(self.out, stored)
+            self._write(self.out.view(-1)[self.span], stored)
 
     @functools.cached_property
     def _bits(self) -> Tensor:
         return noise_bits(self.key, self.span.start, self.span.stop, self.param.device)
 
-    def _write(self, tensor: Tensor, values: Tensor) -> None:
-        target = tensor.view(-1)[self.span]
+    def _write(self, target: Tensor, values: Tensor) -> None:
         if self.grad_scale is not None and not target.is_cpu:
             values = torch.where(self.grad_scale.isfinite(), values.to(target.dtype), target)
         target.copy_(values)
@@ -66,12 +76,12 @@ def _pieces(param: Tensor, grad: Tensor, out: Tensor | None, grad_scale: Tensor 
         yield _Piece(param, grad, out, grad_scale, key, span)
 
 
-@torch.no_grad()
 def _add_scaled(base: Tensor, values: Tensor, factor: float) -> Tensor:
     """A factor of zero adds nothing, even of an infinite value."""
     return base.add(values, alpha=factor) if factor else base
 
 
+@torch.no_grad()
 def adam_step(
     param: Tensor,
     grad: Tensor,
@@ -80,7 +90,9 @@ def adam_step(
     key: int,
     keep_edits: bool,
     exp_avg: Tensor,
+    exp_avg_exponents: Tensor | None,
     exp_avg_sq: Tensor,
+    exp_avg_sq_exponents: Tensor | None,
     step_size: float,
     beta1: float,
     beta2: float,
@@ -89,14 +101,16 @@ def adam_step(
     shrink: float,
     l2: float,
 ) -> None:
+    first = exp_avg if exp_avg_exponents is None else QuantizedMoment(exp_avg, exp_avg_exponents, True)
+    second = exp_avg_sq if exp_avg_sq_exponents is None else QuantizedMoment(exp_avg_sq, exp_avg_sq_exponents, False)
     for piece in _pieces(param, grad, out, grad_scale, key):
         weights, gradient = piece.read_param(keep_edits), piece.read_grad()
         gradient = _add_scaled(gradient, weights, l2)
-        mean = piece.read(exp_avg).lerp(gradient, 1 - beta1)
-        square = (piece.read(exp_avg_sq) * beta2).addcmul_(gradient, gradient, value=1 - beta2)
+        mean = piece.read(first).lerp(gradient, 1 - beta1)
+        square = (piece.read(second) * beta2).addcmul_(gradient, gradient, value=1 - beta2)
         denominator = square.sqrt().mul_(root_scale).add_(eps)
-        piece.write_state(exp_avg, mean, slot=1)
-        piece.write_state(exp_avg_sq, square, slot=2)
+        piece.write_moment(first, mean, slot=1)
+        piece.write_moment(second, square, slot=2)
         piece.write_param((weights * shrink).addcdiv_(mean, denominator, value=-step_size))
 
 

@@ -13,24 +13,6 @@ constexpr int kRows = 8, kColumns = 16, kSize = kRows * kColumns;
 constexpr float kSmallestScale = 0x1p-100f;
 constexpr int64_t record_bytes(int bits) { return sizeof(float) + bits * kColumns; }
 
-typedef uint8_t Bytes __attribute__((vector_size(kLanes)));
-typedef uint16_t Pairs __attribute__((vector_size(2 * kLanes)));
-
-// Through 16 bits, because GCC makes scalar code of a conversion that takes two steps.
-INLINE Bits load_bytes(const uint8_t* from) {
-  Bytes bytes;
-  std::memcpy(&bytes, from, sizeof bytes);
-  const Pairs pairs = __builtin_convertvector(bytes, Pairs);
-  return load_shorts(&pairs);
-}
-
-INLINE void store_low_bytes(uint8_t* to, Bits x) {
-  Pairs pairs;
-  store_shorts(&pairs, x & 0xFF);
-  const Bytes bytes = __builtin_convertvector(pairs, Bytes);
-  std::memcpy(to, &bytes, sizeof bytes);
-}
-
 // Builds `body` once for each width, so that every shift is a constant.
 template <int kBits = 2, class Body>
 inline void with_bits(int64_t bits, Body body) {
@@ -49,8 +31,7 @@ INLINE void pack(uint8_t* record, const Array values, int64_t start) {
     magnitudes = larger_magnitude(magnitudes, x);
     store(block, Whole{at}, x);
   }
-  int32_t largest_bits = 0;
-  for (int lane = 0; lane < kLanes; ++lane) largest_bits = std::max(largest_bits, int32_t(magnitudes[lane]));
+  const int32_t largest_bits = largest_lane(magnitudes);
   float largest;
   std::memcpy(&largest, &largest_bits, sizeof largest);
   std::memcpy(record, &largest, sizeof largest);

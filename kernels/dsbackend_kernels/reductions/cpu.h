@@ -78,7 +78,7 @@ INLINE Norms chunk_norms(const T* data, int64_t size) {
     });
     norms.squares += sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
   }
-  for (int lane = 0; lane < kLanes; ++lane) norms.largest = std::max(norms.largest, int32_t(largest[lane]));
+  norms.largest = largest_lane(largest);
   return norms;
 }
 
