@@ -70,7 +70,7 @@ class PipelineEngine(DeepSpeedEngine):
             owners = round_robin(model.num_stages, DEFAULT_INTERLEAVING)
             repartition(model, owners, parameters, has_state=is_built and bool(optimizer.state))
         model.ties.mark()
-        if grid.model_parallel_size > 1:
+        if grid.model_parallel_size > 1 or config.expert_parallel.enabled:
             drop_other_stages(model)
         # A stage may have nothing to train, and torch's optimizers refuse an empty list but not an empty group.
         super().__init__(model, config, optimizer, parameters or [{"params": []}], lr_scheduler, grid)

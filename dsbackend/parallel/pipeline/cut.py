@@ -19,6 +19,7 @@ from dsbackend._torch_private import own_buffers, own_children, tree_map_only
 from dsbackend.distributed.group import Group
 from dsbackend.errors import UnsupportedError, UsageError
 from dsbackend.parallel import collectives
+from dsbackend.parallel.tensor.auto.hidden_states import SEQUENCE_DIM, SequenceShard, from_local, to_local
 from dsbackend.patching.transformers import IGNORE_INDEX, next_tokens
 
 
@@ -89,6 +90,7 @@ class Cut:
         self.model = model
         self.decoder = model.get_submodule(stack.rpartition(".")[0])
         self.keeps_embeddings = keeps_embeddings
+        self.tensor_group: Group | None = None
         self.sequence_group: Group | None = None  # The ranks that divide each micro-batch's tokens among them.
         self.slots = {slot.path: slot for slot in find_slots(model, stack)}
         blocks = [slot for path, slot in self.slots.items() if path.startswith(f"{stack}.")]
@@ -228,6 +230,8 @@ class _Call:
         self._cut = cut
         self._indices = indices
         self._state = dict(state)
+        if "output" in state and cut.tensor_group:
+            self._state["output"] = _from_own_tokens(state["output"], cut.tensor_group)
         self._on_layer = on_layer or (lambda _index: None)
         self._head = len(cut.layers) - 1
         self._embeddings: dict[str, list[Any]] = defaultdict(list)
@@ -273,9 +277,16 @@ class _Call:
             state["embeddings"] = dict(self._embeddings)
         if "output" in state and not self._cut.keeps_embeddings:
             state["embeddings"] = {path: list(map(_shape_of, each)) for path, each in state["embeddings"].items()}
+        if "output" in state and self._cut.tensor_group:
+            state["output"] = tree_map_only(SequenceShard, self._own_tokens, state["output"])
         if self._shared:
             state["shared"] = {key: dict(table) for key, table in self._shared.items()}
         return state
+
+    def _own_tokens(self, hidden: SequenceShard) -> dict[str, Any]:
+        """Tensor-parallel ranks that shard the sequence between blocks each send only their shard."""
+        assert self._cut.tensor_group is not None
+        return {"own_tokens": to_local(hidden, self._cut.tensor_group), "length": hidden.shape[SEQUENCE_DIM]}
 
     def _embed(self, path: str, part: nn.Module | None, args: Any, kwargs: Any) -> Any:
         if part is not None:
@@ -295,6 +306,13 @@ class _Call:
             self._shared = {key: value for key, value in arguments.items() if isinstance(value, MutableMapping)}
             for key, table in self._shared.items():
                 table.update(self._state.get("shared", {}).get(key, {}))
+
+
+def _from_own_tokens(output: Any, group: Group) -> Any:
+    if isinstance(output, tuple):
+        return tuple(_from_own_tokens(item, group) for item in output)
+    is_shard = isinstance(output, dict) and "own_tokens" in output
+    return from_local(output["own_tokens"], output["length"], group) if is_shard else output
 
 
 def _shape_of(output: Any) -> Any:

@@ -40,6 +40,7 @@ def split_data_axis(module: PipelineModule, config: Config) -> None:
     grid = module.mpu()
     grid.use_dims(dims_of_pipeline(config, grid.topology_dims, tensor_size))
     sequence = grid.mesh["sp"]
+    module.cut.tensor_group = grid.mesh["tp"] if tensor_size > 1 else None
     module.cut.sequence_group = sequence if sequence.size > 1 else None
     if sequence.size > 1 and module.gives_labels_to_model and not is_causal_loss(module.cut.model.loss_function):
         raise UnsupportedError(
