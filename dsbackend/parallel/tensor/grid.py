@@ -17,6 +17,7 @@ layers for 1d. Only there may the rows hold copies of the hidden states, in plac
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from math import isqrt
 from typing import NamedTuple
 
@@ -27,6 +28,7 @@ from dsbackend.distributed.mesh import Mesh, current_mesh
 from dsbackend.errors import ConfigError, UsageError
 from dsbackend.parallel import collectives
 from dsbackend.parallel.exchange import Exchange
+from dsbackend.sharding.dims import ParallelDims
 from dsbackend.sharding.layout import part_sizes
 from dsbackend.sharding.spec import Partial, Placement, Shard, ShardingSpec
 
@@ -151,13 +153,23 @@ def current_grid() -> Grid:
     return mesh.tensor_grid  # type: ignore[attr-defined]
 
 
+def with_current_grid(dims: ParallelDims) -> ParallelDims:
+    """`dims`, with its "tp" axis in the shape that `initialize_model_parallel` has given to as many ranks."""
+    mesh = current_mesh()
+    if mesh is None or mesh.dims.size("tp") != dims.size("tp") or dims.size("tp") == 1:
+        return dims
+    grid = {name: mesh.dims.sizes[name] for name in mesh.dims.resolve("tp")}
+    parts = (grid if name == "tp" else {name: size} for name, size in dims.sizes.items())
+    return replace(dims, sizes={name: size for part in parts for name, size in part.items()})
+
+
 def _grid_of(mesh: Mesh) -> Grid:
     names = [name for name in mesh.dims.resolve("tp") if mesh.dims.sizes[name] > 1]
     depth = SHARDING_DEPTH if SHARDING_DEPTH in names else COPYING_DEPTH
     axes = (depth, "tp" if names == ["tp"] else ROWS, COLUMNS)
     if not set(names) <= set(axes) or (COLUMNS in names and mesh.dims.size(ROWS) != mesh.dims.size(COLUMNS)):
         raise ConfigError(
-            f"The parallel layers cannot use a mesh with the axes { ({name: mesh.dims.sizes[name] for name in names}) }. "
+            f"The parallel layers cannot use a mesh with the axes {dict(mesh.dims.sizes)}. "
             f"Give it 'tp' alone, or {ROWS!r} and {COLUMNS!r} of one size, with {COPYING_DEPTH!r} or "
             f"{SHARDING_DEPTH!r} if it is to have depth."
         )

@@ -10,14 +10,16 @@ from torch.optim import Optimizer
 from dsbackend.distributed import control
 from dsbackend.distributed.group import Group
 from dsbackend.distributed.mesh import Mesh
-from dsbackend.errors import UsageError
+from dsbackend.errors import ConfigError, UsageError
 from dsbackend.parallel.linear import set_num_chunks
 from dsbackend.parallel.tensor.auto.request import request_of
 from dsbackend.parallel.tensor.foreign import describe_foreign_shards
+from dsbackend.parallel.tensor.layers import ParallelLayer
 from dsbackend.parallel.tensor.randomness import share_random_stream
 from dsbackend.parallel.tensor.shards import ranks_sharded_over
 from dsbackend.patching.probe import tensors_in
 from dsbackend.patching.transform import JobDescription, Transform
+from dsbackend.sharding.dims import ParallelDims
 from dsbackend.sharding.spec import spec_of
 from dsbackend.zero.bucket import sharded_slot_of
 
@@ -35,6 +37,7 @@ class TensorParallelReplicas(Transform[ReplicasPlan]):
     def plan(self, model: nn.Module, job: JobDescription) -> ReplicasPlan | None:
         if job.dims.size("tp") == 1:
             return None
+        _check_same_grid(model, job.dims)
         return ReplicasPlan(request_of(model, job.config).size > 1, job.config.tensor_parallel.tp_overlap_comm)
 
     def apply(self, model: nn.Module, plan: ReplicasPlan, mesh: Mesh, optimizer: Optimizer | None) -> None:
@@ -50,6 +53,18 @@ class TensorParallelReplicas(Transform[ReplicasPlan]):
             _InputCheck(model, mesh["tp"])
         else:
             describe_foreign_shards(model, mesh)
+
+
+def _check_same_grid(model: nn.Module, dims: ParallelDims) -> None:
+    """The layers would still compute, but a checkpoint would put their shards in the wrong places."""
+    for layer in model.modules():
+        if isinstance(layer, ParallelLayer) and layer.group:
+            built = {axis.name: axis.size for axis in layer.grid if axis.group}
+            if built != (given := {name: dims.sizes[name] for name in dims.resolve("tp") if dims.sizes[name] > 1}):
+                raise ConfigError(
+                    f"The model's layers were built on the tensor-parallel axes {built}, but this engine has {given}. "
+                    "Give `initialize` the mpu that they were built with."
+                )
 
 
 @torch.no_grad()
