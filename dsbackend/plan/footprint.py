@@ -19,6 +19,8 @@ from dsbackend.sharding.spec import spec_of
 from dsbackend.zero.attributes import full_numel, full_shape
 from dsbackend.zero.build import offloaded_plans
 from dsbackend.zero.grouping import BucketPlan, Role, plan_buckets
+from dsbackend.zero.packed import is_packed, parts_of
+from dsbackend.zero.packed_buckets import with_packed
 from dsbackend.zero.policy import Policy, optimizer_dtypes
 from dsbackend.zero.units import Block
 
@@ -81,15 +83,21 @@ def footprint_of(blocks: Sequence[Block], groups: Mapping[Parameter, int], train
     def dtype_of(param: Parameter) -> torch.dtype:
         return model_dtype if param.is_floating_point() and model_dtype != torch.float32 else param.dtype
 
-    plans = plan_buckets(blocks, groups, dtype_of, policy, training.dims.size(DATA))
+    plans = with_packed(plan_buckets(blocks, groups, dtype_of, policy, training.dims.size(DATA)), blocks, policy)
     offloaded = offloaded_plans([plan for unit in plans for plan in unit], policy.offloaded_share)
     units = [
         [_bucket_bytes(plan, training, policy.state_target if id(plan) in offloaded else DEVICE) for plan in unit]
         for unit in plans
     ]
     bucketed = {param for unit in plans for plan in unit for param in plan.params}
-    loose = [param for block in blocks for param in block.params if param not in bucketed]
-    return Footprint(units, sum(full_numel(param) * dtype_of(param).itemsize for param in loose))
+    loose = [
+        full_numel(part) * (part.dtype if is_packed(param) else dtype_of(param)).itemsize
+        for block in blocks
+        for param in block.params
+        for part in parts_of(param)
+        if part not in bucketed
+    ]
+    return Footprint(units, sum(loose))
 
 
 def _bucket_bytes(plan: BucketPlan, training: Training, state_target: OffloadTarget) -> BucketBytes:

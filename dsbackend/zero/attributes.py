@@ -69,6 +69,11 @@ def unmark(param: Tensor) -> None:
         vars(param).pop(name, None)
 
 
+def own_attributes(param: Tensor) -> dict[str, Any]:
+    """Those that ZeRO has not added."""
+    return {name: value for name, value in vars(param).items() if name not in _ATTRIBUTES and name[:4] != "_ds_"}
+
+
 def _summary(param: Any, use_debug_name: bool = False) -> dict[str, Any]:
     return {
         "id": param.ds_id,

@@ -66,7 +66,8 @@ class Slot(NamedTuple):
 def slot_of(param: Tensor) -> Slot | None:
     slot = getattr(param, "_ds_slot", None)
     # Some libraries copy one parameter's attributes to another.
-    return slot if slot and slot.bucket.params[slot.position] is param else None
+    is_own = slot and (slot.bucket.params[slot.position] is param or slot.bucket.wrappers.get(slot.position) is param)
+    return slot if is_own else None
 
 
 def sharded_slot_of(param: Tensor) -> Slot | None:
@@ -129,6 +130,7 @@ class Bucket:
         self.consolidated: dict[int, weakref.ref[Tensor]] = {}
         self.runtime: Callable[[], BucketRuntime | None] = _nobody  # A weak reference.
         self.offloader: Callable[[], WeightOffloader | None] = _nobody  # Likewise.
+        self.wrappers: dict[int, Tensor] = {}  # By the position of their codes. See Note [Parts of a 4-bit weight].
         self._ds_tensors: dict[int, DsTensor] = {}
         self.is_own_shard = False  # Whether the flat buffer is this rank's shard itself, and so is never freed.
         self._empty = self.flat.new_empty(0)
@@ -330,6 +332,21 @@ class Bucket:
                     param.data = self._empty
                     param.__class__ = self._guarded_types[position]
                     param.ds_status = ZeroParamStatus.NOT_AVAILABLE  # type: ignore[attr-defined]
+                    if position in self.wrappers:
+                        self._mirror(position)
+
+    def add_wrapper(self, position: int, wrapper: Tensor) -> None:
+        """Make a tensor that wraps this parameter look partitioned, and be guarded, whenever the parameter is."""
+        attributes.mark_stage3(wrapper, tuple(wrapper.shape), self.weight_group, is_persistent=False)
+        vars(wrapper).update(_ds_slot=Slot(self, position), ds_tensor=self._ds_tensors[position])
+        self.wrappers[position] = wrapper
+        self._mirror(position)
+
+    def _mirror(self, position: int) -> None:
+        wrapper = self.wrappers[position]
+        status = vars(wrapper)["ds_status"] = vars(self.params[position])["ds_status"]
+        plain = parameter_type(wrapper)
+        wrapper.__class__ = plain if status is ZeroParamStatus.AVAILABLE else guarded_type(plain)
 
     def expect_writes(self) -> None:
         """A forward is about to run on the gathered weights. See Note [Writes to weights]."""
@@ -400,6 +417,8 @@ class Bucket:
         param.data = values
         if self.is_sharded:
             param.ds_status = ZeroParamStatus.AVAILABLE  # type: ignore[attr-defined]
+            if position in self.wrappers:
+                self._mirror(position)
 
     def share_update(self) -> Callable[[], None]:
         """Start sending this rank's updated range of the weights to its replicas. Returns the wait."""

@@ -15,14 +15,16 @@ from dsbackend.distributed import control
 from dsbackend.distributed.mesh import Mesh
 from dsbackend.errors import UnsupportedError, UsageError
 from dsbackend.sharding.spec import spec_of
+from dsbackend.zero import packed
 from dsbackend.zero.accumulation import Accumulation
 from dsbackend.zero.bucket import Bucket, slot_of
 from dsbackend.zero.gradient import Gradient
 from dsbackend.zero.grouping import BucketPlan, Role, plan_buckets
 from dsbackend.zero.memory_layouts import MemoryLayout
+from dsbackend.zero.packed_buckets import sharded_weights, with_packed
 from dsbackend.zero.policy import Policy
 from dsbackend.zero.quantized_frozen import keep_quantized
-from dsbackend.zero.regroup import regroup, replicate
+from dsbackend.zero.regroup import adopt_packed, regroup, replicate
 from dsbackend.zero.replicated_runtime import ReplicatedRuntime
 from dsbackend.zero.runtime import Runtime
 from dsbackend.zero.shard_groups import ShardGroups
@@ -82,11 +84,17 @@ class RuntimeBuilder:
         blocks = find_blocks(self.model, z3_leaf_module if policy.stage == 3 else lambda _: False)
         blocks[0].never_partitioned |= {param for layout in layouts if layout.is_shared for param in layout.strides}
         self._unit_names = [block.name for block in blocks]
-        units = self._make_units(plan_buckets(blocks, groups, self._dtype_of, policy, mesh.data.size))
+        packed.prepare(self.model, mesh.device)
+        for weight in (weight for block in blocks for weight in sharded_weights(block, policy)):
+            packed.make_parts_parameters(weight)
+        plans = plan_buckets(blocks, groups, self._dtype_of, policy, mesh.data.size)
+        units = self._make_units(with_packed(plans, blocks, policy))
         buckets, gradients = _contents(units)
         bucketed = {param for bucket in buckets for param in bucket.params}
         for name, param in self.model.named_parameters():
-            if param not in bucketed:
+            if packed.is_packed(param):
+                adopt_packed(param, packed.parts_of(param)[0] in bucketed, mesh[spec_of(param).zero_axis], name)
+            elif param not in bucketed:
                 dtype = self._dtype_of(param) if is_plain(param) else param.dtype
                 replicate(param, dtype, mesh[spec_of(param).zero_axis], name)
 

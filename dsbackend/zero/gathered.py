@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import islice
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from dsbackend.log import logger
 from dsbackend.zero.bucket import Bucket, Slot, sharded_slot_of, stage3_slot_of
 from dsbackend.zero.checksum import checksum
 from dsbackend.zero.own_copies import broadcast_edit, drop_own_copies, gather_own_copies
+from dsbackend.zero.packed import parts_of
 from dsbackend.zero.regroup import cast_sharded
 
 
@@ -92,7 +94,8 @@ class GatheredParameters:
     ) -> None:
         given = () if params is None or not enabled else [params] if isinstance(params, Tensor) else params
         # Sorted, because a list made from a set has another order on each rank.
-        self._params: list[Any] = sorted(set(filter(stage3_slot_of, given)), key=lambda param: param.ds_id)
+        parts = {part for param in filter(stage3_slot_of, given) for part in parts_of(param)}
+        self._params: list[Any] = sorted(filter(stage3_slot_of, parts), key=attrgetter("ds_id"))
         self._modifier_rank = modifier_rank
         self._watch = _WriteWatch()
 

@@ -3,6 +3,7 @@
 A copy is never a view of the bucket's buffer, because user code may keep it after that buffer has been freed.
 """
 
+import copy
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -13,7 +14,10 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from dsbackend.distributed import control
+from dsbackend.zero.attributes import own_attributes
 from dsbackend.zero.bucket import Bucket, sharded_slot_of, stage3_slot_of
+from dsbackend.zero.packed import is_nf4, is_params4bit, parts_of, with_parts
+from dsbackend.zero.partitioned import parameter_type
 
 # From this share of a bucket on, one all-gather of all of it wastes little, and is quicker than one for each parameter.
 _MOST_OF_A_BUCKET = 0.9
@@ -43,6 +47,9 @@ def drop_own_copies(bucket: Bucket, positions: Sequence[int]) -> None:
 
 def start_copy(tensor: Tensor) -> Callable[[], Tensor]:
     """Start making an unsharded copy of any tensor, and leave the tensor as it is. Returns the wait for the copy."""
+    if is_nf4(tensor):
+        waits = [start_copy(part) for part in parts_of(tensor)]
+        return lambda: with_parts(tensor, [wait() for wait in waits])
     slot = sharded_slot_of(tensor)
     if slot is None or slot.position in slot.bucket.gather_counts or slot.bucket.hold_in_pass():
         return tensor.detach().clone
@@ -83,23 +90,35 @@ def _gather(bucket: Bucket, positions: list[int]) -> list[Tensor]:
 def attach_methods(bucket: Bucket) -> None:
     """Give the parameters of a stage 3 bucket DeepSpeed's `all_gather` and `partition`, and a deep copy that works."""
     for param in filter(stage3_slot_of, bucket.params):
-        vars(param).update(
-            all_gather=partial(_all_gather, param),
-            partition=partial(_partition, param),
-            __deepcopy__=partial(_copy_parameter, param),
-        )
+        _attach_methods(param, _copy_parameter)
+
+
+def attach_wrapper(wrapper: Tensor) -> None:
+    """Make an `NF4Tensor` whose parts are sharded a stage 3 parameter. See Note [Parts of a 4-bit weight]."""
+    slot = sharded_slot_of(parts_of(wrapper)[0])
+    assert slot is not None
+    slot.bucket.add_wrapper(slot.position, wrapper)
+    _attach_methods(wrapper, _copy_wrapper)
+
+
+def _attach_methods(param: Tensor, deep_copy: Callable[[Any, dict[int, Any]], Tensor]) -> None:
+    vars(param).update(
+        all_gather=partial(_all_gather, param),
+        partition=partial(_partition, param),
+        __deepcopy__=partial(deep_copy, param),
+    )
 
 
 def _all_gather(param: Tensor, param_list: Iterable[Tensor] | None = None) -> None:
     """These calls do not nest: one `partition` undoes any number of them."""
-    for one in param_list or [param]:
+    for one in (part for given in param_list or [param] for part in parts_of(given)):
         if (slot := stage3_slot_of(one)) and not vars(one).get("_ds_awaits_partition"):
             gather_own_copies(slot.bucket, [slot.position])
             vars(one)["_ds_awaits_partition"] = True
 
 
 def _partition(param: Tensor, param_list: Iterable[Tensor] | None = None, has_been_updated: bool = False) -> None:
-    for one in param_list or [param]:
+    for one in (part for given in param_list or [param] for part in parts_of(given)):
         if (slot := stage3_slot_of(one)) and vars(one).pop("_ds_awaits_partition", False):
             if has_been_updated:
                 broadcast_edit(slot.bucket, slot.position, modifier_rank=0)
@@ -113,13 +132,26 @@ def _copy_parameter(param: Any, memo: dict[int, Any]) -> Tensor:
         return type(param).__deepcopy__(param, memo)
     if id(bucket) not in memo:
         memo[id(bucket)] = _copy_bucket(bucket)
-    return memo[id(bucket)].params[position]
+    twin = memo[id(param)] = memo[id(bucket)].params[position]
+    if is_params4bit(param):
+        vars(twin).update(copy.deepcopy(own_attributes(param), memo))
+    return twin
+
+
+def _copy_wrapper(wrapper: Tensor, memo: dict[int, Any]) -> Tensor:
+    twin = with_parts(wrapper, copy.deepcopy(parts_of(wrapper), memo))
+    vars(twin).update(own_attributes(wrapper) | vars(twin))
+    if sharded_slot_of(parts_of(twin)[0]):
+        attach_wrapper(twin)
+    return twin
 
 
 def _copy_bucket(bucket: Bucket) -> Bucket:
     """A sharded copy with new parameters. It needs no other rank, so neither does `copy.deepcopy` of a module."""
     twins = [Parameter(bucket.flat.new_empty(0), param.requires_grad) for param in bucket.params]
-    for twin, shape in zip(twins, bucket.layout.shapes, strict=True):
+    for twin, param, shape in zip(twins, bucket.params, bucket.layout.shapes, strict=True):
+        if is_params4bit(param):
+            twin.__class__ = parameter_type(param)
         twin.ds_shape = torch.Size(shape)  # type: ignore[attr-defined]
     copied = Bucket(
         twins, bucket.dtype, bucket.sharding, bucket.memory, bucket.label, bucket.tag, bucket.format, bucket.alignment

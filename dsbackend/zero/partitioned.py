@@ -18,6 +18,7 @@ from dsbackend._torch_private import tree_leaves, tree_map_only, without_subclas
 from dsbackend.errors import UsageError
 from dsbackend.patching.deepspeed_chat import is_saving_a_file_to_overwrite
 from dsbackend.zero.placeholder import set_grad
+from dsbackend.zero.weight_formats import is_wrapper_subclass
 
 Gather = Callable[[Sequence[Tensor]], None]
 
@@ -92,6 +93,14 @@ class Partitioned(Tensor):
             with without_subclass_dispatch():
                 return func(*args, **kwargs)
         return _use(func, args, kwargs)
+
+    # A quantized parameter's own methods would pass the guard by, and build a new parameter around the empty one.
+    to, cpu, cuda = Tensor.to, Tensor.cpu, Tensor.cuda
+
+    @property
+    def __tensor_flatten__(self) -> NoReturn:
+        """With this method, `Module.to` would swap a wrapper subclass for a copy even if nothing changes."""
+        raise AttributeError("__tensor_flatten__")
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         if is_saving_a_file_to_overwrite():
@@ -204,12 +213,20 @@ def _use_without_values(func: Any, args: Any, kwargs: dict[str, Any], origins: l
     with without_subclass_dispatch():
         if func in _SIZES and [*args[1:], *kwargs.values()] in ([], [0], [-1]):
             return func(*args, **kwargs)
+        if func == _SET_DATA and args[0] is args[1]:
+            return None
         if func == _SET_DATA and args[0] is param and not args[1].numel() and origins[-1].param is param:
             return func(*args)
         if func not in _ALIASES and func not in _COPIES and not _pads_by_nothing(func, args):
             _refuse(f"`{func.__self__.__name__ if func.__name__ in ('__get__', '__set__') else func.__name__}`", param)
-        result = args[0].detach() if func.__name__ == "__deepcopy__" else func(*args, **kwargs)
-    if result is not args[0] and isinstance(args[0], Partitioned):
+        # A wrapper keeps its full shape, and would compute with the empty tensors within it.
+        source = args[0]
+        if isinstance(source, Partitioned) and is_wrapper_subclass(source):
+            source = torch.empty(0, dtype=source.dtype, device=source.device)
+        result = source.detach() if func.__name__ == "__deepcopy__" else func(source, *args[1:], **kwargs)
+    if result is source:
+        return args[0]
+    if isinstance(args[0], Partitioned):
         result.__class__ = Partitioned
         result._ds_origin = _Origin(param, is_alias and func in _ALIASES)
     return result

@@ -11,7 +11,8 @@ from dsbackend.device.targets import OffloadTarget
 from dsbackend.distributed.group import Group
 from dsbackend.zero.attributes import unmark
 from dsbackend.zero.bucket import Bucket, sharded_slot_of
-from dsbackend.zero.own_copies import attach_methods
+from dsbackend.zero.own_copies import attach_methods, attach_wrapper
+from dsbackend.zero.packed import is_nf4, parts_of, tables_of
 from dsbackend.zero.policy import Sharding
 from dsbackend.zero.weight_formats import PLAIN, WeightFormat, is_wrapper_subclass
 
@@ -63,6 +64,20 @@ def replicate(param: Parameter, dtype: torch.dtype, replicas: Group, label: str)
         replicas.broadcast(values, f"the first values of {label}").wait()
         if not param.is_contiguous():
             param.data.copy_(values)
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def adopt_packed(param: Parameter, is_sharded: bool, replicas: Group, label: str) -> None:
+    """Finish a 4-bit weight: whatever of it is in no bucket gets the first rank's values on the device."""
+    if is_nf4(param):
+        unmark(param)
+    for part in () if is_sharded else reversed(parts_of(param)):  # Moving a `Params4bit` would replace its scales.
+        replicate(part, part.dtype, replicas, label)  # type: ignore[arg-type]
+    for table in tables_of(param):
+        replicas.broadcast(table, f"the first values of {label}").wait()
+    if is_sharded and is_nf4(param):
+        attach_wrapper(param)
 
 
 @torch.no_grad()

@@ -42,6 +42,7 @@ from dsbackend.optim.update import Update, is_step
 from dsbackend.sharding.dims import DATA
 from dsbackend.sharding.layout import Box, Shape, Span, boxes_of_range
 from dsbackend.sharding.spec import spec_of
+from dsbackend.zero import packed
 from dsbackend.zero.attributes import full_shape
 from dsbackend.zero.bucket import Bucket, sharded_slot_of
 from dsbackend.zero.gradient import Gradient
@@ -71,8 +72,9 @@ class ShardedStateDict:
             for owner, key in self._buffer_owners.values()
             if (buffer := own_buffers(owner)[key]) is not None and is_resizable(owner, buffer)
         }
+        self._parts = {part for param in module.parameters() for part in packed.inner_parts(param).values()}
         for tensor, names in self._local_names().items():
-            self._add(names, tensor, groups.get(tensor), tensor in resizable)
+            self._add(names, tensor, groups.get(tensor), tensor in resizable or packed.is_description(names[0]))
         outside: list[Tensor] = [tensor for tensor in groups if tensor not in self._infos]
         for number, tensor in enumerate(outside):
             self._add([f"optimizer_only.{number}"], tensor, groups[tensor])
@@ -194,11 +196,15 @@ class ShardedStateDict:
                 owners[self._infos[buffer].name] = owner, key
         for name in values.keys() & owners.keys():
             set_buffer(*owners[name], values[name])
+        for name, tensor in self._derived.items():
+            if packed.is_description(name):
+                self._derived[name] = values.get(self._infos[tensor].name, tensor)
 
     def finish_load(self, extra_state: dict[str, Any]) -> None:
         """A master is replaced wherever it does not round to the model's weight."""
         if state_dict := self._derived | extra_state:
             self._module.load_state_dict(state_dict, strict=False)
+        packed.load_descriptions(self._module, self._derived)
         for bucket in self._runtime.buckets:
             self._take_in_edits(bucket)
 
@@ -211,7 +217,7 @@ class ShardedStateDict:
         """This rank's names for each tensor. It also finds the extra state and the derived tensors."""
         params = dict(self._module.named_parameters(remove_duplicate=False))
         buffers = set(self._module.buffers())
-        own = {*params.values(), *buffers}
+        own = {*params.values(), *buffers, *self._parts}
         names: dict[Tensor, list[str]] = defaultdict(list)
         for name, value in self._module.state_dict(keep_vars=True).items():
             if not isinstance(value, Tensor) or name.rpartition(".")[2] == "_extra_state":
@@ -224,12 +230,17 @@ class ShardedStateDict:
                     self._derived[name] = value
         for name, param in [(name, param) for name, param in params.items() if param not in names]:
             names[param].append(name)  # The module's state dict leaves it out.
+        for wrapper in list(filter(packed.is_nf4, names)):
+            aliases = names.pop(wrapper)
+            for suffix, part in packed.inner_parts(wrapper).items():
+                names[part] = [f"{alias}.{suffix}" for alias in aliases]
         return names
 
     def _add(self, local_names: list[str], tensor: Tensor, group: int | None, resizable: bool = False) -> None:
         spec = spec_of(tensor)
         mesh = self._runtime.mesh
-        kind = TRAINED if group is not None else FROZEN if isinstance(tensor, nn.Parameter) else BUFFER
+        is_weight = isinstance(tensor, nn.Parameter) or tensor in self._parts
+        kind = TRAINED if group is not None else FROZEN if is_weight else BUFFER
         shape = spec.global_shape or tuple(full_shape(tensor))
         num_replicas = None if spec.zero_axis == DATA else mesh.dims.size(spec.zero_axis)
         replica_key = (spec.tie, spec.is_tensor_parallel, num_replicas, bool(sharded_slot_of(tensor)))

@@ -1,0 +1,47 @@
+"""A frozen base of torchao's NF4 weights is sharded as untouched bytes, and trains as it does in one process."""
+
+import pytest
+import torch.distributed as dist
+
+import dsbackend
+from tests.support import four_bit_jobs as jobs
+from tests.support.four_bit_jobs import torchao_layer
+from tests.support.ranks import run_on_gpu, run_on_ranks
+
+slow = pytest.mark.slow
+
+
+@pytest.mark.parametrize(("stage", "world"), [(2, 2), (3, 2), pytest.param(3, 3, marks=slow)])
+def test_training(stage, world):
+    run_on_ranks(jobs.check_training, torchao_layer, stage, world=world)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("zero", [{}, {"offload_param": {"device": "cpu", "pin_memory": True}}], ids=["gpu", "host"])
+def test_training_on_a_gpu(zero):
+    run_on_gpu(jobs.check_training, torchao_layer, **zero)
+
+
+def test_a_forward_keeps_nothing_gathered():
+    run_on_ranks(jobs.check_forward_keeps_nothing_gathered, torchao_layer)
+
+
+def test_resuming_at_another_stage_and_back(tmp_path):
+    run_on_ranks(jobs.check_resuming, torchao_layer, tmp_path, 1)
+
+
+def test_exports_copies_and_new_engines(tmp_path):
+    run_on_ranks(jobs.check_user_code, torchao_layer, tmp_path)
+
+
+def load_on_the_first_rank():
+    other = jobs.build(torchao_layer, seed=1)
+    model = jobs.start(jobs.build(torchao_layer)).module
+    with dsbackend.zero.GatheredParameters(model.parameters(), modifier_rank=0):
+        if dist.get_rank() == 0:
+            model.load_state_dict(other.state_dict())
+    jobs.assert_same_base(model, other)
+
+
+def test_a_write_under_gathered_parameters_reaches_every_part():
+    run_on_ranks(load_on_the_first_rank)
