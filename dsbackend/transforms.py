@@ -1,7 +1,8 @@
 """The model transforms, in the order in which `initialize` applies them.
 
 A new one is a subclass of `patching.transform.Transform` in a file of its own, and a line in this list. A pipeline is
-cut before all of them, when its `PipelineModule` is built. ZeRO shards what they leave.
+cut before all of them, when its `PipelineModule` is built, but if it is cut from a transformers model they change all
+of that on every stage. ZeRO shards what they leave.
 """
 
 from collections.abc import Mapping
@@ -14,10 +15,12 @@ from dsbackend.distributed.mesh import Mesh
 from dsbackend.fused.transform import FusedKernels
 from dsbackend.parallel.moe.auto import AutoExpertParallel
 from dsbackend.parallel.moe.placement import ExpertParallel
+from dsbackend.parallel.pipeline.stage import full_model_of, mark_stage
 from dsbackend.parallel.sequence.transform import SequenceParallel
 from dsbackend.parallel.tensor.auto.splitting import AutoTensorParallel
 from dsbackend.parallel.tensor.replicas import TensorParallelReplicas
 from dsbackend.patching.transform import JobDescription, Transform
+from dsbackend.zero.stored_weights import locate_stored
 
 TRANSFORMS: list[Transform[Any]] = [
     AutoTensorParallel(),
@@ -36,7 +39,7 @@ class Planned(NamedTuple):
 
 def plan_transforms(model: nn.Module, job: JobDescription) -> list[Planned]:
     """The plans of the transforms that the job uses. Any of them may refuse, and the model is not changed."""
-    plans = [Planned(transform, transform.plan(model, job)) for transform in TRANSFORMS]
+    plans = [Planned(transform, transform.plan(full_model_of(model), job)) for transform in TRANSFORMS]
     return [planned for planned in plans if planned.plan is not None]
 
 
@@ -44,4 +47,8 @@ def apply_transforms(
     model: nn.Module, plans: list[Planned], mesh: Mesh, optimizer: Optimizer | None
 ) -> dict[str, Mapping[str, int]]:
     """Change the model, on every rank. Returns each transform's counts of changed modules, by its name."""
-    return {transform.name: transform.apply(model, plan, mesh, optimizer) or {} for transform, plan in plans}
+    full = full_model_of(model)
+    changes = {transform.name: transform.apply(full, plan, mesh, optimizer) or {} for transform, plan in plans}
+    mark_stage(model)
+    locate_stored(model.parameters(), mesh)
+    return changes

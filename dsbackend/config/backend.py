@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import field_validator
 
 from dsbackend.config.section import Section, honoured
-from dsbackend.config.values import AnyCase, Bytes, Positive, as_bool
+from dsbackend.config.values import AnyCase, Bytes, PathText, Positive, as_bool
 
 PipelineSchedule = Literal["gpipe", "1f1b", "interleaved", "zero_bubble"]
 
@@ -20,6 +20,9 @@ class Backend(Section):
     expert_load_interval: Positive = honoured(10, "The monitors get the load on each expert once in this many steps.")
     fused_kernels: bool | list[str] = honoured(
         False, "Swap the model's layers for fused kernels: true for all, or a list of their names."
+    )
+    pretrained_path: PathText | None = honoured(
+        None, "The folder with the safetensors of a model on the meta device. The default is that of its config."
     )
     offload: Annotated[Literal["auto"], AnyCase] | None = honoured(
         None, '"auto" offloads only what does not fit on the device.', auto_is_value=True

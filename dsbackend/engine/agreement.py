@@ -18,7 +18,16 @@ from dsbackend.zero.attributes import full_shape
 
 _LABEL = "`initialize`, which every rank must call"
 # What only decides a rank's own logs and files.
-_MAY_DIFFER = {"nvme_path", "output_path", "job_name", "output_file", "wandb", "log_level", "steps_per_print"}
+_MAY_DIFFER = {
+    "nvme_path",
+    "pretrained_path",
+    "output_path",
+    "job_name",
+    "output_file",
+    "wandb",
+    "log_level",
+    "steps_per_print",
+}
 
 
 def check_same_config(config: Config, world: Group) -> None:

@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn import Parameter
 from torch.optim import Optimizer
 
+from dsbackend.checkpoint.huggingface.meta_model import open_pretrained
 from dsbackend.config.root import Config
 from dsbackend.device.current import select_device
 from dsbackend.device.memory import memory_for
@@ -22,7 +23,7 @@ from dsbackend.engine.agreement import check_same_config, check_same_model
 from dsbackend.engine.auto_offload import AutoOffload
 from dsbackend.engine.out_of_memory import MemoryAdvice
 from dsbackend.engine.summary import log_config_warnings, log_summary
-from dsbackend.errors import ConfigError
+from dsbackend.errors import CheckpointError, ConfigError
 from dsbackend.fused.transform import FusedKernels
 from dsbackend.observe.observer import Observer
 from dsbackend.offload.space import check_disk_space
@@ -31,6 +32,7 @@ from dsbackend.optim.layout_hooks import LayoutHooks
 from dsbackend.optim.members import group_of_each_parameter
 from dsbackend.optim.sharded import ShardedOptimizer
 from dsbackend.parallel.job_layout import choose_layout
+from dsbackend.parallel.pipeline.stage import full_model_of
 from dsbackend.patching.transform import JobDescription
 from dsbackend.plan.footprint import Training, count_states, footprint_of
 from dsbackend.transforms import apply_transforms, plan_transforms
@@ -73,6 +75,8 @@ def build_parts(
     if world.rank == 0:
         log_config_warnings(config)
     check_same_config(config, world)
+    with control.fail_together(world, "find the weights of its model", CheckpointError):
+        open_pretrained(full_model_of(model), config.dsbackend.pretrained_path, logs=world.rank == 0)
     layout = choose_layout(model, config, mpu, world.device)
     mesh = layout.mesh
     plans = plan_transforms(model, JobDescription(config, mesh.dims, mesh.device))

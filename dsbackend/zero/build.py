@@ -32,6 +32,7 @@ from dsbackend.zero.stage3.hooks import ModelHooks
 from dsbackend.zero.stage3.leaves import z3_leaf_module
 from dsbackend.zero.stage3.residency import Unit
 from dsbackend.zero.stage3.runtime import ShardedRuntime
+from dsbackend.zero.stored_weights import is_stored
 from dsbackend.zero.units import Block, find_blocks
 from dsbackend.zero.weight_formats import is_plain, is_wrapper_subclass
 from dsbackend_kernels.quantization import BLOCK
@@ -225,10 +226,10 @@ def check_parameters(model: nn.Module, groups: Mapping[Parameter, int]) -> None:
     for param, name in names.items():
         if isinstance(param, nn.UninitializedParameter):
             raise UsageError(f"Parameter {name} belongs to a lazy module. Run the model once before `initialize`.")
-        if param.is_meta:
+        if param.is_meta and not is_stored(param):
             raise UsageError(
                 f"Parameter {name} is on the meta device, so it has no values. To build a model that does not fit, "
-                "use deepspeed.zero.Init."
+                "use deepspeed.zero.Init. For a transformers model, set dsbackend.pretrained_path to its folder."
             )
         if groups and param.requires_grad and is_wrapper_subclass(param):
             raise UnsupportedError(

@@ -14,6 +14,7 @@ from dsbackend.zero.bucket import Bucket, sharded_slot_of
 from dsbackend.zero.own_copies import attach_methods, attach_wrapper
 from dsbackend.zero.packed import is_nf4, parts_of, tables_of
 from dsbackend.zero.policy import Sharding
+from dsbackend.zero.stored_weights import is_stored, read_stored
 from dsbackend.zero.weight_formats import PLAIN, WeightFormat, is_wrapper_subclass
 
 
@@ -33,10 +34,14 @@ def regroup(
     """Make a bucket with the first rank's values. Every rank of the sharding's groups calls it."""
     bucket = Bucket(params, dtype, sharding, memory, label, tag, weight_format, alignment)
     for view, values in zip(bucket.views, _full_values(params), strict=True):
-        view.copy_(values)
-    if not all(map(sharded_slot_of, params)):
+        if not values.is_meta:
+            view.copy_(values)
+    if not all(sharded_slot_of(param) or is_stored(param) for param in params):
         for group in sharding.groups:
             group.broadcast(bucket.flat, f"the first weights of {label}").wait()
+    for position, param in enumerate(params):
+        if is_stored(param):
+            read_stored(param, bucket.views[position], bucket.layout.overlap(position, bucket.weight_range))
     bucket.adopt(target)
     attach_methods(bucket)
     return bucket
@@ -46,6 +51,10 @@ def regroup(
 @torch.no_grad()
 def replicate(param: Parameter, dtype: torch.dtype, replicas: Group, label: str) -> None:
     """Put a parameter that is in no bucket on the device, with the first rank's values."""
+    if is_stored(param):
+        read_stored(param, values := torch.empty_like(param, dtype=dtype, device=replicas.device))
+        param.data = values
+        return
     was_sharded = sharded_slot_of(param) is not None
     values = next(_full_values([param]))
     if "ds_id" in vars(param):
