@@ -27,6 +27,7 @@ from dsbackend.patching.transformers import declared_fp32_names
 from dsbackend.sharding.dims import DATA
 from dsbackend.sharding.spec import spec_of
 from dsbackend.zero.bucket import Bucket, sharded_slot_of
+from dsbackend.zero.expert_init import OwnExperts, initializing_own_experts
 from dsbackend.zero.gathered import GatheredParameters
 from dsbackend.zero.memory_layouts import TIE_ADVICE, shared_layouts
 from dsbackend.zero.own_copies import broadcast_edit, drop_own_copies, gather_own_copies
@@ -82,6 +83,7 @@ class Init(ContextDecorator):
             raise UnsupportedError(f"dsbackend's zero.Init does not have {', '.join(given)}.")
         self.enabled = enabled
         self._contexts: list[ExitStack] = []
+        self._experts: OwnExperts | None = None
         if not enabled:
             return
         source = config_dict_or_path or config
@@ -105,6 +107,8 @@ class Init(ContextDecorator):
         self._on_device = OnDevice(None, device)
         if process_group := data_parallel_group or sequence_data_parallel_group:
             self._group = Group(process_group, device)
+        if settings.expert_parallel.enabled and (mpu is not None or self._group.size == dist.get_world_size()):
+            self._experts = OwnExperts(settings.expert_parallel.autoep_size, mpu, device)
         if module is not None:
             self._after_constructor(module, is_outermost=True)
 
@@ -126,6 +130,8 @@ class Init(ContextDecorator):
 
     def _after_constructor(self, module: nn.Module, is_outermost: bool) -> None:
         _in_use.refuse_shared_memory(module.parameters(recurse=is_outermost))
+        if self._experts:
+            self._experts.cut(module.modules() if is_outermost else [module])
         kept: set[Tensor] = set()
         if is_outermost or declared_fp32_names(module, self.dtype):
             _in_use.partition(everything=True)
@@ -141,6 +147,8 @@ class Init(ContextDecorator):
                 # An Init that was given no mpu must not spread a tensor-parallel shard over the holders of others.
                 mesh = current_mesh() if spec_of(param).shards else None
                 group = mesh.data if mesh else self._group
+                if self._experts and spec_of(param).expert_axis:
+                    group = self._experts.holders
                 control.checked_barrier(
                     group, f"zero.Init's sharding of {label}, a {dtype} tensor of shape {list(param.shape)}"
                 )
@@ -256,7 +264,7 @@ def _initialize_gathering(initialize_weights: Callable[[nn.Module], None], model
 
     Many initializers also read a loaded weight or its shape, so those are gathered on use as within `Init`.
     """
-    with nullcontext() if gather_during_init.get() else _gathering_on_use():
+    with nullcontext() if gather_during_init.get() else _gathering_on_use(), initializing_own_experts(model):
         initialize_weights(model)
 
 
@@ -315,8 +323,10 @@ def _watching_constructors() -> Iterator[None]:
                 original(module, *args, **kwargs)  # A base class's constructor.
                 return
             under_way.append(module)
+            experts = _entered[-1]._experts
             try:
-                original(module, *args, **kwargs)
+                with experts.constructing(module) if experts else nullcontext():
+                    original(module, *args, **kwargs)
             finally:
                 under_way.pop()
             if _entered[-1].enabled:
