@@ -55,8 +55,8 @@ class Collectives:
         return self._scaled_sum(partial(dist.all_reduce, tensor), tensor, tensor, scale)
 
     def broadcast(self, tensor: Tensor, source: int) -> Wait:
-        # As bytes, because the backends lack some dtypes.
-        as_bytes = tensor.view(-1).view(torch.uint8)
+        # As bytes, because the backends lack some dtypes. A lone element may have any stride.
+        as_bytes = (tensor.as_strided((1,), (1,)) if tensor.numel() == 1 else tensor.view(-1)).view(torch.uint8)
         return dist.broadcast(as_bytes, group=self.group, group_src=source, async_op=True).wait
 
     def all_to_all(

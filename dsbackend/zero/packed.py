@@ -102,6 +102,8 @@ def prepare(model: nn.Module, device: torch.device) -> None:
             table.set(table.get().to(device))
         spec = spec_of(param)
         for suffix, part in inner_parts(param).items():
+            if part.shape == (1,):  # torchao leaves it a stride with which it cannot be viewed as bytes.
+                part.data = part.as_strided((1,), (1,))
             names = [f"{name}.{suffix}" for name in (spec.global_name, *spec.aliases) if name]
             set_spec(part, replace(spec, global_name=names[0] if names else None, aliases=tuple(names[1:])))
 

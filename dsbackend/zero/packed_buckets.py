@@ -17,10 +17,15 @@ PACKED = WeightFormat()  # Gathered as they are stored. It is not PLAIN, so that
 
 
 def sharded_weights(block: Block, policy: Policy) -> list[Parameter]:
-    """The 4-bit weights of a block that are sharded. Those within the persistence threshold stay whole."""
+    """The 4-bit weights of a block that are sharded.
+
+    The default persistence threshold is for norms and biases, which programs use between steps. So only one that the
+    config gives keeps packed weights whole.
+    """
     if policy.stage < 3:
         return []
-    threshold = policy.config.stage3_param_persistence_threshold
+    is_given = "stage3_param_persistence_threshold" in policy.config.model_fields_set
+    threshold = policy.config.stage3_param_persistence_threshold if is_given else 0
     return [param for param in block.params if is_packed(param) and num_weights(param) > threshold]
 
 

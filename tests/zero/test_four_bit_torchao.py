@@ -45,3 +45,20 @@ def load_on_the_first_rank():
 
 def test_a_write_under_gathered_parameters_reaches_every_part():
     run_on_ranks(load_on_the_first_rank)
+
+
+def small_weight_after_a_save(zero, folder):
+    from torchao.quantization import to_nf4
+
+    model = torch.nn.Linear(32, 64)
+    model.weight = torch.nn.Parameter(to_nf4(model.weight.detach(), 64, 32), requires_grad=False)
+    config = {"train_micro_batch_size_per_gpu": 1, "log_level": "error", "zero_optimization": {"stage": 3, **zero}}
+    engine = dsbackend.initialize(model=model, optimizer=jobs.sgd(model), config=config)[0]
+    engine.save_checkpoint(folder)
+    engine.load_checkpoint(folder)
+    return model.weight.quantized_data.numel()
+
+
+@pytest.mark.parametrize(("zero", "num_bytes"), [({}, 0), ({"param_persistence_threshold": 32 * 64}, 32 * 32)])
+def test_only_a_given_persistence_threshold_keeps_weights_whole(zero, num_bytes, tmp_path):
+    assert run_on_ranks(small_weight_after_a_save, zero, tmp_path) == [num_bytes] * 2
