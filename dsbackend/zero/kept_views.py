@@ -12,6 +12,7 @@ from collections.abc import Hashable, Sequence
 
 import torch
 from torch import Tensor
+from torch.autograd.function import FunctionCtx
 
 from dsbackend._torch_private import storage_id, without_subclass_dispatch
 
@@ -39,7 +40,17 @@ def _is_any_view_held(storage: int, own: set[int]) -> bool:
             for tensor in gc.get_objects()
             if type(tensor) in (Tensor, torch.nn.Parameter) and id(tensor) not in own and _lies_in(tensor, storage)
         )
-    return bool(views) and any(holder is not views for holder in gc.get_referrers(*views))
+    if not views:
+        return False
+    safe = {id(views), *_held_for_backward()}
+    return any(id(holder) not in safe for holder in gc.get_referrers(*views))
+
+
+def _held_for_backward() -> list[int]:
+    """The ids of what holds the attributes of a custom autograd function's `ctx`, where bitsandbytes keeps weights."""
+    contexts = [each for each in gc.get_objects() if issubclass(type(each), FunctionCtx)]
+    containers = [value for ctx in contexts for value in vars(ctx).values() if type(value) is tuple]
+    return [*map(id, contexts), *(id(vars(ctx)) for ctx in contexts), *map(id, containers)]
 
 
 def _lies_in(tensor: Tensor, storage: int) -> bool:

@@ -13,6 +13,7 @@ from dsbackend._torch_private import call_override, default_call, own_parameters
 from dsbackend.log import logger
 from dsbackend.patching.forwards import skippable_hook
 from dsbackend.zero.bucket import sharded_slot_of
+from dsbackend.zero.packed import with_scales
 from dsbackend.zero.partitioned import Partitioned
 from dsbackend.zero.stage3.residency import Unit
 from dsbackend.zero.stage3.runtime import ShardedRuntime
@@ -220,7 +221,7 @@ def _fill_in_consolidated(module: nn.Module, state: dict[str, Any], prefix: str,
     subclasses ignore the result and save the `state_dict()` of a module, when no other rank is there to gather. So for
     as long as the caller keeps the consolidated weights and the parameters do not change, `state_dict()` gives those.
     """
-    for name, param in module.named_parameters(recurse=False, remove_duplicate=False):
+    for name, param in with_scales(module.named_parameters(recurse=False, remove_duplicate=False)):
         entry = state.get(prefix + name)
         if isinstance(entry, Partitioned) and entry is not param and (slot := sharded_slot_of(param)):
             reference = slot.bucket.consolidated.get(slot.position)
