@@ -6,9 +6,12 @@ rest goes on. The exit status is 0 if all of dsbackend's own rows and the kernel
 
 import argparse
 import os
+import re
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import replace
 
 import torch
@@ -19,7 +22,8 @@ from benchmarks.harness.compare import Entrant, Result
 from benchmarks.harness.contenders import ADAMW, Job
 from benchmarks.harness.measure import MIB
 from benchmarks.harness.models import MODELS
-from tests.support.ranks import RankError
+from benchmarks.harness.ranks import idle_ranks
+from tests.support.ranks import RankError, Ranks
 from tools import timed_run
 from tools.timed_run import TimedRun, last_line, run_command
 
@@ -34,27 +38,45 @@ KERNEL_BENCHMARKS = {  # With the arguments of a rehearsal.
 }
 
 
-def jobs_of(model: str) -> list[Job]:
+FUSED = {"fused_kernels": True}
+COMPILED = {**FUSED, "compile": True}
+FP8 = {"quantization": {"subchannel": {"enabled": True}}}
+OPTIONS = {
+    "fused kernels": {"dsbackend": FUSED},
+    "fused, compiled": {"dsbackend": COMPILED},
+    "fused, compiled, FP8": {"dsbackend": COMPILED, **FP8},
+    "fused, 8-bit state": {"dsbackend": {**FUSED, "optimizer_state": "8bit"}},
+    "fused, selective recomputation": {"dsbackend": {**FUSED, "recompute": "selective"}},
+    "fused, full recomputation": {"dsbackend": {**FUSED, "recompute": "full"}},
+}
+
+
+def jobs_of(model: str, can_compile: bool) -> list[Job]:
     """The most telling come first, in case time runs out."""
-    fused = {"dsbackend": {"fused_kernels": True}}
     # This one needs no CUDA compiler.
     torch_adamw = {"optimizer": {"type": "AdamW", "params": {**ADAMW, "torch_adam": True, "fused": True}}}
-    jobs = [
+    plain = [
         Job(model, "dsbackend", 3),
         Job(model, "fsdp2", 3),
         Job(model, "deepspeed", 3, sections=torch_adamw, variant="torch's AdamW"),
-        Job(model, "dsbackend", 3, sections=fused, variant="fused kernels"),
     ]
-    at_stage_2 = [replace(job, stage=2) for job in jobs]
-    return [*jobs, Job(model, "baseline"), *at_stage_2, Job(model, "deepspeed", 3)]
+    with_options = [
+        Job(model, "dsbackend", 3, sections=sections, variant=name)
+        for name, sections in OPTIONS.items()
+        if can_compile or "compile" not in sections["dsbackend"]
+    ]
+    compiled_peer = [Job(model, "fsdp2", 3, sections={"compile": True}, variant="compiled")] if can_compile else []
+    at_stage_2 = [replace(job, stage=2) for job in plain]
+    return [*plain, *with_options, Job(model, "baseline"), *compiled_peer, *at_stage_2, Job(model, "deepspeed", 3)]
 
 
-def time_job(job: Job, world: int, device: str, steps: int, seconds: float) -> Result:
-    entrant = Entrant(job, world=world, device=device, until=time.monotonic() + seconds)
-    try:
-        return entrant.result(entrant.time_steps(steps))
-    finally:
-        entrant.close()
+def name_of(job: Job) -> str:
+    return job.label if job.contender == "baseline" else f"{job.label}, stage {job.stage}"
+
+
+def time_job(job: Job, idle: Ranks, device: str, steps: int, seconds: float) -> Result:
+    entrant = Entrant(job, world=len(idle.processes), device=device, until=time.monotonic() + seconds, idle=idle)
+    return entrant.result(entrant.time_steps(steps))
 
 
 def figures_of(result: Result, peak_tflops: float | None) -> dict[str, object]:
@@ -84,11 +106,12 @@ class Benchmark:
         self.kernel_sections: list[str] = []
         self.succeeded = True
 
-    def add_row(self, job: Job) -> None:
-        name = job.label if job.contender == "baseline" else f"{job.label}, stage {job.stage}"
+    def add_row(self, job: Job, idle: Ranks) -> None:
+        name = name_of(job)
         print(f"Running {name}", flush=True)
         try:
-            result = time_job(job, self.world, self.device, self.steps, min(ROW_SECONDS, self.run.left()))
+            with idle:
+                result = time_job(job, idle, self.device, self.steps, min(ROW_SECONDS, self.run.left()))
         except (RankError, TimeoutError, ConnectionError) as error:
             with (self.run.logs / "llama.log").open("a") as log:
                 print(f"{name}: {error}\n", file=log)
@@ -137,20 +160,26 @@ def main() -> None:
     parser.add_argument("--ranks", type=positive, help="default: one for each GPU")
     parser.add_argument("--steps", type=positive, help="steps to time, after two that are not (default: 10)")
     parser.add_argument("--peak-tflops", type=positive, help="for MFU; known for A100, H100 and H200")
+    parser.add_argument("--only", type=re.compile, default="", help="a regular expression for the rows and kernels")
     timed_run.add_arguments(parser)
-    benchmark = Benchmark(parser.parse_args())
+    options = parser.parse_args()
+    benchmark = Benchmark(options)
     run = benchmark.run
     if run.device == "standin":
         os.environ["TRITON_INTERPRET"] = "1"
 
     # A build that is stopped at its deadline leaves a lock, on which every later build in that folder would wait.
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as builds:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as builds, ExitStack() as stack:
         os.environ["TORCH_EXTENSIONS_DIR"] = builds
-        for job in jobs_of(benchmark.model):
-            benchmark.add_row(job)
+        jobs = [job for job in jobs_of(benchmark.model, run.device != "standin") if options.only.search(name_of(job))]
+        with ThreadPoolExecutor() as pool:  # Each row's imports take longer than its steps.
+            starts = [pool.submit(idle_ranks, benchmark.world, benchmark.device) for _ in jobs]
+        for job, idle in zip(jobs, [stack.enter_context(start.result()) for start in starts], strict=True):
+            benchmark.add_row(job, idle)
             run.write_report(["**INCOMPLETE**", *benchmark.sections()])
-        for done, name in enumerate(KERNEL_BENCHMARKS):
-            benchmark.add_kernels(name, run.left() / (len(KERNEL_BENCHMARKS) - done))
+        kernels = list(filter(options.only.search, KERNEL_BENCHMARKS))
+        for done, name in enumerate(kernels):
+            benchmark.add_kernels(name, run.left() / (len(kernels) - done))
             run.write_report(["**INCOMPLETE**", *benchmark.sections()])
     run.finish([*([] if benchmark.succeeded else ["**FAILED**"]), *benchmark.sections()], benchmark.succeeded)
 

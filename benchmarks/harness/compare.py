@@ -19,6 +19,7 @@ from benchmarks.harness import measure
 from benchmarks.harness.contenders import CONTENDERS, Job
 from benchmarks.harness.models import MODELS
 from benchmarks.harness.ranks import DEADLINE, current_device, pinned_ranks
+from tests.support.ranks import Ranks
 
 TURNS = 10
 
@@ -51,10 +52,18 @@ class Entrant:
     """
 
     def __init__(
-        self, job: Job, *, world: int, device: str, warmup: int = 2, verbose: bool = False, until: float = math.inf
+        self,
+        job: Job,
+        *,
+        world: int,
+        device: str,
+        warmup: int = 2,
+        verbose: bool = False,
+        until: float = math.inf,
+        idle: Ranks | None = None,
     ) -> None:
         self.job, self.world, self._until = job, world, until
-        self.ranks = pinned_ranks(world, device, verbose=verbose, deadline=self._seconds_left())
+        self.ranks = pinned_ranks(world, device, verbose=verbose, deadline=self._seconds_left(), idle=idle)
         try:
             self.setup_peak_bytes = max(self._run(_build, job))
             self.time_steps(warmup)

@@ -94,6 +94,8 @@ def on_fsdp2(model: torch.nn.Module, job: Job) -> Step:
         options["offload_policy"] = CPUOffloadPolicy(pin_memory=device.type == "cuda")
     blocks = next(module for module in model.modules() if isinstance(module, torch.nn.ModuleList))
     for block in blocks:
+        if job.sections.get("compile"):
+            block.compile()
         fully_shard(block, reshard_after_forward=job.stage == 3, **options)
     fully_shard(model, reshard_after_forward=False, **options)  # Backward needs the root's parameters at once.
     optimizer = torch.optim.AdamW(model.parameters(), fused=True, **ADAMW)

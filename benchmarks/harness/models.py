@@ -14,11 +14,11 @@ class Model:
     steps: int  # How many steps to time by default: fewer where they are long.
     build_on_device: bool = False  # One thread of the host would take longer to draw its weights than the steps take.
 
-    def build(self) -> torch.nn.Module:
+    def build(self, seed: int = 0) -> torch.nn.Module:
         """The model in fp32, as a user would hand it to an engine."""
         from transformers import AutoConfig, AutoModelForCausalLM
 
-        torch.manual_seed(0)
+        torch.manual_seed(seed)
         config = AutoConfig.for_model(self.family, use_cache=False, **self.settings)
         return AutoModelForCausalLM.from_config(config).train()
 

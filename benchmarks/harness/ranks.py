@@ -4,6 +4,7 @@ They are forked from a server that has imported torch and transformers, which ev
 its own engine, so an engine's import counts in its own memory only. The allocator keeps its default settings.
 """
 
+import importlib
 import multiprocessing
 import os
 import sys
@@ -17,11 +18,10 @@ from tests.support.ranks import Ranks
 
 DEADLINE = 1800  # Seconds for any one call. DeepSpeed compiles its ops in the first run on a machine.
 
-_PRELOAD = [
+_MODEL_MODULES = [
     "transformers.models.auto.modeling_auto",
     "transformers.models.gpt2.modeling_gpt2",
     "transformers.models.llama.modeling_llama",
-    "tests.support.preload",
 ]
 
 
@@ -29,14 +29,22 @@ def default_device() -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def pinned_ranks(world: int, device: str = "cpu", *, verbose: bool = False, deadline: float = 120) -> Ranks:
+def idle_ranks(world: int, device: str) -> Ranks:
+    """New processes for `pinned_ranks`, which have not touched the device."""
+    os.environ["OMP_NUM_THREADS"] = "1"
+    # Importing transformers may initialize CUDA, which a forked process could then not use.
+    multiprocessing.set_forkserver_preload([*(_MODEL_MODULES if device == "cpu" else ()), "tests.support.preload"])
+    return Ranks(world, timeout=None, setup=_import_models)
+
+
+def pinned_ranks(
+    world: int, device: str = "cpu", *, verbose: bool = False, deadline: float = 120, idle: Ranks | None = None
+) -> Ranks:
     """New ranks in a process group. `.run(function, *args)` calls a module-level function on all; `.close()` ends them.
 
     Their output is dropped unless `verbose`; an exception still comes back with its traceback.
     """
-    os.environ["OMP_NUM_THREADS"] = "1"
-    multiprocessing.set_forkserver_preload(_PRELOAD)
-    ranks = Ranks(world, timeout=None)
+    ranks = idle or idle_ranks(world, device)
     try:
         ranks.run(_join, device, verbose, deadline=deadline)
     except BaseException:
@@ -47,6 +55,11 @@ def pinned_ranks(world: int, device: str = "cpu", *, verbose: bool = False, dead
 
 def current_device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if dist.get_backend() == "nccl" else torch.device("cpu")
+
+
+def _import_models() -> None:
+    for name in _MODEL_MODULES:
+        importlib.import_module(name)
 
 
 def _join(device: str, verbose: bool) -> None:

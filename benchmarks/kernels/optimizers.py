@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,7 @@ import dsbackend_kernels as kernels
 from benchmarks.harness import report
 from benchmarks.harness.ranks import default_device
 from benchmarks.kernels.timing import median_seconds
+from dsbackend_kernels.optimizers.moments import QuantizedMoment
 
 Contenders = dict[str, Callable[[], object]]
 
@@ -22,8 +24,11 @@ def updates(size: int, device: str) -> Iterator[tuple[str, Contenders]]:
     common: dict[str, Any] = {"lr": 1e-4, "weight_decay": 0.01}
     betas: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, **common}
     sgd: dict[str, Any] = {"momentum": 0.9, "dampening": 0, "nesterov": False}
+    memory = torch.zeros(2, QuantizedMoment.nbytes(size), dtype=torch.uint8, device=device)
+    moments = QuantizedMoment.of(memory[0], is_signed=True), QuantizedMoment.of(memory[1], is_signed=False)
     ours = {
         "adam_step": partial(kernels.adam_step, param, grad, first, second, eps=1e-8, step=2, **betas),
+        "adam_step, 8-bit": partial(kernels.adam_step, param, grad, *moments, eps=1e-8, step=2, **betas),
         "sgd_step": partial(kernels.sgd_step, param, grad, first, step=2, **sgd, **common),
         "adagrad_step": partial(kernels.adagrad_step, param, grad, second, eps=1e-10, **common),
         "lion_step": partial(kernels.lion_step, param, grad, first, **betas),
@@ -38,7 +43,9 @@ def updates(size: int, device: str) -> Iterator[tuple[str, Contenders]]:
     if device == "cuda" and report.has_deepspeed():
         from deepspeed.ops import adam, lamb, lion
 
-        in_deepspeed = {"adam_step": adam.FusedAdam, "lion_step": lion.FusedLion, "lamb_step": lamb.FusedLamb}
+        classes = {"adam_step": adam.FusedAdam, "lion_step": lion.FusedLion, "lamb_step": lamb.FusedLamb}
+        with ThreadPoolExecutor() as pool:  # Each compiles its op, for most of a minute.
+            in_deepspeed = {name: pool.submit(kind, [param], **common) for name, kind in classes.items()}
 
     for name, step in ours.items():
         contenders: Contenders = {"dsbackend": step, "eager": partial(on_reference, step)}
@@ -48,8 +55,8 @@ def updates(size: int, device: str) -> Iterator[tuple[str, Contenders]]:
                 contenders["torch's fused op"] = in_torch[name]([param], fused=True, **common).step
         if name in in_deepspeed:
             try:
-                contenders["DeepSpeed"] = in_deepspeed[name]([param], **common).step
-            except Exception as error:  # It compiles the op here, and has many ways to say that it cannot.
+                contenders["DeepSpeed"] = in_deepspeed[name].result().step
+            except Exception as error:  # It has many ways to say that it cannot compile.
                 print(f"DeepSpeed's {name} is left out: {error}", file=sys.stderr)
         yield name, contenders
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from dsbackend.device.memory import as_real
+from dsbackend.device.targets import Tier
 from dsbackend.errors import UsageError
 from dsbackend.offload.buffer import Buffer
 from dsbackend.optim.kernel_rules import Rule
