@@ -8,6 +8,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from dsbackend._torch_private import set_storage_error
 from dsbackend.device import cuda
 from dsbackend.device.current import is_accelerator, module_of
 from dsbackend.device.node import kernel_figure, ranks_on_this_node
@@ -17,6 +18,10 @@ from dsbackend.device.targets import DEVICE, OffloadTarget, Tier
 
 _MIN_REGISTERED_BYTES = 1 << 20
 _DOWNLOADS_IN_FLIGHT = 2
+_FREED = (
+    "This tensor is a view of a weight that ZeRO stage 3 has partitioned since the view was made. Keep a clone() "
+    "instead, or read the weight within deepspeed.zero.GatheredParameters."
+)
 
 
 class Copy(Protocol):
@@ -84,13 +89,16 @@ class Memory:
 
     def refill(self, tensor: Tensor) -> None:
         """Give a flat tensor whose storage was freed new storage in place, so that its views stay valid."""
+        set_storage_error(tensor, None)
         if not self.pool.fill(tensor):
             tensor.untyped_storage().resize_(tensor.nbytes)
             use_huge_pages(tensor)
 
     def free(self, tensor: Tensor) -> None:
+        """Take the memory from a tensor's storage. Until `refill`, a view raises where it would read a null pointer."""
         if not self.pool.drain(tensor):
             tensor.untyped_storage().resize_(0)
+        set_storage_error(tensor, _FREED)
 
     def capacity(self) -> int:
         """The bytes that this rank could fill on the device."""

@@ -1,9 +1,10 @@
-"""Finding out whether user code has kept a view of gathered weights.
+"""Finding out whether user code has kept a view of gathered weights, so that it can go on reading it.
 
-Freeing a bucket shrinks its storage to nothing, and reading a view of that would crash the process. Autograd's saved
-views are safe, since backward gathers the weights again before it reads them. A view in a list or an attribute is
-not. The storage's use count says that there are more views than before the gather, but not whose. Only Python's
-collector can tell, which takes about 0.1 s, so its answer is remembered for each kind of bucket and count.
+Freeing a bucket takes the memory from its storage. Autograd's saved views are safe, since backward gathers the weights
+again before it reads them. A view in a list or an attribute is not. The storage's use count says that there are more
+views than before the gather, but not whose. Only Python's collector can tell, which takes about 0.1 s, so each engine
+remembers the answer for a kind of bucket and a count. A view that this misses raises when it is read: see
+`Memory.free`.
 """
 
 import gc
@@ -16,18 +17,15 @@ from torch.autograd.function import FunctionCtx
 
 from dsbackend._torch_private import storage_id, without_subclass_dispatch
 
-_forward_answers: dict[Hashable, bool] = {}
-_engine_answers: weakref.WeakKeyDictionary[object, dict[Hashable, bool]] = weakref.WeakKeyDictionary()
+_answers: weakref.WeakKeyDictionary[object, dict[Hashable, bool]] = weakref.WeakKeyDictionary()
 
 
 def has_kept_views(flat: Tensor, own: Sequence[Tensor], num_new_views: int, kind: Hashable, runtime: object) -> bool:
     """Whether a Python object holds a tensor on the storage of `flat`, other than `flat` and those in `own`."""
     if num_new_views <= 0:
         return False
-    # What a forward saves depends on the layers. What is left after backward depends on the loop, which may retain its
-    # graph, so that answer holds for one engine only.
-    answers = _forward_answers if torch.is_grad_enabled() else _engine_answers.setdefault(runtime, {})
-    key = (kind, num_new_views)
+    answers = _answers.setdefault(runtime, {})
+    key = (kind, num_new_views, torch.is_grad_enabled())  # Autograd holds fewer views after backward.
     if key not in answers:
         answers[key] = _is_any_view_held(storage_id(flat), {id(flat), *map(id, own)})
     return answers[key]

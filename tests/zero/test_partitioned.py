@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import dsbackend
+from dsbackend._torch_private import CAN_GUARD_STORAGE
 from dsbackend.errors import UnsupportedError, UsageError
 from tests.support.jobs import (
     WIDTH,
@@ -133,6 +134,34 @@ def as_array(weight):
 def test_a_logged_view_stays_readable_and_only_its_block_is_kept(keep):
     want = keep(TinyModel().blocks[1].up.weight.detach())
     assert torch.equal(run_on_ranks(log_weights, keep)[0], torch.as_tensor(want))
+
+
+class Transposing(Block):
+    keeps = False
+
+    def forward(self, x):
+        view = self.up.weight.t()  # Autograd saves it, so keeping it too does not raise the storage's use count.
+        self.kept = view if self.keeps else None
+        return x + self.down((x @ view).tanh())
+
+
+def keep_a_view_unnoticed():
+    def model():
+        made = TinyModel()
+        made.blocks = torch.nn.ModuleList(Transposing() for _ in range(2))
+        return made
+
+    engine = Job(model=model).start(3)
+    engine.blocks[1].keeps = True
+    loss = Job.loss(engine, 0, 0)
+    with pytest.raises(RuntimeError, match=r"stage 3 has partitioned.*clone\(\)"):
+        engine.blocks[1].kept.sum()
+    engine.backward(loss)
+
+
+@pytest.mark.skipif(not CAN_GUARD_STORAGE, reason="This torch cannot take an error off a storage again.")
+def test_a_view_that_passes_for_autograds_raises_and_does_not_crash():
+    run_on_ranks(keep_a_view_unnoticed)
 
 
 def transform():

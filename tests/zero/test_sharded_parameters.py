@@ -11,7 +11,6 @@ from torch import nn
 
 from dsbackend import utils, zero
 from dsbackend.errors import UsageError
-from dsbackend.zero import kept_views
 from tests.support.jobs import Job, TinyModel, assert_same_run, batch, train, whole_weights, with_plain_torch
 from tests.support.ranks import DEVICE, run_on_ranks
 from tests.support.strict import strict_transport
@@ -132,7 +131,6 @@ class Positions(nn.Module):
 
 
 def keep_aliases():
-    kept_views._forward_answers.clear()  # These ranks have run other tests' models.
     engine = Job(model=lambda: nn.Sequential(Positions())).start(3)
     output = engine(3)
     tied = Job().start(3)
