@@ -11,7 +11,6 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
 from typing import Any, NoReturn, Protocol
 
 import torch
@@ -29,6 +28,7 @@ from dsbackend._torch_private import (
 )
 from dsbackend.errors import UsageError
 from dsbackend.sharding.layout import Span
+from dsbackend.zero.operations import CASTS, is_pointwise, name_of, refuse_empty_operands
 
 _SIZES = {"shape", "size", "dim", "ndim", "numel", "nelement", "len", "stride", "nbytes", "is_contiguous"}
 _FREE = {"element_size", "get_device", "is_floating_point", "is_complex", "hash", "dir"}
@@ -37,22 +37,6 @@ _FREE |= {"_has_compatible_shallow_copy_type", "_is_view", "is_inference", "is_n
 _FREE |= {"storage_offset", "untyped_storage"}
 _ALIASES = {"data", "detach", "detach_", "contiguous", "requires_grad_"}
 _RESHAPES = {"view", "view_as", "reshape", "reshape_as", "flatten", "ravel", "squeeze", "unsqueeze"}
-_CASTS = {"to", "type", "type_as", "cpu", "cuda", "float", "double", "half", "bfloat16", "bool", "clone", "deepcopy"}
-# Elementwise, although torch does not tag them as pointwise.
-_ELEMENTWISE = {"copy", "fill", "zero", "masked_fill", "index_fill", "fill_diagonal", "triu", "tril", "normal"}
-_ELEMENTWISE |= {
-    "uniform",
-    "isfinite",
-    "multiply",
-    "divide",
-    "subtract",
-    "negative",
-    "absolute",
-    "rdiv",
-    "rtruediv",
-    "rpow",
-}
-_OPERATORS = {"truediv": "div", "invert": "bitwise_not", "and": "bitwise_and", "or": "bitwise_or"}
 
 # What a tensor holds, in terms of the gradient whose norms are known: its form, and an operation, give the next form.
 _FORMS = {
@@ -145,7 +129,7 @@ class ShardedGrad(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = _name_of(func), kwargs or {}
+        name, kwargs = name_of(func), kwargs or {}
         if name in _SIZES:
             return func(torch.empty(args[0].own_shape, dtype=args[0].dtype, device="meta"), *args[1:], **kwargs)
         if name in _FREE or (func.__name__ in ("__get__", "__set__") and name not in ("data", "copy_")):
@@ -236,9 +220,11 @@ def _call(name: str, func: Any, args: Any, kwargs: dict[str, Any], edited: list[
             return found
         if name.endswith("_") and _scale([grad], name, args[1:], kwargs):
             return grad
-    if is_method and name in _CASTS:
+    if is_method and name in CASTS:
         return _cast(grad, func, args[1:], kwargs)
 
+    if grad.own_shape.numel():
+        refuse_empty_operands(name, args, kwargs)
     is_in_place = name.endswith("_") or name == "setitem" or kwargs.get("inplace")
     target = kwargs.get("out", (args[0] if args else grad) if is_in_place else None)
     is_complete = all(each.values_.is_complete for each in grads)
@@ -263,7 +249,7 @@ def _call_each(name: str, args: Any, kwargs: dict[str, Any], edited: list[Values
     for at in range(len(tensors)):
         own = [arg[at] if isinstance(arg, list | tuple) else arg for arg in args]
         is_plain = not any(isinstance(arg, ShardedGrad) for arg in own)
-        results.append(func(*own, **kwargs) if is_plain else _call(_name_of(func), func, own, kwargs, edited))
+        results.append(func(*own, **kwargs) if is_plain else _call(name_of(func), func, own, kwargs, edited))
     return results
 
 
@@ -420,7 +406,7 @@ def _is_elementwise(name: str, args: Any, kwargs: dict[str, Any], grads: Sequenc
         return len(grads) == 1
     if name == "where" and len(args) + len(kwargs) < 3:
         return False
-    return _is_pointwise(name.removesuffix("_")) and all(_is_same_key(each.key, first.key) for each in grads)
+    return is_pointwise(name.removesuffix("_")) and all(_is_same_key(each.key, first.key) for each in grads)
 
 
 def _is_same_key(one: tuple[Any, ...] | None, other: tuple[Any, ...] | None) -> bool:
@@ -430,29 +416,6 @@ def _is_same_key(one: tuple[Any, ...] | None, other: tuple[Any, ...] | None) -> 
         a is b or (isinstance(a, int | slice | list) and type(a) is type(b) and a == b)
         for a, b in zip(one, other, strict=True)
     )
-
-
-@cache
-def _is_pointwise(name: str) -> bool:
-    operator = getattr(torch.ops.aten, name, None)
-    overloads = [getattr(operator, overload) for overload in operator.overloads()] if operator else []
-    is_tagged = any(torch.Tag.pointwise in overload.tags for overload in overloads)
-    return name in _ELEMENTWISE or (is_tagged and name not in ("max", "min"))  # Those two also reduce.
-
-
-@cache
-def _name_of(func: Any) -> str:
-    """The name of a function, method or attribute. Python's operators get those of torch's methods."""
-    name: str = func.__name__
-    if name in ("__get__", "__set__"):
-        attribute = getattr(func.__self__, "__name__", "")
-        return "copy_" if (name, attribute) == ("__set__", "data") else attribute
-    if not name.startswith("__"):
-        return name
-    name = name.strip("_")
-    if name[0] == "i" and name[1:] in ("add", "sub", "mul", "div", "truediv", "pow", "and", "or"):
-        return _OPERATORS.get(name[1:], name[1:]) + "_"
-    return _OPERATORS.get(name, name)
 
 
 def _by_engine(values: Sequence[Values]) -> list[tuple[GradientShards, list[int]]]:
