@@ -1,7 +1,7 @@
 """The engine: the training step, and the methods that hand work to its parts."""
 
 import weakref
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -9,34 +9,25 @@ import torch
 from torch import Tensor, nn
 
 from dsbackend._torch_private import own_children, tree_map_only
-from dsbackend.checkpoint.format.contents import COUNTERS
-from dsbackend.checkpoint.job import loading, saving
-from dsbackend.checkpoint.job.consolidation import full_state_dict
 from dsbackend.checkpoint.job.context import CheckpointContext
-from dsbackend.checkpoint.job.restore import LoadOptions
-from dsbackend.checkpoint.job.state import TrainState
-from dsbackend.checkpoint.sources import PathLike
 from dsbackend.config import Config
 from dsbackend.engine import settings
-from dsbackend.engine.accessors import Accessors
 from dsbackend.engine.build import build_parts
 from dsbackend.engine.data import DeepSpeedDataLoader
 from dsbackend.engine.dtype_clash import raise_if_dtypes_clash
-from dsbackend.engine.full_parameters import full_parameters
 from dsbackend.engine.generation import gather_around_generate
 from dsbackend.engine.offloading import Offloader
+from dsbackend.engine.state_methods import StateMethods
 from dsbackend.errors import MisuseAssertionError, UsageError
 from dsbackend.observe import StepReport
 from dsbackend.observe.throughput import ThroughputTimer
+from dsbackend.optim.layout_hooks import LateTies
 from dsbackend.optim.sharded import DeepSpeedOptimizer, ShardedOptimizer
-from dsbackend.zero.gathered import GatheredParameters
 from dsbackend.zero.zero_grad import ZeroGrad
 
 
-class DeepSpeedEngine(Accessors, nn.Module):
+class DeepSpeedEngine(StateMethods, nn.Module):
     """Made by `initialize`. Attributes that it lacks are looked up on `module`."""
-
-    _more_counters: tuple[str, ...] = ()  # A subclass's attributes that a resume restores.
 
     def __init__(
         self,
@@ -65,11 +56,14 @@ class DeepSpeedEngine(Accessors, nn.Module):
         self.optimizer = parts.sharded_optimizer or (
             DeepSpeedOptimizer(model, self.runtime) if parts.policy.stage else None
         )
+        if parts.sharded_optimizer or parts.policy.stage == 3:
+            self.runtime.average_other_gradients(model.parameters(), parts.policy.gradient_scale)
         self._policy = parts.policy
         self._micro_batch_size = parts.micro_batch_size
         self._accumulation = parts.accumulation
         self._observer = parts.observer
         self._memory_layouts = parts.memory_layouts
+        self._ties = None
         self._memory_advice = parts.memory_advice
         self._auto_offload = parts.auto_offload
         self._offloader = Offloader(model, self.runtime, self.sharded_optimizer)
@@ -77,6 +71,7 @@ class DeepSpeedEngine(Accessors, nn.Module):
         self._zero_grad = ZeroGrad(model, self.runtime.zero_grad)
         if self.sharded_optimizer:
             vars(model)["zero_grad"] = self._zero_grad
+            self._ties = LateTies(model.parameters(), self._memory_layouts, self.sharded_optimizer)
         weakref.finalize(self, self.runtime.memory.trim).atexit = False  # A stage 3 model keeps the runtime alive.
         self._checkpoints = CheckpointContext(self.runtime, self.sharded_optimizer, config.dsbackend.async_checkpoint)
         never_waiting = config.timers.throughput.model_copy(update={"synchronized": False})
@@ -228,7 +223,7 @@ class DeepSpeedEngine(Accessors, nn.Module):
         Args:
             bucket_size: Has nothing to tune, because `reduce_bucket_size` has laid the buckets out.
         """
-        self.runtime.wait_for_reductions()
+        self.runtime.show_sum_so_far()
 
     def is_gradient_accumulation_boundary(self) -> bool:
         """Whether the next `step` updates the weights."""
@@ -247,154 +242,6 @@ class DeepSpeedEngine(Accessors, nn.Module):
     def was_step_applied(self) -> bool:
         """Whether the last `step` changed the weights: it ended a window, and had gradients that were finite."""
         return self._was_step_applied
-
-    def save_checkpoint(
-        self,
-        save_dir: PathLike,
-        tag: str | None = None,
-        client_state: dict[str, Any] | None = None,
-        save_latest: bool = True,
-        exclude_frozen_parameters: bool = False,
-    ) -> bool:
-        """Write everything that a resume needs. Every rank calls it.
-
-        Args:
-            save_dir: The directory that holds the checkpoints.
-            tag: The name of this checkpoint's folder in it. None gives `global_step` and the count of steps.
-            client_state: Your own data, which `load_checkpoint` returns.
-            save_latest: Whether to point the file `latest` at this tag.
-            exclude_frozen_parameters: Whether to leave out the parameters that require no gradient.
-
-        Returns:
-            True. A save that fails raises on all ranks.
-        """
-        options = saving.SaveOptions(
-            client_state=client_state,
-            client_state_per_rank=self.zero_optimization_stage() == 3,  # DeepSpeed has a model file per rank there.
-            save_latest=save_latest,
-            exclude_frozen=exclude_frozen_parameters,
-        )
-        tag = f"global_step{self.global_steps}" if tag is None else str(tag)
-        saving.save(self._train_state(), save_dir, tag, options)
-        return True
-
-    def load_checkpoint(
-        self,
-        load_dir: PathLike,
-        tag: str | None = None,
-        load_module_strict: bool = True,
-        load_optimizer_states: bool = True,
-        load_lr_scheduler_states: bool = True,
-        load_module_only: bool = False,
-        custom_load_fn: Callable[..., Any] | None = None,
-    ) -> tuple[str | None, dict[str, Any] | None]:
-        """Resume from a checkpoint of any layout, ours or DeepSpeed's. Every rank calls it.
-
-        Args:
-            load_dir: The directory that was given to `save_checkpoint`.
-            tag: The checkpoint's folder in it. None takes the one that the file `latest` names.
-            load_module_strict: Whether the model and the checkpoint must have the same tensors.
-            load_optimizer_states: Whether to load the optimizer's state and the random number generators.
-            load_lr_scheduler_states: Whether to load the scheduler's state.
-            load_module_only: Whether to load nothing but the model's state dict.
-            custom_load_fn: Called as `custom_load_fn(src=state_dict, dst=module)` to load the model's state dict.
-
-        Returns:
-            The checkpoint's path and the client's state, or two Nones if there is neither a tag nor `latest`.
-        """
-        options = LoadOptions(
-            strict=load_module_strict and not custom_load_fn,
-            counters=not load_module_only,
-            masters=not load_module_only or self.zero_optimization_stage() == 3,  # There DeepSpeed has only masters.
-            optimizer=load_optimizer_states and not load_module_only,
-            scheduler=load_lr_scheduler_states and not load_module_only,
-            custom_load_fn=custom_load_fn,
-        )
-        state = self._train_state()
-        loaded = loading.load(state, load_dir, None if tag is None else str(tag), options)
-        for name, count in state.counters.items():
-            setattr(self, name, count)
-        return loaded
-
-    def restore_rng_state(self) -> None:
-        """Give the host's generators their loaded states now, if the load has put that off until training."""
-        self._checkpoints.rng.restore()
-
-    def save_16bit_model(
-        self, save_dir: PathLike, save_filename: str = "pytorch_model.bin", exclude_frozen_parameters: bool = False
-    ) -> bool:
-        """Write the model's full state dict, in its own dtype, as one file. Every rank calls it.
-
-        Args:
-            save_dir: The folder to write into.
-            save_filename: The file's name. One that ends in .safetensors gets that format.
-            exclude_frozen_parameters: Whether to leave out the parameters that require no gradient.
-
-        Returns:
-            True. A save that fails raises on all ranks.
-        """
-        saving.save_weights(self._train_state(), save_dir, save_filename, exclude_frozen_parameters)
-        return True
-
-    save_fp16_model = save_16bit_model
-
-    def module_state_dict(
-        self,
-        destination: Any = None,
-        prefix: str = "",
-        keep_vars: bool = False,
-        exclude_frozen_parameters: bool = False,
-    ) -> dict[str, Any]:
-        """The module's own `state_dict`, with nothing gathered from other ranks.
-
-        Args:
-            destination: As for `torch.nn.Module.state_dict`.
-            prefix: Likewise.
-            keep_vars: Likewise.
-            exclude_frozen_parameters: Whether to leave out the parameters that require no gradient.
-
-        Returns:
-            The state dict.
-        """
-        state = self.module.state_dict(destination=destination, prefix=prefix, keep_vars=keep_vars)
-        for name, param in self.module.named_parameters(remove_duplicate=False):
-            if exclude_frozen_parameters and not param.requires_grad:
-                state.pop(prefix + name, None)
-        return state
-
-    def load_module_state_dict(self, checkpoint: dict[str, Any], strict: bool = True) -> None:
-        """Load full weights into the module. Every rank calls it.
-
-        Args:
-            checkpoint: A dict that has the state dict under "module".
-            strict: Whether the module and the state dict must have the same keys.
-        """
-        with GatheredParameters(self.module.parameters(), modifier_rank=0):
-            self.module.load_state_dict(checkpoint["module"], strict=strict)
-
-    def full_parameters(
-        self, *, merge_lora: bool = False, prefetch_numel: int | None = None
-    ) -> Iterator[tuple[str, Tensor]]:
-        """Go through the full weights of the whole model, in any layout. Every rank iterates, and gets all of them.
-
-        Args:
-            merge_lora: Whether to give the names and values that PEFT's `merge_and_unload` would leave. The model
-                itself does not change.
-            prefetch_numel: How many elements may be gathered ahead. None takes `stage3_prefetch_bucket_size`.
-
-        Yields:
-            Each parameter's name, and a copy of it on this rank's device. A tied parameter comes once.
-        """
-        self.runtime.check_open()
-        if prefetch_numel is None:
-            prefetch_numel = self._policy.prefetch_numel
-        if prefetch_numel < 0:
-            raise UsageError(f"prefetch_numel is {prefetch_numel}. Give a count of elements, or 0 for no prefetch.")
-        steps = self.global_steps
-        for item in full_parameters(self.module, self.mesh, merge_lora, prefetch_numel):
-            if self.global_steps != steps:
-                raise UsageError("The weights were updated during full_parameters(). Finish the loop before step().")
-            yield item
 
     def offload_states(
         self,
@@ -441,25 +288,6 @@ class DeepSpeedEngine(Accessors, nn.Module):
             self._observer.close()
             self.runtime.close("it has been destroyed")
 
-    def _consolidated_16bit_state_dict(self, exclude_frozen_parameters: bool = False) -> dict[str, Any] | None:
-        """The full state dict on rank 0's host, and None on the other ranks. Accelerate and the Trainer call it."""
-        return full_state_dict(self.module, self.mesh, exclude_frozen_parameters)
-
-    _zero3_consolidated_16bit_state_dict = _consolidated_16bit_state_dict
-
-    def _train_state(self) -> TrainState:
-        return TrainState(
-            config=self.settings,
-            module=self.module,
-            runtime=self.runtime,
-            optimizer=self.sharded_optimizer,
-            scheduler=self.lr_scheduler,
-            accumulation=self._accumulation,
-            train_batch_size=self.train_batch_size(),
-            counters={name: getattr(self, name) for name in (*COUNTERS, *self._more_counters)},
-            context=self._checkpoints,
-        )
-
     def _use_training_data(self, dataset: Any) -> None:
         self.training_dataloader = self.deepspeed_io(dataset)
 
@@ -473,6 +301,7 @@ class DeepSpeedEngine(Accessors, nn.Module):
     def _update(self, num_micro_batches: int, lr_kwargs: dict[str, Any] | None) -> None:
         optimizer = self._require_optimizer()
         self._checkpoints.before_training()  # The program may have called the module itself.
+        self._follow_ties()
         with self._observer.phase("step"), self._memory_advice:
             optimizer.step()
         self._checkpoints.after_update()

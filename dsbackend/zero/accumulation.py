@@ -84,6 +84,10 @@ class Accumulation:
         """How many times too large the gradients are until the step."""
         return self._loss_scaler.cur_scale * (self.steps if self._num_direct else 1)
 
+    def loss_scale_of(self, is_direct: bool) -> float:
+        """The fp16 scale of the loss whose backward is beginning."""
+        return self._loss_scaler.cur_scale if self._has_scaled_loss or not is_direct else 1.0
+
     @property
     def has_only_counted(self) -> bool:
         """Whether a window is open, and `step` has counted all of its backwards. See Note [zero_grad in a window]."""

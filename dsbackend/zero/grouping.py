@@ -67,7 +67,9 @@ def plan_buckets(
     def role_of(param: Parameter) -> Role:
         if param in groups:
             return Role.TRAINED
-        return Role.REDUCED if groups and policy.stage == 0 and param.requires_grad else Role.FROZEN
+        # As in DeepSpeed, stage 0 clips and clears all of the model's gradients, unless they have a loss scale.
+        is_reduced = groups and policy.stage == 0 and param.requires_grad and dtype_of(param) != torch.float16
+        return Role.REDUCED if is_reduced else Role.FROZEN
 
     def is_bucketed(param: Parameter) -> bool:
         return format_of(param, policy.config) is not None and (policy.stage == 3 or role_of(param) is not Role.FROZEN)

@@ -6,7 +6,7 @@ lays them out again. See Note [Writes to weights].
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from dsbackend._torch_private import storage_id
 from dsbackend.errors import UnsupportedError
 from dsbackend.zero.bucket import slot_of
 from dsbackend.zero.weight_formats import is_plain
@@ -49,6 +50,13 @@ class MemoryLayout:
     @property
     def is_shared(self) -> bool:
         return len(self.strides) > 1
+
+    def forget_if_untied(self) -> None:
+        """User code may have given one of the parameters memory of its own."""
+        if self.is_shared and not any(map(_is_view_of_bucket, self.strides)):
+            is_offloaded = any(slot.bucket.weights.is_offloaded for slot in map(slot_of, self.strides) if slot)
+            if not is_offloaded and len(set(map(storage_id, self.strides))) > 1:
+                self.strides.clear()
 
     def check(self, dtype_of: Callable[[Parameter], torch.dtype]) -> None:
         """Refuse parameters that can no longer share memory, because they have been split or will be cast apart."""
@@ -105,6 +113,16 @@ def shared_layouts(params: Iterable[Parameter]) -> list[MemoryLayout]:
     trained = [group for group in groups if len(group) > 1 and any(param.requires_grad for param in group)]
     trained.sort(key=lambda group: order[group[0]])  # Addresses lie in another order on each rank.
     return [layout for layout in map(MemoryLayout.of, trained) if _has_common_elements(layout)]
+
+
+def sharing_a_start(params: Collection[Parameter]) -> list[list[Parameter]]:
+    """A quick look for what `a.data = b.data` has tied. Each group has a parameter that is trained."""
+    if len(set(map(Tensor.data_ptr, params))) == len(params):
+        return []
+    groups = defaultdict(list)
+    for param in filter(Tensor.numel, params):
+        groups[param.data_ptr()].append(param)
+    return [group for group in groups.values() if len(group) > 1 and any(param.requires_grad for param in group)]
 
 
 def _has_common_elements(layout: MemoryLayout) -> bool:

@@ -91,9 +91,13 @@ class ParamGrads:
 
     def show(self) -> None:
         """Fill `param.grad` after a backward that has reduced. Every rank calls it."""
-        if self._accumulation.may_step_next and not (self._accumulation.gradient_scale == 1 and self._can_be_plain):
+        if not (self._accumulation.gradient_scale == 1 and self._can_be_plain):
             self.table.measure()
             self._attach()
+        self.expose()
+
+    def expose(self) -> None:
+        """Fill `param.grad` where that costs nothing, because this rank holds the full gradient."""
         for gradient in self._gradients:
             if gradient.can_expose and not gradient.is_shown:
                 gradient.expose_as_grad()

@@ -2,7 +2,7 @@
 
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import count
 from typing import Any, ClassVar, Protocol
@@ -21,6 +21,8 @@ from dsbackend.patching.forwards import skippable_hook
 from dsbackend.zero.accumulation import Accumulation
 from dsbackend.zero.bucket import Bucket
 from dsbackend.zero.gradient import Gradient
+from dsbackend.zero.gradient_clipping import call_before_clipping
+from dsbackend.zero.gradients_outside import OutsideGradients
 from dsbackend.zero.param_grads import ParamGrads
 from dsbackend.zero.passes import ActiveChunk, BackwardPass, Pass, Phase
 from dsbackend.zero.reductions import Reductions
@@ -62,10 +64,12 @@ class Runtime(ABC):
         self.memory = memory
         self.accumulation = accumulation
         self.grads = ParamGrads(self.gradients, mesh, accumulation)
+        self._outside = OutsideGradients([], mesh, 1.0)
         self.phase = Phase.IDLE
         self.has_unreduced = False  # Whether a backward has left its gradients in `param.grad`, on all ranks.
         self._is_accumulating = False  # Whether a backward that has not ended may have left some there.
         self._is_norm_current = False
+        self._is_stepping = False  # Whether the optimizer has taken the gradients. Its own code may clip them too.
         self._pass = Pass()  # The one that is running, or else the last.
         self._forward_only: ActiveChunk | None = None
         self._closed_because = ""
@@ -78,6 +82,7 @@ class Runtime(ABC):
         for bucket in buckets:
             bucket.runtime = weakref.ref(self)
         self._open[next(self._serials)] = self
+        call_before_clipping(Runtime._before_clipping)
         # Every rank calls `initialize`, so all give an engine the same number.
         job = mesh.world.process_group
         self._number = self._num_made[job] = self._num_made.get(job, 0) + 1
@@ -102,6 +107,12 @@ class Runtime(ABC):
     @property
     def is_closed(self) -> bool:
         return self.phase is Phase.CLOSED
+
+    def average_other_gradients(self, params: Iterable[Tensor], gradient_scale: float) -> None:
+        """Also average the gradients of those of `params` that no bucket reduces."""
+        reduced = {param for gradient in self.gradients for param in gradient.bucket.params}
+        self._outside = OutsideGradients((param for param in params if param not in reduced), self.mesh, gradient_scale)
+        self._watch_outside()
 
     def attach_hooks(self, hooks: ModuleHooks) -> None:
         self._module_hooks = hooks
@@ -185,6 +196,14 @@ class Runtime(ABC):
         self._reductions.exchange_between_groups(self.gradients)
         self.grads.put_back()
 
+    def show_sum_so_far(self) -> None:
+        """Reduce now, and fill `param.grad` as after a window's last backward. Every rank calls it."""
+        is_due = self._is_sum_hidden
+        self.wait_for_reductions()
+        if is_due:
+            self._take_back_grads()
+            self.grads.show()
+
     def hide_grads(self) -> None:
         """`step` has counted a micro-batch. What clears `param.grad` before the next one must not lose it."""
         if self.grads.is_shown:
@@ -195,6 +214,7 @@ class Runtime(ABC):
         self.check_open()
         self._take_back_grads()
         self.grads.release()
+        self._is_stepping = True
         self._finish_reductions()
         has_changed = self.grads.table.is_edited or self._is_accumulating
         flags = self.grads.has_gradients | has_changed << 1 | bool(self.grads.assigned) << 2
@@ -241,10 +261,12 @@ class Runtime(ABC):
         self.buckets = [*(bucket for bucket in self.buckets if bucket not in old), *buckets]
         self.gradients = [*(gradient for gradient in self.gradients if gradient.bucket not in old), *gradients]
         self.grads = ParamGrads(self.gradients, self.mesh, self.accumulation)
+        self._outside.hand_over({param for gradient in gradients for param in gradient.bucket.params})
         for bucket in buckets:
             bucket.runtime = weakref.ref(self)
         _remove_all(self._handles)
         self._watch_buckets()
+        self._watch_outside()
         for gradient in gradients if self.accumulation.num_backwards else ():
             params = gradient.bucket.params
             ours = sum(1 << position for position, param in enumerate(params) if param.grad is not None)
@@ -271,6 +293,9 @@ class Runtime(ABC):
 
     def drop_gathered(self) -> None:  # noqa: B027
         """Free weights that are gathered only in case they are needed again."""
+
+    def evict_persistent(self) -> None:  # noqa: B027
+        """Free the device's copy of the weights that stage 3 never partitions, until they are next used."""
 
     def weights_will_change(self) -> None:  # noqa: B027
         """Every rank calls this before an update or a load."""
@@ -313,9 +338,36 @@ class Runtime(ABC):
             gradient.clear()
         self.buckets = []
         self.gradients = []
+        self._outside = OutsideGradients([], self.mesh, 1.0)
         self.grads = ParamGrads([], self.mesh, self.accumulation)
         self.memory.pool.limit = 0
         self.trim()
+
+    @property
+    def _is_sum_hidden(self) -> bool:
+        """Whether there have been backwards, and `param.grad` is not their mean over the ranks. All ranks agree."""
+        if self.phase is not Phase.IDLE or self._is_stepping or self.grads.is_shown:
+            return False
+        is_exposed = any(gradient.is_exposed_as_grad for gradient in self.gradients) and not self.has_unreduced
+        return self.accumulation.num_backwards > 0 and not is_exposed
+
+    @classmethod
+    def _before_clipping(cls, params: Sequence[Tensor]) -> None:
+        for runtime in [each for each in cls._open.values() if each._is_sum_hidden]:
+            own = {param for gradient in runtime.gradients for param in gradient.bucket.params}
+            if not own.isdisjoint(params):
+                advice = "Every rank must clip. To read the norm on one rank alone, give an infinite limit."
+                control.checked_barrier(runtime.mesh.data, runtime.qualified("a clip of the gradients"), advice)
+                runtime.show_sum_so_far()
+
+    def _watch_outside(self) -> None:
+        """A backward may reach only these parameters, as a discriminator's does."""
+        for param in self._outside.requiring_grad():
+            self._handles.append(param.register_hook(weak_hook(self._before_outside_gradient)))
+            self._handles.append(param.register_post_accumulate_grad_hook(weak_hook(self._outside.note_arrival)))
+
+    def _before_outside_gradient(self, _grad: Tensor) -> None:
+        self.notice_backward()
 
     def _clear(self, gradients: Sequence[Gradient]) -> None:
         self._reductions.finish()
@@ -326,6 +378,7 @@ class Runtime(ABC):
 
     def _finish_reductions(self) -> None:
         self._reductions.finish()
+        self._outside.average()
 
     def _take_back_grads(self, for_backward: bool = False) -> None:
         """See Note [Changes to param.grad]. It does nothing while autograd's own gradients are there."""
@@ -358,8 +411,12 @@ class Runtime(ABC):
         self.grads.note_backward()
         if self.accumulation.may_step_next and (is_last or not self.accumulation.is_managed):
             self._reductions.exchange_between_groups(self.gradients)
-        if not (self.has_unreduced or any(gradient.awaits_exchange for gradient in self.gradients)):
+        if self.has_unreduced or any(gradient.awaits_exchange for gradient in self.gradients):
+            return
+        if self.accumulation.may_step_next:
             self.grads.show()
+        else:
+            self.grads.expose()
 
     def _on_loss_reached(self, _grad: Tensor) -> None:
         for runtime in list(self._open.values()):
@@ -373,7 +430,9 @@ class Runtime(ABC):
     def _begin(self, backward: BackwardPass) -> None:
         self.phase = self.phase.move_to(Phase.BACKWARD)
         self._is_accumulating = True
+        self._is_stepping = False
         self._pass = backward
+        self._outside.begin_backward(self.accumulation.loss_scale_of(backward.is_direct))
         self._begin_backward(backward)
 
     def _end(self) -> None:
@@ -386,13 +445,20 @@ class Runtime(ABC):
                     runtime.accumulation.count_backward(
                         scaled_by=None if participants[0][1].is_direct else self.accumulation
                     )
+                    runtime._outside.note_arrival()
                 runtime._show_grads(has_gradients, backward.is_last)
         finally:
             self._leave_backward()
+        for runtime, backward in participants:
+            is_own = backward.has_gradients or not backward.is_direct
+            is_due = not runtime.has_unreduced if is_own else runtime._outside.has_arrivals
+            if is_due:
+                runtime._outside.average()
 
     def _leave_backward(self) -> None:
         for runtime, _ in self._participants():
             runtime.phase = runtime.phase.move_to(Phase.IDLE)
+            runtime._outside.end_backward()
 
     def _participants(self) -> list[tuple["Runtime", BackwardPass]]:
         """This engine and then the secondary ones, each with its pass, as far as they are still in backward."""

@@ -18,11 +18,12 @@ from dsbackend.distributed.mesh import Mesh
 from dsbackend.errors import UsageError
 from dsbackend.sharding.layout import Shape
 from dsbackend.zero.accumulation import Accumulation
-from dsbackend.zero.bucket import Bucket
+from dsbackend.zero.bucket import Bucket, sharded_slot_of
 from dsbackend.zero.passes import BackwardPass, Pass, Phase
 from dsbackend.zero.policy import Policy
 from dsbackend.zero.runtime import Runtime, register_even_if_frozen, weak_hook
 from dsbackend.zero.stage3.backward_hooks import Call
+from dsbackend.zero.stage3.evicted import bring_back, evict, is_evicted
 from dsbackend.zero.stage3.order import SAME_CALLS_ADVICE, CollectiveOrder, Entry, OrderCursor
 from dsbackend.zero.stage3.residency import BACKWARD, FORWARD, HELD, Residency, Unit
 
@@ -55,6 +56,7 @@ class ShardedRuntime(Runtime):
         self._last_pass = ""  # It decides what the cache holds, and so what the next pass must gather.
         self._held_units: dict[Unit, None] = {}  # A forward has held these since the last update, so backward does.
         self._reshaped: list[Bucket] = []  # Those with a partitioned parameter that has been given its full shape.
+        self._evicted: list[Bucket] = []
         self._has_reduced = False  # Whether the running backward has found any `param.grad` to reduce.
         self._watch_buckets()
 
@@ -166,8 +168,7 @@ class ShardedRuntime(Runtime):
         with without_subclass_dispatch():  # The guard would slow every read of a `grad`.
             if self._cursor and self._is_reducing(self._pass) and any(each.has_unreduced for each in unit.gradients):
                 self._cursor.advance_to(Entry(True, unit.index))
-            for param in unit.untrained:
-                param.grad = None
+            _drop_untrained_gradients(unit)
 
     def notice_backward(self) -> None:
         super().notice_backward()
@@ -201,7 +202,22 @@ class ShardedRuntime(Runtime):
     def drop_gathered(self) -> None:
         self._residency.shrink_cache()
 
+    def evict_persistent(self) -> None:
+        if self.in_pass or self.grads.is_shown:
+            return
+        self._evicted = [
+            bucket for bucket in self.buckets if bucket.sharding.is_persistent and not bucket.gather_counts
+        ]
+        for bucket in self._evicted:
+            evict(bucket)
+
+    def _bring_back_evicted(self) -> None:
+        while self._evicted:
+            if is_evicted(bucket := self._evicted.pop()):
+                bring_back(bucket)
+
     def weights_will_change(self) -> None:
+        self._bring_back_evicted()
         if any(bucket.gather_counts for bucket in self.buckets):
             raise UsageError(
                 "The weights cannot be updated or loaded inside deepspeed.zero.GatheredParameters, whose copies would "
@@ -213,6 +229,7 @@ class ShardedRuntime(Runtime):
 
     def close(self, because: str) -> None:
         if not self.is_closed:
+            self._bring_back_evicted()
             self._release_everything()
             for bucket in self.buckets:
                 bucket.free_unsharded()
@@ -240,6 +257,7 @@ class ShardedRuntime(Runtime):
         return had_any
 
     def _begin_pass(self, new: Pass, name: str, is_caching: bool) -> None:
+        self._bring_back_evicted()
         self._finish_pass()
         after = "" if isinstance(new, BackwardPass) else self._last_pass
         name += f" in {new.only.name}" if new.only else ""
@@ -290,8 +308,7 @@ class ShardedRuntime(Runtime):
                 bucket.to_sharded()
         self._reshaped.clear()
         for unit in self.units:
-            for param in unit.untrained:
-                param.grad = None
+            _drop_untrained_gradients(unit)
 
     def _before_gradient(self, tag: int, position: int, grad: Tensor | None) -> None:
         if not self.in_backward:
@@ -326,6 +343,12 @@ class ShardedRuntime(Runtime):
         self._residency.release_all(FORWARD | BACKWARD | HELD)
         self._residency.shrink_cache()
         self._held_units.clear()
+
+
+def _drop_untrained_gradients(unit: Unit) -> None:
+    """Those of partitioned parameters, which would take the memory that partitioning saves."""
+    for param in filter(sharded_slot_of, unit.untrained):
+        param.grad = None
 
 
 def _give_shape(param: Tensor, shape: Shape) -> None:
