@@ -11,10 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from dsbackend.distributed import control
-from dsbackend.errors import UsageError
+from dsbackend.errors import UnsupportedError, UsageError
 from dsbackend.log import logger
 from dsbackend.zero.bucket import Bucket, Slot, sharded_slot_of, stage3_slot_of
 from dsbackend.zero.checksum import checksum
+from dsbackend.zero.memory_layouts import TIE_ADVICE, sharing_a_start
 from dsbackend.zero.own_copies import broadcast_edit, drop_own_copies, gather_own_copies
 from dsbackend.zero.packed import parts_of
 from dsbackend.zero.regroup import cast_sharded
@@ -124,6 +125,7 @@ class GatheredParameters:
         self._watch = _WriteWatch()
         try:
             if error_type is None:
+                self._refuse_ties()
                 watch.keep_common_writes()
             if self._modifier_rank is not None and error_type is None:
                 for param in self._params:
@@ -137,6 +139,14 @@ class GatheredParameters:
         for param in self._params:
             positions[param._ds_slot.bucket].append(param._ds_slot.position)
         return positions
+
+    def _refuse_ties(self) -> None:
+        for group in sharing_a_start(self._params):
+            if slot := next(filter(None, map(sharded_slot_of, group)), None):
+                raise UnsupportedError(
+                    f"A parameter of {slot.bucket.label} was made to share memory with another, but ZeRO stage 3 "
+                    f"partitions it. Tie them before `initialize`. {TIE_ADVICE}"
+                )
 
     def _check_modifier(self, bucket: Bucket) -> None:
         num_ranks = bucket.sharding.num_shards * bucket.sharding.num_copies
