@@ -342,8 +342,9 @@ class Accessors:
         return zero.stage3_gather_16bit_weights_on_model_save or (zero.stage < 3 and self.mesh["tp"].size > 1)
 
     def empty_partition_cache(self) -> None:
-        """Free idle buffers, and the weights that stage 3 keeps unsharded for reuse."""
+        """Free idle buffers, and the weights that stage 3 keeps unsharded. Their next use brings them back."""
         self.runtime.drop_gathered()
+        self.runtime.evict_persistent()
         self.runtime.trim()
         empty_cache(self.device)
 
