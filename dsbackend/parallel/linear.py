@@ -5,8 +5,8 @@ autograd function that takes each as an option, they combine: a pipeline defers 
 layers as it does those of plain ones.
 """
 
-from collections.abc import Sequence
-from functools import reduce
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -45,6 +45,7 @@ class DeferredProduct(NamedTuple):
     grad_output: Tensor
     input: Tensor
     versions: tuple[int, int]  # Of those two, to notice a later change in place.
+    gradient: Callable[[Tensor, Tensor], Tensor] | None  # Computes it from those two, if it is no plain product.
 
 
 class Deferral:
@@ -244,11 +245,17 @@ def _full_weights(shards: Sequence[Tensor], options: _Options) -> list[Tensor]:
 
 def _weight_gradient(use: _Use, grad: Tensor, x: Tensor, options: _Options) -> Tensor | None:
     """None if it is deferred."""
-    deferred = use.deferral.products if use.deferral and not options.exchanges.weights else None
+    gradient = partial(_compute_weight_gradient, use.product, options)
+    deferred = use.deferral.products if use.deferral else None
     # A user's hook on a weight, such as a gradient mask, would not see a gradient that is added later.
-    if deferred is not None and all(map(is_skippable, gradient_hooks(use.param))):
-        left, right = (x.detach(), grad) if options.is_transposed else (grad, x.detach())
-        deferred[use.param].append(DeferredProduct(left, right, (version_of(left), version_of(right))))
-        return None
-    result = use.product.grad_weight(grad, x)
+    if deferred is None or not all(map(is_skippable, gradient_hooks(use.param))):
+        return gradient(grad, x)
+    is_plain = type(use.product) is LocalProduct and not options.is_transposed and options.exchanges.weights is None
+    versions = (version_of(grad), version_of(x))
+    deferred[use.param].append(DeferredProduct(grad, x.detach(), versions, None if is_plain else gradient))
+    return None
+
+
+def _compute_weight_gradient(product: LocalProduct, options: _Options, grad: Tensor, x: Tensor) -> Tensor:
+    result = product.grad_weight(grad, x)
     return start_reduce(result.T if options.is_transposed else result, options.exchanges.weights).wait()

@@ -63,18 +63,20 @@ class BackwardWeights:
 @torch.no_grad()
 def _add_gradient(param: Tensor, products: list[DeferredProduct]) -> None:
     while products:
-        grad, inputs, versions = products.pop()
+        grad, inputs, versions, gradient = products.pop()
         if (version_of(grad), version_of(inputs)) != versions:
             raise UsageError(
                 "The input of a linear layer, or the gradient of its output, was changed in place between the two "
                 'halves of backward. Change a copy, or use the pipeline schedule "1f1b".'
             )
-        left, right = as_matrix(grad).t(), as_matrix(inputs)
         total = param.grad
-        if total is not None and total.dtype == grad.dtype and not total.is_sparse:
-            total.addmm_(left, right)
-        elif total is not None and not total.is_sparse:  # The sum may be in a wider dtype than the weight.
-            total.add_(left @ right)
+        is_dense = total is not None and not total.is_sparse
+        if total is not None and is_dense and gradient is None and total.dtype == grad.dtype:
+            total.addmm_(as_matrix(grad).t(), as_matrix(inputs))
+            continue
+        product = gradient(grad, inputs) if gradient else as_matrix(grad).t() @ as_matrix(inputs)
+        if total is not None and is_dense:  # The sum may be in a wider dtype than the weight.
+            total.add_(product)
         else:
-            product = (left @ right).to(param.dtype)
+            product = product.to(param.dtype).contiguous()
             param.grad = product if total is None else product + total

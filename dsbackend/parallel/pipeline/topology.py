@@ -10,6 +10,7 @@ from dsbackend.device.current import select_device
 from dsbackend.distributed.mesh import Mesh
 from dsbackend.distributed.startup import init_distributed
 from dsbackend.errors import ConfigError
+from dsbackend.parallel.tensor.grid import with_current_grid
 from dsbackend.sharding.dims import ParallelDims
 
 _AXES = {"pipe": "pp", "data": "dp_shard", "model": "tp"}  # The mesh's names for DeepSpeed's axes.
@@ -191,7 +192,9 @@ class PipelineParallelGrid:
         if any(size > 1 and axis not in _AXES for axis, size in sizes.items()):
             raise ConfigError(f'A pipeline\'s axes are "pipe", "data" and "model", but the topology has {sizes}.')
 
-        self.topology_dims = ParallelDims({_AXES[axis]: size for axis, size in sizes.items() if axis in _AXES})
+        self.topology_dims = with_current_grid(
+            ParallelDims({_AXES[axis]: size for axis, size in sizes.items() if axis in _AXES})
+        )
         self.use_dims(self.topology_dims)
 
     def use_dims(self, dims: ParallelDims) -> None:
