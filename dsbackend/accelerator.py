@@ -1,7 +1,7 @@
 """`get_accelerator()`: the device-neutral calls that code written for DeepSpeed makes."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from types import ModuleType
@@ -14,6 +14,7 @@ from torch import Tensor
 from dsbackend._torch_private import call_when_initialized
 from dsbackend.device import cuda
 from dsbackend.device.current import default_generator, device_type, empty_cache, is_accelerator, module_of
+from dsbackend.op_builders import BUILDERS, OpBuilder
 
 
 class Accelerator:
@@ -111,6 +112,22 @@ class Accelerator:
 
     def visible_devices_envs(self) -> list[str]:
         return ["CUDA_VISIBLE_DEVICES"]
+
+    def set_visible_devices_envs(self, current_env: MutableMapping[str, str], local_accelerator_ids: list[int]) -> None:
+        """Choose the devices of a process that is yet to start, in its environment."""
+        for name in self.visible_devices_envs():
+            current_env[name] = ",".join(map(str, local_accelerator_ids))
+
+    def op_builder_dir(self) -> str:
+        return "deepspeed.ops.op_builder"
+
+    def get_op_builder(self, class_name: str) -> type[OpBuilder] | None:
+        """Return the builder of this name, such as "FusedAdamBuilder", or None if there is none."""
+        return BUILDERS.get(class_name)
+
+    def create_op_builder(self, class_name: str) -> OpBuilder | None:
+        builder = self.get_op_builder(class_name)
+        return builder() if builder else None
 
     def get_compile_backend(self) -> str:
         return "inductor"

@@ -84,7 +84,7 @@ def log_dist(message: str, ranks: Collection[int] | None = None, level: int = lo
         ranks: The global ranks that log it, where -1 stands for all. By default none does.
         level: A level of the `logging` module.
     """
-    if _is_among(ranks):
+    if is_among(ranks):
         logger.log(level, message)
 
 
@@ -96,7 +96,7 @@ def log_dist_once(message: str, ranks: Collection[int] | None = None, level: int
         ranks: The global ranks that log it, where -1 stands for all. By default none does.
         level: A level of the `logging` module.
     """
-    if _is_among(ranks):
+    if is_among(ranks):
         _log_once(level, message)
 
 
@@ -107,7 +107,7 @@ def print_dist(message: str, ranks: Collection[int] | None = None) -> None:
         message: The text.
         ranks: The global ranks that print it, where -1 stands for all. By default none does.
     """
-    if _is_among(ranks):
+    if is_among(ranks):
         print(message)
 
 
@@ -208,7 +208,7 @@ def instrument_w_nvtx(function: Callable[..., Any]) -> Callable[..., Any]:
     return instrumented
 
 
-def _is_among(ranks: Collection[int] | None) -> bool:
+def is_among(ranks: Collection[int] | None) -> bool:
     return not dist.is_initialized() or bool({-1, dist.get_rank()} & set(ranks or ()))
 
 

@@ -5,6 +5,7 @@ import atexit
 import shutil
 import tempfile
 from collections import OrderedDict
+from collections.abc import Sequence
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 import torch
 
 from dsbackend.checkpoint import sources
-from dsbackend.checkpoint.deepspeed_format.tag_folder import model_name
+from dsbackend.checkpoint.deepspeed_format.tag_folder import model_name, stage_of
 from dsbackend.checkpoint.format import dtypes, manifest, pickles, records
 from dsbackend.checkpoint.format.contents import COUNTERS, Checkpoint, SavedTensor
 from dsbackend.checkpoint.format.reader import Reader
@@ -61,7 +62,13 @@ def get_fp32_state_dict_from_zero_checkpoint(
     """
     checkpoint = merging.open_for_merging(checkpoint_dir, tag, "float32")
     lazy = _lazy_state_dict(checkpoint, "float32", exclude_frozen_parameters)
-    return lazy if lazy_mode else _read(lazy)
+    return lazy if lazy_mode else to_torch_tensor(lazy)
+
+
+def to_torch_tensor(state_dict: dict[str, LazyTensor]) -> dict[str, torch.Tensor]:
+    """Read all the tensors of a state dict that was made in `lazy_mode`. Tied ones stay shared."""
+    tensors = {tensor: tensor.contiguous() for tensor in dict.fromkeys(state_dict.values())}
+    return OrderedDict((name, tensors[tensor]) for name, tensor in state_dict.items())
 
 
 def load_state_dict_from_zero_checkpoint(
@@ -126,7 +133,7 @@ def convert_zero_checkpoint_to_state_dict(
     with output.staged(out, claims, checkpoint, True, sum(sizes.values())) as folder:
         for file, names in shards.items():
             with (folder / file).open("wb") as stream:
-                torch.save(_read({name: lazy[name] for name in names}), stream)
+                torch.save(to_torch_tensor({name: lazy[name] for name in names}), stream)
         if len(shards) > 1:
             merging.write_index(folder / claims[-1], shards, sum(sizes.values()))
 
@@ -160,9 +167,7 @@ def get_optim_files(checkpoint_dir: PathLike) -> list[str]:
     if sources.is_ours(path):
         stage = manifest.read(path / manifest.NAME).layout["zero_stage"]
         return [_temporary_file("optim_states.pt", {"optimizer_state_dict": {"zero_stage": stage}})]
-    if not (files := sorted(map(str, path.glob("*_optim_states.pt")), key=lambda name: (len(name), name))):
-        raise FileNotFoundError(f"{path} has no ZeRO shards. Name the folder of one tag.")
-    return files
+    return _files_in(path, "*_optim_states.pt", "ZeRO shards")
 
 
 def get_model_state_file(checkpoint_dir: PathLike, zero_stage: int) -> str:
@@ -178,20 +183,54 @@ def get_model_state_file(checkpoint_dir: PathLike, zero_stage: int) -> str:
     return str(file)
 
 
-def main() -> None:
-    """Run the `zero_to_fp32.py` script that every save directory has, with the arguments of the command line."""
-    parser = argparse.ArgumentParser(description="Write a checkpoint's weights as one fp32 state dict.")
+def get_model_state_files(checkpoint_dir: PathLike) -> list[str]:
+    """The model files in a tag's folder. For our format, the one of `get_model_state_file`."""
+    if sources.is_ours(Path(checkpoint_dir)):
+        return [get_model_state_file(checkpoint_dir, zero_stage=0)]
+    return _files_in(Path(checkpoint_dir), "*_model_states.pt", "model files")
+
+
+def parse_optim_states(files: Sequence[str], ds_checkpoint_dir: PathLike) -> tuple[int, int, list[list[torch.Tensor]]]:
+    """Read the master weights of a checkpoint in DeepSpeed's format. Ours has no flat groups to return.
+
+    Args:
+        files: What `get_optim_files` has returned.
+        ds_checkpoint_dir: The folder of that tag.
+
+    Returns:
+        The ZeRO stage, the number of ranks, and each rank's flat master of each parameter group.
+    """
+    if sources.is_ours(Path(ds_checkpoint_dir)):
+        raise CheckpointError(
+            f"{ds_checkpoint_dir} is in dsbackend's format, which has no flat groups for parse_optim_states. Call "
+            "get_fp32_state_dict_from_zero_checkpoint, or convert it with `dsbackend checkpoint export`."
+        )
+    saved = (pickles.load(Path(file), file, trust=False, inert=True, mmap=True) for file in files)
+    shards = [each["optimizer_state_dict"] for each in saved]
+    counts = shards[0]["partition_count"]
+    world_size = max(counts) if isinstance(counts, list) else counts
+    if world_size != len(files):
+        raise CheckpointError(f"{ds_checkpoint_dir} was saved by {world_size} ranks, but {len(files)} files are given.")
+    stage = stage_of(shards[0])
+    key = "fp32_flat_groups" if stage == 3 else "single_partition_of_fp32_groups"
+    return stage, world_size, [shard[key] for shard in shards]
+
+
+def main(args: Sequence[str] | None = None) -> None:
+    """Run the `zero_to_fp32.py` script that every save directory has, by default with the command line's arguments."""
+    parser = argparse.ArgumentParser(description="Write a checkpoint's weights as one state dict.")
     parser.add_argument("checkpoint_dir", help="the directory that was given to save_checkpoint")
     parser.add_argument("output_dir", help="the folder to write the state dict into")
+    parser.add_argument("--dtype", default="float32", help="float32 (the default), float16 or bfloat16")
     parser.add_argument("--max_shard_size", default="5GB", help="the most that one file may hold (default: 5GB)")
     parser.add_argument("--safe_serialization", action="store_true", help="write safetensors, not pickles")
     parser.add_argument("-t", "--tag", help="the tag to read (default: the one named in `latest`)")
     parser.add_argument("--exclude_frozen_parameters", action="store_true", help="leave frozen parameters out")
     parser.add_argument("-d", "--debug", action="store_true", help="show a traceback on errors")
-    arguments = vars(parser.parse_args())
+    arguments = vars(parser.parse_args(args))
     debug = arguments.pop("debug")
     try:
-        convert_zero_checkpoint_to_fp32_state_dict(**arguments)
+        convert_zero_checkpoint_to_state_dict(**arguments)
     except DsbackendError as error:
         if debug:
             raise
@@ -207,9 +246,10 @@ def _lazy_state_dict(checkpoint: Checkpoint, precision: str, exclude_frozen: boo
     return state_dict
 
 
-def _read(lazy: dict[str, LazyTensor]) -> dict[str, torch.Tensor]:
-    tensors = {tensor: tensor.contiguous() for tensor in dict.fromkeys(lazy.values())}
-    return OrderedDict((name, tensors[tensor]) for name, tensor in lazy.items())
+def _files_in(folder: Path, pattern: str, what: str) -> list[str]:
+    if not (files := sorted(map(str, folder.glob(pattern)), key=lambda name: (len(name), name))):
+        raise FileNotFoundError(f"{folder} has no {what}. Name the folder of one tag.")
+    return files
 
 
 def _temporary_file(name: str, content: dict[str, Any]) -> str:

@@ -274,6 +274,10 @@ class Accessors:
         model_dtype = getattr(torch, self.settings.model_dtype)
         return model_dtype, self._policy.sum_dtype(model_dtype)
 
+    def postscale_gradients(self) -> bool:
+        """Return the opposite of the config's `prescale_gradients`."""
+        return not self.settings.prescale_gradients
+
     def initial_dynamic_scale(self) -> int:
         """Return the value at which a dynamic loss scale starts."""
         return 2**self.settings.fp16.initial_scale_power
@@ -428,3 +432,20 @@ class Accessors:
     zero_max_reuse_distance = _setting("zero_optimization.stage3_max_reuse_distance")
     zero_prefetch_bucket_size = _setting("zero_optimization.stage3_prefetch_bucket_size")
     zero_param_persistence_threshold = _setting("zero_optimization.stage3_param_persistence_threshold")
+    zero_model_persistence_threshold = _setting("zero_optimization.stage3_model_persistence_threshold")
+    zero_allgather_partitions = _setting("zero_optimization.allgather_partitions")
+    zero_round_robin_gradients = _setting("zero_optimization.round_robin_gradients")
+    zero_ignore_unused_parameters = _setting("zero_optimization.ignore_unused_parameters")
+    zero_elastic_checkpoint = _setting("zero_optimization.elastic_checkpoint")
+    zero_load_from_fp32_weights = _setting("zero_optimization.load_from_fp32_weights")
+    zero_quantized_weights = _setting("zero_optimization.zero_quantized_weights")
+    zero_quantized_nontrainable_weights = _setting("zero_optimization.zero_quantized_nontrainable_weights")
+    zero_quantized_gradients = _setting("zero_optimization.zero_quantized_gradients")
+    flops_profiler_module_depth = _setting("flops_profiler.module_depth")
+    flops_profiler_top_modules = _setting("flops_profiler.top_modules")
+    flops_profiler_detailed = _setting("flops_profiler.detailed")
+    flops_profiler_output_file = _setting("flops_profiler.output_file")
+    flops_profiler_recompute_fwd_factor = _setting("flops_profiler.recompute_fwd_factor")
+    fp16_master_weights_and_gradients = _setting("fp16.fp16_master_weights_and_grads")
+    bf16_master_weights_and_gradients = _setting("bf16.bf16_master_weights_and_grads")
+    bf16_optimizer_states = _setting("bf16.bf16_optimizer_states")

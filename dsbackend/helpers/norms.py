@@ -89,6 +89,51 @@ def clip_grad_norm_(
     return total
 
 
+@torch.no_grad()
+def get_global_norm_of_tensors(input_tensors: Iterable[Tensor], norm_type: float = 2, mpu: Any = None) -> Tensor:
+    """Measure some tensors. With an `mpu`, every rank calls it.
+
+    Args:
+        input_tensors: This rank's tensors.
+        norm_type: The order of the norm, which may be infinity.
+        mpu: Gives the model-parallel group, whose ranks' tensors all count.
+
+    Returns:
+        The norm of all of them as one vector, or -1 if it is not finite.
+    """
+    total = _total([_norm(tensor, norm_type) for tensor in input_tensors], norm_type, mpu)
+    return total.nan_to_num(nan=-1, posinf=-1)
+
+
+@torch.no_grad()
+def clip_tensors_by_global_norm(
+    input_tensors: Iterable[Tensor],
+    max_norm: float = 1.0,
+    global_norm: Tensor | float | None = None,
+    mpu: Any = None,
+    eps: float = 1e-6,
+) -> Tensor | float:
+    """Scale tensors down, in place, to a norm of at most `max_norm`. Ones that are not finite stay as they are.
+
+    Args:
+        input_tensors: This rank's tensors.
+        max_norm: The limit.
+        global_norm: Their norm, if it is known.
+        mpu: As for `get_global_norm_of_tensors`.
+        eps: Is added to the norm.
+
+    Returns:
+        The norm before clipping.
+    """
+    tensors = list(input_tensors)
+    if global_norm is None:
+        global_norm = get_global_norm_of_tensors(tensors, mpu=mpu)
+    factor = max_norm / (float(global_norm) + eps)
+    for tensor in tensors if 0 <= factor < 1 else ():
+        tensor.mul_(factor)
+    return global_norm
+
+
 def _listed(parameters: Tensor | Iterable[Tensor]) -> Iterable[Tensor]:
     return [parameters] if isinstance(parameters, Tensor) else parameters
 

@@ -3,16 +3,29 @@
 import os
 import random
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy
 import torch
+import torch.distributed as dist
 
 from dsbackend._torch_private import tree_map_only
 from dsbackend.accelerator import get_accelerator
+from dsbackend.errors import UsageError
+from dsbackend.observe.memory import memory_usage
 from dsbackend.zero.attributes import ZeroParamStatus
+
+T = TypeVar("T")
+
+noop_context = nullcontext
+
+
+def noop_decorator(func: T) -> T:
+    """Return the function, where a program chooses between a decorator and none."""
+    return func
 
 
 def set_random_seed(seed: int) -> None:
@@ -39,6 +52,44 @@ def empty_cache() -> None:
     """Return the allocator's idle memory to the device, and reset its peak."""
     get_accelerator().empty_cache()
     get_accelerator().reset_peak_memory_stats()
+
+
+def memory_status(msg: str, print_rank: int = -1, reset_max: bool = False) -> None:
+    """Print a rank's memory use.
+
+    Args:
+        msg: Goes before the figures.
+        print_rank: The rank that prints, where -1 stands for all.
+        reset_max: Whether to reset the GPU's peak first.
+    """
+    if print_rank in (-1, rank := _rank()):
+        if reset_max:
+            get_accelerator().reset_peak_memory_stats()
+        print(f"Rank {rank}: {msg}: {memory_usage()}")
+
+
+def get_ma_status() -> int:
+    """Return the bytes that rank 0 has allocated on its GPU. Other ranks get 0."""
+    return 0 if _rank() else get_accelerator().memory_allocated()
+
+
+def has_inf_or_nan(x: torch.Tensor) -> torch.Tensor:
+    """Return whether any element is not finite, as a tensor on the same device."""
+    return ~(x.coalesce().values() if x.is_sparse else x).isfinite().all()
+
+
+def get_only_unique_item(items: Iterable[T]) -> T:
+    """Return the value that all the items have, and raise if they differ."""
+    distinct = set(items)
+    if len(distinct) != 1:
+        raise UsageError(f"The items should all be the same, and are {distinct or 'none'}.")
+    return distinct.pop()
+
+
+def call_to_str(base: str, *args: Any, **kwargs: Any) -> str:
+    """Write the call of the function named `base` as source text."""
+    words = [*map(repr, args), *(f"{name}={value!r}" for name, value in kwargs.items())]
+    return f"{base}({', '.join(words)})"
 
 
 def move_to_device(item: Any, device: Any, criterion_func: Callable[[Any], bool] | None = None) -> Any:
@@ -115,3 +166,7 @@ def required_torch_version(min_version: object = None, max_version: object = Non
         return [int(part) for part in f"{version}.0".split(".")[:2]]
 
     return release(min_version or 0) <= release(torch.__version__) <= release(max_version or torch.__version__)
+
+
+def _rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0

@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch import nn
 
-from dsbackend import parallel
-from dsbackend.errors import UsageError
+from dsbackend import initialize, parallel
+from dsbackend.errors import UnsupportedError, UsageError
 from tests.support import parallel_jobs, pipeline_jobs
 from tests.support.jobs import Job, TinyModel, train
 from tests.support.ranks import DEVICE, run_on_gpu, run_on_ranks
@@ -161,3 +161,19 @@ def misuse():
 
 def test_misuse_is_named():
     run_on_ranks(misuse)
+
+
+def merge_into_a_quantized_layer():
+    from bitsandbytes.nn import Linear4bit
+    from peft import LoraConfig, get_peft_model
+
+    base = nn.Sequential(Linear4bit(64, 64, quant_type="nf4").to("cpu"))
+    model = get_peft_model(base, LoraConfig(r=2, target_modules=["0"]))
+    engine = initialize(model=model, config={"train_micro_batch_size_per_gpu": 1})[0]
+    with pytest.raises(UnsupportedError, match=r"0\.base_layer\.weight, which is quantized"):
+        next(engine.full_parameters(merge_lora=True))
+    assert any("lora_A" in name for name, _ in list(engine.full_parameters()))
+
+
+def test_adapters_are_not_merged_into_quantized_weights():
+    run_on_ranks(merge_into_a_quantized_layer)

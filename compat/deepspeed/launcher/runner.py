@@ -5,7 +5,12 @@ from collections.abc import Sequence
 
 from dsbackend import cli
 from dsbackend.cli.run import DEFAULT_HOSTFILE as DLTS_HOSTFILE
-from dsbackend.helpers.hostfile import fetch_hostfile, parse_inclusion_exclusion
+from dsbackend.helpers.hostfile import (
+    encode_world_info,
+    fetch_hostfile,
+    parse_inclusion_exclusion,
+    parse_resource_filter,
+)
 from dsbackend.launch.variables import ENVIRONMENT_FILE as DEEPSPEED_ENVIRONMENT_NAME
 from dsbackend.launch.variables import FORWARDED_PREFIXES as EXPORT_ENVS
 
@@ -13,9 +18,11 @@ __all__ = [
     "DEEPSPEED_ENVIRONMENT_NAME",
     "DLTS_HOSTFILE",
     "EXPORT_ENVS",
+    "encode_world_info",
     "fetch_hostfile",
     "main",
     "parse_inclusion_exclusion",
+    "parse_resource_filter",
 ]
 
 

@@ -1,5 +1,6 @@
 """`deepspeed.utils.logging`."""
 
+from dsbackend.helpers.reports import LoggerFactory, print_json_dist
 from dsbackend.utils import (
     get_current_level,
     get_log_level_from_string,
@@ -13,12 +14,14 @@ from dsbackend.utils import (
 )
 
 __all__ = [
+    "LoggerFactory",
     "get_current_level",
     "get_log_level_from_string",
     "log_dist",
     "log_dist_once",
     "logger",
     "print_dist",
+    "print_json_dist",
     "set_log_level_from_string",
     "should_log_le",
     "warning_once",

@@ -1,9 +1,10 @@
 """`deepspeed.utils.timer`."""
 
+from dsbackend.helpers.reports import trim_mean
 from dsbackend.observe.throughput import ThroughputTimer
 from dsbackend.observe.timers import SynchronizedWallClockTimer
 
-__all__ = ["SynchronizedWallClockTimer", "ThroughputTimer"]
+__all__ = ["SynchronizedWallClockTimer", "ThroughputTimer", "trim_mean"]
 
 # The names of the three timers that `wall_clock_breakdown` runs in `engine.timers`.
 FORWARD_GLOBAL_TIMER = "forward"

@@ -5,9 +5,12 @@ from dsbackend.checkpoint.zero_to_fp32 import (
     convert_zero_checkpoint_to_state_dict,
     get_fp32_state_dict_from_zero_checkpoint,
     get_model_state_file,
+    get_model_state_files,
     get_optim_files,
     load_state_dict_from_zero_checkpoint,
     main,
+    parse_optim_states,
+    to_torch_tensor,
 )
 
 __all__ = [
@@ -15,8 +18,11 @@ __all__ = [
     "convert_zero_checkpoint_to_state_dict",
     "get_fp32_state_dict_from_zero_checkpoint",
     "get_model_state_file",
+    "get_model_state_files",
     "get_optim_files",
     "load_state_dict_from_zero_checkpoint",
+    "parse_optim_states",
+    "to_torch_tensor",
 ]
 
 if __name__ == "__main__":
