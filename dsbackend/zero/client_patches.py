@@ -12,6 +12,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from dsbackend.patching.functions import wrap_function
+from dsbackend.sharding.spec import spec_of
+from dsbackend.zero.expert_init import initializing_own_experts
 from dsbackend.zero.gather_on_use import gathering_on_use
 from dsbackend.zero.gathered import GatheredParameters
 from dsbackend.zero.partitioned import Partitioned, gather_during_init
@@ -33,6 +35,11 @@ def _gather_on_use(function: Callable[..., Any], *args: Any, **kwargs: Any) -> A
     """Every rank calls this function, so the partitioned weights that it uses are gathered as within `zero.Init`."""
     with nullcontext() if gather_during_init.get() else gathering_on_use():
         return function(*args, **kwargs)
+
+
+def _initialize_gathering(initialize_weights: Callable[[nn.Module], None], model: nn.Module) -> None:
+    """`from_pretrained` runs all initializers after `zero.Init` has ended, and many read a weight or its shape."""
+    _gather_on_use(initializing_own_experts(model)(initialize_weights), model)
 
 
 def _hash_gathering(hash_module: Callable[[nn.Module], str], model: nn.Module) -> str:
@@ -69,7 +76,8 @@ def _skip_ranks_without_weights(
     Those ranks have nothing to write, but would go through the model's own, partitioned state dict.
     """
     given = inspect.signature(save_pretrained).bind(model, *args, **kwargs).arguments | kwargs
-    lacks_weights = given.get("state_dict") is None and any(isinstance(p, Partitioned) for p in model.parameters())
+    is_divided = any(isinstance(param, Partitioned) or spec_of(param).shards for param in model.parameters())
+    lacks_weights = given.get("state_dict") is None and is_divided
     if lacks_weights and (not given.get("is_main_process", True) or ("state_dict" in given and dist.get_rank() > 0)):
         return None
     return save_pretrained(model, *args, **kwargs)
@@ -105,8 +113,7 @@ def _runtime_of(model: Any) -> Runtime | None:
 
 
 _WRAPPERS: dict[str, Callable[..., Any]] = {
-    # `from_pretrained` runs every initializer after `zero.Init` has ended, and many read a loaded weight or its shape.
-    "transformers.modeling_utils:PreTrainedModel.initialize_weights": _gather_on_use,
+    "transformers.modeling_utils:PreTrainedModel.initialize_weights": _initialize_gathering,
     # For an 8-bit optimizer these tell the embeddings apart by their addresses.
     "transformers.trainer:Trainer.create_optimizer": _gather_on_use,
     "axolotl.core.trainers.mixins.optimizer:OptimizerMixin.create_optimizer": _gather_on_use,
