@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dsbackend.checkpoint.huggingface.lazy import Computed, InFile, LazyTensor
 from dsbackend.errors import CheckpointError, UnsupportedError
@@ -44,9 +44,16 @@ def convert_names(model: Any, wanted: dict[str, Tensor], stored: Mapping[str, In
             inputs[name].append(_Input(key, pattern, stored[key]))
         else:
             found[name if name in wanted else key] = stored[key]
+    # A conversion may read the model's shapes, and may run after the model has been sharded.
+    unchanged = copy.deepcopy(model, {id(each): _on_meta(each) for each in wanted.values()}) if inputs else None
     for name, own in inputs.items():
-        found |= _converted(partial(_convert, model, by_pattern[own[0].pattern], name, own), name)
+        found |= _converted(partial(_convert, unchanged, by_pattern[own[0].pattern], name, own), name)
     return found
+
+
+def _on_meta(tensor: Tensor) -> Tensor:
+    empty = torch.empty_like(tensor, device="meta")
+    return nn.Parameter(empty, requires_grad=False) if isinstance(tensor, nn.Parameter) else empty
 
 
 def _converted(convert: Callable[[Callable[[InFile], Any]], dict[str, Any]], name: str) -> dict[str, LazyTensor]:

@@ -20,7 +20,7 @@ from dsbackend.checkpoint.format.storage import RangeReader
 from dsbackend.checkpoint.format.tensors import as_numpy
 from dsbackend.sharding.layout import Box, Shape
 
-_READ_BYTES = 4 << 20
+_READ_BYTES = 1 << 20
 
 
 class LazyTensor(ABC):
