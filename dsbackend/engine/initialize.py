@@ -11,13 +11,13 @@ from torch import nn
 from dsbackend.config import load_config
 from dsbackend.config.unfilled import check_filled
 from dsbackend.distributed.startup import init_distributed
-from dsbackend.engine.client_patches import patch_clients
 from dsbackend.engine.data import DeepSpeedDataLoader
 from dsbackend.engine.engine import DeepSpeedEngine
 from dsbackend.engine.pipeline import PipelineEngine
 from dsbackend.errors import ConfigError
 from dsbackend.optim.sharded import DeepSpeedOptimizer
 from dsbackend.parallel.pipeline.module import PipelineModule
+from dsbackend.zero.client_patches import patch_clients
 from dsbackend.zero.init import init_paused
 
 

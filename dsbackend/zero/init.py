@@ -1,7 +1,7 @@
 """`Init`: build a model that no rank could hold, by sharding each module as its constructor ends."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ContextDecorator, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,6 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from dsbackend._torch_private import module_converter, set_module_converter, storage_use_count
 from dsbackend.config import load_config
 from dsbackend.device.current import select_device
 from dsbackend.device.memory import memory_for
@@ -22,23 +21,20 @@ from dsbackend.distributed.mesh import current_mesh
 from dsbackend.distributed.mpu_adapter import groups_of
 from dsbackend.distributed.startup import init_distributed
 from dsbackend.errors import ConfigError, UnsupportedError
-from dsbackend.patching.functions import wrap_function
 from dsbackend.patching.transformers import declared_fp32_names
 from dsbackend.sharding.dims import DATA
 from dsbackend.sharding.spec import spec_of
-from dsbackend.zero.bucket import Bucket, sharded_slot_of
-from dsbackend.zero.expert_init import OwnExperts, initializing_own_experts
+from dsbackend.zero.bucket import sharded_slot_of
+from dsbackend.zero.client_patches import patch_clients
+from dsbackend.zero.expert_init import OwnExperts
+from dsbackend.zero.gather_on_use import gathering_on_use, in_use
 from dsbackend.zero.gathered import GatheredParameters
-from dsbackend.zero.memory_layouts import TIE_ADVICE, shared_layouts
-from dsbackend.zero.own_copies import broadcast_edit, drop_own_copies, gather_own_copies
-from dsbackend.zero.partitioned import gather_during_init, partitioned_among
+from dsbackend.zero.partitioned import gather_during_init
 from dsbackend.zero.policy import Sharding
 from dsbackend.zero.precision import fp32_norm_weights, kept_in_fp32
 from dsbackend.zero.registry import format_of
 from dsbackend.zero.regroup import cast_sharded, regroup
 from dsbackend.zero.tensor_defaults import OnDevice
-from dsbackend.zero.trl_hash import patch_trl_hash
-from dsbackend.zero.weight_formats import is_plain
 
 _entered: list["Init"] = []
 
@@ -98,8 +94,7 @@ class Init(ContextDecorator):
             offload = offload.model_copy(update={"device": remote_device, "pin_memory": pin_memory})
         self._target = target_of(offload, "offload_param", settings)
 
-        wrap_function("transformers.modeling_utils:PreTrainedModel.initialize_weights", _initialize_gathering)
-        patch_trl_hash()
+        patch_clients()
         init_distributed()
         device = select_device()
         self._group = groups_of(mpu, device)[DATA]
@@ -121,7 +116,7 @@ class Init(ContextDecorator):
                     stack.enter_context(_watching_constructors())
                     stack.enter_context(_watching_initializers())
                     stack.enter_context(_TensorDefaults())
-                    stack.enter_context(_gathering_on_use())
+                    stack.enter_context(gathering_on_use())
             self._contexts.append(stack.pop_all())
         return self
 
@@ -129,12 +124,12 @@ class Init(ContextDecorator):
         self._contexts.pop().__exit__(*error)
 
     def _after_constructor(self, module: nn.Module, is_outermost: bool) -> None:
-        _in_use.refuse_shared_memory(module.parameters(recurse=is_outermost))
+        in_use.refuse_shared_memory(module.parameters(recurse=is_outermost))
         if self._experts:
             self._experts.cut(module.modules() if is_outermost else [module])
         kept: set[Tensor] = set()
         if is_outermost or declared_fp32_names(module, self.dtype):
-            _in_use.partition(everything=True)
+            in_use.partition(everything=True)
             kept = kept_in_fp32(module, self._keep_in_fp32, self.dtype)
         if self.dtype.itemsize == 2 and (is_outermost or next(module.children(), None) is None):
             kept |= fp32_norm_weights(module)
@@ -178,7 +173,7 @@ def _awaits_sharding(param: nn.Parameter) -> bool:
 def init_paused() -> Iterator[None]:
     """Suspend `Init` while an engine is made within it. The engine's own tensors are not the model's."""
     paused = Init(enabled=False)
-    _in_use.partition(everything=True)
+    in_use.partition(everything=True)
     token = gather_during_init.set(None)
     _entered.extend([paused] if _entered else [])
     try:
@@ -187,85 +182,6 @@ def init_paused() -> Iterator[None]:
         gather_during_init.reset(token)
         if paused in _entered:
             _entered.remove(paused)
-
-
-class _ParametersInUse:
-    """Parameters that were gathered because a constructor used them, as `nn.init.zeros_(self.child.weight)` does.
-
-    The constructor may go on to write through a view, so each stays gathered until no view of it is left.
-    """
-
-    def __init__(self) -> None:
-        self._gathered: list[tuple[Any, int, Bucket, int]] = []  # Each with its use count, bucket and position.
-
-    def gather(self, tensors: Sequence[Tensor]) -> None:
-        self.partition(everything=False)
-        for param in dict.fromkeys(partitioned_among(tensors)):
-            slot = sharded_slot_of(param)
-            assert slot is not None
-            gather_own_copies(slot.bucket, [slot.position])
-            self._gathered.append((param, storage_use_count(param), *slot))
-
-    def partition(self, everything: bool) -> None:
-        """Partition them again, with rank 0's values. Unless `everything`, those that have views stay gathered."""
-        self.refuse_shared_memory(())
-        gathered, self._gathered = self._gathered, []
-        for param, use_count, bucket, position in gathered:
-            has_views = storage_use_count(param) > use_count
-            if not everything and control.all_reduce_flags(bucket.weight_group, has_views, 1, "zero.Init"):
-                self._gathered.append((param, use_count, bucket, position))
-                continue
-            broadcast_edit(bucket, position, modifier_rank=0)
-            drop_own_copies(bucket, [position])
-
-    def refuse_shared_memory(self, new: Iterable[nn.Parameter]) -> None:
-        """Each parameter is partitioned alone, which would silently untie those that share memory."""
-        params = dict.fromkeys([*(param for param, *_ in self._gathered), *new])
-        with_values = [p for p in params if not (nn.parameter.is_lazy(p) or p.is_meta) and is_plain(p) and p.numel()]
-        if len(with_values) > 1 and shared_layouts(with_values):
-            raise UnsupportedError(f"Two parameters share memory, which zero.Init cannot partition. {TIE_ADVICE}")
-
-    def forget(self) -> None:
-        """Drop the copies without a collective. After an error the other ranks may not be there to join one."""
-        while self._gathered:
-            _, _, bucket, position = self._gathered.pop()
-            drop_own_copies(bucket, [position])
-
-
-_in_use = _ParametersInUse()
-
-
-@contextmanager
-def _gathering_on_use() -> Iterator[None]:
-    plain_convert = module_converter()
-
-    def convert(module: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
-        """`Module.to` and its kin only change a partitioned parameter's dtype, which needs no gather."""
-        _in_use.partition(everything=True)
-        token = gather_during_init.set(None)
-        try:
-            return plain_convert(module, *args, **kwargs)
-        finally:
-            gather_during_init.reset(token)
-
-    token = gather_during_init.set(_in_use.gather)
-    set_module_converter(convert)
-    try:
-        yield
-        _in_use.partition(everything=True)
-    finally:
-        set_module_converter(plain_convert)
-        gather_during_init.reset(token)
-        _in_use.forget()
-
-
-def _initialize_gathering(initialize_weights: Callable[[nn.Module], None], model: nn.Module) -> None:
-    """`from_pretrained` runs every module's initializer after `Init` has ended, but gathers only the missing weights.
-
-    Many initializers also read a loaded weight or its shape, so those are gathered on use as within `Init`.
-    """
-    with nullcontext() if gather_during_init.get() else _gathering_on_use(), initializing_own_experts(model):
-        initialize_weights(model)
 
 
 class _TensorDefaults(TorchFunctionMode):
