@@ -87,6 +87,8 @@ class DeepSpeedOptimizer:
     def _register_deepspeed_module(self, module: nn.Module) -> None:
         self.runtime.reinstall_hooks()
 
+    _register_hooks_recursively = _register_deepspeed_module  # Older releases of TRL call it by this name.
+
 
 class ShardedOptimizer(DeepSpeedOptimizer, Optimizer):
     """`optimizer` is the given one. The two share their groups and state, so user code may work with either."""
