@@ -1,7 +1,7 @@
 """Tensor-parallel shards of parameters: cutting them, recording their specs, and gathering them again."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -38,6 +38,7 @@ def local_shard(full: Tensor, spec: ShardingSpec, mesh: Mesh) -> Tensor:
 def record_spec(module: nn.Module, name: str, spec: ShardingSpec) -> None:
     """Give one of the module's parameters its spec. The module keeps it too, since a parameter's deep copy loses it."""
     set_spec(own_parameters(module)[name], spec)
+    vars(own_parameters(module)[name]).update(gather_params=_gather_params, _tp_partition=_partition_params)
     vars(module).setdefault(_SPECS, {})[name] = spec
 
 
@@ -89,3 +90,18 @@ def gathered_slices(params: Tensor | Iterable[Tensor]) -> Iterator[None]:
                 param.data = local
                 with torch.no_grad():
                     param.copy_(edited)  # The engine notices an edit that is made through the parameter.
+
+
+def _gather_params(params: Iterable[Tensor | None]) -> None:
+    """DeepSpeed's `param.gather_params(params)`: enter `gathered_slices` until `param._tp_partition(params)`."""
+    for param in params:
+        if param is not None and "_ds_gathered_slices" not in vars(param):
+            stack = ExitStack()
+            stack.enter_context(gathered_slices(param))
+            vars(param)["_ds_gathered_slices"] = stack
+
+
+def _partition_params(params: Iterable[Tensor | None]) -> None:
+    for param in params:
+        if param is not None and (stack := vars(param).pop("_ds_gathered_slices", None)):
+            stack.close()
