@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from dsbackend.device.memory import Memory
+from dsbackend.device.pages import release_free_heap
 from dsbackend.device.targets import OffloadTarget
 from dsbackend.distributed.group import Group
 from dsbackend.zero.attributes import unmark
@@ -14,7 +15,7 @@ from dsbackend.zero.bucket import Bucket, sharded_slot_of
 from dsbackend.zero.own_copies import attach_methods, attach_wrapper
 from dsbackend.zero.packed import is_nf4, parts_of, tables_of
 from dsbackend.zero.policy import Sharding
-from dsbackend.zero.stored_weights import is_stored, read_stored
+from dsbackend.zero.stored_weights import is_stored, take_stored
 from dsbackend.zero.weight_formats import PLAIN, WeightFormat, is_wrapper_subclass
 
 
@@ -39,10 +40,14 @@ def regroup(
     if not all(sharded_slot_of(param) or is_stored(param) for param in params):
         for group in sharding.groups:
             group.broadcast(bucket.flat, f"the first weights of {label}").wait()
-    for position, param in enumerate(params):
-        if is_stored(param):
-            read_stored(param, bucket.views[position], bucket.layout.overlap(position, bucket.weight_range))
+    stored = {position: take_stored(param, memory.device) for position, param in enumerate(params) if is_stored(param)}
     bucket.adopt(target)
+    if stored:  # They go straight into this rank's range, so the full buffer's pages are never touched.
+        release_free_heap()
+        with bucket.weights.opened(write=True) as own:
+            for position, each in stored.items():
+                span = bucket.layout.overlap(position, bucket.weight_range)
+                each.read_into(own[span.in_shard], span.start)
     attach_methods(bucket)
     return bucket
 
@@ -52,7 +57,8 @@ def regroup(
 def replicate(param: Parameter, dtype: torch.dtype, replicas: Group, label: str) -> None:
     """Put a parameter that is in no bucket on the device, with the first rank's values."""
     if is_stored(param):
-        read_stored(param, values := torch.empty_like(param, dtype=dtype, device=replicas.device))
+        values = torch.empty_like(param, dtype=dtype, device=replicas.device)
+        take_stored(param, replicas.device).read_into(values.view(-1))
         param.data = values
         return
     was_sharded = sharded_slot_of(param) is not None

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from dsbackend.distributed.mesh import Mesh
-from dsbackend.sharding.layout import Box, Shape, Span, TensorShard, boxes_of_range
+from dsbackend.sharding.layout import Box, Shape, TensorShard, boxes_of_range
 from dsbackend.sharding.spec import spec_of
 
 _STORED = "_ds_stored"
@@ -24,16 +24,24 @@ class Source(Protocol):
 
 
 @dataclass(frozen=True)
-class _Stored:
+class Stored:
     source: Source
     shard: TensorShard  # What this rank's parameter is of the source.
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "_Stored":
+    @torch.no_grad()
+    def read_into(self, flat: Tensor, start: int = 0) -> None:
+        """Fill `flat` with the flattened parameter's elements from `start` on."""
+        boxes = list(boxes_of_range(self.shard.local_shape, start, start + flat.numel()))
+        for box, values in zip(boxes, flat.split([box.numel for box in boxes]), strict=True):
+            for in_local, in_full in self.shard.locate(box):
+                self.source.read_into(values.view(box.sizes)[in_local.slices(box)], in_full)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Stored":
         return self
 
 
 def set_source(param: Tensor, source: Source) -> None:
-    vars(param)[_STORED] = _Stored(source, TensorShard.full(source.shape))
+    vars(param)[_STORED] = Stored(source, TensorShard.full(source.shape))
 
 
 def is_stored(param: Tensor) -> bool:
@@ -47,19 +55,12 @@ def locate_stored(params: Iterable[Tensor], mesh: Mesh) -> None:
             vars(param)[_STORED] = replace(vars(param)[_STORED], shard=shard)
 
 
-@torch.no_grad()
-def read_stored(param: Tensor, out: Tensor, span: Span | None = None) -> None:
-    """Fill `out`, which has the parameter's shape, or only its `span`. The parameter then leaves the meta device.
-
-    It is left empty, for the caller to give it its `data`.
-    """
+def take_stored(param: Tensor, device: torch.device) -> Stored:
+    """Move the parameter from the meta device. It is left empty, for the caller to give it its `data`."""
     stored = vars(param).pop(_STORED)
-    assert stored.shard.local_shape == out.shape, "a transform has reshaped a parameter without a sharding spec"
-    start, stop = (0, out.numel()) if span is None else (span.start, span.stop)
-    for box in boxes_of_range(out.shape, start, stop):
-        for in_local, in_full in stored.shard.locate(box):
-            stored.source.read_into(out[in_local.slices()], in_full)
-    replace_tensor(param, out.new_empty(0))
+    assert stored.shard.local_shape == param.shape, "a transform has reshaped a parameter without a sharding spec"
+    replace_tensor(param, torch.empty(0, dtype=param.dtype, device=device))
+    return stored
 
 
 def replace_tensor(tensor: Tensor, values: Tensor) -> None:
