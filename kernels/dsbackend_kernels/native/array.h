@@ -76,10 +76,17 @@ INLINE void store_low_bytes(uint8_t* to, Bits x) {
   std::memcpy(to, &bytes, sizeof bytes);
 }
 
+// Four lanes at a time, because GCC makes scalar code of a loop over all of them.
 INLINE int32_t largest_lane(Ints x) {
-  int32_t largest = x[0];
-  for (int lane = 1; lane < kLanes; ++lane) largest = std::max(largest, int32_t(x[lane]));
-  return largest;
+  typedef int32_t Four __attribute__((vector_size(16)));
+  Four fours[kLanes / 4];
+  std::memcpy(fours, &x, sizeof x);
+  Four largest = fours[0];
+#pragma GCC unroll 4
+  for (int part = 1; part < kLanes / 4; ++part) largest = fours[part] > largest ? fours[part] : largest;
+  const Four swapped = {largest[2], largest[3], largest[0], largest[1]};
+  largest = swapped > largest ? swapped : largest;
+  return std::max<int32_t>(largest[0], largest[1]);
 }
 
 template <class T>
