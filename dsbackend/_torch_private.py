@@ -40,7 +40,6 @@ tree_map_only = _pytree.tree_map_only
 
 flatten_dense_tensors = _flatten_dense_tensors
 unflatten_dense_tensors = _unflatten_dense_tensors
-cpu_flash_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 copying_cast = torch.ops.aten._to_copy.default  # What `__torch_dispatch__` sees of a `Tensor.to` that copies.
 zero_all = torch._foreach_zero_  # One launch for a list of tensors.
 
@@ -111,6 +110,68 @@ def set_storage_error(tensor: Tensor, message: str | None) -> None:
         torch._C._clear_storage_data_ptr_access_error_msg(storage_id(tensor))
     elif CAN_GUARD_STORAGE and message:
         torch._C._set_storage_data_ptr_access_error_msg(storage_id(tensor), message)
+
+
+# Fused attention that returns its log-sum-exp. Each backward takes (grad, query, key, value, out, log-sum-exp).
+
+cpu_flash_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+cpu_flash_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+CPU_FLASH_TAKES_GROUPED_HEADS = torch.__version__ >= "2.10"
+
+
+def has_varlen_flash_attention(query: Tensor) -> bool:
+    """Whether `varlen_flash_attention` takes this CUDA tensor. Before torch 2.7 its log-sum-exp has another shape."""
+    capability = torch.cuda.get_device_capability(query.device)
+    return (
+        torch.__version__ >= "2.7"
+        and not torch.version.hip
+        and torch.backends.cuda.is_flash_attention_available()
+        and torch.backends.cuda.flash_sdp_enabled()
+        and query.itemsize == 2
+        and capability >= (8, 0)
+        and query.shape[-1] <= (256 if capability in ((8, 0), (9, 0), (10, 0)) else 192)
+    )
+
+
+def varlen_flash_attention(
+    query: Tensor, key: Tensor, value: Tensor, lengths: Sequence[Any], window: tuple[int, int], scale: float
+) -> tuple[Tensor, Tensor]:
+    """On (tokens, heads, size) tensors. The log-sum-exp is (heads, tokens).
+
+    `lengths` is (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k), and `window` is as in flash-attn.
+    """
+    options = {"scale": scale, "window_size_left": window[0], "window_size_right": window[1]}
+    is_causal = window == (-1, 0)
+    return torch.ops.aten._flash_attention_forward(query, key, value, *lengths, 0.0, is_causal, False, **options)[:2]
+
+
+def varlen_flash_attention_backward(
+    tensors: Sequence[Tensor], lengths: Sequence[Any], window: tuple[int, int], scale: float
+) -> tuple[Tensor, ...]:
+    options = {"scale": scale, "window_size_left": window[0], "window_size_right": window[1]}
+    no_dropout = tensors[0].new_empty(2, dtype=torch.uint64), tensors[0].new_empty(0)
+    return torch.ops.aten._flash_attention_backward(*tensors, *lengths, 0.0, window == (-1, 0), *no_dropout, **options)
+
+
+def efficient_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool, scale: float
+) -> tuple[Tensor, Tensor]:
+    """On (batch, heads, tokens, size) tensors, with as many key heads as query heads."""
+    operator = torch.ops.aten._scaled_dot_product_efficient_attention
+    out, lse, *_ = operator(query, key, value, mask, True, 0.0, is_causal, scale=scale)
+    return out, lse[..., : query.shape[2]]
+
+
+def efficient_attention_backward(
+    tensors: Sequence[Tensor], mask: Tensor | None, is_causal: bool, scale: float
+) -> tuple[Tensor, ...]:
+    *inputs, out, lse = tensors
+    length = lse.shape[-1]
+    padded = lse.new_full((*lse.shape[:-1], length + (0 if torch.version.hip else -length % 32)), torch.inf)
+    padded[..., :length] = lse
+    no_dropout = [torch.zeros((), dtype=torch.long, device="cpu")] * 2
+    operator = torch.ops.aten._scaled_dot_product_efficient_attention_backward
+    return operator(*inputs, mask, out, padded, *no_dropout, 0.0, [True, True, True, False], is_causal, scale=scale)[:3]
 
 
 # Autograd.

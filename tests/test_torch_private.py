@@ -42,6 +42,17 @@ def test_attention_on_a_cpu_runs_the_operator_that_we_count():
     assert counter.get_total_flops() == 7
 
 
+def test_attention_on_a_cpu_gives_its_log_sum_exp_and_takes_it_back():
+    """tests/parallel/sequence/test_ring.py does the same for CUDA's kernels."""
+    key_heads = 1 if private.CPU_FLASH_TAKES_GROUPED_HEADS else 2
+    query, key, value = inputs = [torch.rand(1, heads, 4, 8, requires_grad=True) for heads in (2, key_heads, key_heads)]
+    out, lse = private.cpu_flash_attention(*inputs, scale=1.0)
+    wanted = (query @ key.mT).softmax(-1) @ value
+    torch.testing.assert_close((out, lse), (wanted, (query @ key.mT).logsumexp(-1)))
+    grads = private.cpu_flash_attention_backward(out, *inputs, out, lse, 0.0, False, scale=1.0)
+    torch.testing.assert_close(grads, torch.autograd.grad(wanted, inputs, out))
+
+
 def test_a_cast_dispatches_as_the_operator_that_we_expect():
     tensor = torch.ones(1)
     counts = {private.copying_cast.overloadpacket: lambda *_, **__: 7}

@@ -112,19 +112,30 @@ def attention_functions() -> Mapping[str, Any]:
     return ALL_ATTENTION_FUNCTIONS
 
 
+def eager_attention(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """The attention function that a module uses under "eager". Each family defines its own, beside its classes."""
+    files = (sys.modules[kind.__module__] for kind in type(module).__mro__)
+    own = next(file.eager_attention_forward for file in files if hasattr(file, "eager_attention_forward"))
+    return own(module, *args, **kwargs)
+
+
+def supports_sdpa(model: Any) -> bool:
+    return getattr(model, "_supports_sdpa", True)
+
+
 @contextmanager
 def replaced_attention(name: str, function: Callable[..., Any]) -> Iterator[None]:
-    """Within this, models that use the attention `name` call `function(transformers' own sdpa, *arguments)`."""
+    """Within this, models that use `name`, "sdpa" or "eager", call `function(transformers' own, *arguments)`."""
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-    before = ALL_ATTENTION_FUNCTIONS[name]
-    ALL_ATTENTION_FUNCTIONS[name] = partial(function, sdpa_attention_forward)
+    before = ALL_ATTENTION_FUNCTIONS.get(name)
+    ALL_ATTENTION_FUNCTIONS[name] = partial(function, eager_attention if name == "eager" else sdpa_attention_forward)
     try:
         yield
     finally:
         del ALL_ATTENTION_FUNCTIONS[name]
-        if ALL_ATTENTION_FUNCTIONS[name] is not before:
+        if before is not None and ALL_ATTENTION_FUNCTIONS.get(name) is not before:
             ALL_ATTENTION_FUNCTIONS[name] = before
 
 
@@ -147,7 +158,13 @@ def portable_config(config: Any, copies: dict[int, Any], attention: str | None =
         own = "sdpa" if attention_implementation(config) == "sdpa" else "eager"
         result._attn_implementation_internal = attention or own
         result._experts_implementation_internal = "eager"
+        result._ds_is_portable = True
     return copies[id(config)]
+
+
+def is_portable(config: Any) -> bool:
+    """Whether `portable_config` made it, so that its module is a probe's copy and must talk to no other rank."""
+    return getattr(config, "_ds_is_portable", False)
 
 
 def head_size_of(attention: nn.Module) -> int | None:

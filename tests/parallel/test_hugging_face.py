@@ -188,14 +188,12 @@ def test_ulysses_matches_one_process(family, stage, positions, changes):
 
 def ulysses_refusals():
     register = dsbackend.sequence.UlyssesSPAttentionHF.register_with_transformers
-    odd = build("llama", hidden_size=18, num_attention_heads=9, num_key_value_heads=3)
-    return [refusal(register, odd, "sdpa", 2, 1), refusal(register, build("llama"), "sdpa", 4, 1)]
+    return refusal(register, build("llama"), "sdpa", 4, 1)
 
 
 def test_ulysses_lists_the_degrees_that_work():
-    for heads, ranks in run_client(ulysses_refusals):
-        assert "9 attention heads and 3 key-value heads. Use one of [1, 3, 9]" in heads
-        assert "Use one of [1, 2]" in ranks
+    for message in run_client(ulysses_refusals):
+        assert "Use one of [1, 2]" in message
 
 
 def run_trainer(folder, kind, stage):

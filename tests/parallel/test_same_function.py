@@ -186,7 +186,6 @@ MODELS = {
         GROUPED | {"sliding_window": 5, "num_local_experts": 2, "intermediate_size": 16},
     ),
     "within a multimodal model": ("gemma3", GROUPED | {"sliding_window": 5}),
-    "bart": ("bart", {"decoder_layers": 1, "decoder_attention_heads": 4, "decoder_ffn_dim": 8}),
 }
 # Padding on the left, on the right, in the middle, nowhere, and over all of one rank's part.
 MASK = ["000111111111", "111111111000", "111100011111", "111111111111", "111110000000"]
@@ -235,7 +234,7 @@ def split_a_padded_batch(kind):
         torch.testing.assert_close(without_engine, found)
 
 
-@pytest.mark.parametrize("kind", [kind for kind in MODELS if kind != "bart"])
+@pytest.mark.parametrize("kind", MODELS)
 def test_a_split_sequence_gives_every_token_its_logits(kind):
     run_client(split_a_padded_batch, kind)
 
@@ -255,8 +254,6 @@ def test_ranks_may_evaluate_samples_of_their_own():
 
 def sequence_refusals():
     ids = torch.arange(2, 6)[None]
-    with pytest.raises(UnsupportedError, match="position_ids"):
-        start_split(hugging_face_model("bart"))
     with pytest.raises(ConfigError, match="uses 'eager'"):
         start_split(hugging_face_model("llama", "eager"), registered=hugging_face_model("llama"))
     engine = start_split(hugging_face_model("llama"))

@@ -3,30 +3,50 @@
 That holds only if tokens meet nowhere but in the attention function, under a mask that we can rebuild, and if the model
 takes its positions from `position_ids`. So we run a copy of the model (see `patching.probe`) on a short padded batch,
 and then on each half of it. Each half must give attention, and return, its part of what the full run did.
+
+A model that fails is checked in the same way for the form in which its stacks of layers gather their inputs.
 """
 
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from dsbackend.errors import UnsupportedError
 from dsbackend.log import logger
-from dsbackend.parallel.sequence.full_attention import FullSequence, MaskedAttention
+from dsbackend.parallel.sequence.full_attention import MASKS_DOCUMENTS, SINKS, WINDOW, FullSequence, MaskedAttention
+from dsbackend.parallel.sequence.gathered import own_part, stacks_of
+from dsbackend.parallel.sequence.hugging_face import FULL_SEQUENCE, check_model_config, is_seen, why_not_split
+from dsbackend.parallel.sequence.ring import attend_in_blocks
 from dsbackend.patching.probe import Probe, call_with, probes_for, tensors_in
-from dsbackend.patching.transformers import is_config, replaced_attention
+from dsbackend.patching.transformers import (
+    attention_implementation,
+    eager_attention,
+    is_config,
+    replaced_attention,
+    supports_sdpa,
+)
 
 _IS_REAL = [[0, 1, 1, 1, 1, 1, 1, 1], [1, 1, 1, 1, 1, 1, 1, 0]]
 _HALVES = (slice(0, 4), slice(4, 8))
+_SECOND_DOCUMENT = 6  # Where it starts.
 _SHORT_WINDOW = 3
 
 
-def check_sequence_split(model: nn.Module, device: torch.device) -> dict[nn.Module, int]:
-    """Raise unless the model can be split.
+class Form(NamedTuple):
+    """How a model must be run, so that it computes the same with split inputs."""
 
-    Returns:
-        The sliding window of each attention module that does not pass its true one to the attention function.
-    """
+    masks: dict[nn.Module, dict[str, int]]  # What only each attention module's mask tells, by attribute.
+    needs_keyword: bool = False  # Its attention gets the model's further keywords, but no `position_ids`.
+    gathering: tuple[nn.Module, ...] = ()  # These run on the full sequence, for the `reason`.
+    reason: str = ""
+
+
+def check_sequence_split(model: Any, degree: int, device: torch.device) -> Form:
+    """Raise if no form is right."""
+    text = model.config.get_text_config()
     for probe in probes_for(device):
         check = _Check(model, probe)
         try:
@@ -34,36 +54,89 @@ def check_sequence_split(model: nn.Module, device: torch.device) -> dict[nn.Modu
         except Exception as error:
             failure = error
             continue
-        if reason := check.fault or check.fault_of_halves(wanted):
-            raise UnsupportedError(
-                f"Sequence parallelism would change what this {type(model).__name__} computes: {reason}. Train it "
-                "without sequence parallelism."
-            )
-        return check.windows
+        if wanted.shape[:2] != check.shape:
+            reason = "its output pools over the positions of a sequence, of which each rank has only some"
+        elif not (reason := why_not_split(text) or check.fault or check.fault_of_halves(wanted)):
+            check.find_documents()
+            return Form(check.masks, check.needs_keyword)
+        elif stacks := check.stacks_that_can_gather():
+            return Form({}, gathering=stacks, reason=reason)
+        raise UnsupportedError(
+            f"Sequence parallelism would change what this {type(model).__name__} computes: {reason}. Train it "
+            "without sequence parallelism."
+        )
+    check_model_config(text, degree)
     logger.warning(f"{type(model).__name__} could not be run on a small input, to check its sequence split: {failure}")
-    return {}
+    return Form({})
 
 
 class _Check:
-    def __init__(self, model: nn.Module, probe: Probe) -> None:
+    def __init__(self, model: Any, probe: Probe) -> None:
         self._model = model
         self._probe = probe
+        is_eager = attention_implementation(model.config) == "eager" or not supports_sdpa(model)
+        self._attention_name = "eager" if is_eager else "sdpa"
         self._is_real = torch.tensor(_IS_REAL, dtype=torch.bool, device=probe.device)
         self._positions = torch.arange(len(_IS_REAL[0]), device=probe.device).expand(len(_IS_REAL), -1)
         self._originals: dict[nn.Module, nn.Module] = {}
         self._calls: list[tuple[list[Tensor], Tensor]] = []  # The full run's inputs and output of each attention.
-        self.windows: dict[nn.Module, int] = {}
+        self._has_no_positions = False
+        self.shape = self._is_real.shape
+        self.masks: dict[nn.Module, dict[str, int]] = {}
+        self.needs_keyword = False
         self.fault: str | None = None
 
     def run_full(self) -> Tensor:
-        return self._run(slice(None), self._attend_in_full)
+        wanted = self._run(slice(None), self._attend_in_full)
+        if self._has_no_positions:
+            fault, self.fault, self._calls, self.needs_keyword = self.fault, None, [], True
+            try:
+                self._run(slice(None), self._attend_in_full)
+            except TypeError:
+                self.fault, self.needs_keyword = fault, False
+        return wanted
 
     def fault_of_halves(self, wanted: Tensor) -> str | None:
-        if wanted.shape[:2] != self._is_real.shape:
-            return "its output pools over the positions of a sequence, of which each rank has only some"
         if not all(self._half_agrees(half, wanted) for half in _HALVES):
             return "it counts positions by itself in place of using position_ids, or mixes tokens outside attention"
         return None
+
+    def find_documents(self) -> None:
+        """Whether positions that start again mark documents depends on the family, and on transformers' version."""
+
+        def attend(core: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            mask = args[3]
+            is_apart = mask is not None and not is_seen(mask)[0, 0, _SECOND_DOCUMENT, _SECOND_DOCUMENT - 1]
+            self.masks.setdefault(self._originals[module], {})[MASKS_DOCUMENTS] = is_apart
+            return _attend_as_usual(core, module, *args, **kwargs)
+
+        self._run(slice(None), attend, position_ids=self._positions % _SECOND_DOCUMENT, attention_mask=None)
+
+    def stacks_that_can_gather(self) -> tuple[nn.Module, ...]:
+        """The stacks that the model calls, if all that lies outside them treats each token by itself."""
+        calls: list[tuple[nn.Module, list[Tensor], Any]] = []
+        compared: list[tuple[Tensor, Tensor]] = []
+
+        def record(stack: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            output = type(stack).forward(stack, *args, **kwargs)
+            calls.append((self._originals[stack], tensors_in((args, kwargs)), output))
+            return output
+
+        def replay(remaining: Any, index: int, _stack: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            _, inputs, output = next(remaining)
+            compared.extend(zip(tensors_in((args, kwargs)), (each[:, _HALVES[index]] for each in inputs), strict=True))
+            return own_part(output, self.shape, index, len(_HALVES))
+
+        try:
+            wanted = self._run(slice(None), _attend_as_usual, record)
+            for index, half in enumerate(_HALVES):
+                compared.append(
+                    (self._run(half, _attend_as_usual, partial(replay, iter(calls), index)), wanted[:, half])
+                )
+        except Exception:
+            return ()
+        is_right = all(self._probe.agree(*both) for both in compared)
+        return tuple(dict.fromkeys(stack for stack, *_ in calls)) if is_right else ()
 
     def _half_agrees(self, half: slice, wanted: Tensor) -> bool:
         calls = iter(self._calls)
@@ -80,13 +153,22 @@ class _Check:
             return False
         return all(self._probe.agree(*both) for both in compared)
 
-    def _run(self, part: slice, attend: Any) -> Tensor:
-        with self._probe.running(), torch.no_grad(), replaced_attention("sdpa", attend):
-            copies = self._probe.copy(self._model, attention="sdpa")
+    def _run(self, part: slice, attend: Any, stack_forward: Callable[..., Any] | None = None, **changes: Any) -> Tensor:
+        with self._probe.running(), torch.no_grad(), replaced_attention(self._attention_name, attend):
+            copies = self._probe.copy(self._model, attention=self._attention_name)
             self._originals = {copy: module for module, copy in copies.items()}
             self._shorten_windows()
-            ids = self._probe.token_ids(*self._is_real.shape)[:, part]
-            inputs = {"position_ids": self._positions[:, part], "attention_mask": self._is_real[:, part].long()}
+            ids = self._probe.token_ids(*self.shape)[:, part]
+            inputs: dict[str, Any] = {
+                "position_ids": self._positions[:, part],
+                "attention_mask": self._is_real[:, part].long(),
+                **changes,
+            }
+            if stack_forward:
+                for stack in stacks_of(self._model):
+                    copies[stack].forward = partial(stack_forward, copies[stack])
+            elif self.needs_keyword:
+                inputs[FULL_SEQUENCE] = True
             return tensors_in(call_with(copies[self._model], ids, inputs, use_cache=False, decoder_input_ids=ids))[0]
 
     def _shorten_windows(self) -> None:
@@ -100,30 +182,41 @@ class _Check:
     def _attend_in_full(
         self, core: Any, module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, None]:
-        kwargs.pop("softcap", None)  # Only flash attention takes it, and it acts on each score alone.
-        wanted = core(module, query, key, value, mask, *args, **kwargs)[0]
+        wanted = _attend_as_usual(core, module, query, key, value, mask, *args, **kwargs)[0]
         self._calls.append(([query.clone(), key.clone(), value.clone()], wanted.clone()))
-        attention = MaskedAttention(core, module, args, kwargs)
+        attention = MaskedAttention(core, self._attention_name, module, args, kwargs)
         sequence = FullSequence(self._positions, self._is_real, num_ranks=1)
+        heads, scores = [each.transpose(1, 2) for each in (query, key, value)], attention.scores(query.shape[-1])
 
         def agrees(window: int | None) -> bool:
             attention.window = window
-            found = attention.sdpa(sequence, query, key, value)
+            if any(each.shape[:2] != self.shape for each in heads):
+                return False
+            found = attend_in_blocks(
+                *heads, attention.visibility(sequence), scores._replace(dropout=0.0), attention.sinks
+            )
             return self._probe.agree(found[self._is_real], wanted[self._is_real])
 
         name = type(module).__name__
         tensors = {key for key, value in kwargs.items() if isinstance(value, Tensor)}
-        if "position_ids" not in tensors:
+        if "position_ids" not in tensors and FULL_SEQUENCE not in kwargs:
+            self._has_no_positions = True
             self.fault = f"{name} does not pass position_ids to the attention function"
-        elif tensors - {"position_ids", "cache_position"}:
+        elif tensors - {"position_ids", "cache_position", SINKS}:
             self.fault = f"{name} gives attention a tensor for all its heads, such as a position bias"
         elif not agrees(attention.window):
             original = self._originals[module]
             if (window := _window_of(original)) and agrees(_SHORT_WINDOW):
-                self.windows[original] = window
+                self.masks[original] = {WINDOW: window}
             else:
                 self.fault = f"the attention_mask of {name} is more than padding, order and a window"
         return wanted, None
+
+
+def _attend_as_usual(core: Any, *args: Any, **kwargs: Any) -> Any:
+    if core is not eager_attention:
+        kwargs.pop("softcap", None)  # sdpa refuses it, and it acts on each score alone.
+    return core(*args, **kwargs)
 
 
 def _window_of(module: nn.Module) -> int | None:

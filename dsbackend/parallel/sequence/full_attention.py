@@ -5,84 +5,100 @@ memory that sequence parallelism saves, so packed documents and padded ends are 
 """
 
 from collections.abc import Callable
-from functools import cached_property
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dsbackend.distributed.group import Group
 from dsbackend.parallel.collectives import all_gather
+from dsbackend.parallel.sequence.block_kernels import Scores
+from dsbackend.parallel.sequence.ring import Visibility
 
 Attention = Callable[..., tuple[Tensor, Any]]
 WINDOW = "_ds_sliding_window"  # On an attention module whose window is only in its mask, and not among its arguments.
+MASKS_DOCUMENTS = "_ds_masks_documents"  # On an attention module: whether its mask keeps packed documents apart.
+SINKS = "s_aux"  # The argument with a logit for each head, as in gpt-oss.
 
 
 class FullSequence:
-    """The positions and the padding of all ranks' tokens. The properties wait for the device, each once."""
+    """The positions and the padding of all ranks' tokens.
+
+    Making one waits for the device. Everything is worked out then, so that a compiled layer only reads attributes.
+    """
 
     def __init__(self, positions: Tensor, is_real: Tensor | None, num_ranks: int) -> None:
         """`is_real` is the 2D attention mask as booleans, or None if the model was given none."""
         self.positions = positions
         self.is_real = is_real
         self.is_mask_checked = False
-        self._num_ranks = num_ranks
+        self.is_text_only = False  # Whether the model got no input that could change its mask, such as image tokens.
+        rows = positions.flatten(0, -2).cpu()
+        firsts = rows.unflatten(-1, (num_ranks, -1))[..., 0]
+        # Each rank has masked samples of its own in an evaluation whose loader splits nothing.
+        self.has_separate_samples = is_real is not None and bool((firsts == firsts[:, :1]).all())
+        on_host = None if is_real is None else is_real.cpu()
+        self.padding_mask = None if on_host is None or on_host.all() else on_host
+        # Each row's document lengths. Positions that start again mark no documents in a padded batch.
+        self.documents = [] if self.padding_mask is not None else [_document_lengths(row) for row in rows]
+        self.is_packed = any(len(lengths) > 1 for lengths in self.documents)
+        self.spans = _spans_of_keys(self.padding_mask, rows.shape[1])
+        self.spans_of_documents = _spans_of_documents(self.documents) if self.is_packed else self.spans
 
     @classmethod
     def gather(cls, positions: Tensor, is_real: Tensor | None, group: Group) -> "FullSequence":
         full_mask = None if is_real is None else all_gather(is_real.to(positions.device, torch.uint8), -1, group).bool()
         return cls(all_gather(positions, -1, group), full_mask, group.size)
 
-    @cached_property
-    def has_separate_samples(self) -> bool:
-        """Whether each rank has masked samples of its own, as in an evaluation whose loader splits nothing."""
-        if self.is_real is None:
-            return False
-        first_positions = self.positions.unflatten(-1, (self._num_ranks, -1))[..., 0]
-        return bool((first_positions == first_positions[..., :1]).all())
-
-    @cached_property
-    def padding_mask(self) -> Tensor | None:
-        """`is_real` on the host, or None if no token is padding."""
-        is_real = None if self.is_real is None else self.is_real.cpu()
-        return None if is_real is None or is_real.all() else is_real
-
-    @cached_property
-    def documents(self) -> list[list[int]]:
-        """Each row's document lengths, or nothing if no row has several.
-
-        As in transformers, positions that start again mark documents only where no attention mask is given.
-        """
-        if self.is_real is not None:
-            return []
-        lengths = [_document_lengths(row) for row in self.positions.flatten(0, -2).cpu()]
-        return lengths if any(len(of_row) > 1 for of_row in lengths) else []
-
 
 class MaskedAttention:
     """One call of a transformers attention function, on (batch, heads, full sequence, size) tensors."""
 
-    def __init__(self, core: Attention, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(self, core: Attention, name: str, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        """`name` is that of `core` in transformers."""
         self._core = core
         self._module = module
         self._args = args
         self._kwargs = kwargs
+        self.is_flash = name not in ("sdpa", "eager")
         is_causal = kwargs.get("is_causal")
         self.is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-        self.window: int | None = vars(module).get(WINDOW, kwargs.get("sliding_window"))
+        self.window: int | None = getattr(module, WINDOW, kwargs.get("sliding_window"))
+        self.softcap = 0.0 if name == "sdpa" else kwargs.get("softcap") or 0.0
+        self.sinks: Tensor | None = kwargs.get(SINKS)
 
-    def flash(self, sequence: FullSequence, *qkv: Tensor) -> Tensor:
+    def scores(self, head_size: int) -> Scores:
+        scale = self._kwargs.get("scaling") or head_size**-0.5
+        return Scores(float(scale), float(self.softcap), float(self._kwargs.get("dropout") or 0))
+
+    def visibility(self, sequence: FullSequence) -> Visibility:
+        spans = sequence.spans_of_documents if self._has_documents(sequence) else sequence.spans
+        return Visibility(spans, self.is_causal, self.window)
+
+    def is_plain(self, sequence: FullSequence) -> bool:
+        """Whether it has neither padding nor documents."""
+        return sequence.padding_mask is None and not self._has_documents(sequence)
+
+    def has_window(self, length: int) -> bool:
+        return self.window is not None and length > self.window
+
+    def _has_documents(self, sequence: FullSequence) -> bool:
+        """Flash attention finds them by itself. The others get them in a mask, if the batch has none."""
+        is_in_mask = getattr(self._module, MASKS_DOCUMENTS, self.is_causal) and sequence.is_real is None
+        return sequence.is_packed and (self.is_flash or is_in_mask)
+
+    def flash(self, sequence: FullSequence, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Flash attention finds documents and windows by itself, and takes the padding as it is."""
-        query, key, value = qkv
         return self._attend(query, key, value, None if sequence.padding_mask is None else sequence.is_real)
 
     def sdpa(self, sequence: FullSequence, *qkv: Tensor) -> Tensor:
+        if self.is_plain(sequence):
+            return self._masked(*qkv)
         rows = zip(*(tensor.split(1) for tensor in qkv), strict=True)
         if sequence.padding_mask is not None:
             return torch.cat([self._padded(mask, *row) for mask, row in zip(sequence.padding_mask, rows, strict=True)])
-        if not (self.is_causal and sequence.documents):
-            return self._masked(*qkv)
         outputs = []
         for index, row in enumerate(rows):
             lengths = sequence.documents[index % len(sequence.documents)]  # One row may stand for the whole batch.
@@ -94,7 +110,7 @@ class MaskedAttention:
         """One row. A padding token also gets the output that it has in one process, since it may have a label."""
         real = is_real.nonzero().flatten().tolist()
         is_one_run = real and real[-1] - real[0] + 1 == len(real)
-        if not (is_one_run and self.is_causal) or self._has_window(query):
+        if not (is_one_run and self.is_causal) or self.has_window(query.shape[2]):
             return self._masked(query, key, value, is_real.to(query.device))
         start, stop = real[0], real[-1] + 1
         key, value = key[:, :, start:stop], value[:, :, start:stop]
@@ -107,7 +123,7 @@ class MaskedAttention:
         return torch.cat(parts, 1)
 
     def _masked(self, query: Tensor, key: Tensor, value: Tensor, is_real: Tensor | None = None) -> Tensor:
-        has_window = self._has_window(query)
+        has_window = self.has_window(query.shape[2])
         if is_real is None and not has_window:
             return self._attend(query, key, value, None)
         length = query.shape[2]
@@ -117,9 +133,6 @@ class MaskedAttention:
         if self.window and has_window:
             mask.triu_(1 - self.window).tril_(self.window - 1)
         return self._attend(query, key, value, mask if is_real is None else mask.logical_and_(is_real))
-
-    def _has_window(self, query: Tensor) -> bool:
-        return self.window is not None and query.shape[2] > self.window
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
         module = _WithHeadsPerKey(self._module, query.shape[1] // key.shape[1])
@@ -137,9 +150,25 @@ class _WithHeadsPerKey:
         return getattr(self._module, name)
 
 
+def _spans_of_keys(is_real: Tensor | None, length: int) -> Tensor:
+    """See `Visibility`. Every token, padding too, may see each run of real ones."""
+    if is_real is None:
+        return torch.tensor([[0, 0, length, 0, length]], device="cpu")
+    edges = F.pad(is_real.int(), (1, 1)).diff().nonzero().reshape(-1, 4).tolist()
+    spans = [[row, 0, length, start, stop] for row, start, _, stop in edges]
+    return torch.tensor([*spans, [len(is_real) - 1, 0, 0, 0, 0]], device="cpu")  # The last row may be all padding.
+
+
+def _spans_of_documents(documents: list[list[int]]) -> Tensor:
+    spans = [
+        [row, *ends, *ends] for row, lengths in enumerate(documents) for ends in pairwise([0, *accumulate(lengths)])
+    ]
+    return torch.tensor(spans, device="cpu")
+
+
 def _document_lengths(positions: Tensor) -> list[int]:
-    starts = torch.cat([torch.tensor([True]), positions.diff() != 1])
+    starts = torch.cat([positions.new_ones(1, dtype=torch.bool), positions.diff() != 1])
     # Padding has one position over and over. A run of it counts as one document, not as one for each token.
-    is_alone = starts & torch.cat([starts[1:], torch.tensor([True])])
+    is_alone = starts & torch.cat([starts[1:], positions.new_ones(1, dtype=torch.bool)])
     starts[1:] &= ~(is_alone[1:] & is_alone[:-1])
     return [stop - start for start, stop in pairwise([*starts.nonzero().flatten().tolist(), len(positions)])]

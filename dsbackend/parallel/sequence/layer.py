@@ -82,26 +82,32 @@ class DistributedAttention(nn.Module):
 
 
 def to_heads(query: Tensor, key: Tensor, value: Tensor, dim: int, group: Group) -> tuple[Tensor, ...]:
-    """The full sequence, which lies along `dim`, of this rank's heads. Ranks that share a key head each get a copy."""
+    """The full sequence, which lies along `dim`, of this rank's heads."""
     check_heads(group.size, query.shape[HEADS], key.shape[HEADS])
-    if (copies := group.size // key.shape[HEADS]) > 1:
-        key, value = key.repeat_interleave(copies, HEADS), value.repeat_interleave(copies, HEADS)
-    return all_to_all_dims([query, key, value], HEADS, dim, group)
+    return all_to_all_dims([query, *with_key_heads_for(group.size, key, value)], HEADS, dim, group)
+
+
+def with_key_heads_for(degree: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    """Ranks that share a key head each get a copy."""
+    if (copies := degree // key.shape[HEADS]) > 1:
+        return key.repeat_interleave(copies, HEADS), value.repeat_interleave(copies, HEADS)
+    return key, value
 
 
 def to_sequence(context: Tensor, dim: int, group: Group) -> Tensor:
     return all_to_all_dims([context], dim, HEADS, group)[0]
 
 
-def check_heads(degree: int, heads: int | None, key_heads: int) -> None:
-    def fits(size: int) -> bool:
-        return key_heads % size == 0 or size % key_heads == 0
+def fits_heads(degree: int, heads: int | None, key_heads: int) -> bool:
+    return not (heads and heads % degree) and (key_heads % degree == 0 or degree % key_heads == 0)
 
-    if (heads and heads % degree) or not fits(degree):
+
+def check_heads(degree: int, heads: int | None, key_heads: int) -> None:
+    if not fits_heads(degree, heads, key_heads):
         counts = f"{heads} attention heads and " if heads else ""
         raise ConfigError(
             f"The sequence-parallel degree is {degree}, which does not divide the {counts}{key_heads} key-value heads. "
-            f"Use one of {list(filter(fits, divisors(heads or key_heads)))}."
+            f"Use one of {[size for size in divisors(heads or key_heads) if fits_heads(size, heads, key_heads)]}."
         )
 
 

@@ -10,82 +10,158 @@ from torch.optim import Optimizer
 
 from dsbackend.distributed.mesh import Mesh
 from dsbackend.errors import ConfigError, UsageError
-from dsbackend.parallel.sequence.checking import check_sequence_split
-from dsbackend.parallel.sequence.full_attention import WINDOW, FullSequence
-from dsbackend.parallel.sequence.hugging_face import FULL_SEQUENCE, UlyssesSPAttentionHF
+from dsbackend.log import logger
+from dsbackend.parallel.collectives import make_traceable
+from dsbackend.parallel.sequence.checking import Form, check_sequence_split
+from dsbackend.parallel.sequence.full_attention import FullSequence
+from dsbackend.parallel.sequence.gathered import run_on_full_sequence, with_decoder_inputs
+from dsbackend.parallel.sequence.hugging_face import FULL_SEQUENCE, IS_SPLIT, UlyssesSPAttentionHF, core_function
+from dsbackend.parallel.sequence.layer import DistributedAttention
+from dsbackend.parallel.sequence.ring import choose_ring_size
 from dsbackend.patching.forwards import Forward, undo_patches, wrap_forward
 from dsbackend.patching.transform import JobDescription, Transform
 from dsbackend.patching.transformers import (
     attention_functions,
     attention_implementation,
+    full_name,
     is_pretrained_model,
     scales_rotary_by_length,
 )
 
+# With these inputs alone, a model makes the kind of mask that the check at start-up has seen.
+_TEXT_INPUTS = {"input_ids", "inputs_embeds", "attention_mask", "position_ids", "cache_position"}
+_LOSS_INPUTS = {"labels", "shift_labels", "num_items_in_batch"}
+
 
 class SequencePlan(NamedTuple):
+    outermost: Any  # The transformers model.
     text_models: list[nn.Module]
     rotary_embeddings: list[nn.Module]  # Those whose frequencies depend on the sequence's length.
-    windows: dict[nn.Module, int]
+    form: Form
+    ring_size: int | None
 
 
 class SequenceParallel(Transform[SequencePlan]):
     name = "sequence parallelism"
 
     def plan(self, model: nn.Module, job: JobDescription) -> SequencePlan | None:
-        if job.dims.size("sp") == 1:
-            return None
-        pretrained = list(filter(is_pretrained_model, model.modules()))
-        for each in pretrained:
-            _check_uses_registered_attention(each)
-        models = list(filter(_ulysses_of, pretrained))
+        degree, ring_size = job.dims.size("sp"), job.config.dsbackend.ring_size
+        models = _models_to_split(model, job) if degree > 1 else []
         if not models:
+            if ring_size not in (None, 1):
+                advice = "It needs a transformers model and a sequence-parallel degree above 1. Leave it out."
+                raise job.config.error("dsbackend.ring_size", ring_size, advice)
             return None
-        windows = check_sequence_split(models[0], job.device)
-        takers = set(filter(_takes_text_positions, models))
+        outermost, text = models[0], models[0].config.get_text_config()
+        form = check_sequence_split(outermost, degree, job.device)
+        if form.gathering:
+            if ring_size not in (None, 1):
+                advice = f"No ring can split this {type(outermost).__name__}, because {form.reason}. Leave it out."
+                raise job.config.error("dsbackend.ring_size", ring_size, advice)
+            return SequencePlan(outermost, [], [], form, None)
+        choose_ring_size(degree, *_heads_of_a_rank(text, job.dims.size("tp")), ring_size)
+        takers = {each for each in models if _takes_text_positions(each, text.model_type)}
         innermost = [each for each in models if takers.intersection(each.modules()) == {each}]
         rotary = [module for each in innermost for module in each.modules() if scales_rotary_by_length(module)]
-        return SequencePlan(innermost, rotary, windows)
+        return SequencePlan(outermost, innermost, rotary, form, ring_size)
 
     def apply(self, model: nn.Module, plan: SequencePlan, mesh: Mesh, optimizer: Optimizer | None) -> None:
+        outermost, form = plan.outermost, plan.form
+        attention = _ulysses_of(outermost)
+        if attention is None:
+            model_type = outermost.config.get_text_config().model_type
+            attention = UlyssesSPAttentionHF(_attention_name(outermost), mesh["sp"], model_type)
+            attention.is_for_every_model = False
+            attention.install()
+        attention.group = make_traceable(mesh["sp"])
+        attention.ring_size = plan.ring_size
+        attention.is_model_gathered = bool(form.gathering)
         undo_patches(model, self.name)  # Those of an earlier engine.
+        for module in outermost.modules():
+            vars(module)[IS_SPLIT] = not form.gathering
         for text_model in plan.text_models:
-            wrap_forward(text_model, self.name, partial(_with_full_sequence, text_model))
+            wrap_forward(text_model, self.name, partial(_with_full_sequence, text_model, form.needs_keyword))
         for rotary in plan.rotary_embeddings:
             wrap_forward(rotary, self.name, partial(_with_full_length, plan.text_models[0]))
-        for attention, window in plan.windows.items():
-            vars(attention)[WINDOW] = window
+        for module, attributes in form.masks.items():
+            vars(module).update(attributes)
+        for stack in form.gathering:
+            wrap_forward(stack, self.name, partial(_with_group, run_on_full_sequence, stack))
+        if form.gathering and outermost.config.is_encoder_decoder:
+            wrap_forward(outermost, self.name, partial(_with_group, with_decoder_inputs, outermost))
+        if form.gathering and mesh.world.rank == 0:
+            logger.warning(
+                f"Sequence parallelism saves no memory or time in the layers of this {type(outermost).__name__}, "
+                f"because {form.reason}. Each rank runs them on the full sequence, and only the head on its own part."
+            )
+
+
+def _attention_name(model: Any) -> str:
+    return attention_implementation(model.config.get_text_config()) or "eager"
 
 
 def _ulysses_of(model: nn.Module) -> UlyssesSPAttentionHF | None:
-    function = attention_functions().get(attention_implementation(model.config) or "")
+    function = attention_functions().get(_attention_name(model))
     return function if isinstance(function, UlyssesSPAttentionHF) else None
+
+
+def _models_to_split(model: nn.Module, job: JobDescription) -> list[Any]:
+    """The transformers models within `model`, outermost first, unless the program splits attention by itself."""
+    pretrained = list(filter(is_pretrained_model, model.modules()))
+    for each in pretrained:
+        _check_uses_registered_attention(each)
+    if registered := [each for each in pretrained if (found := _ulysses_of(each)) and found.is_for_every_model]:
+        return registered
+    if job.config.sequence_parallel_size == 1 or any(
+        isinstance(each, DistributedAttention) for each in model.modules()
+    ):
+        return []
+    is_stock = ("transformers.", "dsbackend.")
+    return [each for each in pretrained if full_name(core_function(_attention_name(each))).startswith(is_stock)]
+
+
+def _heads_of_a_rank(text: Any, tensor_size: int) -> tuple[int, int]:
+    heads = text.num_attention_heads
+    key_heads = getattr(text, "num_key_value_heads", None) or heads
+    return (heads, key_heads) if heads % tensor_size else (heads // tensor_size, max(key_heads // tensor_size, 1))
 
 
 def _check_uses_registered_attention(model: Any) -> None:
     """A registration that was given only the model's name could not see which attention the model would use."""
     for name, function in attention_functions().items():
         is_for_it = isinstance(function, UlyssesSPAttentionHF) and function.model_type == model.config.model_type
-        if is_for_it and not _ulysses_of(model):
+        if is_for_it and function.is_for_every_model and not _ulysses_of(model):
             raise ConfigError(
                 f"Sequence parallelism was registered for {name!r} attention, but this {type(model).__name__} uses "
-                f"{attention_implementation(model.config)!r}. Load it with attn_implementation={name!r}."
+                f"{_attention_name(model)!r}. Load it with attn_implementation={name!r}, or register the other."
             )
 
 
-def _takes_text_positions(model: Any) -> bool:
+def _takes_text_positions(model: Any, text_type: str) -> bool:
+    return model.config.model_type == text_type and "position_ids" in inspect.signature(type(model).forward).parameters
+
+
+def _by_name(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    names = list(inspect.signature(model.forward).parameters) if args else []
+    return dict(zip(names, args, strict=False)) | kwargs
+
+
+def _with_group(run: Forward, model: nn.Module, inner: Forward, /, *args: Any, **kwargs: Any) -> Any:
     ulysses = _ulysses_of(model)
-    is_text_model = ulysses is not None and model.config.model_type == ulysses.model_type
-    return is_text_model and "position_ids" in inspect.signature(type(model).forward).parameters
+    if ulysses is None or not ulysses.is_active(model):
+        return inner(*args, **kwargs)
+    return run(model, inner, _by_name(model, args, kwargs), ulysses.group)
 
 
-def _with_full_sequence(model: nn.Module, inner: Forward, /, *args: Any, **kwargs: Any) -> Any:
-    args, kwargs = _attach_full_sequence(model, args, kwargs)
+def _with_full_sequence(model: nn.Module, needs_keyword: bool, inner: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = _attach_full_sequence(model, needs_keyword, args, kwargs)
     return inner(*args, **kwargs)
 
 
 @torch.compiler.disable
-def _attach_full_sequence(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+def _attach_full_sequence(
+    model: nn.Module, needs_keyword: bool, args: Any, kwargs: dict[str, Any]
+) -> tuple[Any, dict[str, Any]]:
     """Gather the positions and the padding once a forward.
 
     They travel on `position_ids`, which every layer receives, also when activation checkpointing runs it again.
@@ -93,8 +169,7 @@ def _attach_full_sequence(model: nn.Module, args: Any, kwargs: dict[str, Any]) -
     ulysses = _ulysses_of(model)
     if ulysses is None or not ulysses.is_active(model):
         return args, kwargs
-    names = list(inspect.signature(model.forward).parameters) if args else []
-    kwargs = dict(zip(names, args, strict=False)) | kwargs
+    kwargs = _by_name(model, args, kwargs)
     positions, mask = kwargs.get("position_ids"), kwargs.get("attention_mask")
     if positions is None:
         raise UsageError(
@@ -108,9 +183,11 @@ def _attach_full_sequence(model: nn.Module, args: Any, kwargs: dict[str, Any]) -
             "Under sequence parallelism `attention_mask` must be this rank's part of a (batch, sequence) padding mask. "
             "Mark packed documents by `position_ids` that start again, and pass no mask."
         )
+    sequence = FullSequence.gather(positions, None if mask is None else mask != 0, ulysses.group)
+    sequence.is_text_only = {name for name in kwargs if torch.is_tensor(kwargs[name])} <= _TEXT_INPUTS | _LOSS_INPUTS
     kwargs["position_ids"] = own = positions.view_as(positions)  # The caller may use its tensor with another mask.
-    vars(own)[FULL_SEQUENCE] = FullSequence.gather(positions, None if mask is None else mask != 0, ulysses.group)
-    return (), kwargs
+    vars(own)[FULL_SEQUENCE] = sequence
+    return (), (kwargs | {FULL_SEQUENCE: sequence} if needs_keyword else kwargs)
 
 
 def _with_full_length(

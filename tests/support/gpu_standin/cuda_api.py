@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import torch
 
+from tests.support.gpu_standin import attention
 from tests.support.gpu_standin.checks import DEVICES, Checker
 
 _CUDA = 1  # c10::DeviceType::CUDA
@@ -140,6 +141,7 @@ def _add_operators(checker: Checker) -> None:
         result = torch.addmm(total.float(), left.float(), right.float(), **scales).to(out_dtype)
         return result if out is None else out.copy_(result)
 
+    attention.add_operators(aten)
     aten.impl("record_stream", record_stream, "CUDA")
     aten.impl("mm.dtype", lambda left, right, out_dtype: (left.float() @ right.float()).to(out_dtype), "CUDA")
     for name in "addmm.dtype", "addmm.dtype_out":
