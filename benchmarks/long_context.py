@@ -1,0 +1,55 @@
+"""A rank's activation memory under sequence parallelism: `python -m benchmarks.long_context`.
+
+The figures are counts of bytes, so ranks may share cores. Each is also given as a multiple of 1 / degree of one rank's.
+"""
+
+import argparse
+
+import torch
+import torch.distributed as dist
+
+from benchmarks.harness.models import Model
+from benchmarks.harness.ranks import current_device, default_device, pinned_ranks
+from benchmarks.harness.report import hardware, table
+from benchmarks.parallel import LLAMA, make_engine, memory_row
+from dsbackend.parallel.sequence import UlyssesSPAttentionHF
+
+SPLITS = {1: [1], 2: [1, 2], 3: [3], 4: [1, 2, 4]}  # The sizes of the ring at each degree.
+
+
+def memory(model: Model, ring_size: int, length: int, recomputes: bool) -> dict[str, float]:
+    module, degree = model.build(), dist.get_world_size()
+    if recomputes:
+        module.gradient_checkpointing_enable()
+    mpu = UlyssesSPAttentionHF.register_with_transformers(module, "sdpa", degree, 1)
+    engine = make_engine("dsbackend", module, mpu, dsbackend={"ring_size": ring_size})
+    positions = torch.arange(length, device=current_device())[None].chunk(degree, 1)[dist.get_rank()]
+    batch = dict.fromkeys(("input_ids", "labels", "shift_labels"), positions % model.settings["vocab_size"])
+    # With a mask that is all ones, transformers makes none of the length squared, which would favour the split.
+    batch |= {"position_ids": positions, "attention_mask": torch.ones_like(positions)}
+    return memory_row(engine, lambda: engine(**batch).loss)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tokens", type=int, default=3072, help="in the full sequence; a multiple of 12")
+    parser.add_argument("--recompute", action="store_true", help="checkpoint each layer's activations")
+    parser.add_argument("--device", default=default_device(), choices=("cpu", "cuda"))
+    options = parser.parse_args()
+    print(hardware(options.device))
+    rows, alone = [], {}
+    for degree, ring_sizes in SPLITS.items():
+        with pinned_ranks(degree, options.device) as ranks:
+            for ring_size in ring_sizes:
+                found = ranks.run(memory, LLAMA, ring_size, options.tokens, options.recompute, deadline=1800)
+                largest = {key: max(row[key] for row in found) for key in found[0]}
+                alone = alone or largest
+                cells = {
+                    f"{key}, MiB": f"{size:.1f} ({size * degree / alone[key]:.2f})" for key, size in largest.items()
+                }
+                rows.append({"Ulysses x ring": f"{degree // ring_size} x {ring_size}", **cells})
+    print(f"\nLlama memory per rank, {options.tokens} tokens\n{table(rows)}")
+
+
+if __name__ == "__main__":
+    main()
