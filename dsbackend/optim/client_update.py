@@ -7,6 +7,7 @@ compute on fp32 masters that lie elsewhere. So while its code runs, the model's 
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -20,6 +21,7 @@ from dsbackend.errors import UnsupportedError
 from dsbackend.optim.nested import groups_limited_to, nested_optimizers, split_name, with_own_state
 from dsbackend.optim.shard import OptimizerShard, take_in_edits
 from dsbackend.optim.state_edits import Fingerprint, LazyState, State, address_of
+from dsbackend.optim.state_shard import StateShard, as_plain
 from dsbackend.optim.update import Update, is_step
 from dsbackend.patching.ms_swift import is_host_copy
 from dsbackend.sharding.layout import Span
@@ -43,6 +45,7 @@ class SliceUpdate(Update):
     """
 
     makes_own_state = True
+    _state_is_flat = True  # Where it is sharded.
 
     def __init__(self, optimizer: Optimizer) -> None:
         super().__init__(optimizer)
@@ -50,7 +53,9 @@ class SliceUpdate(Update):
         self._stateful = with_own_state(self._parts)
         self._groups_of: dict[Tensor, dict[str, int]] = {}  # A parameter's group in each of those.
         self._locals: dict[OptimizerShard, list[_Local]] = {}
-        self._remote: list[Parameter] = []  # The parameters that only other ranks update.
+        self._remote: dict[Parameter, tuple[tuple[int, ...], torch.device]] = {}  # Only other ranks update these.
+        self._ranges: dict[Parameter, tuple[tuple[int, ...], Span]] = {}  # Of those whose state is a flat range here.
+        self._marked: list[Tensor] = []  # The state that user code sees as `StateShard`.
         self._is_state_offloaded = False
         self._fingerprints = {prefix: Fingerprint({}) for prefix in self._stateful}
 
@@ -66,12 +71,15 @@ class SliceUpdate(Update):
             self._locals[shard] = []
             for position, param in enumerate(shard.bucket.params):
                 self._groups_of.setdefault(param, {"": 0})  # User code may have taken it out of the groups.
+                shape = shard.bucket.layout.shapes[position]
                 if (span := self.span(shard, position)).numel:
+                    if self._state_is_flat and shard.bucket.sharding.num_shards > 1:
+                        self._ranges[param] = (shape, span)
                     self._locals[shard].append(
                         _Local(param, position, span.in_shard, self.state_shape(shard, position))
                     )
                 else:
-                    self._remote.append(param)
+                    self._remote[param] = (shape, shard.compute_device)
             self._fit_state(shard, known=())
         self._add_remote_entries()
         self._take_fingerprints()
@@ -98,6 +106,7 @@ class SliceUpdate(Update):
         values = [view for shard, flat in zip(self.shards, masters, strict=True) for view in self._cut(shard, flat)]
         with ExitStack() as stack:
             stack.callback(self._add_remote_entries)
+            self._unmark_state()
             self._drop_remote_entries()
             stack.enter_context(data_replaced(params, values))
             stack.enter_context(self._groups_for_this_rank(params))
@@ -173,6 +182,7 @@ class SliceUpdate(Update):
         for part in self._stateful.values():
             part.state.clear()
         self._locals.clear()
+        self._ranges.clear()
         self._take_fingerprints()
 
     # The parameters, while the optimizer's code runs.
@@ -222,7 +232,21 @@ class SliceUpdate(Update):
 
     # The state.
 
+    def _unmark_state(self) -> None:
+        """The optimizer's own code takes its range for the full tensor."""
+        while self._marked:
+            self._marked.pop().__class__ = Tensor
+
     def _take_fingerprints(self) -> None:
+        """The state goes back to user code."""
+        with without_subclass_dispatch():
+            self._marked = [
+                StateShard.of(value, shape, span)
+                for part in self._stateful.values()
+                for param, (shape, span) in self._ranges.items()
+                for value in part.state.get(param, {}).values()
+                if type(value) in (Tensor, StateShard) and value.shape == (span.numel,)
+            ]
         self._fingerprints = {prefix: Fingerprint(part.state) for prefix, part in self._stateful.items()}
 
     def _follow_state(self) -> None:
@@ -248,7 +272,7 @@ class SliceUpdate(Update):
                 self._store_state(shard, param, state | fitted)
 
     def _fitted(self, shard: OptimizerShard, position: int, name: str, value: object) -> object:
-        if not isinstance(value, Tensor):
+        if not isinstance(value := as_plain(value), Tensor):
             return value
         if is_step(name):
             return value.clone()
@@ -257,9 +281,9 @@ class SliceUpdate(Update):
 
     def _add_remote_entries(self) -> None:
         """Let an edit such as `del optimizer.state[param]` work on every rank. This rank's part of it is empty."""
-        for param in self._remote:
+        for param, (shape, device) in self._remote.items():
             for prefix in self._groups_of[param]:
-                self._stateful[prefix].state[param] = LazyState.of(_no_elements)
+                self._stateful[prefix].state[param] = LazyState.of(partial(_no_elements, shape, device))
 
     def _drop_remote_entries(self) -> None:
         for param in self._remote:
@@ -270,7 +294,7 @@ class SliceUpdate(Update):
         merged: State = {}
         for prefix in self._groups_of[param]:
             state = self._stateful[prefix].state.get(param, {})
-            merged |= {f"{prefix}{name}" if prefix else name: value for name, value in state.items()}
+            merged |= {f"{prefix}{name}" if prefix else name: as_plain(value) for name, value in state.items()}
         return {name: value for name, value in merged.items() if not is_host_copy(name)}
 
     def _store_state(self, shard: OptimizerShard, param: Tensor, merged: State) -> None:
@@ -301,6 +325,8 @@ class FullTensorUpdate(SliceUpdate):
 
     The masters stay sharded. In a step they and the gradients go to that rank, and the new values come back.
     """
+
+    _state_is_flat = False
 
     def __init__(self, optimizer: Optimizer) -> None:
         super().__init__(optimizer)
@@ -397,8 +423,8 @@ def _drop_grads(params: Sequence[Parameter]) -> None:
         param.grad = None
 
 
-def _no_elements(_name: str) -> Tensor:
-    return torch.empty(0, device="cpu")
+def _no_elements(shape: tuple[int, ...], device: torch.device, _name: str) -> Tensor:
+    return StateShard.of(torch.empty(0, device=device), shape, Span(0, 0, 0))
 
 
 def _holders(shard: OptimizerShard) -> Group:

@@ -2,7 +2,7 @@
 
 import weakref
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import zip_longest
@@ -19,8 +19,8 @@ from dsbackend.offload.buffer import Buffer
 from dsbackend.optim.kernel_rules import Rule
 from dsbackend.optim.shard import OptimizerShard, take_in_edits
 from dsbackend.optim.state_buffers import for_kernel, opened_values, read_values
-from dsbackend.optim.state_edits import LazyState, Snapshot, State
-from dsbackend.optim.state_shard import StateShard
+from dsbackend.optim.state_edits import LazyState, Snapshot, State, address_of
+from dsbackend.optim.state_shard import StateShard, as_plain
 from dsbackend.optim.state_view import StateView
 from dsbackend.optim.update import Update
 
@@ -32,7 +32,7 @@ class _View(NamedTuple):
     @property
     def is_intact(self) -> bool:
         """False if user code has replaced its `data`."""
-        return self.tensor.data_ptr() == self.address
+        return address_of(self.tensor) == self.address
 
 
 class KernelUpdate(Update):
@@ -168,14 +168,14 @@ class KernelUpdate(Update):
         for name in ("step", *names):
             value = dict.get(entry, name)
             view = views.get(name) if views else None
-            if not (value is view.tensor and view.is_intact if view else value is None and _is_lazy(entry)):
-                changes[name] = value
+            if not (value is view.tensor and view.is_intact if view else value is None and _is_unread(entry, name)):
+                changes[name] = as_plain(value)
         return changes
 
     def _detach_view(self, param: Tensor, name: str) -> None:
         """User code may have kept a view that it has replaced, to put it back later. So that keeps its values."""
         if (view := self._views.get(param, {}).pop(name, None)) and view.is_intact:
-            view.tensor.data = view.tensor.clone()
+            view.tensor.data = as_plain(view.tensor).clone()
 
     def _checked(self, shard: OptimizerShard, position: int, name: str, value: object) -> Tensor:
         shape = self.state_shape(shard, position)
@@ -194,24 +194,23 @@ class KernelUpdate(Update):
         flats = {name: b.tensor for name, b in shard.state.items() if b.tensor is not None and not is_lazy}
         steps = self._steps[self._indices[shard]]
         for position, (param, step) in enumerate(zip(shard.bucket.params, steps, strict=True)):
-            views = self._views_of(shard, position, flats)
-            if shard.bucket.sharding.num_shards > 1:
-                shape, span = shard.bucket.layout.shapes[position], shard.span(position)
-                views = {name: StateShard.of(view, shape, span) for name, view in views.items()}
+            mark = _marker(shard, position)
+            views = {name: mark(view) for name, view in self._views_of(shard, position, flats).items()}
             if shard.target.tier is Tier.DEVICE and not shard.bucket.memory.host_is_device:
                 views = {name: self._movable(param, name, view) for name, view in views.items()}
             views = {"step": step, **views}
             entry = self.optimizer.state.get(param, {})
-            others = {name: value for name, value in entry.items() if name != "step" and name not in shard.state}
+            others = {name: value for name, value in dict.items(entry) if name != "step" and name not in shard.state}
             if is_lazy:
-                part = shard.span(position).in_shard
-                entry = LazyState.of(partial(_read_state, shard.state, part, self.state_shape(shard, position)))
+                part, shape = shard.span(position).in_shard, self.state_shape(shard, position)
+                names = self.rule.state_names(self.optimizer.param_groups[shard.groups[position]])
+                entry = LazyState.of(partial(_read_state, shard.state, part, shape, mark), shard.state.keys() & names)
             elif isinstance(entry, LazyState):
                 entry = {}
-            entry.clear()
+            dict.clear(entry)
             entry.update(views | others)
             self.optimizer.state[param] = entry
-            self._views[param] = {name: _View(view, view.data_ptr()) for name, view in views.items()}
+            self._views[param] = {name: _View(view, address_of(view)) for name, view in views.items()}
 
     def _movable(self, param: Tensor, name: str, view: Tensor) -> StateView:
         """A view that user code has kept stays the same object, so that it does not hold the old memory."""
@@ -294,19 +293,27 @@ def _segments_to_update(
     return [(group, count, part) for (group, count, is_due), part in segments if is_due]
 
 
-def _is_lazy(entry: State) -> bool:
-    """Whether the tensors that the entry lacks are on disk or quantized, and have not been deleted."""
-    return isinstance(entry, LazyState) and bool(entry)
+def _marker(shard: OptimizerShard, position: int) -> Callable[[Tensor], Tensor]:
+    """What makes this rank's range of a parameter's state into the tensor that user code gets."""
+    if shard.bucket.sharding.num_shards == 1:
+        return as_plain
+    shape, span = shard.bucket.layout.shapes[position], shard.span(position)
+    return lambda view: StateShard.of(StateView.around(view), shape, span)
+
+
+def _is_unread(entry: State, name: str) -> bool:
+    """Whether the entry lacks the tensor because it is on disk or quantized, and not because it was deleted."""
+    return isinstance(entry, LazyState) and name in entry.unread
 
 
 def _step_of(entry: State, names: Sequence[str]) -> float:
     """torch's SGD counts no steps. Its first is the one that finds no momentum, and sets that to the gradient."""
-    if names and not _is_lazy(entry) and all(dict.get(entry, name) is None for name in names):
+    if names and all(dict.get(entry, name) is None and not _is_unread(entry, name) for name in names):
         return 0
     return float(dict.get(entry, "step", 1 if names else 0))
 
 
-def _read_state(buffers: Mapping[str, Buffer], part: slice, shape: tuple[int, ...], name: str) -> Tensor | None:
-    if name not in buffers:
-        return None
-    return read_values(buffers, name, part).view(shape)
+def _read_state(
+    buffers: Mapping[str, Buffer], part: slice, shape: tuple[int, ...], mark: Callable[[Tensor], Tensor], name: str
+) -> Tensor:
+    return mark(read_values(buffers, name, part).view(shape))

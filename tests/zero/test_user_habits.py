@@ -1,15 +1,18 @@
 """Habits of training loops in which edits to weights, gradients and optimizer state meet."""
 
+import copy
 import math
+from contextlib import nullcontext
 
 import pytest
 import torch
-from torch.nn.utils import clip_grad_norm_
+import torch.distributed as dist
+from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
 from dsbackend._torch_private import without_subclass_dispatch
-from dsbackend.errors import UsageError
+from dsbackend.errors import UnsupportedError, UsageError
 from dsbackend.zero import GatheredParameters
-from tests.optim.scripts import Engine, Plain, adam, compare
+from tests.optim.scripts import FP16, HOST_AND_GPU, Engine, Plain, adam, compare
 from tests.support.jobs import Job, cross_entropy
 from tests.support.ranks import DEVICE, run_on_ranks
 
@@ -39,6 +42,28 @@ def clear_before_every_micro_batch(run):
         if isinstance(run, Engine):
             run.model.blocks.zero_grad()
         run.train(1)
+
+
+def clip_after_every_micro_batch(run, how):
+    params = list(run.model.parameters())
+    run.start(adam(params))
+    engine = getattr(run, "engine", None)
+    for is_last in [False, False, True] * 2:
+        if engine and how == "boundary":
+            engine.set_gradient_accumulation_boundary(is_last)
+        with engine.no_sync() if engine and how == "no_sync" and not is_last else nullcontext():
+            run.backward()
+            if dist.get_rank() == 0:
+                clip_grad_norm_(params, math.inf)
+            clip_grad_value_(iter(params), clip_value=0.01)
+            clip_grad_norm_(params, 0.05)
+        run.step()
+
+
+@pytest.mark.parametrize("stage", range(4))
+def test_a_clip_within_a_window_sees_the_sum_over_all_ranks(stage):
+    for how in ("counted", "boundary", "no_sync"):
+        run_on_ranks(compare, clip_after_every_micro_batch, stage, how, accumulation=3)
 
 
 @pytest.mark.parametrize("stage", [2, 3])
@@ -141,8 +166,8 @@ def test_a_gradient_counts_although_its_parameter_is_then_frozen():
     run_on_ranks(compare, freeze_between_backward_and_step, 2)
 
 
-def prune_the_moments(run):
-    run.start(adam(run.model.parameters()))
+def prune_the_moments(run, options):
+    run.start(adam(run.model.parameters(), **options))
     run.train()
     for param in run.model.parameters():
         moment = run.given.state[param]["exp_avg"]
@@ -152,12 +177,57 @@ def prune_the_moments(run):
         moment *= 2
         if param.dim() > 1:
             moment.mul_(torch.ones_like(param).tril_())
+        run.given.state[param]["exp_avg"] = moment.max(-moment.abs() / 2) / (1 + torch.ones_like(param))
     run.train()
 
 
+def on_disk(folder):
+    return {"offload_optimizer": {"device": "nvme", "nvme_path": str(folder)}}
+
+
 @pytest.mark.parametrize("stage", [1, 3])
-def test_the_state_is_masked_and_indexed_in_the_full_shape(stage):
-    run_on_ranks(compare, prune_the_moments, stage)
+def test_the_state_is_masked_and_indexed_in_the_full_shape(stage, tmp_path):
+    run_on_ranks(compare, prune_the_moments, stage, {})
+    run_on_ranks(compare, prune_the_moments, stage, {"amsgrad": True})  # No kernel has this.
+    run_on_ranks(compare, prune_the_moments, stage, {}, zero=on_disk(tmp_path))
+
+
+def walk_through_the_state(run):
+    run.start(adam(run.model.parameters()))
+    run.train()
+    for entry in run.given.state.values():
+        assert sorted(entry) == sorted(dict(entry)) == ["exp_avg", "exp_avg_sq", "step"] and len(entry) == 3
+        for value in entry.values():
+            value.mul_(2)
+    run.train()
+    run.given.state[run.model.head.bias].clear()
+    for name in list(entry := run.given.state[run.model.head.weight]):
+        del entry[name]
+    run.train()
+
+
+def test_state_on_disk_can_be_iterated_and_deleted(tmp_path):
+    run_on_ranks(compare, walk_through_the_state, 2, zero=on_disk(tmp_path))
+
+
+def use_one_range_for_all(options):
+    run = Engine(Job(), 3)
+    run.start(adam(run.model.parameters(), **options))
+    run.train(1)
+    for param in run.model.parameters():
+        moment = run.given.state[param]["exp_avg"]
+        for read in (torch.norm, lambda m: m.data.mean(), lambda m: m.float().abs().max(), lambda m: (m**2).sum()):
+            with pytest.raises(UsageError, match="safe_get_full_optimizer_state"):
+                read(moment)
+    run.backward()
+    with pytest.raises(UsageError, match=r"randn\(param.shape\).*randn_like"):
+        param.grad.add_(torch.randn(param.shape, device=DEVICE))
+    run.engine.destroy()
+
+
+@pytest.mark.parametrize("options", [{}, {"amsgrad": True}], ids=["kernel", "own step"])
+def test_what_would_take_one_range_for_the_full_tensor_is_refused(options):
+    run_on_ranks(use_one_range_for_all, options)
 
 
 def replace_the_head(run, folder):
@@ -190,6 +260,48 @@ def test_a_second_optimizer_gets_its_gradient_in_every_step_at_stage_0():
     run_on_ranks(compare, step_a_second_optimizer, 0)
 
 
+def step_a_second_optimizer_after_the_engine(run):
+    others = [run.model.head.bias, run.model.blocks[1].up.bias]
+    second = torch.optim.SGD(others, lr=0.5)
+    run.start(adam([param for param in run.model.parameters() if all(param is not other for other in others)]))
+    for _ in range(3):
+        for _ in range(run.job.accumulation):
+            run.backward()
+            if dist.get_rank() == 0 and run.stage < 3:
+                torch.autograd.grad(others[0].sum(), others[0])
+            if isinstance(run, Engine):
+                run.step()
+        if not isinstance(run, Engine):
+            run.given.step()
+            run.given.zero_grad()
+        # This backward reaches no parameter of the engine's optimizer.
+        ranks = [dist.get_rank()] if isinstance(run, Engine) else range(dist.get_world_size())
+        (others[0].square().sum() * sum(ranks) / len(ranks)).backward()
+        second.step()
+        second.zero_grad()
+
+
+SMALL_STAY_WHOLE = {"stage3_param_persistence_threshold": 30}
+
+
+@pytest.mark.parametrize(
+    ("stage", "options"), [(0, FP16), (1, {}), (2, {}), (2, FP16), (3, {"zero": SMALL_STAY_WHOLE})], ids=str
+)
+def test_a_second_optimizer_gets_the_mean_gradient(stage, options):
+    run_on_ranks(compare, step_a_second_optimizer_after_the_engine, stage, accumulation=2, **options)
+
+
+def step_a_partitioned_parameter():
+    run = Engine(Job(), 3)
+    with pytest.raises(UsageError, match=r"This SGD cannot train.*stage 3.*group of its own"):
+        step_a_second_optimizer(run)
+    run.engine.destroy()
+
+
+def test_a_second_optimizer_refuses_a_partitioned_parameter():
+    run_on_ranks(step_a_partitioned_parameter)
+
+
 def resize_through_data():
     run = Engine(Job(), 1)
     run.start(adam(run.model.parameters()))
@@ -201,3 +313,67 @@ def resize_through_data():
 
 def test_a_weight_that_is_resized_through_data_is_refused():
     run_on_ranks(resize_through_data)
+
+
+def tie_and_untie(run, folder):
+    first, second, third = (block.up.bias for block in run.model.blocks)
+    run.start(adam(run.model.parameters(), weight_decay=0))  # In one process it would act on the other's update too.
+    run.train(1)
+    second.data = first.data
+    if isinstance(run, Engine):
+        run.engine.save_checkpoint(folder)
+    run.train()
+    third.data = second.data
+    run.train()
+    assert first.data_ptr() == second.data_ptr() == third.data_ptr()
+    for param in (second, third):
+        param.data = param.data.clone()
+    run.train()
+
+
+@pytest.mark.parametrize("stage", [0, 2, 3])
+def test_weights_are_tied_and_untied_through_data(stage, tmp_path):
+    run_on_ranks(compare, tie_and_untie, stage, tmp_path, zero=SMALL_STAY_WHOLE)
+
+
+def empty_the_cache_everywhere(run, folder):
+    bias = run.model.head.bias
+    run.start(adam(run.model.parameters()))
+
+    def empty():
+        if isinstance(run, Engine):
+            run.engine.runtime.evict_persistent()
+            assert not sum(param.numel() for param in run.model.parameters() if param.ds_persist)
+
+    for use in (lambda: bias.data.mul_(0.5), lambda: copy.deepcopy(bias), lambda: None):
+        empty()
+        use()
+        run.train(1)
+    empty()
+    with GatheredParameters(bias, modifier_rank=0):
+        bias.data.add_(1)
+    empty()
+    if isinstance(run, Engine):
+        run.engine.save_checkpoint(folder)
+        empty()
+        run.engine.load_checkpoint(folder)
+    loss = cross_entropy(run.model, 9, 0)
+    empty()
+    loss.backward()
+    run.step()
+    empty()
+
+
+@pytest.mark.parametrize("run_on", HOST_AND_GPU)
+def test_evicted_parameters_come_back_when_they_are_used(run_on, tmp_path):
+    run_on(compare, empty_the_cache_everywhere, 3, tmp_path, zero=SMALL_STAY_WHOLE)
+
+
+def tie_partitioned_weights():
+    first, second, _ = (block.up.weight for block in Job().start(3).blocks)
+    with pytest.raises(UnsupportedError, match="Tie them before"), GatheredParameters([first, second]):
+        second.data = first.data
+
+
+def test_partitioned_weights_cannot_be_tied_through_data():
+    run_on_ranks(tie_partitioned_weights)
