@@ -1,7 +1,6 @@
 """Reading the user's `mpu` as a mesh. It is an object with Megatron's getters for its groups, or a `DeviceMesh`."""
 
 from math import prod
-from typing import Any
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
@@ -23,7 +22,7 @@ _GETTERS: dict[Axis, tuple[str, ...]] = {
 _DIMENSIONS = {"pp": "pp", "dp": "dp_shard", "dp_shard": "dp_shard", "sp": "ulysses", "ulysses": "ulysses", "tp": "tp"}
 
 
-def groups_of(mpu: Any, device: torch.device) -> dict[Axis, Group]:
+def groups_of(mpu: object, device: torch.device) -> dict[Axis, Group]:
     """The groups that `mpu` has, and always that of `DATA`. Only a `DeviceMesh` needs every rank to call it."""
     if mesh := _stated_mesh(mpu, device):
         return {axis: mesh[axis] for axis in (DATA, *_GETTERS)}
@@ -42,7 +41,7 @@ def groups_of(mpu: Any, device: torch.device) -> dict[Axis, Group]:
     return groups
 
 
-def mesh_of(mpu: Any, device: torch.device) -> Mesh:
+def mesh_of(mpu: object, device: torch.device) -> Mesh:
     """Every rank calls it. Without an mpu, all ranks are data parallel."""
     if mesh := _stated_mesh(mpu, device):
         return mesh
@@ -64,7 +63,7 @@ def mesh_of(mpu: Any, device: torch.device) -> Mesh:
     return Mesh(ParallelDims(sizes, ranks=sorted(range(world.size), key=points.__getitem__)), device, groups)
 
 
-def _stated_mesh(mpu: Any, device: torch.device) -> Mesh | None:
+def _stated_mesh(mpu: object, device: torch.device) -> Mesh | None:
     """The mesh of an mpu that states its layout, so that the ranks need not compare their groups."""
     if isinstance(mpu, DeviceMesh):
         return _from_device_mesh(mpu, device)

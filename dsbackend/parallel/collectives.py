@@ -143,9 +143,6 @@ def group_named(name: str) -> Group:
     return [group for group, its_name in _traceable_groups.items() if its_name == name][-1]
 
 
-_group_named = group_named
-
-
 @torch.compiler.disable
 def _apply_eagerly(function: type[torch.autograd.Function], *args: Any) -> Any:
     return function.apply(*args)

@@ -1,7 +1,5 @@
 """Where parallel layers find their groups while they are built, and integrations find those of the experts."""
 
-from typing import Any
-
 from dsbackend.device.current import select_device
 from dsbackend.distributed.group import Group
 from dsbackend.distributed.mesh import Mesh, current_mesh, set_current_mesh
@@ -13,7 +11,7 @@ from dsbackend.parallel.collectives import make_traceable
 expert_groups: dict[str, tuple[Group, Group]] = {}
 
 
-def use_mpu(mpu: Any) -> None:
+def use_mpu(mpu: object) -> None:
     """Have the parallel layers that are built from now on use the groups of your own model-parallel unit.
 
     Every rank calls it.

@@ -8,7 +8,7 @@ from dsbackend.distributed.mesh import Mesh, set_current_mesh
 from dsbackend.distributed.startup import init_distributed
 from dsbackend.errors import UnsupportedError
 from dsbackend.parallel.groups import job_mesh
-from dsbackend.parallel.tensor.grid import grid_degrees
+from dsbackend.parallel.tensor.grid import current_grid, grid_degrees
 from dsbackend.sharding.dims import ParallelDims, check_degree
 
 
@@ -38,6 +38,7 @@ def initialize_model_parallel(
     dims = ParallelDims.of(world_size, ulysses=sequence_parallel_size, **degrees)
     mesh = Mesh(dims, select_device())
     set_current_mesh(mesh)
+    current_grid()  # Compiled code can read the grid, but not make it.
     return ModelParallelUnit(mesh)
 
 

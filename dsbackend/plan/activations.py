@@ -35,7 +35,7 @@ def activation_bytes(
 ) -> int:
     """At the peak, for attention that does not store its matrix. `blocks` are this rank's."""
     layers = [block.module for block in blocks if block.module and is_layer(block)]
-    stream = model.hidden_size * itemsize
+    stream = model.hidden_size * itemsize / max((cut.sequence_parts for cut in cuts.values()), default=1)
     kept = [_layer_width(layer, model, cuts) * itemsize * _OVERHEAD for layer in layers]
     in_flight = batch.in_flight
     in_layers = (
@@ -57,6 +57,6 @@ def _layer_width(layer: nn.Module, model: Model, cuts: Mapping[nn.Parameter, Cut
         if is_expert(name):  # Experts are one tensor of three dimensions, or a list of modules.
             width += (hidden + cut) * model.experts_per_token / (listed[0] if listed else 1)
         else:
-            parts, splits_activations = cuts.get(param, Cut())
-            width += hidden + (cut / parts if splits_activations else cut)
+            parts, splits_activations, sequence_parts = cuts.get(param, Cut())
+            width += hidden / sequence_parts + (cut / parts if splits_activations else cut)
     return width

@@ -65,6 +65,53 @@ def test_each_parallel_block_is_one_graph(kind, stage, backend):
         assert codes[0].count("'all_gather', 'reduce_scatter'") == 2
 
 
+def compile_dropout(family, lora):
+    from peft import LoraConfig, get_peft_model
+
+    torch.compiler.reset()
+    rates = {"attention_dropout": 0.3} if family == "llama" else {"resid_pdrop": 0.3, "attn_pdrop": 0.3}
+    model = build(family, **rates)
+    blocks = model.model.layers if family == "llama" else model.transformer.h
+    if lora:
+        model = get_peft_model(
+            model, LoraConfig(target_modules="all-linear", lora_dropout=0.3, init_lora_weights=False)
+        )
+    dsbackend.initialize(model=model, config=jobs.config_for(0, tensor_parallel={"autotp_size": 2}))
+    parallel.use_mpu(None)
+
+    def logits():
+        torch.manual_seed(0)
+        return model(torch.arange(2, 9)[None]).logits.detach()
+
+    eager = logits()
+    for block in blocks:
+        block.compile(fullgraph=True, backend="eager")
+    return eager, logits()
+
+
+@pytest.mark.parametrize(("family", "lora"), [("llama", True), ("gpt2", False)])
+def test_a_block_with_dropout_is_one_graph(family, lora):
+    first, second = run_client(compile_dropout, family, lora)
+    torch.testing.assert_close([first[1], *second], [first[0]] * 3)
+
+
+def compile_the_loss():
+    torch.compiler.reset()
+    rank = parallel.initialize_model_parallel(2).get_tensor_model_parallel_rank()
+    logits, labels = torch.linspace(0, 40, 28).sin().view(4, 7).requires_grad_(), torch.tensor([6, -100, 0, 3])
+    loss = torch.compile(parallel.vocab_parallel_cross_entropy, fullgraph=True, backend="aot_eager")
+    found = loss(logits.tensor_split(2, 1)[rank], labels, vocab_size=7, label_smoothing=0.1)
+    wanted = torch.nn.functional.cross_entropy(logits, labels, label_smoothing=0.1)
+    torch.testing.assert_close(
+        *[(each, torch.autograd.grad(each, logits)[0].tensor_split(2, 1)[rank]) for each in (found, wanted)]
+    )
+    parallel.use_mpu(None)
+
+
+def test_the_vocabulary_parallel_loss_is_one_graph():
+    run_on_ranks(compile_the_loss)
+
+
 def train_llama(stage, degree):
     model = build("llama")
     config = jobs.config_for(stage, tensor_parallel={"autotp_size": degree}, dsbackend={"fused_kernels": True})

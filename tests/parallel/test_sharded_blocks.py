@@ -12,13 +12,14 @@ from torch.utils.checkpoint import checkpoint
 import dsbackend
 from dsbackend import parallel
 from dsbackend.config.tensor_parallel import TensorParallel
+from dsbackend.device.current import default_generator
 from dsbackend.parallel.tensor.auto.splitting import plan_model
 from dsbackend.parallel.tensor.shards import local_shard
 from dsbackend.sharding.spec import spec_of
 from tests.parallel.test_hugging_face import build
 from tests.support.integration_ranks import run_client
 from tests.support.parallel_jobs import VOCABULARY, config_for
-from tests.support.ranks import run_on_ranks
+from tests.support.ranks import DEVICE, run_on_ranks
 from tests.support.strict import strict_transport
 
 WIDTH = 8
@@ -125,11 +126,17 @@ def assert_same_gradients(engine, plain, loss_of):
 
 
 def hidden(length):
-    return torch.linspace(-2, 9, 2 * length * WIDTH).view(2, length, WIDTH).sin().double().requires_grad_()
+    return (
+        torch.linspace(-2, 9, 2 * length * WIDTH)
+        .view(2, length, WIDTH)
+        .sin()
+        .to(DEVICE, torch.float64)
+        .requires_grad_()
+    )
 
 
 def call_in_every_way(overlaps):
-    engine, plain = start(Model(BLOCKS).double(), tp_overlap_comm=overlaps), Model(BLOCKS).double()
+    engine, plain = start(Model(BLOCKS).double(), tp_overlap_comm=overlaps), Model(BLOCKS).to(DEVICE, torch.float64)
     with strict_transport():
         for how in CALLS:
             assert_same_gradients(
@@ -150,6 +157,7 @@ def call_in_every_way(overlaps):
         assert_same_gradients(engine, plain, lambda model: model(hidden(5)).sin().mean())
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("overlaps", [False, True])
 def test_any_length_any_call_and_any_hook_match_one_process(overlaps):
     run_on_ranks(call_in_every_way, overlaps)
@@ -157,16 +165,18 @@ def test_any_length_any_call_and_any_hook_match_one_process(overlaps):
 
 def drop_out():
     model = start(Model(["pre-norm", "a child that mixes tokens"], dropout=0.5).double()).module
+    torch.default_generator.manual_seed(dist.get_rank() if DEVICE == "cuda" else 0)  # Only the device's is shared.
     gradients = []
     for how in ("plainly", "recomputed", "recomputed, reentrant"):
-        torch.manual_seed(1)
+        default_generator(model.scale.device).manual_seed(1)
         model(x := hidden(8), how).sin().sum().backward()
         gradients.append(x.grad)
     torch.testing.assert_close(gradients[1:], gradients[:1] * 2)
     masks = [(model.blocks[0](x, None) == x).tolist() for _ in range(2)]
-    return masks, model.blocks[1].mixer.output.tolist(), torch.rand(()).item()
+    return masks, model.blocks[1].mixer.output.tolist(), torch.rand((), device=DEVICE).item()
 
 
+@pytest.mark.gpu
 def test_dropout_differs_by_token_and_agrees_on_what_is_replicated():
     first, second = run_on_ranks(drop_out)
     mask, next_mask = map(torch.tensor, first[0])
@@ -174,6 +184,21 @@ def test_dropout_differs_by_token_and_agrees_on_what_is_replicated():
     assert first == second
     assert not torch.equal(*mask.chunk(2, 1))
     assert not torch.equal(mask, next_mask)
+
+
+def under_autocast():
+    engine, plain = start(Model(["pre-norm"] * 2)), Model(["pre-norm"] * 2)
+    results = []
+    for model in (engine.module, plain):
+        x = hidden(7).float()
+        with torch.autocast("cpu", torch.bfloat16):
+            output = model(x)
+        results.append((output, *torch.autograd.grad(output.sin().sum(), x)))
+    torch.testing.assert_close(*results, rtol=0.03, atol=0.03)
+
+
+def test_autocast_keeps_its_dtypes():
+    run_on_ranks(under_autocast)
 
 
 def token_ids(length):

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from dsbackend.distributed import control
 from dsbackend.distributed.mesh import Mesh
 from dsbackend.log import logger
+from dsbackend.parallel.tensor.shards import ranks_sharded_over
 from dsbackend.patching import megatron
 from dsbackend.sharding.dims import SubAxis
 from dsbackend.sharding.spec import Owned, set_global_name, set_spec, spec_of
@@ -26,6 +27,7 @@ def describe_foreign_shards(model: nn.Module, mesh: Mesh) -> None:
     group = mesh["tp"]
     params = {name: param for name, param in model.named_parameters() if not _is_placed_expert(param)}
     is_marked = any(spec_of(param).is_tensor_parallel for param in model.parameters())
+    is_marked |= ranks_sharded_over(model) is not None
     # In a model with no marks, equal values prove nothing: shards may start as zeros, or from one seed.
     has_marks = control.all_reduce_flags(mesh.world, is_marked, 1, _LABEL)
     unmarked = _differing({name: param for name, param in params.items() if _may_be_unmarked(param, mesh)}, mesh)

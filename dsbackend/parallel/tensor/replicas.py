@@ -1,6 +1,7 @@
 """Making the ranks of a tensor-parallel group agree on all that is replicated: weights, random numbers and inputs."""
 
 import zlib
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +23,7 @@ from dsbackend.patching.transform import JobDescription, Transform
 from dsbackend.sharding.dims import ParallelDims
 from dsbackend.sharding.spec import spec_of
 from dsbackend.zero.bucket import sharded_slot_of
+from dsbackend.zero.regroup import replace_values
 
 _NUM_CHUNKS = 4  # With `tp_overlap_comm`. One chunk of each collective has no product to hide behind.
 
@@ -44,7 +46,7 @@ class TensorParallelReplicas(Transform[ReplicasPlan]):
         # A pipeline stage may hold only the plain layers of a model that has parallel ones.
         by_stage = control.all_gather_json(mesh["pp"], ranks_sharded_over(model), "the search for parallel layers")
         if any(by_stage):
-            _broadcast_replicated(model, mesh["tp"])
+            _broadcast_replicated(model, mesh)
             share_random_stream(mesh["tp"])
         for module in model.modules():
             if plan.overlaps and any(spec_of(param).shards for param in module.parameters(recurse=False)):
@@ -68,14 +70,25 @@ def _check_same_grid(model: nn.Module, dims: ParallelDims) -> None:
 
 
 @torch.no_grad()
-def _broadcast_replicated(model: nn.Module, group: Group) -> None:
-    """Replicated parameters start with the first rank's values, as they do across data-parallel ranks."""
+def _broadcast_replicated(model: nn.Module, mesh: Mesh) -> None:
+    """Copies of a parameter, or of a shard, start with the first rank's values, as across data-parallel ranks."""
     for name, param in model.named_parameters():
-        is_sharded = spec_of(param).is_tensor_parallel or sharded_slot_of(param)
-        if not (is_sharded or param.is_meta) and type(param) is nn.Parameter:
-            values = param.detach().to(group.device, memory_format=torch.contiguous_format, copy=True)
-            group.broadcast(values, f"the first values of {name}").wait()
-            param.copy_(values)
+        spec = spec_of(param)
+        on_grid = [axis for axis in spec.partial_axes if axis in mesh.dims.resolve("tp")]
+        groups = [mesh[axis] for axis in on_grid] if spec.is_tensor_parallel else [mesh["tp"]]
+        first_values = partial(_first_values, name, groups)
+        if sharded_slot_of(param):
+            if spec.is_tensor_parallel and groups:
+                replace_values(param, first_values, mesh.data)
+        elif groups and not param.is_meta and type(param) is nn.Parameter:
+            param.copy_(first_values(param))
+
+
+def _first_values(name: str, groups: list[Group], own: torch.Tensor) -> torch.Tensor:
+    values = own.detach().to(groups[0].device, memory_format=torch.contiguous_format, copy=True)
+    for group in groups:
+        group.broadcast(values, f"the first values of {name}").wait()
+    return values
 
 
 class _InputCheck:

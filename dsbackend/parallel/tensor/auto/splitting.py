@@ -50,7 +50,9 @@ class ModelPlan(NamedTuple):
     unused_rules: list[str]
 
 
-def plan_model(model: nn.Module, options: TensorParallel, degree: int, device: torch.device) -> ModelPlan:
+def plan_model(
+    model: nn.Module, options: TensorParallel, degree: int, device: torch.device, shards_sequence: bool = True
+) -> ModelPlan:
     """How the model is cut, or an error if it cannot be. It reads no weight, and needs no other rank."""
     owners: dict[nn.Parameter, set[nn.Module]] = defaultdict(set)
     for module in model.modules():
@@ -73,9 +75,8 @@ def plan_model(model: nn.Module, options: TensorParallel, degree: int, device: t
             'a `_tp_plan` such as {"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}, or build it from the '
             "layers in dsbackend.parallel."
         )
-    return ModelPlan(
-        pairs, split, plan_blocks(model, split, owners, device), vocabulary, _unused_rules(model, options, pairs)
-    )
+    blocks = plan_blocks(model, split, owners, device) if shards_sequence else []
+    return ModelPlan(pairs, split, blocks, vocabulary, _unused_rules(model, options, pairs))
 
 
 class AutoTensorParallel(Transform[ModelPlan]):
