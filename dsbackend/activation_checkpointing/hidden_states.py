@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from dsbackend._torch_private import version_of
-from dsbackend.activation_checkpointing.stash import Stashed
+from dsbackend.activation_checkpointing.stash import Stashed, memory_key
 from dsbackend.errors import ConfigError, UsageError
 from dsbackend.patching.transformers import watch_checkpointed_inputs
 
@@ -83,11 +83,11 @@ class CheckpointHiddenStatesOffload:
             tensor: The input of a checkpoint. Those of transformers' layers are marked by themselves.
         """
         self.stats.marked_tensors += 1
-        self._marked[_memory_key(tensor)] = tensor
+        self._marked[memory_key(tensor)] = tensor
 
     def _pack(self, tensor: Tensor) -> Stashed | _Kept:
         self.stats.saved_tensors_seen += 1
-        if self._marked and self._marked.pop(_memory_key(tensor), None) is not None:
+        if self._marked and self._marked.pop(memory_key(tensor), None) is not None:
             if not (tensor.is_cpu or isinstance(tensor, Parameter) or tensor.nbytes < self._min_bytes):
                 return self._stash(tensor)
             self.stats.skipped_marked_tensors += 1
@@ -100,12 +100,6 @@ class CheckpointHiddenStatesOffload:
             oldest.move_to_host(self._pinned)
             self.stats.offloaded_tensors += 1
         return stashed
-
-
-def _memory_key(tensor: Tensor) -> object:
-    """What autograd saves may be an alias of the marked tensor, as after stage 3 has put a backward hook on it."""
-    is_plain = type(tensor) is Tensor and tensor.layout is torch.strided
-    return (tensor.data_ptr(), tensor.shape, tensor.stride()) if is_plain else id(tensor)
 
 
 def _unpack(saved: Stashed | _Kept) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor
 
+from dsbackend.activation_checkpointing.options import options
 from dsbackend.activation_checkpointing.rng import get_cuda_rng_tracker
 from dsbackend.activation_checkpointing.stash import stashing
 from dsbackend.errors import UnsupportedError
@@ -64,7 +65,7 @@ def _run(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, An
     call = _Call(function, list(kwargs))
     values = (*args, *kwargs.values())
     if torch.is_grad_enabled():
-        with stashing(values):
+        with stashing(values, options.tensor_group if options.partition else None, options.on_host):
             outputs = torch.utils.checkpoint.checkpoint(call, *values, use_reentrant=is_reentrant)
     else:
         outputs = call(*values)
@@ -81,15 +82,11 @@ class _Call:
 
     def __call__(self, *values: Any) -> Any:
         tracker = get_cuda_rng_tracker()
-        current = tracker.get_states()
         if self._first_states is None:
-            self._first_states = current
+            self._first_states = tracker.get_states()
             return self._invoke(values)
-        tracker.set_states(self._first_states)
-        try:
+        with tracker.replaying(self._first_states):
             return self._invoke(values)
-        finally:
-            tracker.set_states(current)
 
     def _invoke(self, values: Sequence[Any]) -> Any:
         split = len(values) - len(self._keywords)

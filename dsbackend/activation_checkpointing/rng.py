@@ -51,6 +51,20 @@ class CudaRNGStatesTracker:
         self.states_[name] = torch.Generator(_generator().device).manual_seed(seed).get_state()
 
     @contextmanager
+    def replaying(self, states: Mapping[str, Tensor]) -> Iterator[None]:
+        """Within this context the streams repeat what they once gave, and afterwards they go on as before it.
+
+        Args:
+            states: What `get_states` returned at that time.
+        """
+        current = self.get_states()
+        self.set_states(states)
+        try:
+            yield
+        finally:
+            self.set_states(current)
+
+    @contextmanager
     def fork(self, name: str = MODEL_PARALLEL_STREAM) -> Iterator[None]:
         """Within this context, random numbers come from a named stream, and the default one stays as it was.
 

@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.nn import Parameter, functional
 
 from dsbackend._torch_private import version_of
-from dsbackend.activation_checkpointing.options import options
 from dsbackend.device.memory import Memory, memory_for
 from dsbackend.device.targets import OffloadTarget, Tier
 from dsbackend.distributed.group import Group
@@ -21,17 +20,22 @@ from dsbackend.offload.buffer import Buffer
 _LABEL = "a checkpointed activation"
 
 
-def stashing(inputs: Sequence[Any]) -> AbstractContextManager[Any]:
-    """Within it, autograd saves the activations among `inputs` as the options ask."""
-    group = options.tensor_group if options.partition else None
-    chosen = {id(value) for value in inputs if _is_activation(value)} if group or options.on_host else set()
+def stashing(inputs: Sequence[Any], group: Group | None, on_host: bool) -> AbstractContextManager[Any]:
+    """Within it, autograd saves the activations among `inputs` sharded over `group`, on the host, or both."""
+    chosen = {memory_key(value) for value in inputs if _is_activation(value)} if group or on_host else set()
     if not chosen:
         return nullcontext()
 
     def pack(tensor: Tensor) -> "Stashed | Tensor":
-        return Stashed(tensor.detach(), group, options.on_host) if id(tensor) in chosen else tensor.detach()
+        return Stashed(tensor.detach(), group, on_host) if memory_key(tensor) in chosen else tensor.detach()
 
     return torch.autograd.graph.saved_tensors_hooks(pack, _unpack)
+
+
+def memory_key(tensor: Tensor) -> object:
+    """What autograd saves may be an alias of the chosen tensor, as after a backward hook or in a compiled graph."""
+    is_plain = type(tensor) is Tensor and tensor.layout is torch.strided
+    return (tensor.data_ptr(), tensor.shape, tensor.stride()) if is_plain else id(tensor)
 
 
 def _is_activation(value: Any) -> bool:

@@ -12,7 +12,7 @@ from dsbackend_kernels.rope import reference
 # q and k are contiguous (batch, tokens, heads, dim). Row r of them uses row r % positions of cos and sin.
 _rotary = kernel(
     __name__,
-    "rotary(Tensor q, Tensor k, Tensor cos, Tensor sin, int rows, int dim, bool backward, "
+    "rotary(Tensor q, Tensor k, Tensor cos, Tensor sin, SymInt rows, int dim, bool backward, "
     "Tensor(a!) q_out, Tensor(b!) k_out)",
 )
 

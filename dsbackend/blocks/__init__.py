@@ -1,0 +1,1 @@
+"""Transforms of a model's repeated blocks: recomputing them, and compiling them."""

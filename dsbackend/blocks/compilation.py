@@ -1,0 +1,66 @@
+"""`dsbackend.compile`: each repeated block's forward goes through `torch.compile`, and blocks of a class share graphs.
+
+The block's hooks, stage 3's among them, stay outside. The first graph has static shapes, which is fastest where the
+length never changes. A second length makes one more graph, which serves all others.
+"""
+
+from functools import cache
+from types import FunctionType
+from typing import Any
+
+import torch
+
+from dsbackend._torch_private import compiler_settings, graph_break_errors, prefer_oldest_graph
+from dsbackend.blocks import caches
+from dsbackend.log import logger
+from dsbackend.patching.forwards import Forward
+
+# Training and evaluation, with a mask and without, and with adapters on and off each take graphs. torch allows 8.
+_MAX_GRAPHS = 64
+
+_broken_up: set[type] = set()  # The classes of the blocks that do not fit in one graph.
+
+
+def as_one_graph(kind: type, is_selective: bool, inner: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    """Run a block of this class as one graph, unless one of its class has turned out not to fit in one."""
+    if torch.compiler.is_compiling():
+        return inner(*args, **kwargs)
+    if caches.has_cache(args, kwargs):
+        if torch.is_grad_enabled():
+            _warn_of_cache()
+        return inner(*args, **kwargs)
+    if kind not in _broken_up:
+        try:
+            with compiler_settings(_MAX_GRAPHS):
+                return _compiled_call(kind, fullgraph=True)(inner, args, kwargs)
+        except graph_break_errors() as error:  # It comes from tracing, so the block has not run.
+            _broken_up.add(kind)
+            outcome = 'runs uncompiled where recompute is "selective"' if is_selective else "is compiled in pieces"
+            reason = str(error).strip().partition("\n")[0]
+            logger.warning(f"{kind.__name__} {outcome}, because it does not fit in one graph: {reason}")
+    return inner(*args, **kwargs)
+
+
+def in_pieces(kind: type, inner: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    """Compile what can be of a block that `as_one_graph`, which lies around this, has given up on."""
+    if torch.compiler.is_compiling() or kind not in _broken_up or caches.has_cache(args, kwargs):
+        return inner(*args, **kwargs)
+    with compiler_settings(_MAX_GRAPHS):
+        return _compiled_call(kind, fullgraph=False)(inner, args, kwargs)
+
+
+def _call(inner: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return inner(*args, **kwargs)
+
+
+@cache
+def _compiled_call(kind: type, fullgraph: bool) -> Forward:
+    """torch keeps graphs, and what it has learned of shapes, by a function's code and name. Each class gets its own."""
+    # A checkpoint around a block must recompute with the graph that it first ran, also once a later one would do.
+    prefer_oldest_graph()
+    return torch.compile(FunctionType(_call.__code__.replace(co_name=kind.__name__), globals()), fullgraph=fullgraph)
+
+
+@cache
+def _warn_of_cache() -> None:
+    logger.warning("Blocks run uncompiled while they fill a key-value cache. Train without use_cache=True.")

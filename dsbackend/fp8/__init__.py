@@ -1,0 +1,1 @@
+"""The matrix products of linear layers in 8 bits: `quantization.subchannel`."""
