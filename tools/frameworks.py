@@ -18,6 +18,7 @@ STACKS = {
     "transformers-4.46": "test_old_trainer.py",
     "transformers-4.51": "test_old_trainer.py",
     "llama-factory": "test_llama_factory.py",
+    "llama-factory-ppo": "test_llama_factory_ppo.py",
     "ms-swift": "test_ms_swift.py",
     "openrlhf": "test_openrlhf.py",
     "axolotl": "test_axolotl.py",

@@ -9,17 +9,12 @@ from torch.nn import Parameter
 
 from dsbackend.config import Config
 from dsbackend.device.cuda import use_deterministic_libraries
-from dsbackend.device.current import device_type
 from dsbackend.distributed.mesh import Mesh
 from dsbackend.log import logger
 from dsbackend.zero.loss_scale import LossScaler
 from dsbackend.zero.policy import dtype_named
 from dsbackend.zero.precision import fp32_adapters, fp32_norm_weights, kept_in_fp32, weight_buffers
 from dsbackend.zero.stage3.leaves import mark_leaves_by_name, set_z3_leaf_modules
-
-autocast_dtypes: list[
-    torch.dtype
-] = []  # Of the engines that this process has made, for user code that has none at hand.
 
 
 def autocast_dtype(config: Config, device: torch.device) -> torch.dtype | None:
@@ -61,8 +56,6 @@ def prepare_model(model: nn.Module, config: Config, device: torch.device) -> Cal
 def apply_process_settings(config: Config) -> None:
     if config.log_level:
         logger.setLevel(config.log_level.upper())
-    if dtype := autocast_dtype(config, torch.device(device_type())):
-        autocast_dtypes.append(dtype)
     if config.disable_python_gc:
         gc.disable()
     if config.deterministic_mode:

@@ -6,18 +6,7 @@ from contextlib import AbstractContextManager
 import torch
 
 from dsbackend.engine.engine import DeepSpeedEngine
-from dsbackend.engine.settings import autocast_dtypes
 from dsbackend.errors import UnsupportedError
-
-
-def is_autocast_initialized() -> bool:
-    """Return whether this process has made an engine with `torch_autocast`."""
-    return bool(autocast_dtypes)
-
-
-def get_autocast_dtype() -> torch.dtype | None:
-    """Return the dtype of the last such engine's autocast."""
-    return autocast_dtypes[-1] if autocast_dtypes else None
 
 
 def get_default_autocast_lower_precision_modules() -> list[str]:

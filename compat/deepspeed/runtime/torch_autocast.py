@@ -2,16 +2,8 @@
 
 from dsbackend.helpers.autocast import (
     autocast_if_enabled,
-    get_autocast_dtype,
     get_default_autocast_lower_precision_modules,
     init_autocast_params,
-    is_autocast_initialized,
 )
 
-__all__ = [
-    "autocast_if_enabled",
-    "get_autocast_dtype",
-    "get_default_autocast_lower_precision_modules",
-    "init_autocast_params",
-    "is_autocast_initialized",
-]
+__all__ = ["autocast_if_enabled", "get_default_autocast_lower_precision_modules", "init_autocast_params"]
