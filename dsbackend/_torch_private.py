@@ -8,6 +8,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from datetime import timedelta
+from functools import cache
 from types import ModuleType
 from typing import Any, TypeVar
 
@@ -21,7 +22,7 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
-from torch.utils import _pytree
+from torch.utils import _python_dispatch, _pytree
 from torch.utils._foreach_utils import _foreach_supported_types
 from torch.utils.data._utils import signal_handling
 from torch.utils.data.dataloader import _BaseDataLoaderIter
@@ -220,6 +221,53 @@ def wrap_clipping(function: Callable[..., Any], wrap: Callable[[Any], Callable[.
     """Wrap what `clip_grad_norm_` or `clip_grad_value_` runs, also for a program that has imported it by name."""
     (body,) = function.__closure__  # type: ignore[attr-defined]  # Both are decorated to run without gradients.
     body.cell_contents = wrap(body.cell_contents)
+
+
+# Operators and the compiler.
+
+TorchDispatchMode = _python_dispatch.TorchDispatchMode
+
+
+@cache
+def written_arguments(operator: Any) -> tuple[tuple[int, str], ...]:
+    """The position and name of each argument that an operator writes to. Collectives declare none, so all count."""
+    arguments = operator._schema.arguments if hasattr(operator, "_schema") else ()
+    return tuple(
+        (position, argument.name)
+        for position, argument in enumerate(arguments)
+        if operator.namespace == "c10d" or (argument.alias_info and argument.alias_info.is_write)
+    )
+
+
+def compiler_settings(max_graphs: int) -> AbstractContextManager[None]:
+    """Within it a function may have so many graphs, and a module that gains a hook gets a graph that runs the hook.
+
+    Python's side effects within a checkpoint happen once, in forward, and do not break the graph.
+    """
+    from torch._dynamo import config
+
+    return config.patch(
+        cache_size_limit=max(max_graphs, config.cache_size_limit),
+        skip_nnmodule_hook_guards=False,
+        skip_fwd_side_effects_in_bwd_under_checkpoint=True,
+    )
+
+
+def is_tracing() -> bool:
+    """Whether tensors are fake now. Unlike `is_compiling`, it also holds while the compiler traces a backward."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def prefer_oldest_graph() -> None:
+    """Of a function's graphs that fit a call, run the one compiled first. Before torch 2.10 it is the last one used."""
+    getattr(torch._C._dynamo.eval_frame, "_set_lru_cache", bool)(False)
+
+
+def graph_break_errors() -> tuple[type[Exception], ...]:
+    """What `torch.compile(fullgraph=True)` raises for a function that would run without `fullgraph`."""
+    from torch._dynamo import exc
+
+    return exc.Unsupported, exc.UserError, exc.UncapturedHigherOrderOpError, exc.FailOnRecompileLimitHit
 
 
 # Modules.

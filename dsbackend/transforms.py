@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 from torch import nn
 from torch.optim import Optimizer
 
+from dsbackend.blocks.transform import RepeatedBlocks
 from dsbackend.distributed.mesh import Mesh
+from dsbackend.fp8.transform import QuantizedProducts
 from dsbackend.fused.transform import FusedKernels
 from dsbackend.parallel.moe.auto import AutoExpertParallel
 from dsbackend.parallel.moe.placement import ExpertParallel
@@ -28,7 +30,9 @@ TRANSFORMS: list[Transform[Any]] = [
     AutoExpertParallel(),
     SequenceParallel(),
     TensorParallelReplicas(),  # After all that shards a parameter, since it makes the others equal across ranks.
+    QuantizedProducts(),
     FusedKernels(),
+    RepeatedBlocks(),  # Last, so that what is recomputed and compiled includes all other changes to a block.
 ]
 
 

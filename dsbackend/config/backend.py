@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import field_validator
 
 from dsbackend.config.section import Section, honoured
-from dsbackend.config.values import AnyCase, Bytes, PathText, Positive, as_bool
+from dsbackend.config.values import AnyCase, Bytes, Fraction, PathText, Positive, as_bool
 
 PipelineSchedule = Literal["gpipe", "1f1b", "interleaved", "zero_bubble"]
 
@@ -24,6 +24,12 @@ class Backend(Section):
     pretrained_path: PathText | None = honoured(
         None, "The folder with the safetensors of a model on the meta device. The default is that of its config."
     )
+    compile: bool = honoured(False, "Run each repeated block through `torch.compile`.")
+    recompute: Annotated[Literal["none", "selective", "full"], AnyCase] = honoured(
+        "none", 'Run blocks again in backward. "selective" keeps the outputs of attention and of half of the products.'
+    )
+    recompute_share: Fraction = honoured(1.0, "The share of the blocks that are recomputed, from the first one on.")
+    recompute_offload: bool = honoured(False, "Keep the inputs of recomputed blocks in host memory.")
     offload: Annotated[Literal["auto"], AnyCase] | None = honoured(
         None, '"auto" offloads only what does not fit on the device.', auto_is_value=True
     )

@@ -21,6 +21,7 @@ from dsbackend.config.optimizer import Optimizer, Scheduler
 from dsbackend.config.pipeline import Pipeline
 from dsbackend.config.precision import Bf16, DataTypes, Fp16, TorchAutocast
 from dsbackend.config.profiling import CommsLogger, FlopsProfiler, Timers
+from dsbackend.config.quantization import Quantization
 from dsbackend.config.section import Section, honoured, refused, tuning
 from dsbackend.config.tensor_parallel import TensorParallel
 from dsbackend.config.values import Amount, AnyCase, Count, Dtype, Interval, Positive
@@ -134,6 +135,7 @@ class Config(Section):
     comms_logger: CommsLogger = honoured(CommsLogger(), "Measure collectives.")
     flops_profiler: FlopsProfiler = honoured(FlopsProfiler(), "Count floating-point operations.")
     hybrid_engine: HybridEngine = honoured(HybridEngine(), "Faster generation with the model that is being trained.")
+    quantization: Quantization = honoured(Quantization(), "Matrix products in 8 bits.")
     dsbackend: Backend = honoured(Backend(), "Options that only dsbackend has. DeepSpeed ignores the section.")
 
     aio: Aio = tuning(Aio(), "Options of DeepSpeed's disk library.")
@@ -143,7 +145,6 @@ class Config(Section):
     comet: Feature = refused(Feature(), "The Comet monitor; there are `tensorboard`, `csv_monitor` and `wandb`.")
     autotuning: Feature = refused(Feature(), "Autotuning; `dsbackend plan` tells what fits in memory.")
     data_efficiency: Feature = refused(Feature(), "Curriculum learning, random-LTD and dynamic batches.")
-    quantization: FeatureWithParts = refused(FeatureWithParts(), "FP8 and INT8 matrix products.")
     weight_quantization: FeatureByPresence = refused(FeatureByPresence(), "Weight quantization for inference.")
     amp: Feature = refused(Feature(), f"Apex AMP, {_REMOVED}; use `bf16`, `fp16` or `torch_autocast`.")
     compression_training: FeatureWithParts = refused(FeatureWithParts(), f"Compression training, {_REMOVED}.")

@@ -13,6 +13,7 @@ _SPLITTING_PASSES = {"autosp": "sequence_parallel_size", "autotp": "tensor_paral
 def contradictions(config: Config) -> Iterator[str]:
     yield from _precision(config)
     yield from _offload(config)
+    yield from _recomputation(config)
 
 
 def refusals(config: Config) -> Iterator[str]:
@@ -55,6 +56,16 @@ def _offload(config: Config) -> Iterator[str]:
         has_path = section.nvme_path or f"{prefix}.nvme_path" in config.auto_keys
         if zero.stage >= first_stage and section.device == "nvme" and not has_path:
             yield fault(f"{prefix}.device", "nvme", f"Set {prefix}.nvme_path to a folder on that disk.")
+
+
+def _recomputation(config: Config) -> Iterator[str]:
+    options = config.dsbackend
+    if options.recompute == "none" and "dsbackend.recompute" not in config.auto_keys:
+        advice = 'It needs dsbackend.recompute to be "selective" or "full".'
+        if options.recompute_offload:
+            yield fault("dsbackend.recompute_offload", True, advice)
+        if 0 < options.recompute_share < 1:
+            yield fault("dsbackend.recompute_share", options.recompute_share, advice)
 
 
 def doubts(config: Config) -> Iterator[str]:

@@ -41,6 +41,11 @@ def has_grouped_mm(device: torch.device, dtype: torch.dtype) -> bool:
     return device.type == "cpu" and dtype in (torch.float32, torch.bfloat16, torch.float16)
 
 
+def supports_fp8(device: torch.device) -> bool:
+    """Whether `torch._scaled_mm` has kernels for e4m3 and e5m2, as from Ada and Hopper on. AMD's formats differ."""
+    return is_cuda(device) and torch.version.hip is None and torch.cuda.get_device_capability(device) >= (8, 9)
+
+
 def push_nvtx_range(device: torch.device, message: str) -> None:
     if is_cuda(device):
         torch.cuda.nvtx.range_push(message)

@@ -12,6 +12,7 @@ from dsbackend.errors import ConfigError
 from dsbackend.fused import feed_forward, language_model, losses, norms, rotary
 from dsbackend.fused.candidate import Candidate, why_rejected
 from dsbackend.log import logger
+from dsbackend.patching.blocks import repeated_blocks
 from dsbackend.patching.forwards import can_replace_forward, replace_forward
 from dsbackend.patching.probe import Probe
 from dsbackend.patching.transform import JobDescription, Transform
@@ -59,7 +60,9 @@ class FusedKernels(Transform[FusionPlan]):
 
     def plan(self, model: nn.Module, job: JobDescription) -> FusionPlan | None:
         selection = job.config.dsbackend.fused_kernels
-        return plan_fusion(model, selection) if selection else None
+        # The compiler fuses a block's layers with each other and with FP8's casts, which it cannot do with our kernels.
+        compiled = repeated_blocks(model) if selection is True and job.config.dsbackend.compile else []
+        return plan_fusion(model, selection, compiled) if selection else None
 
     def apply(self, model: nn.Module, plan: FusionPlan, mesh: Mesh, optimizer: Optimizer | None) -> dict[str, int]:
         return _fuse(plan, logs=mesh.world.rank == 0)
@@ -78,12 +81,12 @@ def apply_fused_kernels(model: nn.Module, selection: bool | Sequence[str] = True
     return _fuse(plan_fusion(model, selection), logs=True)
 
 
-def plan_fusion(model: nn.Module, selection: bool | Sequence[str]) -> FusionPlan:
+def plan_fusion(model: nn.Module, selection: bool | Sequence[str], skipped: Sequence[nn.Module] = ()) -> FusionPlan:
     selected = _selected(selection)
     plan = FusionPlan([], [])
     probe = Probe()
     verdicts: dict[object, str | None] = {}
-    for name, module in model.named_modules() if selected else ():
+    for name, module in model.named_modules(memo=set(skipped)) if selected else ():
         taken = set()
         for candidate in filter(None, (recognise(module) for recognise in _RECOGNISERS)):
             if candidate.kernel not in selected or candidate.attribute in taken:

@@ -200,7 +200,6 @@ def test_a_flood_of_unknown_keys_is_refused():
         ("amp", {"enabled": "true"}, {"enabled": False, "opt_level": "O2"}),
         ("amp", True, {"enabled": "auto"}),
         ("sparse_attention", {"mode": "fixed"}, None),
-        ("quantization", {"subchannel": {"enabled": True}}, {"subchannel": {"enabled": False}}),
         ("compression_training", nested("a.shared.enabled", True), nested("a.shared.enabled", False)),
         (f"{ZERO}.zenflow", {}, {"enabled": False}),
         ("data_efficiency", {"enabled": True}, {"enabled": False}),
