@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 
+from dsbackend.checkpoint.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 from tests.support import four_bit_jobs as jobs
 from tests.support.ranks import run_on_ranks
 
@@ -45,3 +46,14 @@ def test_resuming_at_another_stage_and_back(tmp_path):
 
 def test_exports_copies_and_new_engines(tmp_path):
     run_on_ranks(jobs.check_user_code, layer(), tmp_path)
+
+
+def save(make_layer, folder):
+    jobs.start(jobs.build(make_layer)).save_checkpoint(folder)
+
+
+def test_merging_to_fp32_does_not_cast_the_bytes(tmp_path):
+    run_on_ranks(save, layer(torch.bfloat16), tmp_path)
+    merged = get_fp32_state_dict_from_zero_checkpoint(tmp_path)
+    for name, values in jobs.build(layer(torch.bfloat16)).state_dict().items():
+        assert torch.equal(merged[name].view(torch.uint8), values.view(torch.uint8)), name

@@ -120,6 +120,7 @@ class SavedTensor:
     scalars: dict[str, Any] = field(default_factory=dict)
     unsharded: set[str] = field(default_factory=set)  # The roles that are not elementwise.
     record: str | None = None  # The record that holds any state that is neither a tensor nor a number.
+    is_packed: bool = False  # Whether it is part of a 4-bit weight, which no merge may cast. It is not stored.
 
     @property
     def best(self) -> Array:

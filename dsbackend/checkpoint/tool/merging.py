@@ -238,11 +238,21 @@ def tensors_to_merge(checkpoint: Checkpoint, exclude_frozen: bool) -> Tensors:
     tensors = {name: t for name, t in checkpoint.tensors.items() if not (exclude_frozen and t.kind == FROZEN)}
     if not tensors:
         raise CheckpointError(f"{checkpoint.path} holds no weights to merge. Check the path.")
+    _mark_packed(checkpoint)
     return tensors
 
 
+def _mark_packed(checkpoint: Checkpoint) -> None:
+    """bitsandbytes may keep its 4-bit codes in a float tensor. The scales beside that give it away."""
+    weights = {name.removesuffix(".absmax") for name in checkpoint.tensors if name.endswith(".absmax")}
+    weights &= checkpoint.tensors.keys()
+    for name, tensor in checkpoint.tensors.items():
+        tensor.is_packed = name in weights or name.rpartition(".")[0] in weights
+
+
 def output_dtype(tensor: SavedTensor, precision: str | None) -> str:
-    return precision if precision and tensor.best.dtype in dtypes.CASTABLE else tensor.best.dtype
+    is_cast = tensor.best.dtype in dtypes.CASTABLE and not tensor.is_packed
+    return precision if precision and is_cast else tensor.best.dtype
 
 
 def parse_size(size: int | str) -> int:
@@ -296,7 +306,9 @@ def _copy(tensors: Tensors, precision: str | None, writers: dict[str, Safetensor
 
 def _widest_dtype(tensors: Tensors, precision: str | None) -> str | None:
     """The dtype in which from_pretrained, which goes by the config, rounds none of the parameters."""
-    found = {output_dtype(tensor, precision) for tensor in tensors.values() if tensor.kind != BUFFER}
+    found = {
+        output_dtype(tensor, precision) for tensor in tensors.values() if tensor.kind != BUFFER and not tensor.is_packed
+    }
     if {"float16", "bfloat16"} <= found:
         found.add("float32")
     return next((dtype for dtype in dtypes.CASTABLE if dtype in found), None)
