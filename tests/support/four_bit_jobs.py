@@ -143,6 +143,18 @@ def check_forward_keeps_nothing_gathered(make_layer):
     engine.backward(loss)
 
 
+def check_moving_states_in_bf16(make_layer):
+    """The config's dtype casts no part, and offloading on request takes them all off the device."""
+    whole = build(make_layer).to(ranks.DEVICE)
+    model = build(make_layer)
+    config = {"train_micro_batch_size_per_gpu": 1, "bf16": {"enabled": True}, "zero_optimization": {"stage": 3}}
+    engine = dsbackend.initialize(model=model, optimizer=sgd(model), config=config)[0]
+    engine.offload_states()
+    assert not any(bucket.weights.on_device for bucket in engine.runtime.buckets)
+    engine.reload_states()
+    assert_same_base(model, whole)
+
+
 def check_resuming(make_layer, folder, stage):
     first = start(build(make_layer))
     train(first, [0])

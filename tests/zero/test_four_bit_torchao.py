@@ -1,12 +1,13 @@
 """A frozen base of torchao's NF4 weights is sharded as untouched bytes, and trains as it does in one process."""
 
 import pytest
+import torch
 import torch.distributed as dist
 
 import dsbackend
 from tests.support import four_bit_jobs as jobs
 from tests.support.four_bit_jobs import torchao_layer
-from tests.support.ranks import run_on_gpu, run_on_ranks
+from tests.support.ranks import Ranks, run_on_gpu, run_on_ranks
 
 slow = pytest.mark.slow
 
@@ -20,6 +21,10 @@ def test_training(stage, world):
 @pytest.mark.parametrize("zero", [{}, {"offload_param": {"device": "cpu", "pin_memory": True}}], ids=["gpu", "host"])
 def test_training_on_a_gpu(zero):
     run_on_gpu(jobs.check_training, torchao_layer, **zero)
+
+
+def test_moving_states_in_bf16():
+    run_on_gpu(jobs.check_moving_states_in_bf16, torchao_layer)
 
 
 def test_a_forward_keeps_nothing_gathered():
@@ -62,3 +67,23 @@ def small_weight_after_a_save(zero, folder):
 @pytest.mark.parametrize(("zero", "num_bytes"), [({}, 0), ({"param_persistence_threshold": 32 * 64}, 32 * 32)])
 def test_only_a_given_persistence_threshold_keeps_weights_whole(zero, num_bytes, tmp_path):
     assert run_on_ranks(small_weight_after_a_save, zero, tmp_path) == [num_bytes] * 2
+
+
+def resume_in_a_pipeline(folder):
+    def start(seed):
+        module = dsbackend.pipe.PipelineModule(
+            list(jobs.build(torchao_layer, seed))[:2], num_stages=2, loss_fn=torch.dist
+        )
+        return jobs.start(module)
+
+    engine = start(seed=0)
+    engine.save_checkpoint(folder)
+    flat = jobs.start(jobs.build(torchao_layer, seed=1)[:2])
+    flat.load_checkpoint(folder)
+    jobs.assert_same_base(flat.module, jobs.build(torchao_layer)[:2])
+
+
+@slow
+def test_a_pipelines_checkpoint_names_the_parts_as_the_whole_model_does(tmp_path):
+    with Ranks(4) as ranks:
+        ranks.run(resume_in_a_pipeline, tmp_path)

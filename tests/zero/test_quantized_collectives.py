@@ -16,7 +16,7 @@ from dsbackend.device.targets import Tier
 from dsbackend.distributed.group import listeners
 from dsbackend.engine.summary import model_state_bytes
 from dsbackend.log import logger
-from tests.support import ranks
+from tests.support import parallel_jobs, pipeline_jobs, ranks
 from tests.support.gpu_standin import checker
 from tests.support.jobs import (
     Job,
@@ -121,6 +121,43 @@ def test_each_ranks_gradient_is_rounded_once(stage, world):
         means = [(sum(coarse) - coarse[owner] + exact[owner]) / world for owner in range(world)]
         candidates = torch.stack([rounded(mean, 5) if stage == 0 else mean for mean in means])
         assert (candidates - got).abs().amin(0).max() < 1e-6, name
+
+
+def assert_near(got, want, start):
+    """Five bits move a gradient by about 6%, and seven a weight by 1%. A lost or doubled term would show as 50%."""
+    got, want, start = (Run(weights={name: each[name].cpu() for name in got}) for each in (got, want, start))
+    assert 0.001 < distance(got, want) / distance(start, want) < 0.15
+
+
+@slow
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"tensor": 2},
+        {"automatic": 2},
+        {"sequence": 2},
+        {"experts": 2},
+        {"zero_init": True},
+        {"zero": {"zero_hpz_partition_size": 2}},
+        {"zero": {"mics_shard_size": 2}},
+    ],
+    ids=str,
+)
+def test_with_other_kinds_of_parallelism(options):
+    zero = {"stage3_param_persistence_threshold": 0, **WEIGHTS, **GRADIENTS, **options.get("zero", {})}
+    job = parallel_jobs.Job(stage=3, steps=1, **options | {"zero": zero})
+    got = run_on_ranks(parallel_jobs.train, job, world=4)[0]
+    want = parallel_jobs.expected(job, job.replicas(4))
+    assert_near(got.weights, want.weights, parallel_jobs.Model(job).state_dict())
+
+
+@slow
+def test_in_a_pipeline():
+    job = pipeline_jobs.Job(zero=3, steps=1, zero_keys=WEIGHTS | GRADIENTS)
+    start = nn.Sequential(*pipeline_jobs.make_layers()).state_dict()
+    found = [weights for _, weights, _ in run_on_ranks(pipeline_jobs.on_pipeline, job, world=4)]
+    assert torch.equal(found[0]["0.weight"], found[-1]["8.weight"])  # They are tied.
+    assert_near(found[0] | found[-1], pipeline_jobs.on_plain_torch(job, 2)[1], start)
 
 
 def overflow_on_one_rank(stage, value):
