@@ -57,7 +57,7 @@ class DeepSpeedEngine(StateMethods, nn.Module):
             DeepSpeedOptimizer(model, self.runtime) if parts.policy.stage else None
         )
         if parts.sharded_optimizer or parts.policy.stage == 3:
-            self.runtime.average_other_gradients(model.parameters(), parts.policy.gradient_scale)
+            self.runtime.average_other_gradients(model, parts.policy.gradient_scale)
         self._policy = parts.policy
         self._micro_batch_size = parts.micro_batch_size
         self._accumulation = parts.accumulation

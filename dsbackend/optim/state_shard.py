@@ -61,7 +61,7 @@ class StateShard(StateView):
         if name in ("max", "min") and isinstance(args[1] if len(args) > 1 else kwargs.get("other"), Tensor):
             name += "imum"
         if name in _REDUCTIONS or (name == "getitem" and is_method and not self._is_own_index(args[1])):
-            _refuse(name)
+            _refuse(f"`{name}`")
         if is_method and name in _BY_POSITION and not (name == "setitem" and self._is_own_assignment(*args[1:])):
             full = self.new_zeros(self._full_shape)
             own = self._range_of(full).copy_(self)
@@ -72,6 +72,8 @@ class StateShard(StateView):
             if self.numel():
                 refuse_empty_operands(name, args, kwargs)
             first = args[:1] if name.endswith("_") else ()  # That one is written to.
+            if first and not is_method and first[0].shape != self.shape:
+                _refuse(f"`{name}`")
             args = (*first, *map(self._fitted, args[len(first) :]))
             kwargs = {key: value if key == "out" else self._fitted(value) for key, value in kwargs.items()}
         result = func(*args, **kwargs)
@@ -83,6 +85,8 @@ class StateShard(StateView):
         return result
 
     def _fitted(self, operand: Any) -> Any:
+        if isinstance(operand, StateShard) and operand._span[:2] != self._span[:2]:
+            _refuse("An operation on two parameters' ranges")
         if not isinstance(operand, Tensor) or isinstance(operand, StateShard) or operand.shape in ((), self.shape):
             return operand
         return self._range_of(operand.expand(self._full_shape))
@@ -109,9 +113,9 @@ def as_plain(value: Any) -> Any:
         return value.data
 
 
-def _refuse(name: str) -> NoReturn:
+def _refuse(use: str) -> NoReturn:
     raise UsageError(
-        f"`{name}` needs values of optimizer state that ZeRO has sharded over the ranks. The state takes elementwise "
+        f"{use} needs values of optimizer state that ZeRO has sharded over the ranks. The state takes elementwise "
         "edits, and assignments such as `state[name][rows] = 0`. For anything else, call "
         "deepspeed.utils.safe_get_full_optimizer_state(param, name) on every rank."
     )

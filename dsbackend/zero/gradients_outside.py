@@ -11,12 +11,17 @@ from functools import cache
 from itertools import compress
 from math import prod
 from operator import attrgetter
-from typing import Any
+from typing import Any, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.modules.module import (
+    register_module_module_registration_hook,
+    register_module_parameter_registration_hook,
+)
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
 
 from dsbackend._torch_private import without_subclass_dispatch
 from dsbackend.distributed import control
@@ -24,11 +29,19 @@ from dsbackend.distributed.group import Group
 from dsbackend.distributed.mesh import Mesh
 from dsbackend.errors import UsageError
 from dsbackend.sharding.spec import spec_of
-from dsbackend.zero.bucket import sharded_slot_of
+from dsbackend.zero.bucket import sharded_slot_of, slot_of
+from dsbackend.zero.gradient import Gradient
+from dsbackend.zero.tensor_hooks import remove_hooks, weak_hook
 
 _LABEL = "the gradients of parameters outside the optimizer"
 _requires_grad = attrgetter("requires_grad")
-_dropping: weakref.WeakSet["OutsideGradients"] = weakref.WeakSet()
+_all: weakref.WeakSet["OutsideGradients"] = weakref.WeakSet()
+
+
+class _Runtime(Protocol):
+    gradients: list[Gradient]
+
+    def notice_backward(self) -> None: ...
 
 
 class OutsideGradients:
@@ -37,29 +50,33 @@ class OutsideGradients:
     So averaging is harmless at any time and any number of times.
     """
 
-    def __init__(self, params: Iterable[Tensor], mesh: Mesh, gradient_scale: float) -> None:
+    def __init__(self, model: nn.Module | None, runtime: _Runtime, mesh: Mesh, gradient_scale: float) -> None:
+        self._model = weakref.ref(model) if model is not None else lambda: None
+        self._runtime = weakref.ref(runtime)
         self._mesh = mesh
         self._gradient_scale = gradient_scale
-        self.params = list(params)
+        self.params: list[Tensor] = []
+        self.has_arrivals = False  # Whether the last backward has added to any, which `torch.autograd.grad` does not.
         self._kept: list[Tensor] = []  # Those that required a gradient in the last backward, and are not partitioned.
         self._loss_scale = 1.0
         self._is_averaged = True
-        self.has_arrivals = False  # Whether the last backward has added to any, which `torch.autograd.grad` does not.
-
-    def requiring_grad(self) -> list[Tensor]:
-        with without_subclass_dispatch():
-            return list(compress(self.params, map(_requires_grad, self.params)))
+        self._handles: dict[Tensor, list[RemovableHandle]] = {}
+        self._is_stale = True  # Whether a module has been given a parameter or a child since `params` was listed.
+        self._module_ids: set[int] = set()
+        if model is not None:
+            _watch_modules()
+            _all.add(self)
+            self._follow_model()
 
     def begin_backward(self, loss_scale: float) -> None:
         """Bring the sums so far to the scale of what autograd is about to add."""
-        wanted = self.requiring_grad()
+        wanted = self._follow_model()
         self._kept = [param for param in wanted if not sharded_slot_of(param)]
         self._loss_scale = loss_scale
         self.has_arrivals = False
         self._rescale(self._kept, -1)
         if len(self._kept) < len(wanted):
             _watch_optimizers()
-            _dropping.add(self)
 
     def end_backward(self) -> None:
         self._rescale(self._kept, 1)
@@ -90,7 +107,43 @@ class OutsideGradients:
         """The engine trains these from here on, and expects their gradients as autograd has made them."""
         self._rescale([param for param in self._kept if param in trained], -1)
         self.params = [param for param in self.params if param not in trained]
+        for param in self._handles.keys() & trained:
+            remove_hooks(self._handles.pop(param))
         self._kept = [param for param in self._kept if param not in trained]
+
+    def close(self) -> None:
+        _all.discard(self)
+        while self._handles:
+            remove_hooks(self._handles.popitem()[1])
+        self.params, self._kept = [], []
+
+    def _follow_model(self) -> list[Tensor]:
+        """Returns the parameters that require a gradient now. Their hooks notice a backward that reaches only them."""
+        runtime, model = self._runtime(), self._model()
+        if self._is_stale and runtime is not None and model is not None:
+            reduced = {param for gradient in runtime.gradients for param in gradient.bucket.params}
+            self.params = [param for param in model.parameters() if param not in reduced]
+            self._module_ids = set(map(id, model.modules()))
+            self._is_stale = False
+        with without_subclass_dispatch():
+            wanted = list(filter(self._is_ours, compress(self.params, map(_requires_grad, self.params))))
+        for param in (param for param in wanted if param not in self._handles):
+            self._handles[param] = [
+                param.register_hook(weak_hook(self._before_gradient, weakref.ref(param))),
+                param.register_post_accumulate_grad_hook(weak_hook(self.note_arrival)),
+            ]
+        return wanted
+
+    def _is_ours(self, param: Tensor) -> bool:
+        """A part of the model may have an engine of its own."""
+        slot = slot_of(param)
+        owner = slot.bucket.runtime() if slot else None
+        return owner is None or owner.is_closed or owner is self._runtime()
+
+    def _before_gradient(self, param: weakref.ref[Tensor], _grad: Tensor) -> None:
+        runtime, own = self._runtime(), param()
+        if runtime is not None and own is not None and self._is_ours(own):
+            runtime.notice_backward()
 
     def _groups(self, param: Tensor) -> list[Group]:
         spec = spec_of(param)
@@ -106,7 +159,7 @@ class OutsideGradients:
 
 def refuse_second_optimizer(optimizer: Optimizer, *_: Any) -> None:
     """A pre-hook of every optimizer's step."""
-    dropped = {param for outside in _dropping for param in outside.params}
+    dropped = {param for outside in _all for param in outside.params if outside._is_ours(param)}
     for param in (param for group in optimizer.param_groups for param in group["params"]):
         if param in dropped and (slot := sharded_slot_of(param)) and param.requires_grad and param.grad is None:
             raise UsageError(
@@ -119,3 +172,16 @@ def refuse_second_optimizer(optimizer: Optimizer, *_: Any) -> None:
 @cache
 def _watch_optimizers() -> None:
     register_optimizer_step_pre_hook(refuse_second_optimizer)
+
+
+def _note_registration(module: nn.Module, *_: Any) -> None:
+    """A forward that slices a list of layers registers them too, in a module that is not the model's."""
+    for outside in () if torch.compiler.is_compiling() else _all:
+        outside._is_stale |= id(module) in outside._module_ids
+
+
+@cache
+def _watch_modules() -> None:
+    """Listing a large model's parameters in every backward would slow the step."""
+    register_module_parameter_registration_hook(_note_registration)
+    register_module_module_registration_hook(_note_registration)

@@ -259,6 +259,9 @@ class ParamGrads:
             rows = [gradient.norms([self._slots[index].position for index in own]) for gradient, own in groups.items()]
             self.table.measure_again([index for own in groups.values() for index in own], torch.cat(rows))
 
+    def holders(self, index: int) -> Sequence[int]:
+        return self._mesh[self._slots[index].gradient.spec.zero_axis].global_ranks
+
     @property
     def _can_be_plain(self) -> bool:
         """At stage 0, whether views of the reduced gradients are the model's gradients, with nothing on other ranks."""

@@ -15,6 +15,7 @@ from typing import Any, NoReturn, Protocol
 
 import torch
 from torch import Tensor
+from torch.distributed import ReduceOp, get_process_group_ranks, get_world_size
 
 from dsbackend._torch_private import (
     allow_foreach,
@@ -77,6 +78,8 @@ class GradientShards(Protocol):
     def norms(self, index: int) -> Tensor | None: ...
 
     def measure(self, indices: Sequence[int]) -> None: ...
+
+    def holders(self, index: int) -> Sequence[int]: ...
 
 
 @dataclass(eq=False)
@@ -220,6 +223,11 @@ def _call(name: str, func: Any, args: Any, kwargs: dict[str, Any], edited: list[
             return found
         if name.endswith("_") and _scale([grad], name, args[1:], kwargs):
             return grad
+    if name in ("all_reduce", "broadcast") and _is_among_holders(grad, kwargs):
+        # These ranks have the same gradient, so a collective of user code's own changes it only if it sums.
+        if name == "all_reduce" and kwargs.get("op", ReduceOp.SUM) == ReduceOp.SUM:
+            _call("mul_", Tensor.mul_, (grad, get_world_size(kwargs.get("group"))), {}, edited)
+        return None
     if is_method and name in CASTS:
         return _cast(grad, func, args[1:], kwargs)
 
@@ -251,6 +259,15 @@ def _call_each(name: str, args: Any, kwargs: dict[str, Any], edited: list[Values
         is_plain = not any(isinstance(arg, ShardedGrad) for arg in own)
         results.append(func(*own, **kwargs) if is_plain else _call(name_of(func), func, own, kwargs, edited))
     return results
+
+
+def _is_among_holders(grad: ShardedGrad, options: dict[str, Any]) -> bool:
+    """Whether a collective with these options is a blocking one among ranks that shard this gradient."""
+    is_known = options.get("op", ReduceOp.SUM) in (ReduceOp.SUM, ReduceOp.AVG, ReduceOp.MAX, ReduceOp.MIN)
+    if grad.values_.is_complete or grad.values_.copy is not None or options.get("async_op") or not is_known:
+        return False
+    ranks = get_process_group_ranks(options.get("group") or torch.distributed.group.WORLD)
+    return set(ranks) <= set(grad.values_.shards.holders(grad.values_.index))
 
 
 def _unscale(grads: Sequence[Tensor], found_inf: Tensor, inv_scale: Tensor) -> None:

@@ -15,8 +15,9 @@ from dsbackend.zero.accumulation import Accumulation
 from dsbackend.zero.bucket import Bucket
 from dsbackend.zero.gradient import Gradient
 from dsbackend.zero.passes import BackwardPass, Phase
-from dsbackend.zero.runtime import Runtime, register_even_if_frozen, weak_hook
+from dsbackend.zero.runtime import Runtime
 from dsbackend.zero.stage3.backward_hooks import map_outputs
+from dsbackend.zero.tensor_hooks import register_even_if_frozen, weak_hook
 
 # A bucket with unused parameters never completes. It is reduced as it is once this many others wait behind it.
 _MAX_WAITING = 3

@@ -2,12 +2,12 @@
 
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import count
 from typing import Any, ClassVar, Protocol
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.utils.hooks import RemovableHandle
 
@@ -17,7 +17,6 @@ from dsbackend.distributed import control
 from dsbackend.distributed.backends import trim_shm_channels
 from dsbackend.distributed.mesh import Mesh
 from dsbackend.errors import UsageError
-from dsbackend.patching.forwards import skippable_hook
 from dsbackend.zero.accumulation import Accumulation
 from dsbackend.zero.bucket import Bucket
 from dsbackend.zero.gradient import Gradient
@@ -26,6 +25,7 @@ from dsbackend.zero.gradients_outside import OutsideGradients
 from dsbackend.zero.param_grads import ParamGrads
 from dsbackend.zero.passes import ActiveChunk, BackwardPass, Pass, Phase
 from dsbackend.zero.reductions import Reductions
+from dsbackend.zero.tensor_hooks import remove_hooks
 
 
 class ModuleHooks(Protocol):
@@ -64,7 +64,7 @@ class Runtime(ABC):
         self.memory = memory
         self.accumulation = accumulation
         self.grads = ParamGrads(self.gradients, mesh, accumulation)
-        self._outside = OutsideGradients([], mesh, 1.0)
+        self._outside = OutsideGradients(None, self, mesh, 1.0)
         self.phase = Phase.IDLE
         self.has_unreduced = False  # Whether a backward has left its gradients in `param.grad`, on all ranks.
         self._is_accumulating = False  # Whether a backward that has not ended may have left some there.
@@ -78,7 +78,7 @@ class Runtime(ABC):
         self._module_hooks: ModuleHooks | None = None
         self._reductions = Reductions()
         self._handles: list[RemovableHandle] = []
-        self._remove_hooks = weakref.finalize(self, _remove_all, self._handles)
+        self._remove_hooks = weakref.finalize(self, remove_hooks, self._handles)
         for bucket in buckets:
             bucket.runtime = weakref.ref(self)
         self._open[next(self._serials)] = self
@@ -108,11 +108,9 @@ class Runtime(ABC):
     def is_closed(self) -> bool:
         return self.phase is Phase.CLOSED
 
-    def average_other_gradients(self, params: Iterable[Tensor], gradient_scale: float) -> None:
-        """Also average the gradients of those of `params` that no bucket reduces."""
-        reduced = {param for gradient in self.gradients for param in gradient.bucket.params}
-        self._outside = OutsideGradients((param for param in params if param not in reduced), self.mesh, gradient_scale)
-        self._watch_outside()
+    def average_other_gradients(self, model: nn.Module, gradient_scale: float) -> None:
+        """Also average the gradients of the model's parameters that no bucket reduces."""
+        self._outside = OutsideGradients(model, self, self.mesh, gradient_scale)
 
     def attach_hooks(self, hooks: ModuleHooks) -> None:
         self._module_hooks = hooks
@@ -264,9 +262,8 @@ class Runtime(ABC):
         self._outside.hand_over({param for gradient in gradients for param in gradient.bucket.params})
         for bucket in buckets:
             bucket.runtime = weakref.ref(self)
-        _remove_all(self._handles)
+        remove_hooks(self._handles)
         self._watch_buckets()
-        self._watch_outside()
         for gradient in gradients if self.accumulation.num_backwards else ():
             params = gradient.bucket.params
             ours = sum(1 << position for position, param in enumerate(params) if param.grad is not None)
@@ -338,7 +335,7 @@ class Runtime(ABC):
             gradient.clear()
         self.buckets = []
         self.gradients = []
-        self._outside = OutsideGradients([], self.mesh, 1.0)
+        self._outside.close()
         self.grads = ParamGrads([], self.mesh, self.accumulation)
         self.memory.pool.limit = 0
         self.trim()
@@ -359,15 +356,6 @@ class Runtime(ABC):
                 advice = "Every rank must clip. To read the norm on one rank alone, give an infinite limit."
                 control.checked_barrier(runtime.mesh.data, runtime.qualified("a clip of the gradients"), advice)
                 runtime.show_sum_so_far()
-
-    def _watch_outside(self) -> None:
-        """A backward may reach only these parameters, as a discriminator's does."""
-        for param in self._outside.requiring_grad():
-            self._handles.append(param.register_hook(weak_hook(self._before_outside_gradient)))
-            self._handles.append(param.register_post_accumulate_grad_hook(weak_hook(self._outside.note_arrival)))
-
-    def _before_outside_gradient(self, _grad: Tensor) -> None:
-        self.notice_backward()
 
     def _clear(self, gradients: Sequence[Gradient]) -> None:
         self._reductions.finish()
@@ -488,28 +476,6 @@ class Runtime(ABC):
         return nullcontext()
 
 
-def register_even_if_frozen(param: Tensor, register: Callable[[Any], RemovableHandle], hook: Any) -> RemovableHandle:
-    """torch refuses a hook on a frozen parameter, though it keeps one through freezing and unfreezing."""
-    was_required = param.requires_grad
-    param.requires_grad_(True)
-    handle = register(hook)
-    param.requires_grad_(was_required)
-    return handle
-
-
-def weak_hook(method: Callable[..., None], *args: Any) -> Callable[[Any], None]:
-    """A tensor hook that does not keep the runtime alive. Python's collector cannot see through autograd."""
-    owner = weakref.ref(method.__self__)  # type: ignore[attr-defined]
-    function = method.__func__  # type: ignore[attr-defined]
-
-    def hook(value: Any) -> None:
-        if (runtime := owner()) is not None:
-            function(runtime, *args, value)
-
-    hook.__torch_unserializable__ = True  # type: ignore[attr-defined]  # Spares a warning in `torch.save`.
-    return skippable_hook(hook)
-
-
 class _FinalCallback:
     """Ends a pass when autograd has finished. If backward fails, autograd drops it without calling it."""
 
@@ -524,8 +490,3 @@ class _FinalCallback:
     def __del__(self) -> None:
         if self._runtime:
             self._runtime._leave_backward()
-
-
-def _remove_all(handles: list[RemovableHandle]) -> None:
-    while handles:
-        handles.pop().remove()

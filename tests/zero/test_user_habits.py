@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
+import dsbackend
 from dsbackend._torch_private import without_subclass_dispatch
 from dsbackend.errors import UnsupportedError, UsageError
 from dsbackend.zero import GatheredParameters
@@ -219,6 +220,8 @@ def use_one_range_for_all(options):
         for read in (torch.norm, lambda m: m.data.mean(), lambda m: m.float().abs().max(), lambda m: (m**2).sum()):
             with pytest.raises(UsageError, match="safe_get_full_optimizer_state"):
                 read(moment)
+    with pytest.raises(UsageError, match="safe_get_full_optimizer_state"):
+        torch.zeros(7, 7, device=DEVICE).add_(moment)
     run.backward()
     with pytest.raises(UsageError, match=r"randn\(param.shape\).*randn_like"):
         param.grad.add_(torch.randn(param.shape, device=DEVICE))
@@ -289,6 +292,48 @@ SMALL_STAY_WHOLE = {"stage3_param_persistence_threshold": 30}
 )
 def test_a_second_optimizer_gets_the_mean_gradient(stage, options):
     run_on_ranks(compare, step_a_second_optimizer_after_the_engine, stage, accumulation=2, **options)
+
+
+def add_a_layer_with_its_own_optimizer(run):
+    run.start(adam(run.model.parameters(), weight_decay=0))
+    torch.manual_seed(3)
+    block = run.model.blocks[1]
+    block.norm = torch.nn.Sequential(block.norm, torch.nn.Linear(13, 13).to(DEVICE))
+    second = torch.optim.SGD(block.norm[1].parameters(), lr=0.5)
+    train_with(run, lambda: (second.step(), second.zero_grad()))
+
+
+@pytest.mark.parametrize("stage", [0, 2, 3])
+def test_a_layer_that_is_added_later_may_have_a_second_optimizer(stage):
+    run_on_ranks(compare, add_a_layer_with_its_own_optimizer, stage)
+
+
+def give_a_part_its_own_engine(run):
+    part = run.model.blocks[1].up
+    second = torch.optim.SGD(part.parameters(), lr=0.5)
+    run.start(adam([param for name, param in run.model.named_parameters() if not name.startswith("blocks.1.up")]))
+    if isinstance(run, Engine):
+        second = dsbackend.initialize(model=part, optimizer=second, config=run.job.config(run.stage))[0]
+    train_with(run, second.step)
+
+
+def test_a_part_of_the_model_may_have_an_engine_of_its_own():
+    run_on_ranks(compare, give_a_part_its_own_engine, 2)
+
+
+def average_by_hand(run):
+    def average():
+        for param in run.model.parameters() if isinstance(run, Engine) else ():
+            dist.all_reduce(param.grad)
+            param.grad /= dist.get_world_size()
+            dist.all_reduce(param.grad.data, op=dist.ReduceOp.MAX)
+
+    run.start(adam(run.model.parameters()))
+    train_with(run, average)
+
+
+def test_a_loop_may_average_the_gradients_itself():
+    run_on_ranks(compare, average_by_hand, 2)
 
 
 def step_a_partitioned_parameter():

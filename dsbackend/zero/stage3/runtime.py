@@ -21,11 +21,12 @@ from dsbackend.zero.accumulation import Accumulation
 from dsbackend.zero.bucket import Bucket, sharded_slot_of
 from dsbackend.zero.passes import BackwardPass, Pass, Phase
 from dsbackend.zero.policy import Policy
-from dsbackend.zero.runtime import Runtime, register_even_if_frozen, weak_hook
+from dsbackend.zero.runtime import Runtime
 from dsbackend.zero.stage3.backward_hooks import Call
 from dsbackend.zero.stage3.evicted import bring_back, evict, is_evicted
 from dsbackend.zero.stage3.order import SAME_CALLS_ADVICE, CollectiveOrder, Entry, OrderCursor
 from dsbackend.zero.stage3.residency import BACKWARD, FORWARD, HELD, Residency, Unit
+from dsbackend.zero.tensor_hooks import register_even_if_frozen, weak_hook
 
 _PARTITIONED_ADVICE = (
     "At ZeRO stage 3 it was partitioned when a custom autograd function took it. Read it as `module.weight` during the "
