@@ -83,7 +83,8 @@ def tensors(_):
     for numel in (6, 9):
         parts = utils.PartitionedTensor(torch.arange(float(numel)).view(3, -1), dist.group.WORLD)
         sent = utils.PartitionedTensor.from_meta(parts.to_meta(), parts.data(), dist.group.WORLD)
-        facts[numel] = parts.to_meta().tolist(), sent.full().tolist(), sent.local_size(), sent.full_size()
+        full = (parts if numel % 2 else sent).full()  # DeepSpeed cannot gather uneven parts that were sent.
+        facts[numel] = parts.to_meta().tolist(), full.tolist(), sent.local_size(), sent.full_size()
     mpu = SimpleNamespace(get_model_parallel_group=lambda: dist.group.WORLD)
     values = [torch.tensor([3.0, 4.0]) if dist.get_rank() else torch.tensor([12.0])]
     facts["norms"] = [utils.get_global_norm_of_tensors(values, order, mpu).item() for order in (2, torch.inf)]
@@ -127,7 +128,7 @@ def functions(folder):
             "mpu": [getattr(bwc, name)(mpu) for name in dir(bwc) if name.startswith("bwc_") for mpu in (None, old)],
             "leaves": (z3_leaf_module(model), z3_leaf_module(model[0])),
             "kinds": (is_zero_param(model[0].weight), utils.is_model_parallel_parameter(model[0].weight)),
-            "comm": (scattered.item(), comm.get_all_ranks_from_group(comm.get_world_group())),
+            "comm": (scattered.item(), comm.get_world_group().size(), comm.get_all_ranks_from_group(dist.new_group())),
             "has": (comm.has_all_gather_into_tensor(), comm.has_reduce_scatter_tensor()),
         }
 
