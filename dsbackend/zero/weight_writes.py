@@ -7,25 +7,51 @@ values are passed on: from the gathered buffer to the shard in this file, and fr
 A format may round the weights that it gathers. Only the elements that user code has changed then reach the shard.
 """
 
+from collections import Counter
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import Protocol
 from weakref import proxy
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
+from dsbackend.device.memory import Memory
 from dsbackend.errors import UsageError
+from dsbackend.offload.buffer import Buffer
+from dsbackend.sharding.layout import FlatLayout
 from dsbackend.zero.checksum import checksum
+from dsbackend.zero.weight_formats import WeightFormat
 
-if TYPE_CHECKING:
-    from dsbackend.zero.bucket import Bucket
+
+class WrittenBucket(Protocol):
+    """What the tracking of writes uses of a bucket."""
+
+    params: list[Parameter]
+    dtype: torch.dtype
+    label: str
+    layout: FlatLayout
+    format: WeightFormat
+    memory: Memory
+    weights: Buffer
+    weight_range: slice
+    gather_counts: Counter[int]
+    is_unsharded: bool
+    is_own_shard: bool
+    was_edited: bool
+
+    @property
+    def flat(self) -> Tensor: ...
+
+    @property
+    def views(self) -> list[Tensor]: ...
 
 
 class WeightWrites:
     """Passes on to a bucket's shard what was written to its parameters, or assigned to their `data`."""
 
-    def __init__(self, bucket: "Bucket") -> None:
-        self._bucket = proxy(bucket)
+    def __init__(self, bucket: WrittenBucket) -> None:
+        self._bucket: WrittenBucket = proxy(bucket)
         self._byte_offsets = [offset * bucket.dtype.itemsize for offset in bucket.layout.offsets]
         self.are_expected = False  # Whether a forward has seen the gathered buffer since the shard was last set.
         # This rank's range before that forward: itself if it was rounded, and else its checksum if it is offloaded.
