@@ -129,8 +129,7 @@ class Gradient:
         assert copies is not None
         self.awaits_exchange = False
         shard = self.read(widened=self._reduce_dtype.itemsize > self.shard_dtype.itemsize)
-        work = copies.all_reduce(shard, f"the shard groups' gradients of {self.bucket.label}", 1 / copies.size)
-        return PendingReduction(work, shard, shard)
+        return self._reducer.start(self.bucket, shard, shard, copies, 1 / copies.size)
 
     def read(self, widened: bool = False) -> Tensor:
         """The reduced shard, on the device. Ask for it `widened` to add to it."""
