@@ -102,7 +102,7 @@ def _plan(
     degrees = replace(degrees, tensor=max(given.tensor_parallel.autotp_size, 1), sequence=given.sequence_parallel_size)
     model = load_model(model_name)
     check_model_fits(model, given, degrees)
-    cuts = tensor_cuts(model, given.tensor_parallel, degrees.tensor)
+    cuts = tensor_cuts(model, given.tensor_parallel, degrees.tensor, given.dsbackend.autotp_shards_sequence)
     blocks = blocks_of_one_rank(model.module, degrees, cuts)
     planner = Planner(blocks, source, degrees, nvme_path)
     if gpu_memory is None:

@@ -39,6 +39,9 @@ class Backend(Section):
     optimizer_state: Annotated[Literal["8bit"], AnyCase] | None = honoured(
         None, '"8bit" keeps Adam\'s moments in 2.125 bytes a parameter, and not 8.'
     )
+    autotp_shards_sequence: bool = honoured(
+        True, "Whether automatic tensor parallelism shards the activations between blocks along the sequence."
+    )
     ring_size: Positive | None = honoured(
         None, "The part of the sequence-parallel degree that ring attention takes. By default, what Ulysses cannot."
     )

@@ -98,9 +98,12 @@ class GradientNorms:
 
         `is_current` says whether no rank's shards have changed since `measure`, so that no collective is needed.
         """
-        sum_shared_gradients(self._gradients, self._mesh)
         if is_current and self._by_rank is not None:
+            for gradient in self._gradients:
+                if gradient.spec.partial_axes:  # `measure` has left the mean of the parts on each rank.
+                    gradient.write(gradient.read(widened=True).mul_(count_parts(gradient, self._mesh)))
             return self._by_rank[:, :, 0].sum().sqrt()
+        sum_shared_gradients(self._gradients, self._mesh)
         squares = self._own_rows()[:, 0]
         if self._weights is not None:
             squares = squares.where(self._weights[:, 0] > 0, 0)

@@ -85,7 +85,8 @@ class AutoTensorParallel(Transform[ModelPlan]):
     def plan(self, model: nn.Module, job: JobDescription) -> ModelPlan | None:
         if request_of(model, job.config).size == 1 or ranks_sharded_over(model):
             return None
-        return plan_model(model, job.config.tensor_parallel, job.dims.size("tp"), job.device)
+        shards_sequence = job.config.dsbackend.autotp_shards_sequence
+        return plan_model(model, job.config.tensor_parallel, job.dims.size("tp"), job.device, shards_sequence)
 
     @torch.no_grad()
     def apply(self, model: nn.Module, plan: ModelPlan, mesh: Mesh, optimizer: Optimizer | None) -> None:
