@@ -20,13 +20,6 @@ class Projection(NamedTuple):
     bias: Tensor | None  # (experts, outputs)
     is_transposed: bool
 
-    def chunks(self, count: int) -> list["Projection"]:
-        """Equal runs of its experts."""
-        if count == 1:
-            return [self]
-        biases = [None] * count if self.bias is None else self.bias.chunk(count)
-        return [Projection(*each, self.is_transposed) for each in zip(self.weight.chunk(count), biases, strict=True)]
-
 
 def has_experts_interface(module: nn.Module) -> bool:
     """It can be asked before the module's constructor has run."""

@@ -49,6 +49,8 @@ from dsbackend.zero.weight_formats import is_plain
 _OWNER = "automatic expert parallelism"
 _GUARDED = "_ds_guarded_entries"
 _ROUTER_NAMES = ("gate", "router")
+# oneDNN compiles a kernel for each shape and keeps 1,024 of them. Unrounded numbers of rows would overflow that.
+_CPU_ROW_MULTIPLE = 8
 
 
 class ExpertsPlan(NamedTuple):
@@ -138,6 +140,7 @@ class _Splitter:
             self._group if is_spread else None,
             token_sharers=None if has_own_tokens else tensor_ranks,
             num_waves=2 if is_spread and num_local == 1 else 1,
+            row_multiple=_CPU_ROW_MULTIPLE if self._mesh.device.type == "cpu" else 1,
             load=ExpertLoad(experts, global_name_of(name, experts, params["down_proj"]), num_experts),
         )
         num_chunks = count_chunks(num_local) if is_spread else 1

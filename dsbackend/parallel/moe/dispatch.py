@@ -7,7 +7,6 @@ and in backward.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +17,7 @@ from torch.autograd.function import once_differentiable
 from dsbackend.distributed.group import Group, Work
 from dsbackend.observe.expert_load import ExpertLoad
 from dsbackend.parallel import collectives
+from dsbackend.parallel.moe.batch import Batch
 
 _LABEL = "the tokens of an MoE layer"
 
@@ -28,31 +28,6 @@ class Routes(NamedTuple):
     experts: Tensor  # Numbered over all ranks.
     is_kept: Tensor
     weights: Tensor
-
-
-class Batch:
-    """How the rows that a chunk is given belong to its experts. Each expert's rows follow those of the one before."""
-
-    def __init__(self, received: Tensor, received_on_host: list[list[int]]) -> None:
-        self._received = received  # By the sending rank and the expert.
-        self.sizes = [sum(of_expert) for of_expert in zip(*received_on_host, strict=True)]
-
-    @cached_property
-    def offsets(self) -> Tensor:
-        """Where each expert's rows end, on the device."""
-        return self._received.sum(0).cumsum(0, dtype=torch.int32)
-
-    @property
-    def expert_ids(self) -> Tensor:
-        """Each row's expert within the chunk."""
-        return self.sorted_arrivals[0]
-
-    @cached_property
-    def sorted_arrivals(self) -> tuple[Tensor, Tensor]:
-        """Rows arrive rank by rank. This gives their experts in sorted order, and each one's place on arrival."""
-        experts = torch.arange(len(self.sizes), device=self._received.device).repeat(len(self._received))
-        ids, order = experts.repeat_interleave(self._received.flatten(), output_size=sum(self.sizes)).sort(stable=True)
-        return ids, order
 
 
 Chunk = Callable[[Tensor, Batch], Tensor]
@@ -67,6 +42,7 @@ class Dispatcher:
         group: The ranks that share the experts, each with a run of them. None if this rank has them all.
         token_sharers: Tensor-parallel ranks, which hold the same tokens and each send a part of them.
         num_waves: The tokens go in this many parts, so that the all-to-alls of a single chunk overlap with work too.
+        row_multiple: Each expert's rows are padded with zeros to a multiple of this.
         load: Counts the tokens that each expert is sent.
     """
 
@@ -74,6 +50,7 @@ class Dispatcher:
     group: Group | None = None
     token_sharers: Group | None = None
     num_waves: int = 1
+    row_multiple: int = 1
     load: ExpertLoad | None = None
 
     @property
@@ -106,15 +83,18 @@ class Dispatcher:
         kept = by_key[: sum(map(sum, send_sizes))]
         order = _Order(kept // routes.experts.shape[1], kept.argsort(), num_kept.cumsum(0) - num_kept)
         inputs = _Permute.apply(tokens, order).split([*map(sum, send_sizes)])
-        batches = [Batch(*each) for each in zip(received, received_on_host, strict=True)]
+        batches = [Batch(*each, self.row_multiple) for each in zip(received, received_on_host, strict=True)]
         runs = [chunk for chunk in chunks for _ in range(self.num_waves)]
         if (group := self.group) is None:
-            results = [run(rows, batch) for run, rows, batch in zip(runs, inputs, batches, strict=True)]
+            results = [
+                batch.unsort(run(batch.sort(rows), batch))
+                for run, rows, batch in zip(runs, inputs, batches, strict=True)
+            ]
         else:
             sizes = list(zip(send_sizes, receive_sizes, strict=True))
             dispatches = [_start_all_to_all(rows, *each, group) for rows, each in zip(inputs, sizes, strict=True)]
             combines = [
-                _start_all_to_all(_run_on_arrivals(run, dispatch.wait(), batch), back, forth, group)
+                _start_all_to_all(batch.unsort(run(batch.sort(dispatch.wait()), batch)), back, forth, group)
                 for run, dispatch, batch, (forth, back) in zip(runs, dispatches, batches, sizes, strict=True)
             ]
             results = [combine.wait() for combine in combines]
@@ -148,28 +128,6 @@ class Dispatcher:
         received = torch.empty_like(by_rank)
         self.group.all_to_all(received, by_rank, "the token counts of an MoE layer").wait()
         return received.transpose(0, 1)
-
-
-def _run_on_arrivals(chunk: Chunk, rows: Tensor, batch: Batch) -> Tensor:
-    """Run a chunk on rows that are in the order of their senders, and return the results in that order."""
-    if len(batch.sizes) == 1:
-        return chunk(rows, batch)
-    order = batch.sorted_arrivals[1]
-    inverse = order.argsort()
-    return _Reorder.apply(chunk(_Reorder.apply(rows, order, inverse), batch), inverse, order)
-
-
-class _Reorder(torch.autograd.Function):
-    """A permutation of rows. The backward of `index_select` would add into zeros, which is slower."""
-
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
-        ctx.reverse = (inverse, order)
-        return rows.index_select(0, order)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        return _Reorder.apply(grad, *ctx.reverse), None, None
 
 
 class _Order(NamedTuple):

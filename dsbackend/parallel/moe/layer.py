@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from dsbackend.distributed.group import Group
 from dsbackend.errors import ConfigError, UsageError
-from dsbackend.parallel.moe.dispatch import Batch, Dispatcher, Routes
+from dsbackend.parallel.moe.batch import Batch
+from dsbackend.parallel.moe.dispatch import Dispatcher, Routes
 from dsbackend.parallel.moe.gate import TopKGate
 from dsbackend.parallel.tensor.randomness import independent_randomness
 from dsbackend.patching.megatron import SHARD_ATTRIBUTES
