@@ -1,15 +1,18 @@
 """What we know of the transformers library. It is imported only on behalf of one of its models."""
 
 import copy
+import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from dsbackend.errors import UnsupportedError
 
 Function = TypeVar("Function")
 
@@ -113,10 +116,21 @@ def attention_functions() -> Mapping[str, Any]:
 
 
 def eager_attention(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """The attention function that a module uses under "eager". Each family defines its own, beside its classes."""
-    files = (sys.modules[kind.__module__] for kind in type(module).__mro__)
-    own = next(file.eager_attention_forward for file in files if hasattr(file, "eager_attention_forward"))
-    return own(module, *args, **kwargs)
+    """The attention function that a module uses under "eager"."""
+    return _eager_attention_of(type(module))(module, *args, **kwargs)
+
+
+@cache
+def _eager_attention_of(kind: type) -> Callable[..., Any]:
+    """A family defines its own, and sometimes one for each tower. The module's methods name the one that it uses."""
+    methods = (
+        inspect.unwrap(each) for base in kind.__mro__ for each in vars(base).values() if inspect.isfunction(each)
+    )
+    for method in filter(inspect.isfunction, methods):
+        for name in method.__code__.co_names:
+            if "eager" in name and callable(method.__globals__.get(name)):
+                return method.__globals__[name]
+    raise UnsupportedError(f'The "eager" attention of {kind.__name__} cannot be found. Load the model with "sdpa".')
 
 
 def supports_sdpa(model: Any) -> bool:

@@ -16,7 +16,14 @@ from torch import Tensor, nn
 
 from dsbackend.errors import UnsupportedError
 from dsbackend.log import logger
-from dsbackend.parallel.sequence.full_attention import MASKS_DOCUMENTS, SINKS, WINDOW, FullSequence, MaskedAttention
+from dsbackend.parallel.sequence.full_attention import (
+    MASKS_DOCUMENTS,
+    SINKS,
+    WINDOW,
+    FullSequence,
+    MaskedAttention,
+    unread_mask,
+)
 from dsbackend.parallel.sequence.gathered import own_part, stacks_of
 from dsbackend.parallel.sequence.hugging_face import FULL_SEQUENCE, check_model_config, is_seen, why_not_split
 from dsbackend.parallel.sequence.ring import attend_in_blocks
@@ -40,6 +47,7 @@ class Form(NamedTuple):
 
     masks: dict[nn.Module, dict[str, int]]  # What only each attention module's mask tells, by attribute.
     needs_keyword: bool = False  # Its attention gets the model's further keywords, but no `position_ids`.
+    needs_mask: bool = True  # Code outside attention reads the `attention_mask`.
     gathering: tuple[nn.Module, ...] = ()  # These run on the full sequence, for the `reason`.
     reason: str = ""
 
@@ -58,7 +66,7 @@ def check_sequence_split(model: Any, degree: int, device: torch.device) -> Form:
             reason = "its output pools over the positions of a sequence, of which each rank has only some"
         elif not (reason := why_not_split(text) or check.fault or check.fault_of_halves(wanted)):
             check.find_documents()
-            return Form(check.masks, check.needs_keyword)
+            return Form(check.masks, check.needs_keyword, check.needs_mask(wanted))
         elif stacks := check.stacks_that_can_gather():
             return Form({}, gathering=stacks, reason=reason)
         raise UnsupportedError(
@@ -101,6 +109,12 @@ class _Check:
             return "it counts positions by itself in place of using position_ids, or mixes tokens outside attention"
         return None
 
+    def needs_mask(self, wanted: Tensor) -> bool:
+        if attention_implementation(self._model.config) != self._attention_name:
+            return True  # Flash attention's mask is only the padding.
+        mask = unread_mask(self.shape[0], self.shape[1] // len(_HALVES), self._probe.device)
+        return not all(self._half_agrees(half, wanted, attention_mask=mask) for half in _HALVES)
+
     def find_documents(self) -> None:
         """Whether positions that start again mark documents depends on the family, and on transformers' version."""
 
@@ -138,7 +152,7 @@ class _Check:
         is_right = all(self._probe.agree(*both) for both in compared)
         return tuple(dict.fromkeys(stack for stack, *_ in calls)) if is_right else ()
 
-    def _half_agrees(self, half: slice, wanted: Tensor) -> bool:
+    def _half_agrees(self, half: slice, wanted: Tensor, **changes: Any) -> bool:
         calls = iter(self._calls)
         compared: list[tuple[Tensor, Tensor]] = []
 
@@ -148,7 +162,7 @@ class _Check:
             return output[:, half].clone(memory_format=torch.contiguous_format), None
 
         try:
-            compared.append((self._run(half, attend), wanted[:, half]))
+            compared.append((self._run(half, attend, **changes), wanted[:, half]))
         except Exception:
             return False
         return all(self._probe.agree(*both) for both in compared)

@@ -61,7 +61,7 @@ class MaskedAttention:
         self._core = core
         self._module = module
         self._args = args
-        self._kwargs = kwargs
+        self.kwargs = kwargs
         self.is_flash = name not in ("sdpa", "eager")
         is_causal = kwargs.get("is_causal")
         self.is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
@@ -70,8 +70,8 @@ class MaskedAttention:
         self.sinks: Tensor | None = kwargs.get(SINKS)
 
     def scores(self, head_size: int) -> Scores:
-        scale = self._kwargs.get("scaling") or head_size**-0.5
-        return Scores(float(scale), float(self.softcap), float(self._kwargs.get("dropout") or 0))
+        scale = self.kwargs.get("scaling") or head_size**-0.5
+        return Scores(float(scale), float(self.softcap), float(self.kwargs.get("dropout") or 0))
 
     def visibility(self, sequence: FullSequence) -> Visibility:
         spans = sequence.spans_of_documents if self._has_documents(sequence) else sequence.spans
@@ -136,7 +136,7 @@ class MaskedAttention:
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
         module = _WithHeadsPerKey(self._module, query.shape[1] // key.shape[1])
-        return self._core(module, query, key, value, mask, *self._args, **self._kwargs)[0]
+        return self._core(module, query, key, value, mask, *self._args, **self.kwargs)[0]
 
 
 class _WithHeadsPerKey:
@@ -148,6 +148,11 @@ class _WithHeadsPerKey:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._module, name)
+
+
+def unread_mask(batch_size: int, length: int, device: torch.device) -> Tensor:
+    """A model hands a 4D mask to its attention as it is, and so builds none of a rank's tokens squared."""
+    return torch.ones((), dtype=torch.bool, device=device).expand(batch_size, 1, length, length)
 
 
 def _spans_of_keys(is_real: Tensor | None, length: int) -> Tensor:

@@ -17,6 +17,8 @@ from dsbackend.parallel.sequence.full_attention import FullSequence
 from dsbackend.patching.forwards import Forward
 from dsbackend.patching.transformers import is_pretrained_model
 
+TOKEN_INPUTS = ("input_ids", "inputs_embeds")
+
 
 def stacks_of(model: nn.Module) -> list[nn.Module]:
     """The innermost transformers models, such as an encoder and a decoder."""
@@ -34,7 +36,7 @@ def run_on_full_sequence(stack: nn.Module, forward: Forward, inputs: dict[str, A
     if is_masked and FullSequence.gather(positions, mask != 0, group).has_separate_samples:
         return forward(**inputs)
     full = {name: _gathered(name, value, group) for name, value in inputs.items()}
-    tokens = next(full[name] for name in ("input_ids", "inputs_embeds") if full.get(name) is not None)
+    tokens = next(full[name] for name in TOKEN_INPUTS if full.get(name) is not None)
     return own_part(forward(**full), tokens.shape[:2], group.rank, group.size)
 
 

@@ -131,9 +131,9 @@ class UlyssesSPAttentionHF:
             return ring_attention(*tensors, visibility, self.group, ring_size, scores, attention.sinks), None
 
         if positions is not None:
-            kwargs["position_ids"] = sequence.positions
+            attention.kwargs["position_ids"] = sequence.positions
         if attention.sinks is not None:
-            kwargs[SINKS] = own_heads(attention.sinks, self.group, ring_size)
+            attention.kwargs[SINKS] = own_heads(attention.sinks, self.group, ring_size)
         attend = attention.flash if attention.is_flash else attention.sdpa
         heads = [tensor.transpose(1, 2) for tensor in to_heads(*tensors, 1, self.group)]
         return to_sequence(attend(sequence, *heads), 1, self.group), None

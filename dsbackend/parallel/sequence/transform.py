@@ -13,8 +13,8 @@ from dsbackend.errors import ConfigError, UsageError
 from dsbackend.log import logger
 from dsbackend.parallel.collectives import make_traceable
 from dsbackend.parallel.sequence.checking import Form, check_sequence_split
-from dsbackend.parallel.sequence.full_attention import FullSequence
-from dsbackend.parallel.sequence.gathered import run_on_full_sequence, with_decoder_inputs
+from dsbackend.parallel.sequence.full_attention import FullSequence, unread_mask
+from dsbackend.parallel.sequence.gathered import TOKEN_INPUTS, run_on_full_sequence, with_decoder_inputs
 from dsbackend.parallel.sequence.hugging_face import FULL_SEQUENCE, IS_SPLIT, UlyssesSPAttentionHF, core_function
 from dsbackend.parallel.sequence.layer import DistributedAttention
 from dsbackend.parallel.sequence.ring import choose_ring_size
@@ -29,12 +29,12 @@ from dsbackend.patching.transformers import (
 )
 
 # With these inputs alone, a model makes the kind of mask that the check at start-up has seen.
-_TEXT_INPUTS = {"input_ids", "inputs_embeds", "attention_mask", "position_ids", "cache_position"}
+_TEXT_INPUTS = {*TOKEN_INPUTS, "attention_mask", "position_ids", "cache_position"}
 _LOSS_INPUTS = {"labels", "shift_labels", "num_items_in_batch"}
 
 
 class SequencePlan(NamedTuple):
-    outermost: Any  # The transformers model.
+    outermost: Any  # The transformers model, or None if only an earlier engine's changes are to be undone.
     text_models: list[nn.Module]
     rotary_embeddings: list[nn.Module]  # Those whose frequencies depend on the sequence's length.
     form: Form
@@ -48,10 +48,15 @@ class SequenceParallel(Transform[SequencePlan]):
         degree, ring_size = job.dims.size("sp"), job.config.dsbackend.ring_size
         models = _models_to_split(model, job) if degree > 1 else []
         if not models:
+            # A reference model gets a copy of the config and no mpu, and is split by the registered function.
+            ulysses = [found for each in filter(is_pretrained_model, model.modules()) if (found := _ulysses_of(each))]
+            if any(found.is_for_every_model for found in ulysses):
+                return None
             if ring_size not in (None, 1):
                 advice = "It needs a transformers model and a sequence-parallel degree above 1. Leave it out."
                 raise job.config.error("dsbackend.ring_size", ring_size, advice)
-            return None
+            was_split = any(IS_SPLIT in vars(each) for each in model.modules())
+            return SequencePlan(None, [], [], Form({}), None) if was_split else None
         outermost, text = models[0], models[0].config.get_text_config()
         form = check_sequence_split(outermost, degree, job.device)
         if form.gathering:
@@ -67,8 +72,13 @@ class SequenceParallel(Transform[SequencePlan]):
 
     def apply(self, model: nn.Module, plan: SequencePlan, mesh: Mesh, optimizer: Optimizer | None) -> None:
         outermost, form = plan.outermost, plan.form
+        undo_patches(model, self.name)  # Those of an earlier engine.
+        for module in model.modules():
+            vars(module).pop(IS_SPLIT, None)
+        if outermost is None:
+            return
         attention = _ulysses_of(outermost)
-        if attention is None:
+        if attention is None or not attention.is_for_every_model:
             model_type = outermost.config.get_text_config().model_type
             attention = UlyssesSPAttentionHF(_attention_name(outermost), mesh["sp"], model_type)
             attention.is_for_every_model = False
@@ -76,11 +86,12 @@ class SequenceParallel(Transform[SequencePlan]):
         attention.group = make_traceable(mesh["sp"])
         attention.ring_size = plan.ring_size
         attention.is_model_gathered = bool(form.gathering)
-        undo_patches(model, self.name)  # Those of an earlier engine.
         for module in outermost.modules():
             vars(module)[IS_SPLIT] = not form.gathering
         for text_model in plan.text_models:
-            wrap_forward(text_model, self.name, partial(_with_full_sequence, text_model, form.needs_keyword))
+            wrap_forward(
+                text_model, self.name, partial(_with_full_sequence, text_model, form.needs_keyword, form.needs_mask)
+            )
         for rotary in plan.rotary_embeddings:
             wrap_forward(rotary, self.name, partial(_with_full_length, plan.text_models[0]))
         for module, attributes in form.masks.items():
@@ -153,14 +164,16 @@ def _with_group(run: Forward, model: nn.Module, inner: Forward, /, *args: Any, *
     return run(model, inner, _by_name(model, args, kwargs), ulysses.group)
 
 
-def _with_full_sequence(model: nn.Module, needs_keyword: bool, inner: Forward, /, *args: Any, **kwargs: Any) -> Any:
-    args, kwargs = _attach_full_sequence(model, needs_keyword, args, kwargs)
+def _with_full_sequence(
+    model: nn.Module, needs_keyword: bool, needs_mask: bool, inner: Forward, /, *args: Any, **kwargs: Any
+) -> Any:
+    args, kwargs = _attach_full_sequence(model, needs_keyword, needs_mask, args, kwargs)
     return inner(*args, **kwargs)
 
 
 @torch.compiler.disable
 def _attach_full_sequence(
-    model: nn.Module, needs_keyword: bool, args: Any, kwargs: dict[str, Any]
+    model: nn.Module, needs_keyword: bool, needs_mask: bool, args: Any, kwargs: dict[str, Any]
 ) -> tuple[Any, dict[str, Any]]:
     """Gather the positions and the padding once a forward.
 
@@ -185,6 +198,10 @@ def _attach_full_sequence(
         )
     sequence = FullSequence.gather(positions, None if mask is None else mask != 0, ulysses.group)
     sequence.is_text_only = {name for name in kwargs if torch.is_tensor(kwargs[name])} <= _TEXT_INPUTS | _LOSS_INPUTS
+    if sequence.is_text_only and not (needs_mask or sequence.has_separate_samples):
+        tokens = next(kwargs[name] for name in (*TOKEN_INPUTS, "position_ids") if kwargs.get(name) is not None)
+        kwargs["attention_mask"] = unread_mask(len(tokens), positions.shape[-1], positions.device)
+        sequence.is_mask_checked = True
     kwargs["position_ids"] = own = positions.view_as(positions)  # The caller may use its tensor with another mask.
     vars(own)[FULL_SEQUENCE] = sequence
     return (), (kwargs | {FULL_SEQUENCE: sequence} if needs_keyword else kwargs)

@@ -1,6 +1,6 @@
 """transformers models under a ring, and in the gathered form, give the logits and gradients of one process."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import pytest
 import torch
@@ -8,12 +8,13 @@ import torch.distributed as dist
 
 import dsbackend
 from dsbackend import parallel
+from dsbackend.device.current import select_device
 from dsbackend.errors import ConfigError, UnsupportedError, UsageError
 from dsbackend.parallel.sequence import UlyssesSPAttentionHF
 from dsbackend.parallel.sequence.hugging_face import IS_SPLIT
 from dsbackend.patching.transformers import attention_functions
 from tests.parallel.test_hugging_face import GROUPED, SIZES, TOKENS
-from tests.support.integration_ranks import arguments, auto_config, run_client, use_redirect_offline
+from tests.support.integration_ranks import arguments, auto_config, run_client, run_client_on_gpu, use_redirect_offline
 from tests.support.parallel_jobs import config_for, sgd
 from tests.support.ranks import run_on_pool
 from tests.support.strict import strict_transport
@@ -100,7 +101,9 @@ def start(model, ring_size=None, stage=0, registers=True):
 
 def loss_and_logits(model, batch):
     """Only real tokens count, since eager attention gives padding on the left the mean of all values."""
-    logits = model(**batch).logits * batch.get("attention_mask", torch.ones(1, 1))[..., None]
+    logits = model(**batch).logits
+    if "attention_mask" in batch:
+        logits = logits * batch["attention_mask"][..., None]
     return logits.sin().sum() / 100, logits
 
 
@@ -115,19 +118,20 @@ def compare(kind, layouts, ring_size=None, stage=0, recomputes=False, compiles=F
         loss.backward()
     if recomputes:
         model.gradient_checkpointing_enable()
-    with leaving_no_registration(), strict_transport():
+    device = select_device()
+    with leaving_no_registration(), strict_transport() if device.type == "cpu" else nullcontext():
         engine = start(model, ring_size, stage, registers)
         for block in model.model.layers if compiles else ():
             block.compile(fullgraph=True, backend="aot_eager")
         # All forwards come first, so that each recomputation has to find its own batch's documents.
-        results = [loss_and_logits(engine, {name: own(value) for name, value in batch.items()}) for batch in batches]
+        results = [loss_and_logits(engine, {name: own(batch[name]).to(device) for name in batch}) for batch in batches]
         engine.backward(sum(loss for loss, _ in results))
         found = {name: dsbackend.utils.safe_get_full_grad(param) for name, param in model.named_parameters()}
         if not registers:
             torch.testing.assert_close(own(loss_and_logits(plain, batches[0])[1]), wanted[0])
-    torch.testing.assert_close([logits for _, logits in results], wanted, rtol=1e-4, atol=2e-5)
+    torch.testing.assert_close([logits for _, logits in results], wanted, rtol=1e-4, atol=2e-5, check_device=False)
     gradients = {name: param.grad for name, param in plain.named_parameters() if param.grad is not None}
-    torch.testing.assert_close({name: found[name] for name in gradients}, gradients, rtol=1e-3, atol=2e-5)
+    torch.testing.assert_close({name: found[name].cpu() for name in gradients}, gradients, rtol=1e-3, atol=2e-5)
     return getattr(model, IS_SPLIT)
 
 
@@ -137,7 +141,6 @@ ALL = ("plain", "packed", "padded")
 @pytest.mark.parametrize(
     ("kind", "layouts", "options"),
     [
-        ("three heads", ALL, {"stage": 3, "recomputes": True}),
         ("mistral", ALL, {"ring_size": 2, "registers": False}),
         ("modernbert", ALL, {"ring_size": 2, "recomputes": True}),
         ("gpt-oss", ALL, {}),
@@ -149,6 +152,54 @@ ALL = ("plain", "packed", "padded")
 )
 def test_split_layers_match_one_process(kind, layouts, options):
     assert all(run_client(compare, kind, layouts, **options))
+
+
+@pytest.mark.gpu
+def test_a_ring_trains_on_the_device():
+    assert all(run_client_on_gpu(compare, "three heads", ALL, stage=3, recomputes=True))
+
+
+def bytes_of_masks():
+    with leaving_no_registration():
+        engine, sizes = start(build("mistral")), set()
+        engine.model.layers[0].register_forward_pre_hook(
+            lambda _layer, _args, kwargs: sizes.add(kwargs["attention_mask"].untyped_storage().nbytes()),
+            with_kwargs=True,
+        )
+        for layout in ALL:
+            engine(**{name: own(value) for name, value in batch_of(layout).items()})
+    return sizes
+
+
+def test_the_model_builds_no_mask_of_its_tokens_squared():
+    assert run_client(bytes_of_masks) == [{1}, {1}]
+
+
+def start_again_without_a_split():
+    model, batch = build("llama"), batch_of("plain")
+    wanted = model(**batch).logits
+    with leaving_no_registration():
+        start(model, registers=False)
+        engine = dsbackend.initialize(model=model, optimizer=sgd(model), config=config_for(0))[0]
+        torch.testing.assert_close(engine(**batch).logits, wanted)
+
+
+def test_the_configs_split_ends_with_its_engine():
+    run_client(start_again_without_a_split)
+
+
+def score_with_a_reference_model():
+    batch = batch_of("packed")
+    wanted = own(build("llama")(**batch).logits)
+    with leaving_no_registration():
+        start(build("llama"), ring_size=2)
+        reference = dsbackend.initialize(model=build("llama"), config=config_for(0, dsbackend={"ring_size": 2}))[0]
+        found = reference(**{name: own(value) for name, value in batch.items()}).logits
+    torch.testing.assert_close(found, wanted, rtol=1e-4, atol=2e-5)
+
+
+def test_a_reference_model_with_the_same_config_joins_the_ring():
+    run_client(score_with_a_reference_model)
 
 
 @slow
@@ -172,12 +223,12 @@ def test_layers_that_cannot_be_split_run_on_the_gathered_sequence(kind):
 
 def refusals():
     with leaving_no_registration():
+        with pytest.raises(ConfigError, match=r"ring_size.*degree above 1"):
+            dsbackend.initialize(model=build("llama"), config=config_for(0, dsbackend={"ring_size": 2}))
         with pytest.raises(ConfigError, match=r"ring_size is 1.*3 attention heads.*one of \[2\]"):
             start(build("three heads"), ring_size=1)
         with pytest.raises(ConfigError, match=r"ring_size is 3.*one of \[1, 2\]"):
             start(build("llama"), ring_size=3)
-        with pytest.raises(ConfigError, match=r"ring_size.*degree above 1"):
-            dsbackend.initialize(model=build("llama"), config=config_for(0, dsbackend={"ring_size": 2}))
         with pytest.raises(UnsupportedError, match="pools over"):
             start(build("classifier"))
         with pytest.raises(ConfigError, match="No ring can split"):

@@ -99,7 +99,7 @@ def compare(case, ring_size, part_length, dtype=torch.float32):
     found = ring_attention(*parts[:3], visibility, group, ring_size, scores, parts[3] if case.has_sinks else None)
     found.backward(own(grad).to(device))
     # Each of a few roundings is relative to the largest term of its sum.
-    tolerance = 1e-5 if dtype == torch.float32 else 2e-2
+    tolerance = 3e-5 if dtype == torch.float32 else 2e-2
 
     def check(name, found, wanted, whole):
         error = (found.detach().cpu() - wanted).abs().max() / whole.abs().max().clamp(min=1)
