@@ -77,7 +77,9 @@ def plan_buckets(
     def plan(block: Block) -> Iterator[BucketPlan]:
         kinds = defaultdict(list)
         for param in sorted(filter(is_bucketed, block.params), key=lambda param: groups.get(param, 0)):
-            alone = id(param) if block is root and full_numel(param) >= LARGE_NUMEL else None
+            # Alone in its bucket, a large embedding or stack of experts has its gradient sent without a copy.
+            is_separable = block is root or bool(spec_of(param).expert_axis and spec_of(param).shards)
+            alone = id(param) if is_separable and full_numel(param) >= LARGE_NUMEL else None
             is_sharded = policy.stage == 3 and param in in_model and param not in persistent
             weight_format = format_of(param, policy.config) or PLAIN
             dtype = weight_format.storage_dtype(param, dtype_of(param))
