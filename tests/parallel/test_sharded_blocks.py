@@ -29,6 +29,7 @@ BLOCKS = {
     "pre-norm": (lambda b, x, scale: x + b.mlp(b.norm(x)), True),
     "post-norm": (lambda b, x, scale: b.norm(x + F.dropout(b.mlp(x), 0.0)), True),
     "a child that mixes tokens": (lambda b, x, scale: b.mlp(b.norm(x)) + b.mixer(x), True),
+    "low rank": (lambda b, x, scale: x + b.mlp(b.norm(x)), True),
     "mixes tokens": (lambda b, x, scale: x.cumsum(1) + b.mlp(b.norm(x)), False),
     "mixes them for its layers": (lambda b, x, scale: x + b.mlp(b.norm(x).flip(1)), False),
     "only in eval": (lambda b, x, scale: (x if b.training else x.flip(1)) + b.mlp(b.norm(x)), False),
@@ -48,6 +49,17 @@ class Mlp(nn.Module):
         return self.dropout(self.fc2(self.fc1(x).tanh()))
 
 
+class LowRank(nn.Module):
+    """As in latent attention, its column layer does not read its input."""
+
+    def __init__(self):
+        super().__init__()
+        self.compress, self.fc1, self.fc2 = nn.Linear(WIDTH, 3), nn.Linear(3, 12), nn.Linear(12, WIDTH)
+
+    def forward(self, x):
+        return self.fc2(self.fc1(self.compress(x)).tanh())
+
+
 class Mixer(nn.Module):
     def __init__(self, dropout):
         super().__init__()
@@ -61,7 +73,7 @@ class Mixer(nn.Module):
 class Block(nn.Module):
     def __init__(self, kind, dropout):
         super().__init__()
-        self.kind, self.norm, self.mlp = kind, nn.LayerNorm(WIDTH), Mlp(dropout)
+        self.kind, self.norm, self.mlp = kind, nn.LayerNorm(WIDTH), LowRank() if kind == "low rank" else Mlp(dropout)
         self.mixer = Mixer(dropout) if "child" in kind else None
 
     def forward(self, x, scale):
@@ -103,8 +115,9 @@ def test_only_blocks_that_treat_each_token_by_itself_are_sharded():
     assert {each.block.kind: each.shards_sequence for each in plan.blocks} == {k: v for k, (_, v) in BLOCKS.items()}
 
 
-def start(model, **options):
+def start(model, shards_sequence=True, **options):
     config = config_for(0, tensor_parallel={"autotp_size": dist.get_world_size(), **options})
+    config["dsbackend"] = {"autotp_shards_sequence": shards_sequence}
     engine = dsbackend.initialize(model=model, config=config)[0]
     parallel.use_mpu(None)
     return engine
@@ -225,6 +238,7 @@ def use_a_stock_model(family, lora):
     engine = start(model)
     if family == "llama" and not lora:
         assert saved_bytes(model) < 0.56 * saved_bytes(plain)
+        assert saved_bytes(start(build(family), shards_sequence=False).module) > 0.7 * saved_bytes(plain)
 
     def loss_of(model, **options):
         outputs = [model(input_ids=token_ids(n), labels=token_ids(n), **options) for n in (7, 4)]

@@ -21,6 +21,7 @@ import torch
 from torch import Tensor, nn
 
 from dsbackend._torch_private import forward_hooks, has_backward_hooks, own_children, tree_map_only, version_of
+from dsbackend.parallel.tensor.auto.blocks import first_input, input_name
 from dsbackend.parallel.tensor.auto.pairs import linear_of
 from dsbackend.parallel.tensor.auto.planning import PairPlan, make_head_counts_local, widths
 from dsbackend.parallel.tensor.shards import take
@@ -141,7 +142,8 @@ class _Run:
         self._probe = probe
         self._rank = rank
         self._input_versions: dict[tuple[PairPlan, Tensor], int] = {}
-        self._first_inputs: dict[PairPlan, Tensor] = {}
+        self._first_inputs: dict[PairPlan, Tensor] = {}  # Of the column that is called first.
+        self._module_inputs: dict[PairPlan, object] = {}
         self.traces: dict[PairPlan, _Trace] = defaultdict(_Trace)
         with probe.running():
             try:
@@ -198,6 +200,7 @@ class _Run:
 
     def _call_module(self, plan: PairPlan, inner: Forward, /, *args: Any, **kwargs: Any) -> Any:
         outputs = self.traces[plan].outputs
+        self._module_inputs.setdefault(plan, first_input(input_name(plan.pair.module), args, kwargs))
         try:
             outputs.append(inner(*args, **kwargs))
         except Exception as error:
@@ -214,6 +217,7 @@ class _Run:
             plan.shares_inputs = False
         if self._first_inputs.setdefault(plan, x) is x:
             plan.same_input.add(name)
+            plan.reads_module_input = x is self._module_inputs.get(plan)
         self.traces[plan].column_inputs.append(x.unflatten(-1, (in_features,)).clone())
         output = self._probe.random((*x.shape[:-1], out_features), name)
         if not plan.shards_activations:

@@ -47,6 +47,7 @@ class PairCall:
         self._linears = [linear_of(layer) for layer in self._columns]
         self._is_transposed = is_conv1d(self._linears[0])
         self._together = [index for index, name in enumerate(plan.pair.columns) if name in plan.same_input]
+        self._of_module_input = self._together if plan.reads_module_input else []
         self._has_dropout = has_dropout
         self._shares_inputs = plan.shares_inputs
         self._is_called = False
@@ -66,7 +67,7 @@ class PairCall:
         try:
             if self.block is not None and self.split is not None:
                 shard = first_input(self._input_name, args, kwargs)
-                copy, outputs = self._multiply(self._together, shard, self.block.exchange(shard))
+                copy, outputs = self._multiply(self._of_module_input, shard, self.block.exchange(shard))
                 full = collectives.scale_gradient(copy, 1 / self.group.size)
                 self._inputs = [_SharedInput(full, _state_of(full), copy, outputs)]
                 args, kwargs = with_first_input(full, self._input_name, args, kwargs)

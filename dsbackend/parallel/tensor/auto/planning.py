@@ -33,11 +33,12 @@ class PairPlan:
     summed: list[nn.Module] = field(default_factory=list)  # Between the layers, and shared by all heads.
     shares_inputs: bool = True  # False if one column's input is changed in place and then given to another.
     same_input: set[str] = field(default_factory=set)  # The columns that read the tensor that the first one does.
+    reads_module_input: bool = False  # Whether that tensor is the one that the pair's module is called with.
     why_demoted: str | None = None  # If it gathers because it failed its check.
 
     def gather_activations(self, reason: str) -> None:
-        plan = PairPlan(self.pair, shares_inputs=self.shares_inputs, same_input=self.same_input, why_demoted=reason)
-        vars(self).update(vars(plan))
+        self.shards_activations, self.head_size, self.why_demoted = False, None, reason
+        self.sections, self.copies, self.summed = {}, {}, []
 
 
 def has_dropout(module: nn.Module) -> bool:
