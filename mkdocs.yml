@@ -29,6 +29,7 @@ nav:
       - plan.md
       - pipeline.md
       - parallelism.md
+      - long-context.md
       - kernels.md
       - monitoring.md
   - Reference:
