@@ -22,7 +22,7 @@ from tests.support.ranks import run_on_gpu, run_on_ranks, run_on_redirected_rank
 from tests.support.real_deepspeed import run_on_real_deepspeed
 
 GETTERS = """
-    get_batch_info dataloader_drop_last optimizer_params scheduler_name scheduler_params fp16_enabled
+    train_batch_size dataloader_drop_last optimizer_params scheduler_name scheduler_params fp16_enabled
     torch_autocast_enabled torch_autocast_dtype zero_optimization_partition_gradients
     zero_optimization_partition_weights zero_offload_optimizer zero_offload_param zero_cpu_offload
     zero_nvme_offload_optimizer zero_gather_16bit_weights_on_model_save dump_state gradient_predivide_factor
