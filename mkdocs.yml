@@ -24,6 +24,7 @@ nav:
       - checkpoint-tool.md
       - optimizers.md
       - precision.md
+      - quantization.md
       - offload.md
       - reinforcement-learning.md
       - plan.md
