@@ -152,7 +152,7 @@ class LazyState(dict[str, Any]):
     def get(self, name: str, default: Any = None) -> Any:
         return self[name] if name in self else default  # noqa: SIM401
 
-    def pop(self, name: str, *default: Any) -> Any:  # type: ignore[override]
+    def pop(self, name: str, *default: Any) -> Any:
         self.get(name)
         self.unread -= {name}
         return super().pop(name, *default)
