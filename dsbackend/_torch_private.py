@@ -219,7 +219,7 @@ def num_post_accumulate_grad_hooks(param: Tensor) -> int:
 
 def wrap_clipping(function: Callable[..., Any], wrap: Callable[[Any], Callable[..., Any]]) -> None:
     """Wrap what `clip_grad_norm_` or `clip_grad_value_` runs, also for a program that has imported it by name."""
-    (body,) = function.__closure__  # type: ignore[attr-defined]  # Both are decorated to run without gradients.
+    (body,) = function.__closure__ or ()  # Both are decorated to run without gradients.
     body.cell_contents = wrap(body.cell_contents)
 
 
