@@ -12,7 +12,7 @@ from dsbackend.blocks import caches, compilation, recomputation
 from dsbackend.config.backend import Backend
 from dsbackend.distributed.mesh import Mesh
 from dsbackend.patching.blocks import repeated_blocks
-from dsbackend.patching.forwards import Forward, wrap_forward
+from dsbackend.patching.forwards import Forward, undo_patches, wrap_forward
 from dsbackend.patching.transform import JobDescription, Transform
 from dsbackend.patching.transformers import is_pretrained_model
 
@@ -43,6 +43,7 @@ class RepeatedBlocks(Transform[BlocksPlan]):
         return BlocksPlan(blocks, blocks[: math.ceil(round(share * len(blocks), 6))], options)
 
     def apply(self, model: nn.Module, plan: BlocksPlan, mesh: Mesh, optimizer: Optimizer | None) -> dict[str, int]:
+        undo_patches(model, self.name)  # Those of an earlier engine.
         for block in plan.blocks:
             for wrapper in _wrappers(block, plan.options, is_recomputed=block in plan.recomputed):
                 wrap_forward(block, self.name, wrapper)

@@ -1,8 +1,8 @@
 """The `quantization` section: the matrix products of linear layers in 8 bits."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, model_validator
+from pydantic import BeforeValidator, ValidationInfo, field_validator
 
 from dsbackend.config.section import Section, honoured
 from dsbackend.config.values import AnyCase, Count, Names, unquote
@@ -22,12 +22,12 @@ class Product(Section):
     )
     stochastic_rounding: bool = honoured(False, "Round up or down at random, so that the rounding has no bias.")
 
-    @model_validator(mode="after")
-    def _rotation_fits(self) -> Any:
-        size = self.hadamard_size
-        if size and (size & (size - 1) or size > (self.block_size or 0)):
-            raise ValueError(f"Its hadamard_size is {size}, but should be 0, or a power of two up to its block_size")
-        return self
+    @field_validator("hadamard_size")
+    @classmethod
+    def _fits_in_a_block(cls, size: int, info: ValidationInfo) -> int:
+        if size & (size - 1) or size > (info.data.get("block_size") or 0):
+            raise ValueError("It should be 0, or a power of two up to a block_size that is given beside it")
+        return size
 
 
 class Subchannel(Section):

@@ -16,8 +16,9 @@ from dsbackend.log import logger
 from dsbackend.parallel.linear import plain_linear, set_product
 from dsbackend.patching.experts import has_experts_interface
 from dsbackend.patching.forwards import can_replace_forward, foreign_forward, replace_forward
-from dsbackend.patching.peft import adapters_of, merged_name
+from dsbackend.patching.peft import adapters_of, base_layer_of, is_plain_lora, merged_name
 from dsbackend.patching.transform import JobDescription, Transform
+from dsbackend.zero.fp8_weights import set_read_as_fp8
 from dsbackend.zero.weight_formats import is_plain
 
 _KEY = "quantization.subchannel"
@@ -63,7 +64,10 @@ class QuantizedProducts(Transform[QuantizationPlan]):
             ):  # Otherwise it is tensor parallelism's, which calls the product too.
                 replace_forward(layer, self.name, plain_linear)
         for experts in plan.experts:
-            vars(experts)["_ds_linear"] = product
+            set_product(experts, product)
+        read_as_fp8 = _read_only_by(model, [*plan.layers, *plan.experts]) if plan.recipes.need_only_e4m3_weights else ()
+        for param in model.parameters():
+            set_read_as_fp8(param, param in read_as_fp8)
         if plan.warning and mesh.world.rank == 0:
             logger.warning(plan.warning)
         return {"linear layers": len(plan.layers), "layers of experts": len(plan.experts)}
@@ -84,6 +88,19 @@ def _stacked_experts(model: nn.Module, section: Subchannel) -> list[nn.Module]:
     return [
         module for name, module in model.named_modules() if has_experts_interface(module) and _is_chosen(name, section)
     ]
+
+
+def _read_only_by(model: nn.Module, converted: Sequence[nn.Module]) -> set[nn.Parameter]:
+    """Their matrices, less those that are tied to another module's or that an adapter such as DoRA computes with."""
+    exact = set(model.modules()) - set(converted)
+    exact |= {base for module in exact if (base := base_layer_of(module)) and not is_plain_lora(module)}
+    matrices = {
+        param
+        for module in converted
+        for param in module.parameters(recurse=False)
+        if param.dim() == (3 if has_experts_interface(module) else 2)
+    }
+    return matrices - {param for module in exact for param in module.parameters(recurse=False)}
 
 
 def _is_chosen(name: str, section: Subchannel) -> bool:

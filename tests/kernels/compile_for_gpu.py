@@ -12,7 +12,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import dsbackend_kernels as kernels
-from dsbackend_kernels import backends, launching
+from dsbackend_kernels import backends, float8, launching
 from dsbackend_kernels.optimizers.moments import QuantizedMoment
 from tests.kernels.cases import CASES
 
@@ -66,6 +66,7 @@ def call_everything(dtype, width, names):
     kernels.accumulate(param, [grad, state], add=True)
     block = torch.ones(128, dtype=dtype)
     kernels.dequantize(block, kernels.quantize(block, 5), 5, exact=(0, block))
+    float8.unpack_float8(block, float8.pack_float8(block))
 
 
 if __name__ == "__main__":

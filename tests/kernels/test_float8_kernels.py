@@ -1,0 +1,36 @@
+"""Packing as FP8 gives what torch's own cast gives under the best power-of-two scale."""
+
+import pytest
+import torch
+
+from dsbackend_kernels.float8 import pack_float8, unpack_float8
+
+
+def round_trip(values, device):
+    out = torch.empty_like(values, device=device)
+    unpack_float8(out, pack_float8(values.to(device)))
+    return out.cpu()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_values_are_rounded_as_torch_rounds_them(device, dtype):
+    blocks = (torch.randn(21, 128) * torch.logspace(-7, 0, 128) * torch.logspace(-9, 9, 21)[:, None]).to(dtype)
+    blocks[10, -1], blocks[11, -1] = 448, 450  # At the format's limit, and past it.
+    scales = (blocks.double().abs().amax(1, keepdim=True) / 448).log2().ceil().exp2().float()
+    wanted = (blocks.float() / scales).to(torch.float8_e4m3fn).float() * scales
+    assert torch.equal(round_trip(blocks.view(-1), device).float(), wanted.view(-1))
+
+
+def test_zeros_stay_and_a_value_that_is_not_finite_spoils_only_its_block(device):
+    blocks = torch.zeros(4, 128)
+    blocks[1, 5], blocks[2, 0], blocks[3] = torch.inf, torch.nan, -3
+    out = round_trip(blocks.view(-1), device).view(4, 128)
+    assert out[1:3].isnan().all()
+    assert torch.equal(out[::3], blocks[::3])
+
+
+def test_sizes_that_do_not_fit_are_refused():
+    with pytest.raises(ValueError, match="whole blocks"):
+        pack_float8(torch.zeros(100))
+    with pytest.raises(ValueError, match="need 264"):
+        unpack_float8(torch.zeros(256), pack_float8(torch.zeros(128)))
