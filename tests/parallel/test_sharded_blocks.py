@@ -18,7 +18,7 @@ from dsbackend.parallel.tensor.shards import local_shard
 from dsbackend.sharding.spec import spec_of
 from tests.parallel.test_hugging_face import build
 from tests.support.integration_ranks import run_client
-from tests.support.parallel_jobs import VOCABULARY, config_for
+from tests.support.parallel_jobs import VOCABULARY, config_for, sgd
 from tests.support.ranks import DEVICE, run_on_ranks
 from tests.support.strict import strict_transport
 
@@ -36,7 +36,10 @@ BLOCKS = {
     "counts tokens": (lambda b, x, scale: x / x.shape[1] + b.mlp(b.norm(x)), False),
     "uses a replicated value": (lambda b, x, scale: x + scale * b.mlp(b.norm(x)), False),
     "reads a weight": (lambda b, x, scale: x * b.mlp.fc2.bias + b.mlp(b.norm(x)), False),
-    "drops samples": (lambda b, x, scale: x + b.mlp(b.norm(x)) * (torch.rand(len(x), 1, 1) < 2), False),
+    "drops samples": (
+        lambda b, x, scale: x + b.mlp(b.norm(x)) * (torch.rand(len(x), 1, 1, device=x.device) < 2),
+        False,
+    ),
 }
 
 
@@ -164,6 +167,12 @@ def call_in_every_way(overlaps):
             return torch.autograd.grad(model(x).sin().mean(), x, create_graph=True)[0].square().sum()
 
         assert_same_gradients(engine, plain, lambda model: penalty(model, 5) + penalty(model, 1))
+        seen = []
+        if dist.get_rank() == 0:
+            engine.blocks[1].register_forward_pre_hook(lambda _m, args: seen.append(args[0].abs().shape), prepend=True)
+            engine.blocks[3].mlp.register_forward_hook(lambda _m, _args, output: seen.append(output.shape))
+        assert_same_gradients(engine, plain, lambda model: model(hidden(5)).sin().mean())
+        assert seen == ([] if dist.get_rank() else [(2, 5, WIDTH)] * 2)
         for model in (engine.module, plain):
             model.blocks[1].norm.register_forward_hook(lambda _module, _inputs, output: output.flip(1))
             model.blocks[2].register_forward_pre_hook(lambda _module, args: (args[0].flip(1), args[1]))
@@ -197,6 +206,23 @@ def test_dropout_differs_by_token_and_agrees_on_what_is_replicated():
     assert first == second
     assert not torch.equal(*mask.chunk(2, 1))
     assert not torch.equal(mask, next_mask)
+
+
+def read_a_norm_s_gradient(stage):
+    model, plain = Model(["pre-norm"] * 2), Model(["pre-norm"] * 2)
+    config = config_for(stage, gradient_accumulation_steps=1, tensor_parallel={"autotp_size": 2})
+    engine = dsbackend.initialize(model=model, optimizer=sgd(model), config=config)[0]
+    engine.backward(engine(hidden(5).float()).sin().sum())
+    plain(hidden(5).float()).sin().sum().backward()
+    param, wanted = model.blocks[0].norm.weight, plain.blocks[0].norm.weight.grad
+    torch.testing.assert_close(dsbackend.utils.safe_get_full_grad(param), wanted)
+    torch.testing.assert_close(param.grad.norm(), wanted.norm())
+    parallel.use_mpu(None)
+
+
+@pytest.mark.parametrize("stage", [0, 2, 3])
+def test_a_norm_s_gradient_covers_all_tokens(stage):
+    run_on_ranks(read_a_norm_s_gradient, stage)
 
 
 def under_autocast():

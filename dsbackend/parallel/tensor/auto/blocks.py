@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from dsbackend._torch_private import current_graph_task_id, forward_hooks, has_backward_hooks
+from dsbackend.distributed import control
 from dsbackend.distributed.group import Group
 from dsbackend.parallel import collectives
 from dsbackend.parallel.exchange import Exchange
@@ -66,16 +67,30 @@ class Split(NamedTuple):
 class Stack:
     """The modules around the blocks. Hidden states stay sharded only within a call of one."""
 
-    def __init__(self, modules: Sequence[nn.Module]) -> None:
+    def __init__(self, modules: Sequence[nn.Module], group: Group) -> None:
+        self.group = group
         self.num_calls = 0
+        self.blocks: list[BlockCall] = []
+        self._watched: int | None = None  # A bit for each block.
         for module in modules:
             module.register_forward_pre_hook(self._enter)
             module.register_forward_hook(self._leave, prepend=True, always_call=True)
+
+    def is_watched(self, index: int) -> bool:
+        """Whether a hook would see a shard of this block on any rank. Hooks for logging are often on only one.
+
+        The ranks agree once in a forward, on the host. A recomputation takes the same answer.
+        """
+        if self._watched is None or not (self.num_calls or _is_in_backward()):
+            own = sum(block.has_hooks() << number for number, block in enumerate(self.blocks))
+            self._watched = control.all_reduce_flags(self.group, own, len(self.blocks), "the search for hooks")
+        return bool(self._watched >> index & 1)
 
     @skippable_hook
     @torch.compiler.disable
     def _enter(self, _module: nn.Module, _args: object) -> None:
         self.num_calls += 1
+        self._watched = None
 
     @skippable_hook
     @torch.compiler.disable
@@ -88,10 +103,14 @@ class BlockCall:
     """The state of the call of one block that is running, or being recomputed."""
 
     def __init__(
-        self, block: nn.Module, on_shards: Sequence[nn.Module], has_dropout: bool, stack: Stack | None, group: Group
+        self, block: nn.Module, on_shards: Sequence[nn.Module], has_dropout: bool, stack: Stack, is_last: bool
     ) -> None:
-        """`on_shards` are the modules within whose hooks would see a shard. The last block has no `stack`."""
-        self.group = group
+        """`on_shards` are the modules within whose hooks would see a shard."""
+        self.group = stack.group
+        self._block = block
+        self._index = len(stack.blocks)
+        stack.blocks.append(self)
+        self._is_last = is_last
         self._input_name = input_name(block)
         self._on_shards = list(on_shards)
         self._has_dropout = has_dropout
@@ -105,7 +124,7 @@ class BlockCall:
     @property
     def split(self) -> Split | None:
         """None if the block's children are given full sequences, as they are when a user calls one directly."""
-        is_running = torch.compiler.is_compiling() or self._length is not None or current_graph_task_id() != -1
+        is_running = torch.compiler.is_compiling() or self._length is not None or _is_in_backward()
         return self._split if is_running else None
 
     def exchange(self, shard: Tensor) -> Exchange:
@@ -134,6 +153,9 @@ class BlockCall:
         output = inner(*args, **kwargs) if split.seed is None else self._run_shared(index, inner, args, kwargs)
         return with_first_output(collectives.split_along(first_output(output), SEQUENCE_DIM, self.group, sizes), output)
 
+    def has_hooks(self) -> bool:
+        return _has_hooks(self._block, 0) or any(_has_hooks(module, 1) for module in self._on_shards)
+
     def shared_seed(self, index: int) -> Tensor | None:
         """For the block's module number `index`, if it must draw the same numbers on ranks whose streams differ."""
         split = self.split
@@ -153,7 +175,7 @@ class BlockCall:
         self._randomness.close()  # An interrupt skips `_leave`.
         self._split = self._length = None
         # transformers records the input of the first block, which is the one that is given a plain tensor.
-        if not self._can_shard(block, x) or (type(x) is Tensor and _records_hidden_states(block)):
+        if not self._can_shard(x) or (type(x) is Tensor and _records_hidden_states(block)):
             return with_first_input(unshard(x), self._input_name, args, kwargs)
         seed = None
         if self._has_dropout and block.training:
@@ -166,7 +188,7 @@ class BlockCall:
 
     @skippable_hook
     @torch.compiler.disable
-    def _leave(self, block: nn.Module, _args: object, output: Any) -> Any:
+    def _leave(self, _block: nn.Module, _args: object, output: Any) -> Any:
         self._randomness.close()
         length, self._length = self._length, None
         if not isinstance(x := first_output(output), Tensor):
@@ -174,24 +196,29 @@ class BlockCall:
         if x.requires_grad:
             # A checkpoint within the block's forward recomputes it without these hooks, maybe after other calls.
             x = BackwardHook.apply(x, partial(setattr, self, "_split", self._split))
-        if self._stack and self._stack.num_calls and length is not None:
+        stays_sharded = self._stack.num_calls and not self._is_last
+        if stays_sharded and length is not None:
             x = from_local(x, length, self.group)
         elif length is not None:
             x = collectives.gather_along(x, SEQUENCE_DIM, self.group, part_sizes(length, self.group.size))
-        elif self._stack and self._stack.num_calls and self._can_shard(block, x):
+        elif stays_sharded and self._can_shard(x):
             x = from_local(to_local(x, self.group), x.shape[SEQUENCE_DIM], self.group)
         return with_first_output(x, output)
 
-    def _can_shard(self, block: nn.Module, x: object) -> bool:
+    def _can_shard(self, x: object) -> bool:
         if not isinstance(x, Tensor) or x.is_nested or x.dim() != 3 or x.shape[SEQUENCE_DIM] < self.group.size:
             return False
-        return not _is_watched(block, 0) and not any(_is_watched(module, 1) for module in self._on_shards)
+        return not self._stack.is_watched(self._index)
 
 
-def _is_watched(module: nn.Module, first_harmless: int) -> bool:
+def _is_in_backward() -> bool:
+    return current_graph_task_id() != -1
+
+
+def _has_hooks(module: nn.Module, first_harmless: int) -> bool:
     """Whether a hook would see a shard. transformers' own do not, if they record output `first_harmless` or later."""
     indices = (recorded_output_index(hook) for hook in forward_hooks(module) if not is_skippable(hook))
-    return has_backward_hooks(module) or any(index is None or 0 <= index < first_harmless for index in indices)
+    return has_backward_hooks(module) or any(index is None or index < first_harmless for index in indices)
 
 
 def _records_hidden_states(block: nn.Module) -> bool:

@@ -113,9 +113,9 @@ class _Splitter:
         contents = {module: [inner for inner in module.modules() if inner in sharded] for module in model.modules()}
         # A `ModuleList` is never called, so it needs no hook, but it does say which block is the last.
         around = [module for module, within in contents.items() if len(within) > 1]
-        stack = Stack([module for module in around if type(module).forward is not nn.Module.forward])
+        stack = Stack([module for module in around if type(module).forward is not nn.Module.forward], self._group)
         last = {contents[module][-1] for module in around}
-        calls = {plan.block: self._enter_block(plan, None if plan.block in last else stack) for plan in blocks}
+        calls = {plan.block: self._enter_block(plan, stack, plan.block in last) for plan in blocks}
         homes = {pair: calls[plan.block] for plan in blocks for pair in plan.pairs}
         for pair in pairs:
             self._split_pair(pair, homes.get(pair))
@@ -124,8 +124,8 @@ class _Splitter:
                 wrapper = partial(calls[plan.block].run_gathered, input_name(child), self._number_in(calls[plan.block]))
                 wrap_forward(child, _OWNER, wrapper)
 
-    def _enter_block(self, plan: BlockPlan, stack: Stack | None) -> BlockCall:
-        call = BlockCall(plan.block, plan.modules_on_shards(), has_dropout(plan.block), stack, self._group)
+    def _enter_block(self, plan: BlockPlan, stack: Stack, is_last: bool) -> BlockCall:
+        call = BlockCall(plan.block, plan.modules_on_shards(), has_dropout(plan.block), stack, is_last)
         for module in plan.by_token:
             self._run_by_token(module, call)
         return call
