@@ -24,6 +24,7 @@ from dsbackend.engine.auto_offload import AutoOffload
 from dsbackend.engine.out_of_memory import MemoryAdvice
 from dsbackend.engine.summary import log_config_warnings, log_summary
 from dsbackend.errors import CheckpointError, ConfigError
+from dsbackend.fp8.converted import unwrap_torchao_weights
 from dsbackend.fused.transform import FusedKernels
 from dsbackend.observe.observer import Observer
 from dsbackend.offload.space import check_disk_space
@@ -85,6 +86,7 @@ def build_parts(
     loss_scaler = settings.loss_scaler(config, mesh)
     retire_earlier_engines(model, only_if_sharded=optimizer is None and not config.optimizer and policy.stage < 3)
     optimizer = _choose_optimizer(model, config, optimizer, model_parameters)
+    unwrap_torchao_weights(model, optimizer)
     lr_scheduler = _choose_scheduler(config, lr_scheduler, optimizer)
     groups = group_of_each_parameter(optimizer) if optimizer else {}
     check_same_model(model, groups, mesh)

@@ -234,7 +234,7 @@ def check_parameters(model: nn.Module, groups: Mapping[Parameter, int]) -> None:
         if groups and param.requires_grad and is_wrapper_subclass(param):
             raise UnsupportedError(
                 f"Parameter {name} is a {type(param).__name__}, a tensor subclass that dsbackend cannot train. Freeze "
-                "it, or give the layer a plain weight: with torchao's FP8, turn enable_fsdp_float8_all_gather off."
+                "it, or give the layer a plain weight."
             )
         if param in groups and not is_plain(param):
             raise UnsupportedError(f"Parameter {name} is {param.dtype} or quantized, and cannot be trained.")

@@ -7,12 +7,13 @@ from torch import Tensor
 
 from dsbackend.config.zero import ZeroOptimization
 from dsbackend.zero.bucket import Bucket
+from dsbackend.zero.fp8_weights import Fp8Weights
 from dsbackend.zero.quantized_gradients import QuantizedGradients
 from dsbackend.zero.quantized_weights import QUANTIZED
 from dsbackend.zero.reducers import GradientReducer
 from dsbackend.zero.weight_formats import PLAIN, WeightFormat
 
-WEIGHT_FORMATS = [QUANTIZED, PLAIN]  # The first that accepts a parameter holds it.
+WEIGHT_FORMATS = [Fp8Weights(), QUANTIZED, PLAIN]  # The first that accepts a parameter holds it.
 GRADIENT_REDUCERS = [QuantizedGradients(), GradientReducer()]  # The first that accepts a bucket reduces it.
 
 
