@@ -293,7 +293,8 @@ def test_deepspeeds_files_are_read_as_it_reads_them(tmp_path, stage):
 def convert(*args):
     from deepspeed.utils import zero_to_torch
 
-    zero_to_torch.main(args if dist.get_rank() == 0 else [*args[:1], f"{args[1]}-again", *args[2:]])
+    dist.barrier()
+    zero_to_torch.main(args)  # Both ranks write the one folder at once.
 
 
 def test_a_checkpoint_is_converted_to_a_chosen_dtype(tmp_path):

@@ -1,11 +1,12 @@
 """The tool's output: it appears complete or not at all, and replaces nothing unless it is told to."""
 
+import fcntl
 import fnmatch
 import os
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from tqdm import tqdm
@@ -44,21 +45,33 @@ def staged(out: Path, claims: Sequence[str], source: Checkpoint, overwrite: bool
             yield new
             for path in [*new.rglob("*"), new]:
                 storage.sync(path)
-            if out.exists():
-                old = _claimed(out, claims)
-                _check_replaceable(old, source, overwrite)  # Another run may have finished in the meantime.
-                names = [path.name for path in _claimed(new, claims)]
-                extras = {path.name for path in new.iterdir() if not (out / path.name).exists()}.difference(names)
-                swapping.swap(out, [path.name for path in old], [*extras, *names], workspace)
-            else:
-                storage.make_folder(out.parent)
-                os.rename(new, out)
+            storage.make_folder(out.parent)
+            with _one_at_a_time(out.parent):
+                if out.exists():
+                    old = _claimed(out, claims)
+                    _check_replaceable(old, source, overwrite)  # Another run may have finished in the meantime.
+                    names = [path.name for path in _claimed(new, claims)]
+                    extras = {path.name for path in new.iterdir() if not (out / path.name).exists()}.difference(names)
+                    swapping.swap(out, [path.name for path in old], [*extras, *names], workspace)
+                else:
+                    os.rename(new, out)
         storage.sync(out)
         storage.sync(out.parent)
     finally:
         with swapping.signals_deferred():
             if not swapping.is_in_use(workspace):
                 shutil.rmtree(workspace, ignore_errors=True)
+
+
+@contextmanager
+def _one_at_a_time(folder: Path) -> Iterator[None]:
+    """Scripts often convert a checkpoint on every rank, into one folder. Not every file system can lock."""
+    with ExitStack() as stack:
+        with suppress(OSError):
+            descriptor = os.open(folder, os.O_RDONLY)
+            stack.callback(os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
 
 
 def _claimed(folder: Path, claims: Sequence[str]) -> list[Path]:
