@@ -110,9 +110,9 @@ def attention_implementation(config: Any) -> str | None:
 
 def attention_functions() -> Mapping[str, Any]:
     """By the name that a model's config selects."""
-    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+    from transformers import modeling_utils
 
-    return ALL_ATTENTION_FUNCTIONS
+    return getattr(modeling_utils, "ALL_ATTENTION_FUNCTIONS", {})  # It came with transformers 4.48.
 
 
 def eager_attention(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
