@@ -87,8 +87,8 @@ def _from_device_mesh(device_mesh: DeviceMesh, device: torch.device) -> Mesh:
         elif device_mesh.size(dim) > 1:
             raise ConfigError(
                 f"The DeviceMesh has a dimension {name!r} of size {device_mesh.size(dim)}, which is no axis of ours or "
-                'repeats one. Give it mesh_dim_names from "pp", "dp", "sp" and "tp", each once. ZeRO shards over all '
-                "data-parallel ranks; to gather within a node, set zero_hpz_partition_size."
+                'repeats one. Give it mesh_dim_names from "pp", "dp", "sp" and "tp", each once. For replicas of a '
+                'shard group, give all their ranks to "dp" and set mics_shard_size.'
             )
     dims = ParallelDims(sizes or {"dp_shard": 1}, ranks=device_mesh.mesh.flatten().tolist())
     members = {axis: dims.resolve(axis) if sizes else [] for axis in (DATA, *_GETTERS, *sizes)}

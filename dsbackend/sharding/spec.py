@@ -67,7 +67,7 @@ class ShardingSpec:
     @property
     def expert_axis(self) -> SubAxis | None:
         """The data-parallel ranks that hold other experts in this tensor's place."""
-        return next((axis for axis in self.placements if isinstance(axis, SubAxis) and "dp" in axis.parent), None)
+        return next((axis for axis in self.placements if isinstance(axis, SubAxis) and "dp" in names_in(axis)), None)
 
     @property
     def zero_axis(self) -> Axis:

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from dsbackend.distributed.mesh import Mesh
 from dsbackend.sharding.layout import Box, Shape, TensorShard, boxes_of_range
@@ -48,9 +49,11 @@ def is_stored(param: Tensor) -> bool:
     return _STORED in vars(param)
 
 
-def locate_stored(params: Iterable[Tensor], mesh: Mesh) -> None:
+def locate_stored(params: Iterable[Tensor], mesh: Mesh, optimizer: Optimizer | None = None) -> None:
     """Call it once the transforms have cut the parameters."""
     for param in filter(is_stored, params):
+        if optimizer:
+            optimizer.state.pop(param, None)  # Adagrad's constructor has made it, on the meta device.
         if shard := mesh.shard_of(spec_of(param)):
             vars(param)[_STORED] = replace(vars(param)[_STORED], shard=shard)
 

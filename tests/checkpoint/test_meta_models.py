@@ -1,6 +1,7 @@
 """A transformers model on the meta device gets its folder's weights, of which each rank reads only its own."""
 
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -94,6 +95,28 @@ def test_a_frozen_base_is_read_and_its_adapters_are_initialized(stage, tmp_path)
     torch.testing.assert_close(logits, logits_of(model.to(DEVICE)))
     assert len(largest) == 4
     assert all(0 < value <= 32**-0.5 for value in largest)
+
+
+def train_both_ways(folder, make_optimizer):
+    from transformers import AutoModelForCausalLM
+
+    results = []
+    for model in (on_meta(folder), AutoModelForCausalLM.from_pretrained(folder).train()):
+        config = jobs.config_for(3, bf16={"enabled": True}, gradient_accumulation_steps=1)
+        engine = dsbackend.initialize(model=model, optimizer=make_optimizer(model.parameters()), config=config)[0]
+        inputs, labels = padded_batch(0)
+        engine.backward(engine(inputs["input_ids"].to(DEVICE), labels=labels.to(DEVICE)).loss)
+        engine.step()
+        results.append(dict(full_state_dict(model, engine.mesh) or {}))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "make_optimizer", [torch.optim.AdamW, partial(torch.optim.Adagrad, initial_accumulator_value=0.1)]
+)
+def test_it_trains_as_the_loaded_model_does(make_optimizer, tmp_path):
+    tiny_model("llama").save_pretrained(tmp_path)
+    run_on_ranks(train_both_ways, tmp_path, make_optimizer)
 
 
 def classify(folder):

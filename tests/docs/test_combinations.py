@@ -27,6 +27,7 @@ SETTINGS = {
     "Stage 3": {"stage": 3},
     "`zero.Init`": {"stage": 3},
     "hpZ": {"stage": 3, "zero_hpz_partition_size": 2},
+    "Shard groups": {"stage": 3, "mics_shard_size": 2},
     "Offload to `cpu`": {"stage": 3, "offload_optimizer": {"device": "cpu"}, "offload_param": {"device": "cpu"}},
     "Offload to `nvme`": {"stage": 3, "offload_optimizer": {"device": "nvme"}, "offload_param": {"device": "nvme"}},
 }
@@ -157,7 +158,7 @@ def train_plain(features, num_replicas):
 @pytest.mark.parametrize(("features", "answer"), list(cells()))
 def test_a_cell_is_true(tmp_path, features, answer):
     assert features <= KNOWN
-    world = 8 if "hpZ" in features and features & SPLITTING else 4  # hpZ needs two nodes of two ranks.
+    world = 8 if features & {"hpZ", "Shard groups"} and features & SPLITTING else 4  # They need two groups of two.
     outcomes = run_on_ranks(train, features, tmp_path, world=world)
     if answer == "no":
         assert outcomes == [None] * world

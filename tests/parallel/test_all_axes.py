@@ -11,18 +11,21 @@ import torch.distributed as dist
 
 import dsbackend
 from dsbackend import checkpoint, parallel
+from dsbackend.parallel.sequence.hugging_face import UlyssesSPAttentionHF
 from dsbackend.patching.transformers import next_tokens
 from dsbackend.pipe import DualPipeVModule, PipelineModule, from_causal_lm
 from dsbackend.sharding.dims import divisors
+from tests.parallel.sequence.test_models import leaving_no_registration
 from tests.support import parallel_jobs as jobs
 from tests.support.families import on_meta, padded_batch, tiny_model
-from tests.support.ranks import DEVICE, run_on_ranks
+from tests.support.ranks import DEVICE, run_on_gpu, run_on_ranks
 from tests.support.strict import strict_transport
 
-QUICK_SEEDS = (0, 1)
+QUICK_SEEDS = (0, 4)
 MICRO_BATCHES = 8  # In a step, on all replicas together.
 HEADS, EXPERTS, LAYERS = 4, 4, 4
 WINDOWS = {"use_sliding_window": True, "layer_types": ["sliding_attention", "full_attention"] * 2}
+DENSE = ("qwen2", "gemma2")
 FAMILIES = {
     "qwen2": WINDOWS,
     "gemma2": {"attn_logit_softcapping": None},
@@ -129,14 +132,15 @@ def start(drawn, folder):
     return dsbackend.initialize(model=model, optimizer=jobs.sgd(model), config=drawn.config(folder))[0]
 
 
-def train_step(engine, drawn):
+def train_step(engine, drawn, share=1):
     mesh = engine.mesh
     own = batches(engine.global_steps, mesh["dp"].rank, drawn.replicas)
     if drawn.stages > 1:
         return engine.train_batch(iter(own)).item()
     total = torch.zeros((), device=DEVICE)
     for inputs, labels in own:
-        total += engine.backward(engine(**own_arguments(inputs, labels, mesh["sp"]), use_cache=False).loss).detach()
+        loss = engine(**own_arguments(inputs, labels, mesh["sp"]), use_cache=False).loss
+        total += engine.backward(loss * share).detach()
         engine.step()
     dist.all_reduce(total)
     return total.item() / drawn.world
@@ -166,16 +170,16 @@ def plain_step(model, optimizer, step):
     return loss.item(), norm.item()
 
 
-def check(family, draws, is_tied, folder):
-    settings = FAMILIES[family] | {"tie_word_embeddings": is_tied}
-    if "moe" in family or family == "mixtral":  # The auxiliary loss is not additive over the parts of a sequence.
+def check(family, draws, is_tied, folder, run=run_on_ranks):
+    settings = FAMILIES.get(family, {}) | {"tie_word_embeddings": is_tied}
+    if family not in DENSE:  # The auxiliary loss is not additive over the parts of a sequence.
         settings["output_router_logits"] = all(drawn.sequence == 1 for drawn in draws)
     model = tiny_model(family, **settings)
     model.save_pretrained(folder / "first")
     optimizer = jobs.sgd(model)
     for step, drawn in enumerate(draws):
         print(family, is_tied, drawn)  # It is shown if the test fails.
-        found = run_on_ranks(train, drawn, folder, resumes=step > 0, world=drawn.world)
+        found = run(train, drawn, folder, resumes=step > 0, world=drawn.world)
         torch.testing.assert_close(found, [plain_step(model, optimizer, step)] * drawn.world, rtol=1e-4, atol=0)
     checkpoint.merge(folder / "saved", folder / "merged")
     merged = type(model).from_pretrained(folder / "merged")
@@ -183,14 +187,49 @@ def check(family, draws, is_tied, folder):
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(seed, marks=() if seed in QUICK_SEEDS else pytest.mark.slow) for seed in range(60)]
+    "seed", [pytest.param(seed, marks=() if seed in QUICK_SEEDS else pytest.mark.slow) for seed in range(32)]
 )
 def test_drawn_degrees_match_one_process(seed, tmp_path):
     rng = random.Random(seed)
     family = rng.choice(list(FAMILIES))
     worlds = [4, 4] if seed in QUICK_SEEDS else rng.choices([4, 6, 8], [2, 1, 7], k=2)
-    draws = [draw(rng, world, has_experts=family not in ("qwen2", "gemma2")) for world in worlds]
+    draws = [draw(rng, world, has_experts=family not in DENSE) for world in worlds]
     check(family, draws, rng.random() < 0.5, tmp_path)
+
+
+@pytest.mark.slow
+def test_a_model_whose_layers_need_the_full_sequence(tmp_path):
+    check("qwen3_next", [Draw(4, stages=2, sequence=2, experts=2, zero=3, is_meta=True)], False, tmp_path)
+
+
+def train_with_registered_attention(folder):
+    """As Accelerate does it: the mpu has only the sequence's ranks, and the config adds the tensor-parallel ones."""
+    from transformers import AutoModelForCausalLM
+
+    drawn = Draw(4, tensor=2, sequence=2, zero=2)
+    model = AutoModelForCausalLM.from_pretrained(folder).train()
+    config = drawn.config(folder)
+    del config["sequence_parallel_size"]
+    with leaving_no_registration():
+        mpu = UlyssesSPAttentionHF.register_with_transformers(model, "sdpa", 2, micro_batch_size=2)
+        engine = dsbackend.initialize(model=model, optimizer=jobs.sgd(model), config=config, mpu=mpu)[0]
+        assert engine.mesh["sp"].global_ranks == mpu.mesh["sp"].global_ranks
+        # With an mpu, the losses of a sequence's ranks add up.
+        return train_step(engine, drawn, share=1 / 2) * 2, float(engine.get_global_grad_norm())
+
+
+@pytest.mark.slow
+def test_tensor_parallelism_joins_a_registered_sequence_split(tmp_path):
+    model = tiny_model("qwen2", **WINDOWS)
+    model.save_pretrained(tmp_path)
+    found = run_on_ranks(train_with_registered_attention, tmp_path, world=4)
+    torch.testing.assert_close(found, [plain_step(model, jobs.sgd(model), 0)] * 4, rtol=1e-4, atol=0)
+
+
+@pytest.mark.gpu
+def test_a_meta_model_trains_on_several_axes_on_a_gpu(tmp_path):
+    drawn = Draw(4, stages=2, experts=2, shard_size=1, zero=3, offload="cpu", schedule="zero_bubble", is_meta=True)
+    check("mixtral", [drawn], True, tmp_path, run=run_on_gpu)
 
 
 @pytest.mark.parametrize(

@@ -274,7 +274,7 @@ def refusals():
         "has no layers that can be split": refusal(engine_for, nn.Linear(2, 2), **AUTOMATIC),
         "Give `initialize` the mpu": refusal(layers_without_their_mpu),
         "different inputs": refusal(engine_for(Model(Job()), **AUTOMATIC), *batch(0, 0, dist.get_rank())),
-        "does not combine": refusal(engine_for, Mlp(None), sequence_parallel_size=2, **AUTOMATIC),
+        "autotp_size, 1: one of [1]": refusal(engine_for, Mlp(None), sequence_parallel_size=2, **AUTOMATIC),
         "tp_model_init was given 1": refusal(
             engine_for, dsbackend.tp_model_init(Mlp(None), 1, torch.float32), **AUTOMATIC
         ),

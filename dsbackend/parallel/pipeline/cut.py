@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from dsbackend._torch_private import own_buffers, own_children, tree_map_only
+from dsbackend._torch_private import non_persistent_buffer_names, own_children, tree_map_only
 from dsbackend.distributed.group import Group
 from dsbackend.errors import UnsupportedError, UsageError
 from dsbackend.parallel import collectives
@@ -55,6 +55,11 @@ class ModelLayer(nn.Module):
         self.paths = [slot.path for slot in slots]
         for slot in slots:
             self.add_module(slot.path.replace(".", "_"), own_children(slot.parent)[slot.name])
+
+    @property
+    def parts(self) -> dict[str, nn.Module]:
+        """By their paths in the model."""
+        return dict(zip(self.paths, own_children(self).values(), strict=True))
 
     def forward(self, value: Any) -> Any:
         return self.cut.run([self], value)
@@ -104,8 +109,9 @@ class Cut:
         self._skeleton = [module for module in model.modules() if module not in in_parts]  # Every stage runs these.
         self._stubs = {path: _Stub(own_children(slot.parent)[slot.name]) for path, slot in self.slots.items()}
         for path, module in model.named_modules():
-            if module in self._skeleton and own_buffers(module) and not own_children(module):
-                self.layers[0].add_module(path.replace(".", "_"), module)  # So that checkpoints have its buffers.
+            for name, buffer in module.named_buffers(recurse=False):
+                if module not in in_parts and name not in non_persistent_buffer_names(module):
+                    self.layers[0].register_buffer(f"{path}.{name}".replace(".", "_"), buffer)  # For checkpoints.
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Cut":
         return self  # It runs whichever layers it is given.
@@ -113,7 +119,9 @@ class Cut:
     def run(self, layers: Sequence[ModelLayer], value: Any, on_layer: Callable[[int], None] | None = None) -> Any:
         """Run consecutive layers. `on_layer` is called with the index of each, before it runs."""
         value, labels = value if isinstance(value, Labelled) else (value, None)
-        state = value if layers[0].index else {"inputs": self._own_inputs(value), "embeddings": {}, "router_logits": ()}
+        state: dict[str, Any] = value
+        if layers[0].index == 0:
+            state = {"inputs": self._own_inputs(value), "embeddings": {}, "router_logits": ()}
         call = _Call(self, range(layers[0].index, layers[-1].index + 1), state, on_layer)
         inputs = {"use_cache": False, "return_dict": True, **state["inputs"]}
         if call.has_head and labels is not None:
@@ -130,7 +138,7 @@ class Cut:
             module.training = layers[0].training
             for buffer in module.buffers(recurse=False):
                 buffer.data = buffer.data.to(call.device)
-        running = {path: part for layer in layers for path, part in zip(layer.paths, layer.children(), strict=False)}
+        running = {path: part for layer in layers for path, part in layer.parts.items()}
         for layer in self.layers:
             for path in layer.paths:
                 slot, stub = self.slots[path], self._stubs[path]
@@ -252,7 +260,7 @@ class _Call:
             return self._embed(path, part, args, kwargs)
         if part is not None:
             self._on_layer(index)
-            self._share({**dict(enumerate(args)), **kwargs})
+            self._share(dict([*enumerate(args), *kwargs.items()]))
             self._state["output"] = part(*args, **kwargs)
         elif index >= self._indices.stop and not (self._has_router_logits and "output" in self._state):
             raise _EndOfRange
@@ -289,8 +297,10 @@ class _Call:
         return {"own_tokens": to_local(hidden, self._cut.tensor_group), "length": hidden.shape[SEQUENCE_DIM]}
 
     def _embed(self, path: str, part: nn.Module | None, args: Any, kwargs: Any) -> Any:
+        """The state has copies, because the forward may change an output in place, and would on every stage."""
         if part is not None:
-            self._embeddings[path].append(output := part(*args, **kwargs))
+            output = part(*args, **kwargs)
+            self._embeddings[path].append(tree_map_only(Tensor, Tensor.clone, output))
             return output
         output = next(self._replayed[path])
         if isinstance(output, dict) and "shape_only" in output:
@@ -298,7 +308,7 @@ class _Call:
             return torch.full(
                 output["shape_only"], torch.nan, dtype=getattr(torch, output["dtype"]), device=self.device
             )
-        return output
+        return tree_map_only(Tensor, Tensor.clone, output)
 
     def _share(self, arguments: Mapping[int | str, Any]) -> None:
         """A model may give all layers one dict, in which earlier ones leave their keys and values for later ones."""
@@ -330,7 +340,7 @@ class _Stub(nn.Module):
         self.call: Callable[..., Any] | None = None
 
     def __getattr__(self, name: str) -> Any:
-        part = vars(self).get("_modules", {}).get("part")
+        part = own_children(self).get("part")
         if part is None:
             raise AttributeError(name)
         return part if name == "part" else getattr(part, name)

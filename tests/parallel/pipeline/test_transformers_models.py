@@ -105,6 +105,33 @@ def test_evaluation_gives_the_full_logits_of_a_divided_sequence():
     run_on_ranks(evaluate, world=4)
 
 
+def adapted_model():
+    from peft import LoraConfig, get_peft_model
+
+    return get_peft_model(tiny_model("mixtral"), LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+
+
+def own_loss(output, labels):
+    logits, aux_loss = output
+    return logits.square().mean() + aux_loss
+
+
+def train_adapters():
+    plain = adapted_model().to(DEVICE)
+    batch = inputs, _ = padded_batch(0)
+    output = plain(**{name: each.to(DEVICE) for name, each in inputs.items()})
+    (loss := own_loss((output.logits, output.aux_loss), None)).backward()
+    wanted = [loss.detach(), torch.nn.utils.get_total_norm(gradients(plain).values())]
+    engine = start(adapted_model(), loss_fn=own_loss, seed_layers=True, activation_checkpoint_interval=1)
+    engine.module.compile(backend="eager")
+    torch.testing.assert_close([engine.train_batch(iter([batch] * 2)), engine.get_global_grad_norm()], wanted)
+
+
+@pytest.mark.slow
+def test_compiled_adapters_train_on_a_loss_of_the_users():
+    run_on_ranks(train_adapters)
+
+
 def deferred_weights():
     config = {"tensor_parallel": {"autotp_size": 2}, "dsbackend": {"pipeline_schedule": "zero_bubble"}}
     model = tiny_model("llama")
