@@ -100,6 +100,8 @@ def _plan(
     source = base_config(config, degrees, schedule, checkpointing)
     given = load_config(source)
     degrees = replace(degrees, tensor=max(given.tensor_parallel.autotp_size, 1), sequence=given.sequence_parallel_size)
+    if given.expert_parallel.enabled:
+        degrees = replace(degrees, expert=given.expert_parallel.autoep_size)
     model = load_model(model_name)
     check_model_fits(model, given, degrees)
     cuts = tensor_cuts(model, given.tensor_parallel, degrees.tensor, given.dsbackend.autotp_shards_sequence)

@@ -56,6 +56,19 @@ def is_loading_for_expert_parallel() -> bool:
     return is_deepspeed_zero3_enabled() and bool(deepspeed_config().get("expert_parallel"))
 
 
+@contextmanager
+def conversions_allowed() -> Iterator[None]:
+    """transformers refuses to stack saved experts if the config has AutoTP. Ours cuts nothing until `initialize`."""
+    from transformers.integrations.deepspeed import deepspeed_config
+
+    config = deepspeed_config() or {}
+    hidden = {key: config.pop(key) for key in ["tensor_parallel"] if key in config}
+    try:
+        yield
+    finally:
+        config.update(hidden)
+
+
 def take_experts(
     model: Any, state: dict[str, Tensor], runs: Mapping[str, tuple[range, int]], load_config: Any
 ) -> Iterator[tuple[str, Tensor]]:

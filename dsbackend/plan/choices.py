@@ -142,6 +142,9 @@ def base_config(path: str | None, degrees: Degrees, schedule: str | None, is_che
 
     if degrees.tensor > 1:
         put("tensor_parallel", "autotp_size", degrees.tensor)
+    if degrees.expert > 1:
+        put("expert_parallel", "enabled", True)
+        put("expert_parallel", "autoep_size", degrees.expert)
     if degrees.sequence > 1:
         raw["sequence_parallel_size"] = degrees.sequence
     if schedule:

@@ -10,8 +10,9 @@ from torch import nn
 
 from dsbackend.errors import ConfigError
 from dsbackend.plan.tensor_parallel import Cut
-from dsbackend.sharding.dims import DATA, ParallelDims, SubAxis
+from dsbackend.sharding.dims import DATA, ParallelDims
 from dsbackend.sharding.spec import Owned, ShardingSpec, set_spec
+from dsbackend.zero.experts import expert_axis
 from dsbackend.zero.units import Block, find_blocks
 
 
@@ -28,8 +29,8 @@ class Degrees:
             raise ConfigError(
                 f"--tp {self.tensor} x --pp {self.pipeline} x --sp {self.sequence} does not divide --gpus {self.gpus}."
             )
-        if self.data % self.expert:
-            raise ConfigError(f"--ep {self.expert} does not divide the {self.data} data-parallel ranks.")
+        if (num_ranks := self.gpus // self.pipeline) % self.expert:
+            raise ConfigError(f"--ep {self.expert} does not divide the {num_ranks} ranks that hold each layer.")
 
     @property
     def dims(self) -> ParallelDims:
@@ -81,7 +82,7 @@ def _local(param: nn.Parameter, name: str, cut: Cut, degrees: Degrees) -> nn.Par
     parts = degrees.expert if is_expert(name) and degrees.expert > 1 else cut.parts
     local = nn.Parameter(torch.empty(-(-param.numel() // parts), dtype=param.dtype, device="meta"), param.requires_grad)
     if is_expert(name) and degrees.expert > 1:
-        set_spec(local, ShardingSpec(placements={SubAxis(DATA, degrees.expert): Owned()}))
+        set_spec(local, ShardingSpec(placements={expert_axis(degrees.expert): Owned()}))
     return local
 
 

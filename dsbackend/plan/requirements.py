@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator
 
+import torch
 from torch.optim import Optimizer
 
 from dsbackend.config import Config
 from dsbackend.errors import ConfigError, UnsupportedError
 from dsbackend.optim.rules import is_elementwise, rule_for
+from dsbackend.parallel.moe.auto import AutoExpertParallel
 from dsbackend.parallel.sequence.hugging_face import check_model_config
+from dsbackend.patching.transform import JobDescription
 from dsbackend.plan.models import Model
 from dsbackend.plan.parallelism import Degrees, is_layer
 from dsbackend.zero.policy import optimizer_dtypes
@@ -16,12 +19,6 @@ from dsbackend.zero.units import find_blocks
 
 def why_no_config(degrees: Degrees) -> str | None:
     """Some degrees are chosen by how the model is built. A config alone would run such a model without them."""
-    if degrees.expert > 1:
-        return (
-            f"No config gives --ep {degrees.expert}: the engine shares out only the experts of deepspeed.moe.layer.MoE "
-            f"layers, not those of a transformers model. The table holds for a model that is built from such layers "
-            f"with ep_size={degrees.expert}. For the model as it is, leave --ep out; stage 3 shards its experts."
-        )
     if degrees.pipeline > 1 and max(degrees.tensor, degrees.sequence) > 1:
         return (
             "No config gives --pp together with tensor or sequence parallelism: a pipeline takes its degrees from the "
@@ -49,7 +46,9 @@ def duties_of_program(degrees: Degrees, is_checkpointed: bool) -> Iterator[str]:
 
 
 def check_model_fits(model: Model, config: Config, degrees: Degrees) -> None:
-    """Refuse a model whose heads or layers cannot be divided by these degrees."""
+    """Refuse a model whose heads, experts or layers cannot be divided by these degrees."""
+    if config.expert_parallel.enabled:
+        AutoExpertParallel().plan(model.module, JobDescription(config, degrees.dims, torch.device("cpu")))
     if degrees.sequence > 1 and model.config is not None:
         check_model_config(model.config, degrees.sequence)
     if degrees.pipeline > 1 and config.dsbackend.pipeline_schedule == "interleaved":
@@ -69,6 +68,8 @@ def check_optimizer_fits(optimizer: Optimizer | None, config: Config, degrees: D
     advice = "Use Adam, AdamW, Lion, Adagrad or SGD"
     if optimizer_dtypes(config).master:
         raise UnsupportedError(f"{name} cannot step 16-bit master weights. {advice}, or keep them in fp32.")
+    if config.expert_parallel.enabled and not is_elementwise(optimizer):
+        raise UnsupportedError(f"{name} needs whole tensors, which expert_parallel cuts. {advice}, or no --ep.")
     if degrees.tensor > 1 and not is_elementwise(optimizer):
         raise UnsupportedError(f"{name} needs whole tensors, which tensor parallelism cuts. {advice}, or no --tp.")
 

@@ -137,6 +137,7 @@ def _map_on_every_rank(load: Callable[..., Any], *args: Any, **kwargs: Any) -> A
     return load(*args, **kwargs)
 
 
+@expert_loading.conversions_allowed()
 def _load_own_experts(
     load: Callable[..., tuple[list[str], set[str]]], model: nn.Module, state: dict[str, Tensor], load_config: Any = None
 ) -> tuple[list[str], set[str]]:
@@ -175,7 +176,7 @@ def _load_own_experts(
 def _adapt_all_experts(get_features: Callable[..., Any], wrapper: Any, module: nn.Module) -> Any:
     """Have PEFT make its small matrices for all experts, so that a saved adapter fits. `initialize` cuts them."""
     features = get_features(wrapper, module)
-    spec = spec_of(wrapper.get_param())
-    if spec.expert_axis and spec.global_shape:
-        wrapper.num_experts = spec.global_shape[0]
+    experts = wrapper.get_base_layer()
+    if own_position(experts) is not None:
+        wrapper.num_experts = experts.num_experts
     return features

@@ -63,6 +63,7 @@ def run_written(folder, num_stages):
         (LLAMA, TOTAL, ["--tp", 2], [1, 2, 1, 1]),
         ({**LLAMA, "num_key_value_heads": 1}, {"tensor_parallel": {"autotp_size": 2}}, [], [1, 2, 1, 1]),
         (MIXTRAL, SIZES, ["--tp", 2], [1, 2, 1, 1]),
+        (MIXTRAL, SIZES, ["--ep", 2], [2, 1, 1, 1]),
         (GPT2, {}, ["--tp", 2], [1, 2, 1, 1]),
         (LLAMA, TOTAL, ["--sp", 2], [2, 1, 1, 2]),
         (LLAMA, {**TOTAL, "sequence_parallel_size": 2}, [], [2, 1, 1, 2]),
@@ -80,14 +81,14 @@ def test_the_engine_runs_the_config_as_planned(model, extra, options, ranks, tmp
         return
     planned = load_model(str(tmp_path))
     cuts = tensor_cuts(planned, load_config(tmp_path / "out.json").tensor_parallel, ranks[1])
-    blocks = blocks_of_one_rank(planned.module, Degrees(2, ranks[1]), cuts)
+    blocks = blocks_of_one_rank(planned.module, Degrees(2, ranks[1], expert=2 if "--ep" in options else 1), cuts)
     assert found["numel"] == sum(param.numel() for block in blocks for param in block.params)
 
 
 @pytest.mark.parametrize(
     ("model", "extra", "options", "way_out"),
     [
-        (MIXTRAL, {}, ["--ep", 8], "leave --ep out"),
+        ({**MIXTRAL, "num_local_experts": 4}, {}, ["--ep", 8], r"Use one of \[1, 2, 4\]"),
         (LLAMA, {}, ["--tp", 2, "--pp", 2], "only one of"),
         (LLAMA, {"tensor_parallel": {"autotp_size": 2}}, ["--pp", 2], "only one of"),
         (LLAMA, {}, ["--sp", 2, "--pp", 2], "only one of"),

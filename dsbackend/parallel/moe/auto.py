@@ -14,8 +14,8 @@ from dsbackend.distributed.mesh import Mesh
 from dsbackend.errors import ConfigError, UnsupportedError, UsageError
 from dsbackend.observe.expert_load import ExpertLoad
 from dsbackend.parallel.groups import expert_groups
+from dsbackend.parallel.moe.clients import patch_clients
 from dsbackend.parallel.moe.dispatch import Dispatcher
-from dsbackend.parallel.moe.exports import patch_exports
 from dsbackend.parallel.moe.placement import global_name_of
 from dsbackend.parallel.moe.stacked import StackedForward, count_chunks
 from dsbackend.parallel.tensor.auto.state_dict import guard_state_dict
@@ -104,13 +104,16 @@ class AutoExpertParallel(Transform[ExpertsPlan]):
         for experts, name in plan.layers.items():
             has_own_tokens = _has_own_tokens(model, name)
             splitter.split_experts(experts, name, has_own_tokens, plan.use_grouped_mm)
-        patch_exports()
+        patch_clients()
 
 
 def count_experts(experts: nn.Module) -> int:
     """On all ranks together."""
-    param = stacked_parameters(experts)["down_proj"]
-    return (spec_of(param).global_shape or full_shape(param))[0]
+    return _count_held(experts) if own_position(experts) is None else vars(experts)["num_experts"]
+
+
+def _count_held(experts: nn.Module) -> int:
+    return full_shape(stacked_parameters(experts)["down_proj"])[0]
 
 
 class _Splitter:
@@ -124,7 +127,7 @@ class _Splitter:
         num_experts = count_experts(experts)
         params = stacked_parameters(experts)
         for param_name in params:
-            self._cut(experts, param_name, BY_EXPERT)
+            self._cut(experts, param_name, BY_EXPERT, is_local=own_position(experts) is not None)
         record_position(experts, self._group)
         tensor_ranks = self._mesh["tp"] if self._mesh["tp"].size > 1 else None
         if tensor_ranks:
@@ -156,7 +159,7 @@ class _Splitter:
         set_adapted_experts(wrapper, num_experts // self._group.size)
         wrap_forward(wrapper, _OWNER, partial(_refuse_later_adapters, wrapper, frozenset(wrapper.r)))
 
-    def _cut(self, module: nn.Module, name: str, shard: Shard, is_local: bool = False) -> None:
+    def _cut(self, module: nn.Module, name: str, shard: Shard, is_local: bool) -> None:
         param = stacked_parameters(module)[name]
         if self._axis not in spec_of(param).placements:
             if is_local:
@@ -209,18 +212,19 @@ def _check_layer(experts: Any, name: str, config: Config) -> None:
 
 
 def _check_earlier_cut(experts: nn.Module, name: str, axis: SubAxis | None) -> None:
-    for param in stacked_parameters(experts).values():
-        earlier = spec_of(param).expert_axis
-        if earlier and earlier != axis:
-            raise ConfigError(
-                f"zero.Init or an earlier engine has spread the experts of {name} over {earlier.run} ranks, so this "
-                f"config needs expert_parallel.enabled and {DEGREE_KEY} {earlier.run} too. To change the degree, save "
-                "a checkpoint and load it into a new model."
-            )
+    if own_position(experts) is None:
+        return
+    degree = count_experts(experts) // _count_held(experts)
+    if axis is None or axis.run != degree:
+        raise ConfigError(
+            f"zero.Init or an earlier engine has spread the experts of {name} over {degree} ranks, so this config "
+            f"needs expert_parallel.enabled and {DEGREE_KEY} {degree} too. To change the degree, save a checkpoint "
+            "and load it into a new model."
+        )
 
 
 def _no_experts(model: nn.Module) -> UnsupportedError:
     return UnsupportedError(
-        f"expert_parallel is enabled, but this {type(model).__name__} has no module with the experts interface of "
+        f"expert_parallel is enabled, but this {type(model).__name__} has no experts with the interface of "
         "transformers 5 (`use_experts_implementation`). Switch it off, or build the model with deepspeed.moe.layer.MoE."
     )

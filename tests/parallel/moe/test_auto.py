@@ -43,12 +43,13 @@ def train_both_ways(config, options, recompute=None):
         (2, config_for(1, 2), {"experts": 16}),
         (2, config_for(2, 1), {}),
         (2, config_for(3, 2, OFFLOAD), {"experts": 6, "moe_intermediate_size": 5}),
-        (4, config_for(3, 2), {"experts": 16, "family": "gpt_oss"}),
+        pytest.param(4, config_for(3, 2), {"experts": 16, "family": "gpt_oss"}, marks=slow),
         (2, config_for(3, 2), {"lora": True}),
         (2, config_for(2, 2), {"lora": True, "experts": 2, "family": "gpt_oss"}),
         (2, config_for(1, 2, tensor_parallel={"autotp_size": 2}), {"family": "mixtral"}),
         pytest.param(4, config_for(3, 2, tensor_parallel={"autotp_size": 2}), {}, marks=slow),
         pytest.param(4, config_for(0, 2), {}, marks=slow),
+        pytest.param(4, config_for(3, 2, {"mics_shard_size": 2}), {}, marks=slow),
         pytest.param(4, config_for(2, 4, OFFLOAD), {"experts": 20}, marks=slow),
         pytest.param(4, config_for(3, 2, {"zero_hpz_partition_size": 2}), {"lora": True}, marks=slow),
     ],
@@ -99,7 +100,7 @@ def resume_and_export(folder, layouts, options):
     ("world", "layouts", "options"),
     [
         (2, [(3, 2), (1, None), (2, 2)], {}),
-        (2, [(2, None), (3, 2)], {"lora": True}),
+        pytest.param(2, [(2, None), (3, 2)], {"lora": True}, marks=slow),
         pytest.param(4, [(1, 4), (3, 2), (0, 1), (2, 2)], {"lora": True, "family": "gpt_oss"}, marks=slow),
     ],
 )
@@ -114,7 +115,7 @@ def misuse(folder):
     ]:
         with pytest.raises(error, match=message):
             make_engine(make_model(), config_for(1, 2) | config)
-    with pytest.raises(UnsupportedError, match="no module with the experts interface"):
+    with pytest.raises(UnsupportedError, match="no experts with the interface"):
         make_engine(torch.nn.Linear(2, 2), config_for(1, 2))
 
     model = make_model()

@@ -1,5 +1,7 @@
 """Expert parallelism under `zero.Init`, `from_pretrained`, PEFT and the Trainer."""
 
+import copy
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -8,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests.support import expert_jobs as jobs
 from tests.support.expert_jobs import assert_same_weights, config_for, make_engine, make_model, train, train_plain
 from tests.support.integration_ranks import arguments, auto_config, run_client
+from tests.support.ranks import DEVICE, run_on_standin
 
 slow = pytest.mark.slow
 WIDTHS = {"experts": 8, "moe_intermediate_size": 64}
@@ -15,14 +18,16 @@ STACK_NUMEL = 8 * 2 * 64 * 16  # Of one layer's gate and up projections, which n
 
 
 class LargestAllocation(TorchDispatchMode):
-    def __init__(self):
+    def __init__(self, device=None):
         super().__init__()
+        self.device = device
         self.numel = 0
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         result = operation(*args, **(kwargs or {}))
         is_alias = any(each.alias_info for each in operation._schema.returns)
-        if type(result) is torch.Tensor and result.is_floating_point() and not (result.is_meta or is_alias):
+        is_new = type(result) is torch.Tensor and result.is_floating_point() and not (result.is_meta or is_alias)
+        if is_new and self.device in (None, result.device.type):
             self.numel = max(self.numel, result.numel())
         return result
 
@@ -42,27 +47,57 @@ def under_init(config, build):
     return model.train(), largest.numel
 
 
-def load_and_train(folder, options, lora):
+def load_and_train(folder, options, lora, tensor_size):
     import peft
     from transformers import AutoModelForCausalLM
 
     save(make_model(**options), folder)
-    config = config_for(3, 2)
+    config = config_for(3, 2, tensor_parallel={"autotp_size": tensor_size})
     model, largest = under_init(config, lambda: AutoModelForCausalLM.from_pretrained(folder))
+    model = copy.deepcopy(model)  # As for a reference model. A parameter's copy loses its attributes.
     plain = make_model(**options, lora=lora)
     if lora:
         save(plain, folder / "adapter")
         model = peft.PeftModel.from_pretrained(model, folder / "adapter", is_trainable=True)
-    assert_same_weights(train(make_engine(model, config)), train_plain(plain, 2))
+    assert_same_weights(train(make_engine(model, config)), train_plain(plain, 2 // tensor_size))
     return largest
 
 
 @pytest.mark.parametrize(
-    ("options", "lora"),
-    [(WIDTHS, False), ({"family": "gpt_oss"}, False), pytest.param({"family": "mixtral"}, True, marks=slow)],
+    ("options", "lora", "tensor_size"),
+    [
+        (WIDTHS, False, 1),
+        pytest.param({}, False, 2, marks=slow),
+        pytest.param({"family": "mixtral"}, True, 1, marks=slow),
+    ],
 )
-def test_from_pretrained_reads_only_a_ranks_own_experts(tmp_path, options, lora):
-    assert max(run_client(load_and_train, tmp_path, options, lora)) <= STACK_NUMEL // 2
+def test_from_pretrained_reads_only_a_ranks_own_experts(tmp_path, options, lora, tensor_size):
+    assert max(run_client(load_and_train, tmp_path, options, lora, tensor_size)) <= STACK_NUMEL // 2
+
+
+def initialize_from_the_host(stage):
+    model = make_model(**WIDTHS, num_hidden_layers=1, seed=dist.get_rank())
+    with LargestAllocation("cuda") as largest:
+        make_engine(model, config_for(stage, 2))
+    return largest.numel
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+def test_only_a_ranks_own_experts_reach_its_device(stage):
+    own = (STACK_NUMEL + STACK_NUMEL // 2) // 2  # One bucket, with both projections of half the experts.
+    assert run_on_standin(initialize_from_the_host, stage) == [own, own]
+
+
+def generate_to_different_lengths():
+    model = make_model(output_router_logits=False, use_cache=True).eval()
+    prompt = torch.tensor([[5, 6 + dist.get_rank()]], device=DEVICE)
+    options = {"max_new_tokens": 2 + 3 * dist.get_rank(), "do_sample": False, "eos_token_id": None}
+    wanted = copy.deepcopy(model).to(DEVICE).generate(prompt, **options)
+    assert torch.equal(make_engine(model, config_for(2, 2)).module.generate(prompt, **options), wanted)
+
+
+def test_ranks_may_generate_different_numbers_of_tokens():
+    run_client(generate_to_different_lengths)
 
 
 def build_anew(directly):

@@ -40,12 +40,13 @@ SPARSE = {"mlp_layer_types": ["dense", "sparse", "sparse", "sparse"]}
 INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 8, "indexer_budget": 4}
 SETTINGS = {
     "deepseek_ocr2": SPARSE,
+    "dots3_note": {"layer_types": ["full_attention"] * 4, "index_n_heads": 2, "index_head_dim": 8},
     "ernie4_5_vl_moe": {"moe_intermediate_size": [8, 4]} | rotary(1, 1, 2),
     "glm4v_moe": rotary(1, 1, 0),
     "glm5_next": {"qk_rope_head_dim": 0},
     "hy_v4_vl": rotary(1, 1, 2),
-    "inkling2_loop": {"loop_layer_index_start": 1, "loop_layer_index_end": 3},
-    "kolibri1_1": {"head_dim": 16},
+    "inkling2_loop": {"loop_layer_index_start": 1, "loop_layer_index_end": 3, "n_layers_per_attn_res_block": 1},
+    "kolibri1_1": {"head_dim": 16, "index_num_heads": 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "qwen4_exp": INDEXER | {"indexer_compress_ratio": 2, "hc_lowrank": 4},
     "zaya": {"num_experts_per_tok": 1},
@@ -81,11 +82,11 @@ def loss_of(model, step, replica, device=DEVICE):
     return (values * torch.randn(values.shape).to(device)).mean() + (output.get("aux_loss") or 0)
 
 
-def train_both_ways(folder, family):
+def train_both_ways(folder, family, as_published=True):
     from transformers.integrations import HfDeepSpeedConfig
 
     kind, model_config = text_model_of(family)
-    kind(model_config).save_pretrained(folder)
+    kind(model_config).save_pretrained(folder, save_original_format=as_published)
     dist.barrier()
     plain = kind.from_pretrained(folder, experts_implementation="eager").requires_grad_().train()
     start = {name: param.detach().clone() for name, param in plain.named_parameters()}
@@ -112,3 +113,8 @@ def test_the_sweep_finds_the_families():
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_trains_as_in_one_process(tmp_path, family):
     run_client(train_both_ways, tmp_path, family)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_vl_moe"])
+def test_a_checkpoint_may_have_its_experts_stacked_as_the_model_does(tmp_path, family):
+    run_client(train_both_ways, tmp_path, family, False)

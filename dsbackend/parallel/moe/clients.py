@@ -1,4 +1,4 @@
-"""Making Accelerate, and so the Trainer, save all experts. Below stage 3 it would save rank 0's model as it is."""
+"""Mends the calls of transformers and Accelerate that take a model below stage 3 for a full one."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +9,8 @@ from dsbackend.patching.functions import wrap_function
 from dsbackend.sharding.spec import spec_of
 
 
-def patch_exports() -> None:
+def patch_clients() -> None:
+    wrap_function("transformers.generation.utils:GenerationMixin.generate", _generate_in_step)
     wrap_function("accelerate.accelerator:Accelerator.get_state_dict", _gather_all_experts)
 
 
@@ -27,3 +28,10 @@ def _gather_all_experts(
     if is_engine and model.zero_optimization_stage() < 3 and has_spread_experts(model):
         return model._consolidated_16bit_state_dict()
     return get_state_dict(accelerator, model, *args, **kwargs)
+
+
+def _generate_in_step(generate: Callable[..., Any], model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """A rank whose sequences have ended must go on running, because the others' tokens still need its experts."""
+    if has_spread_experts(model):
+        kwargs["synced_gpus"] = True
+    return generate(model, *args, **kwargs)
