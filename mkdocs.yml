@@ -28,6 +28,7 @@ nav:
       - offload.md
       - reinforcement-learning.md
       - plan.md
+      - large-models.md
       - pipeline.md
       - parallelism.md
       - long-context.md

@@ -54,5 +54,5 @@ def apply_transforms(
     full = full_model_of(model)
     changes = {transform.name: transform.apply(full, plan, mesh, optimizer) or {} for transform, plan in plans}
     mark_stage(model)
-    locate_stored(model.parameters(), mesh)
+    locate_stored(model.parameters(), mesh, optimizer)
     return changes
