@@ -31,6 +31,7 @@ nav:
       - large-models.md
       - pipeline.md
       - parallelism.md
+      - experts.md
       - long-context.md
       - kernels.md
       - monitoring.md

@@ -63,5 +63,6 @@ def check_without_kernel(optimizer: Optimizer, policy: Policy, dtypes: Optimizer
 def check_full_tensors(optimizer: Optimizer, params: Iterable[Parameter]) -> None:
     if any(param.requires_grad and spec_of(param).shards for param in params):
         raise UnsupportedError(
-            f"{type(optimizer).__name__} may need full tensors, which tensor parallelism cuts. Use Adam, for example."
+            f"{type(optimizer).__name__} may need full tensors, which tensor parallelism cuts, as expert_parallel "
+            "does. Use Adam, for example."
         )

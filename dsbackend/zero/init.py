@@ -26,6 +26,7 @@ from dsbackend.sharding.dims import DATA
 from dsbackend.sharding.spec import spec_of
 from dsbackend.zero.bucket import sharded_slot_of
 from dsbackend.zero.client_patches import patch_clients
+from dsbackend.zero.conversion_shapes import patch_conversion_shapes
 from dsbackend.zero.expert_init import OwnExperts
 from dsbackend.zero.gather_on_use import gathering_on_use, in_use
 from dsbackend.zero.gathered import GatheredParameters
@@ -95,6 +96,7 @@ class Init(ContextDecorator):
         self._target = target_of(offload, "offload_param", settings)
 
         patch_clients()
+        patch_conversion_shapes()
         init_distributed()
         device = select_device()
         self._group = groups_of(mpu, device)[DATA]
