@@ -121,7 +121,8 @@ class _OneBlock(Kernel):
             yield from map(cls, part.cut_every(_MASKED_QUERIES) if part.has_left_edge else [part])
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> tuple[Tensor, Tensor]:
-        out, lse = self._forward(*self._by_head(query, key, value), scores)
+        query, key, value = self._by_head(query, key, value)
+        out, lse = self._forward(query, key, value, scores)
         return out[0].transpose(0, 1), lse[0].T
 
     def backward(

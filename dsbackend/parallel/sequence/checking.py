@@ -62,6 +62,7 @@ def check_sequence_split(model: Any, degree: int, device: torch.device) -> Form:
         except Exception as error:
             failure = error
             continue
+        reason: str | None
         if wanted.shape[:2] != check.shape:
             reason = "its output pools over the positions of a sequence, of which each rank has only some"
         elif not (reason := why_not_split(text) or check.fault or check.fault_of_halves(wanted)):
@@ -200,15 +201,14 @@ class _Check:
         self._calls.append(([query.clone(), key.clone(), value.clone()], wanted.clone()))
         attention = MaskedAttention(core, self._attention_name, module, args, kwargs)
         sequence = FullSequence(self._positions, self._is_real, num_ranks=1)
-        heads, scores = [each.transpose(1, 2) for each in (query, key, value)], attention.scores(query.shape[-1])
+        query, key, value = (each.transpose(1, 2) for each in (query, key, value))
+        scores = attention.scores(query.shape[-1])._replace(dropout=0.0)
 
         def agrees(window: int | None) -> bool:
             attention.window = window
-            if any(each.shape[:2] != self.shape for each in heads):
+            if query.shape[:2] != self.shape or key.shape[:2] != self.shape:
                 return False
-            found = attend_in_blocks(
-                *heads, attention.visibility(sequence), scores._replace(dropout=0.0), attention.sinks
-            )
+            found = attend_in_blocks(query, key, value, attention.visibility(sequence), scores, attention.sinks)
             return self._probe.agree(found[self._is_real], wanted[self._is_real])
 
         name = type(module).__name__

@@ -32,8 +32,8 @@ def run_on_full_sequence(stack: nn.Module, forward: Forward, inputs: dict[str, A
             f"Under sequence parallelism the `attention_mask` of {type(stack).__name__} must be this rank's part of a "
             "(batch, sequence) padding mask."
         )
-    is_masked = positions is not None and mask is not None
-    if is_masked and FullSequence.gather(positions, mask != 0, group).has_separate_samples:
+    sequence = None if positions is None or mask is None else FullSequence.gather(positions, mask != 0, group)
+    if sequence and sequence.has_separate_samples:
         return forward(**inputs)
     full = {name: _gathered(name, value, group) for name, value in inputs.items()}
     tokens = next(full[name] for name in TOKEN_INPUTS if full.get(name) is not None)

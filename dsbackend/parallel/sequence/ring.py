@@ -68,9 +68,8 @@ def ring_attention(
     if sinks is not None:
         sinks = own_heads(sinks, group, ring_size)
     name = group.traced_name  # type: ignore[attr-defined]
-    return stripes.gather(
-        attend_in_blocks(*stripes.scatter(query, key, value), visibility, scores, sinks, name, ring_size)
-    )
+    query, key, value = stripes.scatter(query, key, value)
+    return stripes.gather(attend_in_blocks(query, key, value, visibility, scores, sinks, name, ring_size))
 
 
 def attend_in_blocks(
@@ -146,7 +145,8 @@ class _Ring:
     def __init__(self, query: Tensor, spans: Tensor, seed: Tensor | None, *settings: Any) -> None:
         left, right, self._group_name, self.size, *scores = settings
         group = group_named(self._group_name) if self._group_name else None
-        self._rank, self._stride = (group.rank, group.size // self.size) if group else (0, 1)
+        self._rank = group.rank if group else 0
+        self._stride: int = group.size // self.size if group else 1
         self.stripe = self._rank // self._stride
         self._scores = Scores(*scores, seed=0 if seed is None else int(seed))  # type: ignore[misc]
         blocks = _blocks(spans.tolist(), len(query), query.shape[1] * self.size, left, right)
@@ -250,11 +250,12 @@ def _attend_backward(
             of_held = torch.zeros_like(of_own if len(kernels) > 1 else held) if step else of_own
             for kernel in kernels:
                 rows, columns = kernel.queries, kernel.keys
-                terms = kernel.backward(grad[rows], queries[rows], *held[:, columns], out[rows], lse[rows], scores)
+                key, value = held[:, columns]
+                terms = kernel.backward(grad[rows], queries[rows], key, value, out[rows], lse[rows], scores)
                 of_query[rows] += terms[0]
                 of_held[0, columns] += terms[1]
                 of_held[1, columns] += terms[2]
-                del terms
+                del key, value, terms
             if returning:
                 of_own += returning.wait()
                 del returning
