@@ -117,7 +117,8 @@ def attention_functions() -> Mapping[str, Any]:
 
 def eager_attention(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """The attention function that a module uses under "eager"."""
-    return _eager_attention_of(type(module))(module, *args, **kwargs)
+    kind: type = type(module)
+    return _eager_attention_of(kind)(module, *args, **kwargs)
 
 
 @cache
