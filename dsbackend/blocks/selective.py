@@ -76,7 +76,9 @@ def _traced_contexts() -> tuple[Any, Any]:
 
     def choose(context: Any, operator: Any, /, *args: Any, **_: Any) -> CheckpointPolicy:
         # FP8's largest magnitude is one number, for which a whole tensor is read.
-        is_kept = operator is torch.ops.aten.max.default or policies[context.is_recompute].keeps(operator, args)
+        is_kept = operator is torch.ops.aten.linalg_vector_norm.default or policies[context.is_recompute].keeps(
+            operator, args
+        )
         return CheckpointPolicy.MUST_SAVE if is_kept else CheckpointPolicy.PREFER_RECOMPUTE
 
     return create_selective_checkpoint_contexts(choose)

@@ -1,12 +1,12 @@
-"""A linear layer's three products, on torchao's casts and its call of `torch._scaled_mm`.
+"""A linear layer's three products, on torchao's scaling and its call of `torch._scaled_mm`. This imports torchao.
 
-All tensors here are plain ones, so that the compiler fuses the casts with the operators around them, and casts a tensor
-that several products read only once. Importing this module imports torchao.
+All tensors here are plain ones, so that the compiler casts a tensor that several layers read only once.
 
 Note [FP8 scales are powers of two]: such a scale changes no mantissa. So a weight that stage 3 has gathered as FP8,
 under other scales, is rounded here to what the exact weight would give, unless it is too small to be a normal number.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -19,9 +19,9 @@ from torchao.float8.float8_utils import amax_to_scale, to_fp8_saturated
 from dsbackend.errors import UsageError
 from dsbackend.fp8.recipes import E4M3, Recipe, Recipes
 from dsbackend.parallel.linear import LocalProduct, as_matrix
+from dsbackend_kernels.float8 import ALIGNMENT, cast_float8
 from dsbackend_kernels.operators import autocast_dtype
 
-_ALIGNMENT = 16  # The kernels need it of the summed dimension, and of the result's columns.
 _INT8_MAX = 127
 
 
@@ -30,7 +30,10 @@ class QuantizedProduct(LocalProduct):
         self.recipes = recipes
 
     def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        output = _Linear.apply(x.to(autocast_dtype(x) or x.dtype), weight, self)
+        x = x.to(autocast_dtype(x) or x.dtype)
+        trains_weight = weight.requires_grad and torch.is_grad_enabled()
+        function = _TensorwiseLinear if self.recipes.share_casts and x.numel() > 0 else _Linear
+        output = function.apply(x, weight, self, trains_weight)
         return output if bias is None else output + bias.to(output.dtype)
 
     def grad_input(self, grad: Tensor, weight: Tensor) -> Tensor:
@@ -45,20 +48,55 @@ class QuantizedProduct(LocalProduct):
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, product: QuantizedProduct) -> Tensor:
-        ctx.save_for_backward(x if weight.requires_grad else None, weight)
+    def forward(ctx: Any, x: Tensor, weight: Tensor, product: QuantizedProduct, trains_weight: bool) -> Tensor:
+        ctx.save_for_backward(x if trains_weight else None, weight)
         ctx.product = product
-        # As in torchao, only the forward product accumulates in the tensor cores' own precision.
-        rows = _product(product.recipes.forward, as_matrix(x), 1, weight, 1, x.dtype, accumulates_fast=True)
-        output = rows.reshape(*x.shape[:-1], weight.shape[0])
-        return output if torch.compiler.is_compiling() else output.detach()  # A view could not be changed in place.
+        rows = _product(product.recipes.forward, as_matrix(x), 1, weight, 1, x.dtype, is_forward=True)
+        return _as_output(rows, x)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None, None]:
         x, weight = ctx.saved_tensors
         grad_x = ctx.product.grad_input(grad, weight) if ctx.needs_input_grad[0] else None
         grad_weight = ctx.product.grad_weight(grad, x) if ctx.needs_input_grad[1] else None
-        return grad_x, grad_weight, None
+        return grad_x, grad_weight, None, None
+
+
+class _TensorwiseLinear(torch.autograd.Function):
+    """`_Linear` with one cast each for the input and the gradient. Of the input, only the FP8 transpose is saved.
+
+    The weight is cast again in backward: a saved copy would stay on every rank, though stage 3 has freed the weight.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, product: QuantizedProduct, trains_weight: bool) -> Tensor:
+        matrix = as_matrix(x)
+        rows, columns, scale = cast_float8(matrix, E4M3, True, trains_weight)
+        ctx.save_for_backward(columns, scale, weight)
+        ctx.product = product
+        shape = (matrix.shape[0], weight.shape[0])
+        return _as_output(_scaled_mm(rows, scale, *_tensorwise(weight, 1, E4M3), shape, x.dtype, is_forward=True), x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None, None]:
+        _refuse_second_derivative()
+        x_columns, x_scale, weight = ctx.saved_tensors
+        needs_x, needs_weight = ctx.needs_input_grad[:2]
+        matrix = as_matrix(grad)
+        rows, columns, scale = cast_float8(matrix, ctx.product.recipes.dx.left, needs_x, needs_weight)
+        grad_x = grad_weight = None
+        if needs_x:
+            shape = (matrix.shape[0], weight.shape[1])
+            grad_x = _scaled_mm(rows, scale, *_tensorwise(weight, 0, E4M3), shape, grad.dtype)
+            grad_x = grad_x.reshape(*grad.shape[:-1], weight.shape[1])
+        if needs_weight:
+            grad_weight = _scaled_mm(columns, scale, x_columns, x_scale, weight.shape, grad.dtype)
+        return grad_x, grad_weight, None, None
+
+
+def _as_output(rows: Tensor, x: Tensor) -> Tensor:
+    output = rows.reshape(*x.shape[:-1], rows.shape[1])
+    return output if torch.compiler.is_compiling() else output.detach()  # A view could not be changed in place.
 
 
 def _refuse_second_derivative() -> None:
@@ -76,7 +114,7 @@ def _product(
     right: Tensor,
     right_dim: int,
     dtype: torch.dtype,
-    accumulates_fast: bool = False,
+    is_forward: bool = False,
 ) -> Tensor:
     """The product of two matrices, summed over the given dimension of each."""
     if recipe is None or left.numel() == 0:  # An expert may get no tokens.
@@ -86,18 +124,43 @@ def _product(
         right = _rounded(_summed_last(right, right_dim), recipe.right, recipe)
         with torch.autocast(left.device.type, enabled=False):
             return (left @ right.T).to(dtype)
-    columns = right.shape[1 - right_dim]
-    left, left_scale = _operand(left, left_dim, recipe.left, recipe)
-    right, right_scale = _operand(_padded(right, 1 - right_dim, _ALIGNMENT), right_dim, recipe.right, recipe)
-    right_scale = right_scale if recipe.block_size is None else right_scale.view(1, -1)
-    output = addmm_float8_unwrapped(left, left_scale, right.T, right_scale, dtype, use_fast_accum=accumulates_fast)
-    return output[:, :columns] if columns % _ALIGNMENT else output
+    shape = (left.shape[1 - left_dim], right.shape[1 - right_dim])
+    if recipe.is_tensorwise:
+        operands = (*_tensorwise(left, left_dim, recipe.left), *_tensorwise(right, right_dim, recipe.right))
+    else:
+        right = _padded(right, 1 - right_dim, ALIGNMENT)
+        operands = (*_operand(left, left_dim, recipe.left, recipe), *_operand(right, right_dim, recipe.right, recipe))
+    return _scaled_mm(*operands, shape, dtype, is_forward)
+
+
+def _scaled_mm(
+    left: Tensor,
+    left_scale: Tensor,
+    right: Tensor,
+    right_scale: Tensor,
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    is_forward: bool = False,
+) -> Tensor:
+    """`left @ right.T`, cut from its padded size to `shape`."""
+    right_scale = right_scale.view(1, -1) if right_scale.dim() else right_scale
+    # As in torchao, only the forward product accumulates in the tensor cores' own precision.
+    output = addmm_float8_unwrapped(
+        left[: shape[0]], left_scale, right.T, right_scale, dtype, use_fast_accum=is_forward
+    )
+    return output[:, : shape[1]].contiguous() if shape[1] % ALIGNMENT else output
+
+
+def _tensorwise(matrix: Tensor, dim: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The matrix in FP8 with `dim` last, and its scale."""
+    plain, transposed, scale = cast_float8(matrix, dtype, dim == 1, dim == 0)
+    return plain if dim == 1 else transposed, scale
 
 
 def _operand(matrix: Tensor, dim: int, dtype: torch.dtype, recipe: Recipe) -> tuple[Tensor, Tensor]:
-    """The matrix as the kernel takes it, and its scales. It is cast before it is transposed, so casts can be shared."""
+    """Like `_tensorwise` for the other recipes that have a kernel, in operators that the compiler fuses."""
     values, scale = _quantized(matrix, None if recipe.block_size is None else dim, dtype, recipe.rounds_stochastically)
-    values = _padded(_summed_last(values, dim), 1, _ALIGNMENT).contiguous()
+    values = _padded(_summed_last(values, dim), 1, ALIGNMENT).contiguous()
     return values, scale if recipe.block_size is None else scale.view(-1, 1)
 
 

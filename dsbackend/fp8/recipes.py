@@ -21,6 +21,11 @@ class Recipe:
     rounds_stochastically: bool
     is_emulated: bool  # Whether the rounded operands are multiplied in fp32, because no kernel takes them.
 
+    @property
+    def is_tensorwise(self) -> bool:
+        """Whether it runs on the kernels with one scale for each operand, which is the fastest way."""
+        return self.block_size is None and not (self.is_emulated or self.rounds_stochastically)
+
 
 @dataclass(frozen=True)
 class Recipes:
@@ -39,6 +44,14 @@ class Recipes:
     @property
     def emulated(self) -> list[str]:
         return [name for name, recipe in vars(self).items() if recipe and recipe.is_emulated]
+
+    @property
+    def share_casts(self) -> bool:
+        """Whether the two products that read each tensor round it alike, so that one cast serves both."""
+        return (
+            bool(self.forward and self.forward.is_tensorwise and self.dx and self.dx.is_tensorwise)
+            and self.dx == self.dw
+        )
 
     @property
     def need_only_e4m3_weights(self) -> bool:

@@ -116,6 +116,8 @@ def _why_slow(recipes: Recipes, job: JobDescription) -> str | None:
     if recipes.emulated:
         cause = "its recipe has no kernel" if supports_fp8(job.device) else "this device has no FP8 products"
         return f"{_KEY} is emulated in fp32 for {', '.join(recipes.emulated)}, which is slow, because {cause}."
-    if is_cuda(job.device) and not job.config.dsbackend.compile:
-        return f'{_KEY} gains speed only where the compiler fuses its casts. Add "dsbackend": {{"compile": true}}.'
+    if not recipes.share_casts and is_cuda(job.device) and not job.config.dsbackend.compile:
+        return (
+            f'This recipe of {_KEY} is slow unless the compiler fuses its casts. Add "dsbackend": {{"compile": true}}.'
+        )
     return None

@@ -66,6 +66,7 @@ def call_everything(dtype, width, names):
     kernels.accumulate(param, [grad, state], add=True)
     block = torch.ones(128, dtype=dtype)
     kernels.dequantize(block, kernels.quantize(block, 5), 5, exact=(0, block))
+    float8.cast_float8(block.view(8, 16), torch.float8_e5m2, True, True)  # sm_80 has no e4m3.
     float8.unpack_float8(block, float8.pack_float8(block))
 
 
