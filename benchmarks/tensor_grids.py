@@ -100,8 +100,10 @@ def count_alone(num_ranks: int, mode: str, depth: int | None, shape: Shape) -> C
 
 def rows_for(num_ranks: int, shape: Shape) -> list[dict[str, object]]:
     replicated = shape._replace(sizes=replace(shape.sizes, sequence_dim=None))
-    layouts = {"1d": ("1d", None, replicated), "1d, sequence_dim": ("1d", None, shape), "2d": ("2d", None, shape)}
-    layouts |= {f"2.5d, depth {depth}": ("2.5d", depth, shape) for depth in range(2, round(num_ranks ** (1 / 3)) + 1)}
+    layouts: dict[str, tuple[str, int | None, Shape]] = {}
+    layouts |= {"1d": ("1d", None, replicated), "1d, sequence_dim": ("1d", None, shape), "2d": ("2d", None, shape)}
+    for depth in range(2, round(num_ranks ** (1 / 3)) + 1):
+        layouts[f"2.5d, depth {depth}"] = ("2.5d", depth, shape)
     rows: list[dict[str, object]] = []
     for name, layout in (layouts | {"3d": ("3d", None, shape)}).items():
         try:

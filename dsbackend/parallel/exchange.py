@@ -78,18 +78,18 @@ def multiply_and_reduce(full: Tensor, exchange: Exchange | None, multiply: Multi
     """The sum of the ranks' products. Each chunk of tokens travels while the later ones are multiplied."""
     if exchange and exchange.dim is None and 1 < num_chunks <= full.shape[:-1].numel():
         parts = full.flatten(0, -2).tensor_split(num_chunks)
-        pending = [start_reduce(*multiply(part), exchange) for part in parts]
+        pending = [start_reduce(multiply(part)[0], exchange) for part in parts]
         return torch.cat([each.wait() for each in pending]).unflatten(0, full.shape[:-1])
     chunks = []
     if exchange and exchange.dim is not None and (exchange.sizes or not full.shape[exchange.dim] % exchange.group.size):
         dim = exchange.dim
         chunks = _chunks(exchange, part_sizes(full.shape[dim], exchange.group.size), num_chunks)
     if not chunks:
-        return start_reduce(*multiply(full), exchange).wait()
+        return start_reduce(multiply(full)[0], exchange).wait()
     assert exchange is not None
     parts = full.split([size for of_rank in zip(*chunks, strict=True) for size in of_rank], dim)
     pending = [
-        start_reduce(*multiply(torch.cat(parts[index :: len(chunks)], dim)), exchange._replace(sizes=sizes))
+        start_reduce(multiply(torch.cat(parts[index :: len(chunks)], dim))[0], exchange._replace(sizes=sizes))
         for index, sizes in enumerate(chunks)
     ]
     return torch.cat([each.wait() for each in pending], dim)

@@ -231,7 +231,7 @@ class _Linear(torch.autograd.Function):
         grad_params: list[Tensor | None] = [None] * (2 * count)
         x = gathering.wait() if gathering else None
         for index, grad in given.items():
-            if needs[index]:
+            if x is not None and needs[index]:
                 grad_params[index] = _weight_gradient(options.uses[index], grad, x, options)
             if needs[count + index]:
                 grad_params[count + index] = as_matrix(grad).sum(0)

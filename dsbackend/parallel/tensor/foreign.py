@@ -10,7 +10,7 @@ from dsbackend.distributed.mesh import Mesh
 from dsbackend.log import logger
 from dsbackend.parallel.tensor.shards import ranks_sharded_over
 from dsbackend.patching import megatron
-from dsbackend.sharding.dims import SubAxis
+from dsbackend.sharding.dims import SubAxis, names_in
 from dsbackend.sharding.spec import Owned, set_global_name, set_spec, spec_of
 from dsbackend.zero.attributes import full_shape
 from dsbackend.zero.bucket import sharded_slot_of
@@ -57,7 +57,9 @@ def describe_foreign_shards(model: nn.Module, mesh: Mesh) -> None:
 def _is_placed_expert(param: Tensor) -> bool:
     """Whether expert parallelism has already said what each tensor-parallel rank holds."""
     placements = spec_of(param).placements.items()
-    return any(isinstance(axis, SubAxis) and "tp" in axis.parent and isinstance(how, Owned) for axis, how in placements)
+    return any(
+        isinstance(axis, SubAxis) and "tp" in names_in(axis) and isinstance(how, Owned) for axis, how in placements
+    )
 
 
 def _may_be_unmarked(param: Tensor, mesh: Mesh) -> bool:

@@ -154,7 +154,7 @@ def _record_calls(root: nn.Module, x: Tensor, blocks: list[nn.Module]) -> dict[n
     calls: dict[nn.Module, list[_Call]] = defaultdict(list)
     mask = torch.ones(_BATCH, _LENGTH, dtype=torch.long)
     mask[0, -1] = 0  # Some models drop a mask that has no padding.
-    offered = {} if x.is_floating_point() else {"attention_mask": mask, "decoder_input_ids": x}
+    offered: dict[str, Any] = {} if x.is_floating_point() else {"attention_mask": mask, "decoder_input_ids": x}
     with ExitStack() as patches:
         for block in blocks:
             patches.enter_context(_patched(block, partial(_record, calls[block])))
@@ -164,9 +164,9 @@ def _record_calls(root: nn.Module, x: Tensor, blocks: list[nn.Module]) -> dict[n
 
 
 def _record(calls: list[_Call], inner: Forward, /, *args: Any, **kwargs: Any) -> Any:
-    inputs = _copied((args, kwargs))
+    given_args, given_kwargs = _copied((args, kwargs))
     output = inner(*args, **kwargs)
-    calls.append(_Call(*inputs, _copied(output)))
+    calls.append(_Call(given_args, given_kwargs, _copied(output)))
     return output
 
 
@@ -211,14 +211,15 @@ class _BlockCheck:
         with suppress(Exception), _patched(self._copies[row], scatter):
             output = self._copies[plan.pair.module](*args, **kwargs)
             is_unchanged = self._probe.agree(first_output(output), first_output(call.output)[:, _SHARDS[0]])
-            others = [tensors_in(each)[1:] for each in (output, call.output)]
+            others, wanted = (tensors_in(each)[1:] for each in (output, call.output))
             is_row = len(shards) == 1 and first_output(output) is shards[0]
-            return is_row and is_unchanged and same_outputs(self._probe, *others, has_heads=False)
+            return is_row and is_unchanged and same_outputs(self._probe, others, wanted, has_heads=False)
         return False
 
     def _fault_on(self, tokens: slice, call: _Call) -> str | None:
         self._replicated = []
-        args, kwargs = _shard_inputs(self._block, *tree_map_only(Tensor, self._tracked, call[:2]), tokens)
+        args, kwargs = tree_map_only(Tensor, self._tracked, (call.args, call.kwargs))
+        args, kwargs = _shard_inputs(self._block, args, kwargs, tokens)
         generator = default_generator(self._probe.device)
         state = generator.get_state()
         with ExitStack() as patches:

@@ -168,7 +168,8 @@ class _Splitter:
 
     def _wrap_dropouts(self, layer: nn.Module, call: PairCall, is_sharded: bool) -> None:
         for dropout in adapters_of(layer).dropouts:
-            wrap_forward(dropout, _OWNER, partial(call.drop_out, dropout, self._number_in(call.block), is_sharded))
+            number = self._number_in(call.block)
+            wrap_forward(dropout, _OWNER, partial(call.drop_out, cast(nn.Dropout, dropout), number, is_sharded))
 
     def split_vocabulary(self, plan: VocabularyPlan) -> None:
         head_width = 0 if plan.head is None else widths(plan.head)[1]  # Read before a tied embedding is cut.
