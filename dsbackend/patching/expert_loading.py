@@ -84,9 +84,8 @@ def take_experts(
     from transformers.integrations.deepspeed import _apply_weight_conversions_to_state_dict
 
     mapping = getattr(load_config, "weight_mapping", None) or []
-    renamings, converters = (
-        [each for each in mapping if isinstance(each, kind)] for kind in (WeightRenaming, WeightConverter)
-    )
+    renamings = [each for each in mapping if isinstance(each, WeightRenaming)]
+    converters = [each for each in mapping if isinstance(each, WeightConverter)]
     names = dict.fromkeys(model.state_dict(), True)
     sources: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for key in list(state):

@@ -66,10 +66,11 @@ class OwnExperts:
     def cut(self, modules: Iterable[nn.Module]) -> None:
         """Give the experts among `modules` their specs, and cut what was not built small."""
         for experts in filter(has_experts_interface, modules):
+            num_experts = vars(experts)["num_experts"]
             params = stacked_parameters(experts).values()
             for param in (param for param in params if not spec_of(param).expert_axis):
-                check_expert_degree(self._axis.run, experts.num_experts, self._mesh.dims.size(self._axis.parent))
-                if full_shape(param)[0] == experts.num_experts:
+                check_expert_degree(self._axis.run, num_experts, self._mesh.dims.size(self._axis.parent))
+                if full_shape(param)[0] == num_experts:
                     keep_own_experts(param, BY_EXPERT, self._axis, self._mesh)
                 else:
                     mark_own_experts(param, BY_EXPERT, self._axis)

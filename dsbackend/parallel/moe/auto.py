@@ -14,7 +14,7 @@ from dsbackend.distributed.mesh import Mesh
 from dsbackend.errors import ConfigError, UnsupportedError, UsageError
 from dsbackend.observe.expert_load import ExpertLoad
 from dsbackend.parallel.groups import expert_groups
-from dsbackend.parallel.moe.clients import patch_clients
+from dsbackend.parallel.moe.clients import patch_for_spread_experts
 from dsbackend.parallel.moe.dispatch import Dispatcher
 from dsbackend.parallel.moe.placement import global_name_of
 from dsbackend.parallel.moe.stacked import StackedForward, count_chunks
@@ -104,7 +104,7 @@ class AutoExpertParallel(Transform[ExpertsPlan]):
         for experts, name in plan.layers.items():
             has_own_tokens = _has_own_tokens(model, name)
             splitter.split_experts(experts, name, has_own_tokens, plan.use_grouped_mm)
-        patch_clients()
+        patch_for_spread_experts()
 
 
 def count_experts(experts: nn.Module) -> int:

@@ -9,7 +9,7 @@ from dsbackend.patching.functions import wrap_function
 from dsbackend.sharding.spec import spec_of
 
 
-def patch_clients() -> None:
+def patch_for_spread_experts() -> None:
     wrap_function("transformers.generation.utils:GenerationMixin.generate", _generate_in_step)
     wrap_function("accelerate.accelerator:Accelerator.get_state_dict", _gather_all_experts)
 

@@ -2,7 +2,7 @@
 
 import re
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from dsbackend.distributed import control
@@ -84,7 +84,7 @@ def _has_split_experts(layer: MoE, mesh: Mesh) -> bool:
     return mesh["tp"].size > 1 and (layer.enable_expert_tensor_parallelism or has_shards)
 
 
-def global_name_of(name: str, layer: nn.Module, param: nn.Parameter) -> str:
+def global_name_of(name: str, layer: nn.Module, param: Tensor) -> str:
     """A layer's name in the full model, from that of one of its parameters. A pipeline stage has names of its own."""
     within = next(own_name for own_name, each in layer.named_parameters() if each is param)
     full_name = merged_name(spec_of(param).global_name or f"{name}.{within}")

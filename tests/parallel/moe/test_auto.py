@@ -21,6 +21,7 @@ from tests.support.expert_jobs import (
 from tests.support.ranks import run_on_ranks
 
 OFFLOAD = {"offload_optimizer": {"device": "cpu"}, "offload_param": {"device": "cpu"}}
+SHARDED_SEQUENCE = {"tensor_parallel": {"autotp_size": 2}, "dsbackend": {"autotp_shards_sequence": True}}
 slow = pytest.mark.slow
 
 
@@ -49,6 +50,7 @@ def train_both_ways(config, options, recompute=None):
         (2, config_for(1, 2, tensor_parallel={"autotp_size": 2}), {"family": "mixtral"}),
         pytest.param(4, config_for(3, 2, tensor_parallel={"autotp_size": 2}), {}, marks=slow),
         pytest.param(4, config_for(0, 2), {}, marks=slow),
+        pytest.param(2, config_for(2, 2, **SHARDED_SEQUENCE), {}, marks=slow, id="sharded-sequence"),
         pytest.param(4, config_for(3, 2, {"mics_shard_size": 2}), {}, marks=slow),
         pytest.param(4, config_for(2, 4, OFFLOAD), {"experts": 20}, marks=slow),
         pytest.param(4, config_for(3, 2, {"zero_hpz_partition_size": 2}), {"lora": True}, marks=slow),
@@ -62,6 +64,18 @@ def test_training_equals_one_process(world, config, options):
 def test_so_it_does_with_recomputation(stage, reentrant):
     # Reentrant checkpointing gives transformers' auxiliary loss no gradient.
     run_on_ranks(train_both_ways, config_for(stage, 2), {"output_router_logits": not reentrant}, reentrant)
+
+
+def train_compiled():
+    model = make_model()
+    for layer in model.model.layers:
+        layer.compile(backend="aot_eager")
+    assert_same_weights(train(make_engine(model, config_for(3, 2))), train_plain(make_model(), 2))
+
+
+@slow
+def test_so_it_does_with_compiled_blocks():
+    run_on_ranks(train_compiled)
 
 
 def route_all_to_rank_zero(stage):
