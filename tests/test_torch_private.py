@@ -398,3 +398,25 @@ def test_clipping_can_be_wrapped_after_its_import(clip):
         assert clip([], 3) == ([], 3)
     finally:
         private.wrap_clipping(clip, lambda _: bodies[0])
+
+
+def test_an_operator_tells_which_arguments_it_writes_to():
+    aten = torch.ops.aten
+    assert private.written_arguments(aten.add_.Tensor) == ((0, "self"),)
+    assert private.written_arguments(aten.mm.out) == ((2, "out"),)
+    assert private.written_arguments(aten.view.default) == ()
+    assert (0, "tensors") in private.written_arguments(torch.ops.c10d.allreduce_.default)
+
+
+def test_tracing_is_noticed_where_tensors_are_fake():
+    assert not private.is_tracing()
+    with torch._subclasses.FakeTensorMode():
+        assert private.is_tracing()
+
+
+def test_the_compiler_has_our_settings_and_its_errors_for_a_graph_break():
+    function = torch.compile(lambda: torch._dynamo.graph_break(), fullgraph=True, backend="eager")
+    with private.compiler_settings(99), pytest.raises(private.graph_break_errors()):
+        assert torch._dynamo.config.cache_size_limit == 99
+        function()
+    assert hasattr(torch._C._dynamo.eval_frame, "_set_lru_cache") or torch.__version__ < "2.10"

@@ -9,7 +9,9 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
+from dsbackend.activation_checkpointing.stash import Stashed
 from dsbackend.blocks import compilation
 from dsbackend.patching.forwards import list_patches
 from tests.blocks.jobs import (
@@ -29,6 +31,8 @@ from tests.support.ranks import DEVICE, run_on_ranks
 
 slow = pytest.mark.slow
 LENGTHS = [16, 16, 9, 32, 13, 24]
+EVEN_LENGTHS = [16, 16, 10, 32, 14, 24]  # Those that tensor parallelism must pad take one more graph.
+TENSOR_PARALLEL = {"tensor_parallel": {"autotp_size": 2}}
 
 
 @contextmanager
@@ -69,7 +73,7 @@ def train_compiled(stage, backend, lora=False, sections=None, lengths=LENGTHS, *
         pytest.param(1, "aot_eager", {"recompute": "full", "recompute_offload": True}, marks=slow),
         pytest.param(2, "aot_eager", {"sections": FP8}, marks=slow),
         pytest.param(
-            2, "aot_eager", {"sections": {"tensor_parallel": {"autotp_size": 2}}, "recompute": "selective"}, marks=slow
+            2, "aot_eager", {"sections": TENSOR_PARALLEL, "recompute": "selective", "lengths": EVEN_LENGTHS}, marks=slow
         ),
         pytest.param(3, "aot_eager", {"sections": FP8, "recompute": "selective", "fused_kernels": True}, marks=slow),
         pytest.param(3, "inductor", {"recompute": "selective", "recompute_offload": True}, marks=slow),
@@ -136,6 +140,24 @@ def test_a_hook_that_is_added_later_to_one_block_runs():
         for model in models:
             model[1].linear.register_forward_hook(lambda _module, _inputs, output: 2 * output)
         torch.testing.assert_close(*(model(torch.ones(4)) for model in models))
+
+
+@slow
+def test_a_checkpoint_of_the_users_recomputes_with_the_graph_that_it_first_ran():
+    def two_lengths(model):
+        return sum(checkpoint(model, torch.ones(length, 4), use_reentrant=False).sum() for length in (2, 3))
+
+    with counted_graphs("aot_eager"):
+        torch.testing.assert_close(*(gradients(model, two_lengths) for model in compiled_and_plain()))
+
+
+@slow
+@pytest.mark.parametrize("mode", ["selective", "full"])
+def test_the_inputs_that_a_graph_saves_are_offloaded(mode):
+    model = transformed(build(), compile=True, recompute=mode, recompute_offload=True)
+    with counted_graphs("aot_eager_decomp_partition"), mock.patch.object(Stashed, "move_to_host") as move:
+        torch.testing.assert_close(gradients(model), gradients(build()))
+    assert move.call_count == 3
 
 
 def test_blocks_that_fill_a_cache_run_uncompiled():
