@@ -207,8 +207,8 @@ def train_recomputed(stage, mode, lora=False, sections=None):
     ("stage", "mode", "lora", "degree"),
     [
         (0, "full", True, 1),
-        (1, "selective", False, 2),
-        (2, "full", False, 1),
+        pytest.param(1, "selective", False, 2, marks=pytest.mark.slow),
+        pytest.param(2, "full", False, 1, marks=pytest.mark.slow),
         (3, "selective", True, 1),
         (3, "full", False, 2),
     ],

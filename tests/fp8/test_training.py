@@ -51,24 +51,47 @@ def test_what_cannot_work_is_refused_by_name():
             load_config({"train_batch_size": 1, **subchannel(dw=recipe)})
 
 
-def torchao_model(lora=False):
+def convert_with_torchao(model, wraps=False):
     """With our default recipe."""
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
-    config = Float8LinearConfig(emulate=True, round_scales_to_power_of_2=True)
+    config = Float8LinearConfig(emulate=True, round_scales_to_power_of_2=True, enable_fsdp_float8_all_gather=wraps)
     return convert_to_float8_training(
-        build(lora=lora), config=config, module_filter_fn=lambda _, name: "lora_" not in name and "lm_head" not in name
+        model, config=config, module_filter_fn=lambda _, name: "lora_" not in name and "lm_head" not in name
     )
 
 
 def train_fp8(stage, lora):
-    return train(start(build(lora=lora), stage, FP8), LENGTHS), train_plain(torchao_model(lora), LENGTHS)
+    return train(start(build(lora=lora), stage, FP8), LENGTHS), train_plain(
+        convert_with_torchao(build(lora=lora)), LENGTHS
+    )
 
 
-@pytest.mark.parametrize(("stage", "lora"), [(0, False), (1, True), (2, False), (3, False), (3, True)])
+@pytest.mark.parametrize(
+    ("stage", "lora"),
+    [
+        (1, True),
+        (3, False),
+        *(pytest.param(*job, marks=pytest.mark.slow) for job in [(0, False), (2, False), (3, True)]),
+    ],
+)
 def test_every_stage_trains_as_torchao_does_in_one_process(stage, lora):
     for got, wanted in run_on_ranks(train_fp8, stage, lora):
         torch.testing.assert_close(got, wanted, rtol=1e-3, atol=0)  # A last bit may tip a rounding to FP8.
+
+
+def train_from_zero_init(is_converted):
+    model = build()
+    dsbackend.zero.Init(module=model, dtype=torch.float32)
+    engine = start(convert_with_torchao(model, wraps=True), 3) if is_converted else start(model, 3, FP8)
+    return train(engine, LENGTHS), train_plain(convert_with_torchao(build()), LENGTHS)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_converted", [False, True])
+def test_a_model_that_is_already_sharded_trains_alike(is_converted):
+    for got, wanted in run_on_ranks(train_from_zero_init, is_converted):
+        torch.testing.assert_close(got, wanted, rtol=1e-3, atol=0)
 
 
 def gathered_bytes(sections):
@@ -95,7 +118,7 @@ def save_and_load_without(folder):
     engine.save_checkpoint(folder)
     loaded = start(build(), 0)
     loaded.load_checkpoint(folder)
-    wanted = torchao_model()
+    wanted = convert_with_torchao(build())
     train_plain(wanted, LENGTHS)
     return loaded.module.state_dict(), wanted.state_dict()
 
