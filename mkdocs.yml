@@ -25,6 +25,7 @@ nav:
       - optimizers.md
       - precision.md
       - quantization.md
+      - blocks.md
       - offload.md
       - reinforcement-learning.md
       - plan.md
