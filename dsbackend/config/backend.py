@@ -14,6 +14,9 @@ class Backend(Section):
     strict = True
 
     async_checkpoint: bool = honoured(False, "Let training go on while a checkpoint is written.")
+    keep_checkpoints: Positive | None = honoured(
+        None, "How many checkpoints a save leaves in its directory. Older ones are deleted once the new one is whole."
+    )
     pipeline_schedule: Annotated[PipelineSchedule, AnyCase] = honoured(
         "1f1b", "The order in which a pipeline runs its micro-batches."
     )
