@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import field_validator
 
 from dsbackend.config.section import Section, honoured
-from dsbackend.config.values import AnyCase, Bytes, Fraction, PathText, Positive, as_bool
+from dsbackend.config.values import Amount, AnyCase, Bytes, Count, Fraction, PathText, Positive, as_bool
 
 PipelineSchedule = Literal["gpipe", "1f1b", "interleaved", "zero_bubble"]
 
@@ -21,6 +21,13 @@ class Backend(Section):
         "1f1b", "The order in which a pipeline runs its micro-batches."
     )
     expert_load_interval: Positive = honoured(10, "The monitors get the load on each expert once in this many steps.")
+    performance_interval: Count | None = honoured(
+        None, "Updates between reports of speed; 0 for none. By default `steps_per_print`, 10 with a monitor, or 100."
+    )
+    peak_tflops: Amount | None = honoured(None, "One device's peak TFLOP/s, for MFU. Common GPUs' are known.")
+    max_skipped_steps: Count = honoured(
+        20, "The job ends after this many skipped steps in a row that no lower loss scale can cure; 0 for never."
+    )
     fused_kernels: bool | list[str] = honoured(
         False, "Swap the model's layers for fused kernels: true for all, or a list of their names."
     )
