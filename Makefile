@@ -68,7 +68,7 @@ test-clients: setup ## Run every test of Trainer, Accelerate, PEFT, TRL, Lightni
 test-frameworks: setup ## Run LLaMA-Factory, ms-swift, axolotl, OpenRLHF and others, each in an environment of its own
 	$(PYTHON) -m tools.frameworks $(ARGS)
 
-test-parallel: setup ## Run every test of tensor, expert, sequence and pipeline parallelism, on up to 8 ranks
+test-parallel: setup ## Run every test of tensor, expert, sequence and pipeline parallelism, on up to 16 ranks
 	$(PYTEST) -m "slow or not slow" tests/parallel $(ARGS)
 
 test-hosts: setup ## Launch over ssh on two network namespaces (needs root, iproute2 and openssh-server)
