@@ -100,14 +100,14 @@ def _check_no_tag_is_lost(directory: Path) -> None:
 def looks_like_a_tag(path: Path) -> bool:
     """Whether a save has begun to write into this folder."""
     is_named_so = re.fullmatch(r"global_step\d+", path.name) and not weights.find(path)
-    return path.is_dir() and bool(is_named_so or any(path.glob("shard-*.safetensors")) or _deepspeed_files(path))
+    return path.is_dir() and bool(is_named_so or any(path.glob("shard-*.safetensors")) or folder.deepspeed_files(path))
 
 
 def open_tag(directory: Path, tag: str, trust: bool, hints: Hints) -> Checkpoint:
     path = directory / tag
     if is_ours(path):
         return manifest.read(path / manifest.NAME)
-    if _deepspeed_files(path):
+    if folder.deepspeed_files(path):
         from dsbackend.checkpoint.deepspeed_format.read import open_deepspeed  # It imports torch.
 
         return open_deepspeed(path, trust, hints)
@@ -120,14 +120,14 @@ def open_tag(directory: Path, tag: str, trust: bool, hints: Hints) -> Checkpoint
 
 
 def holds_checkpoint(path: Path) -> bool:
-    return _has_manifest(path) or bool(_deepspeed_files(path))
+    return _has_manifest(path) or bool(folder.deepspeed_files(path))
 
 
 def is_ours(path: Path) -> bool:
     if not _has_manifest(path):
         return False
     # DeepSpeed does not clear a tag that it saves to, and a crash may keep us from doing so.
-    if theirs := _deepspeed_files(path):
+    if theirs := folder.deepspeed_files(path):
         newest = max([path / manifest.NAME, *theirs], key=lambda file: file.stat().st_mtime_ns)
         logger.warning(f"{path} holds files of both dsbackend and DeepSpeed. Reading the newer, with {newest.name}.")
         return newest.name == manifest.NAME
@@ -137,7 +137,3 @@ def is_ours(path: Path) -> bool:
 def _has_manifest(path: Path) -> bool:
     # The name is a common one, and a save directory may be shared with a client's files.
     return (path / manifest.NAME).is_file() and (not (path / folder.LATEST).is_file() or any(path.glob("shard-*")))
-
-
-def _deepspeed_files(path: Path) -> list[Path]:
-    return [file for pattern in folder.DEEPSPEED_FILES for file in path.glob(pattern)]

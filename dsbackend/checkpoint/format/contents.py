@@ -167,6 +167,7 @@ class Checkpoint:
     records: dict[str, Record] = field(default_factory=dict)
     # Why the optimizer's state in a foreign checkpoint cannot be read. Callers that want only weights carry on.
     unusable_optimizer: str | None = None
+    saved_at: int = 0  # In nanoseconds since 1970, or 0 if it was not recorded.
 
     @property
     def has_optimizer_record(self) -> bool:

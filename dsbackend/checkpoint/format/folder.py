@@ -141,8 +141,24 @@ def discard_unfinished(folder: Path, save_id: str) -> None:
     _delete_dead_saves(folder, others)
 
 
+def delete_saves(folder: Path) -> None:
+    """The manifests go first, so that what a kill leaves never passes for a checkpoint."""
+    saves = _other_saves(folder, "")
+    storage.delete(path(folder, save) for save in saves for path in (pending_path, staged_path))
+    storage.delete([folder / manifest.NAME])
+    _delete_dead_saves(folder, saves)
+
+
+def committed_manifest(folder: Path) -> Path | None:
+    return folder / manifest.NAME if (folder / manifest.NAME).is_file() else None
+
+
 def files_of_saves(folder: Path) -> list[Path]:
-    return [path for path in folder.iterdir() if _save_of(path)]
+    return [path for path in folder.glob("*") if _save_of(path)]
+
+
+def deepspeed_files(folder: Path) -> list[Path]:
+    return [file for pattern in DEEPSPEED_FILES for file in folder.glob(pattern)]
 
 
 def ranks_in(folder: Path, save_id: str) -> list[int]:
@@ -170,7 +186,7 @@ def _delete_dead_saves(folder: Path, saves: dict[str, list[Path]]) -> None:
 
 
 def _committed_save(folder: Path) -> str | None:
-    return manifest.read_save_id(folder / manifest.NAME) if (folder / manifest.NAME).exists() else None
+    return manifest.read_head(path).save_id if (path := committed_manifest(folder)) else None
 
 
 def _save_of(path: Path) -> str | None:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from xxhash import xxh3_64_hexdigest as checksum
 
@@ -31,7 +31,12 @@ FORMAT = "dsbackend"
 VERSION = 2  # The newest.
 NAME = "manifest.json"
 
-_START = re.compile(rb'\{"format":"dsbackend","version":\d+,"save":"([0-9a-f]+)"')
+_START = re.compile(rb'\{"format":"dsbackend","version":\d+,"save":"([0-9a-f]+)",(?:"saved_at":(\d+),)?"layout"')
+
+
+class Head(NamedTuple):
+    save_id: str
+    saved_at: int
 
 
 class _ListedArray(Array):
@@ -89,6 +94,7 @@ def dumps(checkpoint: Checkpoint) -> bytes:
         "format": FORMAT,
         "version": _version_of(checkpoint),
         "save": checkpoint.save_id,
+        **({"saved_at": checkpoint.saved_at} if checkpoint.saved_at else {}),
         "layout": checkpoint.layout,
         "job": values.encode(checkpoint.job),
         "groups": [
@@ -113,12 +119,13 @@ def _version_of(checkpoint: Checkpoint) -> int:
     return 2 if is_extended else 1
 
 
-def read_save_id(path: Path) -> str:
+def read_head(path: Path) -> Head:
     """Without parsing all of a large manifest, if it is as it was written."""
     with suppress(OSError), path.open("rb") as stream:
         if start := _START.match(stream.read(128)):
-            return start[1].decode()
-    return read(path).save_id
+            return Head(start[1].decode(), int(start[2] or 0))
+    checkpoint = read(path)
+    return Head(checkpoint.save_id, checkpoint.saved_at)
 
 
 def read(path: Path) -> Checkpoint:
@@ -178,6 +185,7 @@ def _parse(content: dict[str, Any], path: Path) -> Checkpoint:
         return {key: parse_array(entry, entry["shape"]) for key, entry in entries.items()}
 
     checkpoint = Checkpoint(path, FORMAT, content["save"], content["layout"], values.decode(content["job"]))
+    checkpoint.saved_at = int(content.get("saved_at", 0))
     for name, entry in content["tensors"].items():
         arrays = {role: parse_array(part, entry["shape"]) for role, part in entry.get("elementwise", {}).items()}
         unsharded = parse_shaped(entry.get("whole", {}))
@@ -196,7 +204,7 @@ def _parse(content: dict[str, Any], path: Path) -> Checkpoint:
 def combine(parts: list[Checkpoint]) -> Checkpoint:
     """Join what several ranks hold into one checkpoint. Of two copies of anything, the earlier part's is kept."""
     first = parts[0]
-    full = Checkpoint(first.path, first.format, first.save_id, first.layout)
+    full = Checkpoint(first.path, first.format, first.save_id, first.layout, saved_at=first.saved_at)
     uneven: dict[str, None] = {}
     for part in parts:
         recorded = [*full.job.get("recorded_buffers", ()), *part.job.get("recorded_buffers", ())]

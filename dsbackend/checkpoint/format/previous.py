@@ -69,7 +69,7 @@ def resolve(directory: Path, tag: str | None, is_asked_for: bool = True) -> str 
 
 
 def _is_saved(path: Path) -> bool:
-    return (path / manifest.NAME).is_file() or any(any(path.glob(pattern)) for pattern in folder.DEEPSPEED_FILES)
+    return (path / manifest.NAME).is_file() or bool(folder.deepspeed_files(path))
 
 
 def _kept_copies(directory: Path) -> list[Path]:

@@ -104,6 +104,11 @@ def delete(paths: Iterable[Path]) -> None:
             path.unlink()
 
 
+def delete_empty_folder(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
+
+
 def delete_folder(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
 

@@ -3,6 +3,7 @@
 Whatever can fail on one rank alone runs inside a step of a `CollectiveCall`, so that it fails on all.
 """
 
+import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -69,7 +70,7 @@ def save(state: TrainState, save_dir: PathLike, tag: str, options: SaveOptions) 
     records, values = run_locally(transaction.run, collect)
     lists_all = state.mesh.data.rank == 0
     write_shard = partial(_write_shard, transaction, plan, capture.description, records, values, lists_all)
-    commit = partial(transaction.commit, write_shard, options.save_latest)
+    commit = partial(transaction.commit, write_shard, options.save_latest, state.config.dsbackend.keep_checkpoints)
     if in_background:
         background.start(commit, str(transaction.folder))
     else:
@@ -161,7 +162,7 @@ def _write_shard(
     writer.finish()
     storage.sync(transaction.folder)
 
-    description = replace(description, save_id=transaction.save_id, records=writer.records)
+    description = replace(description, save_id=transaction.save_id, records=writer.records, saved_at=time.time_ns())
     if lists_all:
         return description
     written = {piece.name for piece in plan.dtypes}

@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from dsbackend.checkpoint.format import folder, manifest, previous, storage
+from dsbackend.checkpoint.format import folder, manifest, previous, pruning, storage
 from dsbackend.checkpoint.format.contents import Checkpoint
 from dsbackend.distributed.control import CollectiveCall, Decide
 from dsbackend.errors import CheckpointError
@@ -68,8 +68,11 @@ class Transaction:
         copy, obstacle = self.run(link, tell_all)
         return Path(copy) if copy else None, obstacle
 
-    def commit(self, write_shard: Callable[[], Checkpoint], save_latest: bool) -> None:
-        """`write_shard` writes this rank's file, and returns a description of what is in it."""
+    def commit(self, write_shard: Callable[[], Checkpoint], save_latest: bool, keep: int | None) -> None:
+        """`write_shard` writes this rank's file, and returns a description of what is in it.
+
+        With `keep`, that many checkpoints stay in the directory.
+        """
 
         def publish() -> None:
             folder.publish(self._directory, self._tag, self.save_id, save_latest)
@@ -81,6 +84,8 @@ class Transaction:
         commit = self._on_coordinator(lambda: folder.commit(self.folder, self.save_id))
         self._call.run(lambda: self._explaining_revocation(commit))
         self._call.run(self._on_coordinator(publish))
+        if keep:
+            self._call.run(self._on_coordinator(lambda: pruning.prune(self._directory, self._tag, keep)))
 
     def run(self, work: Callable[[], Any], decide: Decide | None = None) -> Any:
         """Like `CollectiveCall.run`, but if it fails on any rank, the save's files are deleted."""
