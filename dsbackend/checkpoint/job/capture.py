@@ -47,6 +47,9 @@ class Capture:
 
         metadata = self._tensors.metadata(gradients=bool(accumulation))
         self.metadata = [tensor for tensor in metadata if tensor.info.name not in self._excluded]
+        implied = self._tensors.implied_by_masters()
+        for tensor in (tensor for tensor in self.metadata if tensor.info.name in implied):
+            del tensor.arrays[WEIGHT]
         self.description = self._describe()  # Its arrays have no pieces yet.
         self._shared_records = self._pack_shared_records(client_state or {})
         self._buffer_values = _fingerprint(self._tensors.buffers())
@@ -108,7 +111,8 @@ class Capture:
     def _describe_tensor(self, state: TensorState) -> SavedTensor:
         info = state.info
         tensor = SavedTensor(info.shape, dtypes.dtype_name(info.dtype, info.name), info.kind, list(info.aliases))
-        tensor.arrays[WEIGHT] = Array(tensor.dtype, info.shape)
+        if WEIGHT in state.arrays:
+            tensor.arrays[WEIGHT] = Array(tensor.dtype, info.shape)
         for role, views in state.arrays.items():
             if views:
                 tensor.arrays[role] = Array(dtypes.dtype_name(views[0].data.dtype, info.name), info.shape)

@@ -7,6 +7,7 @@ from dsbackend._torch_private import is_in_function_transform
 from dsbackend.checkpoint import background
 from dsbackend.checkpoint.format.boxes import MAX_PIECE_BYTES
 from dsbackend.checkpoint.job.rng import RngStates
+from dsbackend.checkpoint.job.sharded_state import has_implied_weights
 from dsbackend.checkpoint.job.staging import SnapshotMemory
 from dsbackend.device.targets import Tier
 from dsbackend.optim.sharded import ShardedOptimizer
@@ -52,8 +53,10 @@ class CheckpointContext:
         for bucket in self._runtime.buckets:
             replicas = bucket.sharding.replicas.size if bucket.sharding.replicas else 1
             copies = bucket.sharding.num_copies
-            nbytes += bucket.weights.numel * bucket.dtype.itemsize // (replicas * copies)
-            if self._optimizer and (shard := self._optimizer.shard_of(bucket)):
+            shard = self._optimizer.shard_of(bucket) if self._optimizer else None
+            if not (shard and has_implied_weights(shard)):
+                nbytes += bucket.weights.numel * bucket.dtype.itemsize // (replicas * copies)
+            if shard:
                 state = shard.nbytes - shard.numel * shard.gradient.shard_dtype.itemsize
                 nbytes += state // (copies if bucket.sharding.splits_state else replicas)
         return nbytes + min(nbytes, 2 * MAX_PIECE_BYTES)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from dsbackend.checkpoint.format.contents import GRADIENT, OWN_ROLES, Array, Checkpoint, label
+from dsbackend.checkpoint.format.contents import GRADIENT, MASTER, OWN_ROLES, WEIGHT, Array, Checkpoint, label
 from dsbackend.checkpoint.job import schedule
 from dsbackend.checkpoint.job.live import SavedState, TensorInfo, TensorState, View
 from dsbackend.checkpoint.job.matching import Match
@@ -222,8 +222,18 @@ class Restore:
 
     def _fill(self, buckets: Iterator[list[TensorState]]) -> None:
         for tensors in buckets:
-            for array, view, what in (source for tensor in tensors for source in self._sources(tensor)):
-                self._reader.read_into(view.data, array, view.box, what)
+            for tensor in tensors:
+                for array, view, what in self._sources(tensor):
+                    self._reader.read_into(view.data, array, view.box, what)
+                if not self._options.masters:
+                    self._round_masters(tensor)
+
+    def _round_masters(self, tensor: TensorState) -> None:
+        """A master that is to start from the saved weights has too many digits if only masters were stored."""
+        saved = self.match.saved.get(tensor.info.name)
+        if saved and WEIGHT not in saved.arrays and getattr(torch, saved.dtype) == tensor.info.dtype:
+            for view in tensor.arrays.get(MASTER, ()):
+                view.data.copy_(view.data.to(tensor.info.dtype))
 
     def _load_rest_of_module(self) -> None:
         """The buffers that were not filled in place, and the modules' extra state."""

@@ -99,6 +99,12 @@ class ShardedStateDict:
         """A parameter that is in no group of ours but requires a gradient may be trained by user code."""
         return {info.name for tensor, info in self._infos.items() if info.kind == FROZEN and not tensor.requires_grad}
 
+    def implied_by_masters(self) -> set[str]:
+        """The names of weights that a rank can round from its own masters. `to_save` makes the two agree."""
+        shards = self._optimizer.shards if self._optimizer else []
+        infos = (self._infos[param] for shard in shards if has_implied_weights(shard) for param in shard.bucket.params)
+        return {info.name for info in infos if 0 not in info.shape}
+
     def buffers(self) -> dict[str, Tensor]:
         return {info.name: tensor.detach() for tensor, info in self._infos.items() if info.kind == BUFFER}
 
@@ -305,6 +311,13 @@ class ShardedStateDict:
     def _unbucketed_state(self, tensor: Tensor) -> TensorState:
         info = self._infos[tensor]
         return TensorState(info, {WEIGHT: list(_located(info, Box.full(tensor.shape), tensor.data))})
+
+
+def has_implied_weights(shard: OptimizerShard) -> bool:
+    """Whether the weights are sharded just as their masters are. Otherwise a load would read other ranks' masters."""
+    bucket = shard.bucket
+    is_sharded_alike = bucket.sharding.state_parts == 1 and bucket.sharding.weights is not None
+    return is_sharded_alike and shard.master_dtype.itemsize > bucket.dtype.itemsize
 
 
 @torch.no_grad()
