@@ -1,19 +1,17 @@
 """Finding out what kind of checkpoint a path holds, and opening it."""
 
-import os
 import re
 from pathlib import Path
 
 from dsbackend.checkpoint import background
 from dsbackend.checkpoint.deepspeed_format.hints import Hints, ParameterGroups
-from dsbackend.checkpoint.format import folder, manifest, previous, sanity
+from dsbackend.checkpoint.format import folder, latest, manifest, previous, sanity
 from dsbackend.checkpoint.format.contents import Checkpoint, some
+from dsbackend.checkpoint.format.paths import PathLike, as_path
 from dsbackend.checkpoint.format.reader import Reader
 from dsbackend.checkpoint.huggingface import trainer, weights
 from dsbackend.errors import CheckpointError
 from dsbackend.log import logger
-
-PathLike = str | os.PathLike[str]
 
 
 def open_checkpoint(
@@ -31,7 +29,7 @@ def open_description(path: PathLike, tag: str | None, trust: bool, hints: Hints)
     `trust` lets pickles run code.
     """
     background.wait()  # User code may read what it has just saved.
-    path = Path(path).expanduser()
+    path = as_path(path).expanduser()
     try:
         checkpoint = _open(path, tag, trust, hints)
     except OSError as error:
@@ -45,7 +43,7 @@ def open_description(path: PathLike, tag: str | None, trust: bool, hints: Hints)
 
 def _open(path: Path, tag: str | None, trust: bool, hints: Hints) -> Checkpoint:
     if path.is_file() and tag is None:
-        if path.name == manifest.NAME:
+        if path.name.startswith("manifest") and path.suffix == ".json":
             return manifest.read(path)
         if path.name.endswith((".safetensors", ".bin", ".index.json")):
             return weights.open_weights(path, trust)
@@ -54,7 +52,7 @@ def _open(path: Path, tag: str | None, trust: bool, hints: Hints) -> Checkpoint:
         raise CheckpointError(f"{path} {what}. Name the directory that was given to save_checkpoint.")
     if tag is not None or holds_checkpoint(path):
         return open_tag(path, (tag and previous.resolve(path, tag)) or "", trust, hints)
-    tag = folder.read_latest(path, folder.LATEST, folder.LATEST_UNIVERSAL)
+    tag = latest.read(path, folder.LATEST, folder.LATEST_UNIVERSAL)
     plain = weights.find(path)
     try:
         if tag := previous.resolve(path, tag or None, is_asked_for=False):
@@ -106,7 +104,7 @@ def looks_like_a_tag(path: Path) -> bool:
 def open_tag(directory: Path, tag: str, trust: bool, hints: Hints) -> Checkpoint:
     path = directory / tag
     if is_ours(path):
-        return manifest.read(path / manifest.NAME)
+        return read_manifest(path)
     if folder.deepspeed_files(path):
         from dsbackend.checkpoint.deepspeed_format.read import open_deepspeed  # It imports torch.
 
@@ -119,21 +117,27 @@ def open_tag(directory: Path, tag: str, trust: bool, hints: Hints) -> Checkpoint
     raise CheckpointError(f"{cause}. " + (f"Name one of these tags: {some(tags, 10)}." if tags else "Check the path."))
 
 
+def read_manifest(path: Path) -> Checkpoint:
+    """That of the save which counts in a tag's folder."""
+    return manifest.read(folder.committed_manifest(path) or path / manifest.NAME)
+
+
 def holds_checkpoint(path: Path) -> bool:
-    return _has_manifest(path) or bool(folder.deepspeed_files(path))
+    return bool(_own_manifest(path) or folder.deepspeed_files(path))
 
 
 def is_ours(path: Path) -> bool:
-    if not _has_manifest(path):
+    if not (own := _own_manifest(path)):
         return False
     # DeepSpeed does not clear a tag that it saves to, and a crash may keep us from doing so.
     if theirs := folder.deepspeed_files(path):
-        newest = max([path / manifest.NAME, *theirs], key=lambda file: file.stat().st_mtime_ns)
+        newest = max([own, *theirs], key=lambda file: file.stat().st_mtime_ns)
         logger.warning(f"{path} holds files of both dsbackend and DeepSpeed. Reading the newer, with {newest.name}.")
-        return newest.name == manifest.NAME
+        return newest == own
     return True
 
 
-def _has_manifest(path: Path) -> bool:
+def _own_manifest(path: Path) -> Path | None:
     # The name is a common one, and a save directory may be shared with a client's files.
-    return (path / manifest.NAME).is_file() and (not (path / folder.LATEST).is_file() or any(path.glob("shard-*")))
+    found = folder.committed_manifest(path)
+    return found if found and (not (path / folder.LATEST).is_file() or any(path.glob("shard-*"))) else None

@@ -14,12 +14,12 @@ import torch
 
 from dsbackend.checkpoint import sources
 from dsbackend.checkpoint.deepspeed_format.tag_folder import model_name, stage_of
-from dsbackend.checkpoint.format import dtypes, manifest, pickles, records
+from dsbackend.checkpoint.format import dtypes, pickles, records
 from dsbackend.checkpoint.format.contents import COUNTERS, Checkpoint, SavedTensor
+from dsbackend.checkpoint.format.paths import PathLike, as_path
 from dsbackend.checkpoint.format.reader import Reader
 from dsbackend.checkpoint.format.tensors import as_numpy
 from dsbackend.checkpoint.huggingface import pretrained
-from dsbackend.checkpoint.sources import PathLike
 from dsbackend.checkpoint.tool import merging, output
 from dsbackend.errors import CheckpointError, DsbackendError
 
@@ -119,7 +119,7 @@ def convert_zero_checkpoint_to_state_dict(
     """
     limit = 1 << 62 if max_shard_size is None else merging.parse_size(max_shard_size)
     precision = dtypes.parse_precision(dtype)
-    out = Path(output_dir).expanduser()
+    out = as_path(output_dir).expanduser()
     checkpoint = merging.open_for_merging(checkpoint_dir, tag, precision)
     if safe_serialization:
         contents = pretrained.as_saved(checkpoint, merging.tensors_to_merge(checkpoint, exclude_frozen_parameters))
@@ -163,18 +163,18 @@ def convert_zero_checkpoint_to_fp32_state_dict(
 
 def get_optim_files(checkpoint_dir: PathLike) -> list[str]:
     """The optimizer shards in a tag's folder. For our format, one temporary file that gives only the stage."""
-    path = Path(checkpoint_dir)
+    path = as_path(checkpoint_dir)
     if sources.is_ours(path):
-        stage = manifest.read(path / manifest.NAME).layout["zero_stage"]
+        stage = sources.read_manifest(path).layout["zero_stage"]
         return [_temporary_file("optim_states.pt", {"optimizer_state_dict": {"zero_stage": stage}})]
     return _files_in(path, "*_optim_states.pt", "ZeRO shards")
 
 
 def get_model_state_file(checkpoint_dir: PathLike, zero_stage: int) -> str:
     """The file with the client's state at its top level. For our format it is temporary and has no weights."""
-    path = Path(checkpoint_dir)
+    path = as_path(checkpoint_dir)
     if sources.is_ours(path):
-        checkpoint = manifest.read(path / manifest.NAME)
+        checkpoint = sources.read_manifest(path)
         counters = {key: checkpoint.job.get(key) for key in COUNTERS}
         return _temporary_file("model_states.pt", counters | records.unpack(checkpoint, "client-0", inert=True))
     file = path / model_name(0, 0 if zero_stage == 3 else None)
@@ -185,9 +185,9 @@ def get_model_state_file(checkpoint_dir: PathLike, zero_stage: int) -> str:
 
 def get_model_state_files(checkpoint_dir: PathLike) -> list[str]:
     """The model files in a tag's folder. For our format, the one of `get_model_state_file`."""
-    if sources.is_ours(Path(checkpoint_dir)):
+    if sources.is_ours(as_path(checkpoint_dir)):
         return [get_model_state_file(checkpoint_dir, zero_stage=0)]
-    return _files_in(Path(checkpoint_dir), "*_model_states.pt", "model files")
+    return _files_in(as_path(checkpoint_dir), "*_model_states.pt", "model files")
 
 
 def parse_optim_states(files: Sequence[str], ds_checkpoint_dir: PathLike) -> tuple[int, int, list[list[torch.Tensor]]]:
@@ -200,7 +200,7 @@ def parse_optim_states(files: Sequence[str], ds_checkpoint_dir: PathLike) -> tup
     Returns:
         The ZeRO stage, the number of ranks, and each rank's flat master of each parameter group.
     """
-    if sources.is_ours(Path(ds_checkpoint_dir)):
+    if sources.is_ours(as_path(ds_checkpoint_dir)):
         raise CheckpointError(
             f"{ds_checkpoint_dir} is in dsbackend's format, which has no flat groups for parse_optim_states. Call "
             "get_fp32_state_dict_from_zero_checkpoint, or convert it with `dsbackend checkpoint export`."

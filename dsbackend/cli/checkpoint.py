@@ -11,20 +11,23 @@ import click
 from tqdm import tqdm
 
 from dsbackend import checkpoint as api
+from dsbackend.checkpoint.format.paths import as_path
 from dsbackend.errors import CheckpointError
 
-_PATH = click.Path(path_type=Path)
+
+def _path(name: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    return click.argument(name, type=click.Path(), callback=lambda _, param, value: as_path(value, name.upper()))
 
 
 def _reads(command: Callable[..., None]) -> Callable[..., None]:
     command = click.option("--trust", is_flag=True, help="Let pickles run code. Only for files of your own.")(command)
     command = click.option("--tag", help="The tag to read.  [default: the one named in SOURCE/latest]")(command)
-    return click.argument("source", type=_PATH)(command)
+    return _path("source")(command)
 
 
 def _writes(command: Callable[..., None]) -> Callable[..., None]:
     command = click.option("-f", "--force", "overwrite", is_flag=True, help="Replace an earlier output.")(command)
-    return click.argument("out", type=_PATH)(command)
+    return _path("out")(command)
 
 
 def _read_groups(ctx: click.Context, param: click.Parameter, file: Any) -> list[list[str]] | None:
@@ -55,7 +58,8 @@ def checkpoint() -> None:
     """Inspect, verify and convert checkpoints.
 
     SOURCE is a directory that was given to save_checkpoint, in dsbackend or in DeepSpeed; the folder of one tag; or
-    the plain weights of a model or an adapter. inspect and verify also take a Trainer's output folder.
+    the plain weights of a model or an adapter. inspect and verify also take a Trainer's output folder. SOURCE and OUT
+    may be URLs, such as s3://bucket/run.
     """
     # A scheduler ends a job with SIGTERM. As an exception it lets a half-written output be removed.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))

@@ -18,7 +18,7 @@ import torch
 from dsbackend.checkpoint.format import dtypes, lfs, pickles
 from dsbackend.checkpoint.format.contents import Array, File, ZipMember
 from dsbackend.checkpoint.format.reader import check_member, crc32
-from dsbackend.checkpoint.format.storage import RangeWriter
+from dsbackend.checkpoint.format.storage import RangeWriter, on_local_disk
 from dsbackend.errors import CheckpointError
 from dsbackend.sharding.layout import Box, Shape, boxes_of_range
 
@@ -88,7 +88,8 @@ class Archive:
                 addresses.append(storage.data_ptr())
             return storage
 
-        self.content = pickles.load(path, path, trust=trust, inert=True, mmap=True, map_location=note)
+        with on_local_disk(path) as local:
+            self.content = pickles.load(local, path, trust=trust, inert=True, mmap=True, map_location=note)
         # The storages are slices of one mapping of the file, so they lie in memory in the file's order.
         stored = sorted(member for name, member in members.items() if _STORAGE.fullmatch(name) and member.size)
         base = min(addresses) - stored[0].offset if addresses else 0
@@ -180,12 +181,13 @@ class ArchiveWriter:
 
 def _members(path: Path) -> dict[str, ZipMember]:
     try:
-        with zipfile.ZipFile(path) as archive, path.open("rb") as stream:
+        with path.open("rb") as stream, zipfile.ZipFile(stream) as archive:
             members = {}
             for entry in archive.infolist():
                 if entry.compress_type != zipfile.ZIP_STORED:
                     raise CheckpointError(f"{path} was compressed after torch.save wrote it. Use the original.")
-                lengths = struct.unpack("<2H", os.pread(stream.fileno(), 4, entry.header_offset + _LOCAL_LENGTHS_AT))
+                stream.seek(entry.header_offset + _LOCAL_LENGTHS_AT)
+                lengths = struct.unpack("<2H", stream.read(4))
                 offset = entry.header_offset + _LOCAL_HEADER_SIZE + sum(lengths)
                 members[entry.filename] = ZipMember(offset, entry.file_size, entry.CRC)
             return members

@@ -1,16 +1,17 @@
-"""A checkpoint folder on disk: tags, `latest`, and the steps that commit a save.
+"""The folder of one tag, and the steps that commit a save to it.
 
 A directory cannot be replaced in one step, and some clients always save to the same tag. So each save writes files
 whose names hold its own id, and then takes these steps. A crash between any two leaves a checkpoint that loads.
 
-1. `claim` creates an empty pending manifest, before any other file of the save.
-2. `stage` fills it and renames it to the staged manifest.
-3. `commit` renames that to manifest.json.
-4. `publish` points `latest` at the tag and deletes the files of other saves.
+1. `claim` creates an empty pending file, before any other file of the save.
+2. `stage` writes the manifest under the save's own name.
+3. `commit` renames that to manifest.json. Where there is no rename, it creates an empty, numbered commit file. The
+   staged manifest with the highest number then counts, and manifest.json is only a copy of it.
+4. `delete_replaced` deletes the files of other saves.
 
-Two jobs may save to one tag at once, and many cluster file systems have no locks. So before a job deletes the files of
-another save, it deletes that save's pending and staged manifest, without which it can never be committed, and then
-checks that it has not been committed already.
+Two jobs may save to one tag at once, and many kinds of storage have no locks. So a save looks for its pending file
+after it has written its staged manifest or its commit file, and fails if that is gone. To delete another save, a job
+goes the other way round: it deletes the pending file, and then looks how far that save has come.
 
 When nodes have their own disks, all finish a step before any starts the next. So if one node has committed a save,
 every node has at least staged it.
@@ -20,27 +21,25 @@ import re
 import secrets
 from collections import defaultdict
 from contextlib import suppress
+from fnmatch import fnmatchcase
 from pathlib import Path
 
-from dsbackend.checkpoint.format import lfs, manifest, storage
+from dsbackend.checkpoint.format import manifest, storage
 from dsbackend.errors import CheckpointError
+from dsbackend.log import logger
 
 LATEST, LATEST_UNIVERSAL = "latest", "latest_universal"
+SCRIPT_NAME = "zero_to_fp32.py"
 DEEPSPEED_FILES = ("*mp_rank_*_model_states.pt", "*mp_rank_*optim_states.pt", "layer_*-model_states.pt")
 
 _OF_A_SAVE = re.compile(
-    r"(?:(?:shard|client|rank|job|state|optimizer)-\d+|manifest|pending)-(?P<save>[0-9a-f]{16})\.(?:safetensors|json|pt)"
+    r"(?:(?:shard|client|rank|job|state|optimizer|probe|commit)-\d+|manifest|pending)"
+    r"-(?P<save>[0-9a-f]{16})\.(?:safetensors|json|pt)"
 )
-SCRIPT_NAME = "zero_to_fp32.py"
-_SCRIPT = b'''\
-#!/usr/bin/env python
-"""Writes this checkpoint's weights as one fp32 state dict. Run it with --help. It needs dsbackend."""
 
-from dsbackend.checkpoint.zero_to_fp32 import main
 
-if __name__ == "__main__":
-    main()
-'''
+class RevokedError(CheckpointError):
+    """Another job has deleted this save's pending file."""
 
 
 def new_save_id() -> str:
@@ -49,6 +48,10 @@ def new_save_id() -> str:
 
 def shard_path(folder: Path, rank: int, save_id: str) -> Path:
     return folder / f"shard-{rank:05d}-{save_id}.safetensors"
+
+
+def probe_path(folder: Path, rank: int, save_id: str) -> Path:
+    return folder / f"probe-{rank:05d}-{save_id}.json"
 
 
 def staged_path(folder: Path, save_id: str) -> Path:
@@ -71,21 +74,6 @@ def check_tag(tag: str) -> None:
         )
 
 
-def read_latest(directory: Path, *names: str) -> str | None:
-    """The tag in the first of these files that exists."""
-    for path in (directory / name for name in names):
-        if path.is_file():
-            lfs.refuse_pointer(path)
-            try:
-                tag = path.read_text(encoding="utf-8-sig").strip()
-            except (OSError, UnicodeError) as error:
-                raise CheckpointError(f"Cannot read {path} as UTF-8 text: {error}. Name the tag yourself.") from error
-            if not stays_inside(tag):
-                raise CheckpointError(f"{path} points to {tag!r}, which is outside its folder. Name the tag yourself.")
-            return tag
-    return None
-
-
 def claim(folder: Path, save_id: str) -> None:
     storage.make_folder(folder)
     storage.touch(pending_path(folder, save_id))
@@ -100,31 +88,57 @@ def is_revoked(folder: Path, save_id: str) -> bool:
 
 
 def stage(folder: Path, save_id: str, text: bytes) -> None:
-    path = pending_path(folder, save_id)
-    storage.write(path, text, must_exist=True)  # If another job has deleted it, this save must fail.
-    storage.sync(path)
-    storage.rename(path, staged_path(folder, save_id))
+    storage.write(staged_path(folder, save_id), text)
+    storage.sync(folder)
+    _check_claim(folder, save_id)
 
 
-def commit(folder: Path, save_id: str) -> None:
-    storage.rename(staged_path(folder, save_id), folder / manifest.NAME)
+def commit(folder: Path, save_id: str) -> int:
+    """Returns the commit's number: the time of the save, unless one that it replaces has a later one."""
+    staged = staged_path(folder, save_id)
+    earlier = [_saved_at(folder / manifest.NAME), *_commit_numbers(folder).values()]
+    number = max(_saved_at(staged), max(earlier) + 1)
+    if not storage.rename(staged, folder / manifest.NAME):
+        storage.touch(folder / f"commit-{number}-{save_id}.json")
+        storage.sync(folder)
+        _check_claim(folder, save_id)
+        try:
+            storage.copy(staged, folder / manifest.NAME)
+        except (CheckpointError, OSError) as error:
+            logger.warning(f"{error} The checkpoint is whole, and loads from {staged.name}.")
+    storage.delete([pending_path(folder, save_id)])
+    return number
 
 
-def publish(directory: Path, tag: str, save_id: str, save_latest: bool = True) -> None:
-    if save_latest:
-        _put(directory / LATEST, tag.encode(), 0o666)
-    _put(directory / SCRIPT_NAME, _SCRIPT, 0o777)
-    folder = directory / tag
+def _check_claim(folder: Path, save_id: str) -> None:
+    if not storage.is_there(pending_path(folder, save_id)):
+        raise RevokedError(f"{pending_path(folder, save_id)} was deleted during the save.")
+
+
+def committed_manifest(folder: Path) -> Path | None:
+    plain = folder / manifest.NAME
+    for number, save in sorted(((number, save) for save, number in _commit_numbers(folder).items()), reverse=True):
+        if staged_path(folder, save).is_file():
+            # A later save may have been renamed into place, or copied into this folder.
+            return plain if _saved_at(plain) > number else staged_path(folder, save)
+    return plain if plain.is_file() else None
+
+
+def delete_replaced(folder: Path, save_id: str, number: int) -> None:
+    """Delete every other save, except one that was committed after this one."""
     others = _other_saves(folder, save_id)
-    for save in others:
-        storage.delete([pending_path(folder, save), staged_path(folder, save)])
+    storage.delete(pending_path(folder, save) for save in others)
+    numbers = _commit_numbers(folder)
+    others = {save: paths for save, paths in others.items() if (numbers.get(save, 0), save) < (number, save_id)}
+    storage.delete(staged_path(folder, save) for save in others)
     _delete_dead_saves(folder, others)
-    storage.delete(path for pattern in (*DEEPSPEED_FILES, ".manifest-*.partial") for path in folder.glob(pattern))
+    storage.delete([*deepspeed_files(folder), *folder.glob(".manifest-*.partial")])
 
 
 def discard(folder: Path, save_id: str) -> None:
     """Delete what a save that was never committed has written."""
-    storage.delete(folder.glob(f"*-{save_id}.*"))
+    with suppress(OSError):
+        storage.delete(folder.glob(f"*-{save_id}.*"))
 
 
 def discard_unfinished(folder: Path, save_id: str) -> None:
@@ -136,7 +150,7 @@ def discard_unfinished(folder: Path, save_id: str) -> None:
     for save in others:
         with suppress(OSError):
             theirs, ours = ((pending_path(folder, each).stat().st_mtime_ns, each) for each in (save, save_id))
-            if theirs < ours:
+            if theirs < ours and not staged_path(folder, save).exists():
                 storage.delete([pending_path(folder, save)])
     _delete_dead_saves(folder, others)
 
@@ -149,20 +163,16 @@ def delete_saves(folder: Path) -> None:
     _delete_dead_saves(folder, saves)
 
 
-def committed_manifest(folder: Path) -> Path | None:
-    return folder / manifest.NAME if (folder / manifest.NAME).is_file() else None
-
-
 def files_of_saves(folder: Path) -> list[Path]:
     return [path for path in folder.glob("*") if _save_of(path)]
 
 
 def deepspeed_files(folder: Path) -> list[Path]:
-    return [file for pattern in DEEPSPEED_FILES for file in folder.glob(pattern)]
+    return [file for file in folder.glob("*.pt") if any(fnmatchcase(file.name, each) for each in DEEPSPEED_FILES)]
 
 
 def ranks_in(folder: Path, save_id: str) -> list[int]:
-    return [int(path.name.split("-")[1]) for path in folder.glob(f"shard-*-{save_id}.safetensors")]
+    return [int(path.name.split("-")[1]) for path in folder.glob(f"probe-*-{save_id}.json")]
 
 
 def staged_saves(folder: Path) -> list[str]:
@@ -189,15 +199,18 @@ def _committed_save(folder: Path) -> str | None:
     return manifest.read_head(path).save_id if (path := committed_manifest(folder)) else None
 
 
+def _commit_numbers(folder: Path) -> dict[str, int]:
+    return {save: int(path.name.split("-")[1]) for path in folder.glob("commit-*.json") if (save := _save_of(path))}
+
+
+def _saved_at(path: Path) -> int:
+    """It is 0 for a manifest that is missing or cut short."""
+    try:
+        return manifest.read_head(path).saved_at
+    except CheckpointError:
+        return 0
+
+
 def _save_of(path: Path) -> str | None:
     match = _OF_A_SAVE.fullmatch(path.name)
     return match["save"] if match else None
-
-
-def _put(path: Path, content: bytes, mode: int) -> None:
-    with suppress(OSError):
-        if path.read_bytes() == content:
-            return
-    with storage.replacing(path) as temporary:
-        temporary.touch(mode)
-        temporary.write_bytes(content)

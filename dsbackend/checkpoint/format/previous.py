@@ -8,7 +8,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from dsbackend.checkpoint.format import folder, manifest, storage
+from dsbackend.checkpoint.format import folder, latest, manifest, storage
+from dsbackend.checkpoint.format.paths import is_remote
 from dsbackend.errors import CheckpointError
 
 NAME = ".previous"
@@ -20,18 +21,18 @@ def keep(candidates: Iterable[Path], directory: Path, tag: str) -> Path | None:
     After them comes the directory's latest. Raises OSError if the checkpoint cannot be kept.
     """
     with suppress(CheckpointError):
-        if (latest := folder.read_latest(directory, folder.LATEST)) is not None:
-            candidates = [*candidates, directory / latest]
+        if (latest_tag := latest.read(directory, folder.LATEST)) is not None:
+            candidates = [*candidates, directory / latest_tag]
     source = next((path for path in candidates if _is_saved(path)), None)
     new = directory / tag
-    if source is None or source.samefile(new):
+    if source is None or _is_same(source, new):
         return None
-    if not (source / manifest.NAME).is_file():
+    if not folder.committed_manifest(source):
         raise OSError(f"{source} was not written by dsbackend")
     if len(Path(tag).parts) > 1:
         raise OSError(f"a load would not find it under the nested tag {tag!r}")
     copy = new / NAME / source.name
-    if copy.exists() and copy.samefile(source):
+    if copy.exists() and _is_same(copy, source):
         return copy
     drop(new)
     storage.link([*folder.files_of_saves(source), source / manifest.NAME], copy)  # It counts once it has its manifest.
@@ -68,8 +69,12 @@ def resolve(directory: Path, tag: str | None, is_asked_for: bool = True) -> str 
     return tag
 
 
+def _is_same(first: Path, second: Path) -> bool:
+    return first == second if is_remote(first) or is_remote(second) else first.samefile(second)
+
+
 def _is_saved(path: Path) -> bool:
-    return (path / manifest.NAME).is_file() or bool(folder.deepspeed_files(path))
+    return bool(folder.committed_manifest(path) or folder.deepspeed_files(path))
 
 
 def _kept_copies(directory: Path) -> list[Path]:

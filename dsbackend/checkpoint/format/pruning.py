@@ -3,7 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
-from dsbackend.checkpoint.format import folder, manifest, previous, storage
+from dsbackend.checkpoint.format import folder, latest, manifest, previous, storage
 from dsbackend.errors import CheckpointError
 from dsbackend.log import logger
 
@@ -23,7 +23,7 @@ def prune(directory: Path, tag: str, keep: int) -> None:
 
 def _outdated(directory: Path, new: Path, keep: int) -> list[Path]:
     """The tags beyond the count, and those that hold only what a save which was killed before them has left."""
-    pointers = (folder.read_latest(directory, name) for name in (folder.LATEST, folder.LATEST_UNIVERSAL))
+    pointers = (latest.read(directory, name) for name in (folder.LATEST, folder.LATEST_UNIVERSAL))
     pointed_at = {(directory / tag).resolve() for tag in pointers if tag is not None}
     saved_at, last_written = {}, {}
     for path in (directory if new == directory else new.parent).iterdir():

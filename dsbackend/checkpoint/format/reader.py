@@ -2,15 +2,19 @@
 
 import zlib
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from xxhash import xxh3_64_hexdigest as checksum
 
 from dsbackend.checkpoint.format import boxes, dtypes, lfs, storage
 from dsbackend.checkpoint.format.contents import Array, File, Piece, some
+from dsbackend.checkpoint.format.paths import is_remote
 from dsbackend.checkpoint.format.storage import RESTORE
 from dsbackend.errors import CheckpointError
 from dsbackend.sharding.layout import Box
+
+_REQUESTS_IN_FLIGHT = 8  # One connection to an object store gives a fraction of the link's speed.
 
 
 def locate(array: Array, box: Box, what: str) -> Iterator[tuple[Piece, list[Box]]]:
@@ -48,12 +52,18 @@ class Reader:
         pieces = sorted(pieces, key=lambda entry: (str(getattr(entry[1].source, "path", "")), entry[1].offset))
         sizes = [self._checked_size(array, piece, what) for array, piece, what in pieces]
         free = np.empty(min(sum(map(_aligned, sizes)), cache_bytes), np.uint8)  # One block gets huge pages.
+        downloads = []
         for (array, piece, what), nbytes in zip(pieces, sizes, strict=True):
             if nbytes > len(free):
                 self.piece(array, piece, what)
                 continue
-            self._fill(free[:nbytes].data, piece, what)
+            if is_remote(getattr(piece.source, "path", None)):
+                downloads.append((free[:nbytes].data, piece, what))
+            else:
+                self._fill(free[:nbytes].data, piece, what)
             self._cached[piece], free = free[:nbytes], free[_aligned(nbytes) :]
+        with ThreadPoolExecutor(_REQUESTS_IN_FLIGHT) as pool:
+            list(pool.map(lambda download: self._fill(*download), downloads))
 
     def read(self, array: Array, what: str, box: Box | None = None, out: np.ndarray | None = None) -> np.ndarray:
         """The values of `box` (by default all). `out` must have the array's dtype."""

@@ -1,6 +1,7 @@
 """The storage that checkpoints lie on: all that a save does to files, and the ranged reads of a load.
 
-What is written survives a crash once it is synced, and errors name the file. Names are looked up through `pathlib`.
+A file is written once, from its start to its end, which is all that object stores and their mounts allow. It then
+survives a crash. Errors name the file, and those that may pass are retried. Names are looked up through the paths.
 """
 
 import errno
@@ -8,27 +9,27 @@ import os
 import resource
 import secrets
 import shutil
+import tempfile
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
+from dsbackend.checkpoint.format.boxes import MAX_PIECE_BYTES
+from dsbackend.checkpoint.format.paths import is_remote
+from dsbackend.checkpoint.format.remote import RemoteError, RemotePath
+from dsbackend.checkpoint.format.retries import retrying
 from dsbackend.errors import CheckpointError
 
+T = TypeVar("T")
+Append = Callable[[memoryview], object]
+
 _UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
+# How mounts of object storage answer a rename, or a second write to a file.
+_REFUSED = {*_UNSUPPORTED, errno.EPERM, errno.EACCES, errno.EXDEV, errno.EEXIST, errno.ESPIPE, errno.EBADF}
 _MAX_OPEN_FILES = 1024
 RESTORE = "Restore it from a copy, or use another checkpoint."
-
-
-def check_path(path: object, name: str) -> None:
-    """Refuse what this storage cannot reach. `name` is the argument's."""
-    if not isinstance(path, str | os.PathLike):
-        raise CheckpointError(f"{name} must be the path of a directory, but it is {path!r}.")
-    if "://" in str(path):
-        raise CheckpointError(
-            f"{name} is {path}, but checkpoints need a file system that can rename and rewrite files. Use a local or "
-            "network folder, and copy finished checkpoints to and from object storage."
-        )
 
 
 @contextmanager
@@ -42,56 +43,159 @@ def writing(path: Path) -> Iterator[None]:
 def _advice(error: OSError) -> str:
     if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return "Free some space, or choose another folder."
-    if error.errno in (*_UNSUPPORTED, errno.EPERM, errno.EXDEV, errno.ESPIPE):
-        refused = "rename a file" if error.filename2 else "write a file again or out of order"
-        return (
-            f"The file system refuses to {refused}, as mounts of object storage do. Save to a local or network file "
-            "system, and copy the finished checkpoint from there."
-        )
+    if isinstance(error, RemoteError):
+        return "Check the URL, the credentials and the network."
     return "Choose a folder that can be written."
 
 
 def sync(path: Path) -> None:
-    """Put a file's contents, or a folder's names, on the disk. Some file systems have no such call."""
+    """Put a file's contents, or a folder's names, on the disk."""
+    if is_remote(path):
+        return
     with writing(path):
         descriptor = os.open(path, os.O_RDONLY)
         try:
-            os.fsync(descriptor)
-        except OSError as error:
-            if error.errno not in _UNSUPPORTED and not (error.errno == errno.EBADF and path.is_dir()):
-                raise
+            _fsync(descriptor)
         finally:
             os.close(descriptor)
 
 
+def _fsync(descriptor: int) -> None:
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (*_UNSUPPORTED, errno.EBADF):  # Some file systems have no such call.
+            raise
+
+
 def make_folder(path: Path) -> None:
-    new = [folder for folder in (path, *path.parents) if not folder.exists()]
+    new = [] if is_remote(path) else [folder for folder in (path, *path.parents) if not folder.exists()]
     with writing(path):
         path.mkdir(parents=True, exist_ok=True)
     for folder in new:
         sync(folder.parent)
 
 
-def write(path: Path, data: bytes, must_exist: bool = False) -> None:
-    with writing(path), path.open("r+b" if must_exist else "wb") as stream:
-        stream.write(data)
+def create(path: Path, fill: Callable[[Append], T], nbytes: int, mode: int = 0o666) -> T:
+    """Write a file of about `nbytes`. `fill` appends its content, and is called anew after an error that may pass."""
+
+    def attempt() -> T:
+        with path.uploading(nbytes) if isinstance(path, RemotePath) else _appending(path, mode) as append:
+            return fill(append)
+
+    with writing(path):
+        return retrying(attempt, path)
+
+
+@contextmanager
+def _appending(path: Path, mode: int) -> Iterator[Append]:
+    def append(data: memoryview) -> None:
+        while data:
+            data = data[os.writev(descriptor, [data]) :]
+
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode)
+    try:
+        try:
+            yield append
+            _fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except BaseException:
+        delete([path])
+        raise
+
+
+def write(path: Path, data: bytes, mode: int = 0o666) -> None:
+    create(path, lambda append: append(memoryview(data)), len(data), mode)
 
 
 def touch(path: Path) -> None:
-    """Create an empty file, unless there is one."""
+    """Create an empty file, unless there is one. Several ranks may do so at once."""
     with writing(path):
-        path.open("ab").close()
+        if is_remote(path):
+            if not path.exists():
+                write(path, b"")
+            return
+        try:
+            retrying(lambda: path.open("xb").close(), path)
+        except OSError:
+            if not path.exists():
+                raise
 
 
-def rename(source: Path, target: Path) -> None:
-    """In one step, within a folder. It replaces any `target`."""
+def is_there(path: Path) -> bool:
+    """NFS answers `exists` from a cache, but asks the server when a file is opened."""
+    if not is_remote(path):
+        with suppress(OSError):
+            path.open("rb").close()
+    return path.exists()
+
+
+def copy(source: Path, target: Path, mode: int = 0o666) -> None:
+    """An object store replaces `target` in one step. Elsewhere it is missing or cut short for a while."""
+
+    def fill(append: Append) -> None:
+        for start in range(0, nbytes, len(buffer)):
+            reader.read_into(part := buffer[: nbytes - start], source, start)
+            append(part)
+
+    nbytes = source.stat().st_size
+    buffer = memoryview(bytearray(min(nbytes, MAX_PIECE_BYTES) or 1))
+    reader = RangeReader()
+    if not is_remote(target):
+        delete([target])
+    create(target, fill, nbytes, mode)
+    reader.close()
+
+
+def rename(source: Path, target: Path) -> bool:
+    """In one step, within a folder. It replaces any `target`. Returns False if the storage cannot do that."""
+    if is_remote(source):
+        return False
     with writing(target):
-        os.replace(source, target)
+        try:
+            os.replace(source, target)
+        except OSError as error:
+            if error.errno in _REFUSED:
+                return False
+            raise
     sync(target.parent)
+    return True
+
+
+def move(source: Path, target: Path, mode: int = 0o666) -> None:
+    """Rename a file, or else copy it. Then `source` stays until `target` is whole."""
+    if not rename(source, target):
+        copy(source, target, mode)
+        delete([source])
+
+
+def can_rewrite(folder: Path) -> bool:
+    """Whether files in this folder can be written again and renamed, and its subfolders too."""
+    if is_remote(folder):
+        return False
+    probe = Path(tempfile.mkdtemp(prefix=".dsbackend-", suffix=".partial", dir=folder))
+    try:
+        (probe / "old").mkdir()
+        for mode in ("wb", "r+b"):
+            with (probe / "old/file").open(mode) as stream:
+                stream.write(b"0")
+        os.replace(probe / "old/file", probe / "old/renamed")
+        os.rename(probe / "old", probe / "new")
+    except OSError as error:
+        if error.errno in _REFUSED:
+            return False
+        raise
+    finally:
+        delete_folder(probe)
+    return True
 
 
 def link(sources: Iterable[Path], folder: Path) -> None:
     """Give files second names in a new folder, in order. Raises OSError if the file system has no hard links."""
+    sources = list(sources)
+    if any(map(is_remote, [folder, *sources])):
+        raise OSError("a URL has no hard links")
     folder.mkdir(parents=True)
     for path in sources:
         os.link(path, folder / path.name)
@@ -110,26 +214,61 @@ def delete_empty_folder(folder: Path) -> None:
 
 
 def delete_folder(folder: Path) -> None:
-    shutil.rmtree(folder, ignore_errors=True)
+    if not is_remote(folder):
+        shutil.rmtree(folder, ignore_errors=True)
+        return
+    with suppress(OSError):
+        for path in folder.iterdir():
+            delete_folder(path) if path.is_dir() else delete([path])
+    delete_empty_folder(folder)
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Give a temporary path to write. It takes the place of `path` in one step, unless the block raises."""
-    temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
-    try:
-        with writing(path):
-            yield temporary
-            sync(temporary)
-            os.replace(temporary, path)
-    except BaseException:
-        temporary.unlink(missing_ok=True)
-        raise
-    sync(path.parent)
+    """Give a local path to write in any way. It takes the place of `path`, unless the block raises.
+
+    That is one step, except on a mount without rename. There a kill may leave the new file under a hidden name.
+    """
+    hidden = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    with writing(path):
+        if can_rewrite(path.parent):
+            try:
+                yield hidden
+                sync(hidden)
+                os.replace(hidden, path)
+            except BaseException:
+                delete([hidden])
+                raise
+            sync(path.parent)
+            return
+        with tempfile.TemporaryDirectory(prefix="dsbackend-") as scratch:
+            yield (local := Path(scratch, path.name))
+            if is_remote(path) or not path.exists():
+                copy(local, path)
+            else:
+                copy(local, hidden)
+                move(hidden, path)
+
+
+@contextmanager
+def on_local_disk(path: Path, head: int | None = None) -> Iterator[Path]:
+    """Give a path for a library that maps its file. With `head`, only that many bytes need be real."""
+    if not isinstance(path, RemotePath):
+        yield path
+        return
+    with tempfile.TemporaryDirectory(prefix="dsbackend-") as scratch:
+        local = Path(scratch, path.name)
+        if head is None:
+            copy(path, local)
+        else:
+            size = path.stat().st_size
+            local.write_bytes(path.read_range(0, min(head, size)))
+            os.truncate(local, size)
+        yield local
 
 
 class RangeWriter:
-    """Writes parts of an existing file in any order. It holds a descriptor from a write until `close`."""
+    """Writes parts of an existing local file in any order. It holds a descriptor from a write until `close`."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -161,17 +300,31 @@ class RangeReader:
 
     def read_into(self, buffer: memoryview, path: Path, offset: int, mtime_ns: int = 0) -> None:
         """With `mtime_ns`, it raises if the file has been modified at another time."""
-        # Not mmap: mapped pages count as resident memory, and a file that shrinks would end the process.
         try:
-            descriptor = self._descriptor(path)
-            while buffer and (count := os.preadv(descriptor, [buffer], offset)):
-                buffer, offset = buffer[count:], offset + count
+            if isinstance(path, RemotePath):
+                data = path.read_range(offset, offset + len(buffer))
+                count = len(data)
+                buffer[:count] = data
+            else:
+                count = retrying(lambda: self._read_local(buffer, path, offset), path)
             if mtime_ns:
-                check_unchanged(path, mtime_ns, os.fstat(descriptor))
+                check_unchanged(path, mtime_ns, path.stat() if is_remote(path) else os.fstat(self._descriptor(path)))
         except OSError as error:
             raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from error
-        if buffer:
-            raise CheckpointError(f"{path} ends at byte {offset:,}: it was cut short. {RESTORE}")
+        if count < len(buffer):
+            raise CheckpointError(f"{path} ends at byte {offset + count:,}: it was cut short. {RESTORE}")
+
+    def _read_local(self, buffer: memoryview, path: Path, offset: int) -> int:
+        # Not mmap: mapped pages count as resident memory, and a file that shrinks would end the process.
+        descriptor = self._descriptor(path)
+        done = 0
+        try:
+            while done < len(buffer) and (count := os.preadv(descriptor, [buffer[done:]], offset + done)):
+                done += count
+        except OSError:
+            os.close(self._descriptors.pop(path))  # It may be stale.
+            raise
+        return done
 
     def close(self) -> None:
         _close_all(self._descriptors)

@@ -69,7 +69,7 @@ def problems(path: Path, tag: Checkpoint | None) -> Iterator[str]:
 def check_zip(path: Path) -> None:
     """Check a file of torch.save without unpickling it."""
     try:
-        with zipfile.ZipFile(path) as archive:
+        with path.open("rb") as stream, zipfile.ZipFile(stream) as archive:
             # The checksums are zero if the writer had them turned off.
             if any(entry.CRC for entry in archive.infolist()) and archive.testzip():
                 raise zipfile.BadZipFile("it does not match its checksum")

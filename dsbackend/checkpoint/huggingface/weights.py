@@ -1,14 +1,14 @@
 """Plain weights of a model or an adapter, in one file or in shards with an index, opened as a checkpoint."""
 
 import json
-import os
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from dsbackend.checkpoint.format import dtypes, lfs
+from dsbackend.checkpoint.format import dtypes, lfs, storage
 from dsbackend.checkpoint.format.contents import TRAINED, WEIGHT, Array, Checkpoint, File, SavedTensor, some
+from dsbackend.checkpoint.format.paths import is_visible_file
 from dsbackend.errors import CheckpointError
 from dsbackend.log import logger
 from dsbackend.sharding.layout import Box
@@ -23,11 +23,12 @@ FORMATS = ("safetensors", "torch")
 # tensor that an alias is tied to, the kind if it is not trained, and the position in the model if that is known.
 TIED_KEY, KINDS_KEY, ORDER_KEY = "dsbackend.tied", "dsbackend.kinds", "dsbackend.order"
 
+_MAX_HEADER_BYTES = 100_000_008  # The library refuses a longer one.
 _NAMES = {code: name for name, code in dtypes.SAFETENSORS_CODES.items()}
 
 
 def find(directory: Path, names: tuple[str, ...] = MODEL_NAMES + ADAPTER_NAMES) -> Path | None:
-    return next((directory / name for name in names if os.path.isfile(directory / name)), None)
+    return next((directory / name for name in names if is_visible_file(directory / name)), None)
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -100,15 +101,21 @@ def _read_pickled(path: Path, trust: bool) -> dict[str, SavedTensor]:
     return read_state_dict(path, trust)
 
 
+def read_header(path: Path) -> tuple[dict[str, Any], int]:
+    """The header of a safetensors file, and where its data starts."""
+    with path.open("rb") as stream:
+        start = 8 + int.from_bytes(stream.read(8), "little")
+        # The library validates the header, but does not tell the offsets.
+        with storage.on_local_disk(path, head=min(start, _MAX_HEADER_BYTES)) as local, safe_open(local, "numpy"):
+            return json.loads(stream.read(start - 8)), start
+
+
 def _read_safetensors(path: Path, tied: dict[str, str], order: dict[str, int]) -> dict[str, SavedTensor]:
     """Adds the file's notes to `tied` and `order`."""
     try:
         status = path.stat()
-        with safe_open(path, "numpy") as library_view:  # It validates the header, but does not tell the offsets.
-            metadata = library_view.metadata() or {}
-        with path.open("rb") as stream:
-            start = 8 + (length := int.from_bytes(stream.read(8), "little"))
-            header = json.loads(stream.read(length))
+        header, start = read_header(path)
+        metadata = header.pop("__metadata__", None) or {}
         kinds: dict[str, str] = {}
         for note, key in ((kinds, KINDS_KEY), (tied, TIED_KEY), (order, ORDER_KEY)):
             note.update(json.loads(metadata.get(key, "{}")))
@@ -118,7 +125,6 @@ def _read_safetensors(path: Path, tied: dict[str, str], order: dict[str, int]) -
     if metadata.get("format") == "dsbackend":
         raise CheckpointError(f"{path} is one shard of a checkpoint. Name the folder that holds it.")
     file, tensors = File(path, status.st_size, mtime_ns=status.st_mtime_ns), {}
-    header.pop("__metadata__", None)
     for name, entry in header.items():
         if entry["dtype"] not in _NAMES:
             raise CheckpointError(f"{name!r} in {path} has dtype {entry['dtype']}, which dsbackend cannot read.")

@@ -10,12 +10,12 @@ from typing import Any
 
 from dsbackend.checkpoint import sources
 from dsbackend.checkpoint.deepspeed_format.hints import Hints
-from dsbackend.checkpoint.format import folder, manifest, previous, storage
+from dsbackend.checkpoint.format import folder, latest, manifest, previous
 from dsbackend.checkpoint.format.contents import Checkpoint
+from dsbackend.checkpoint.format.paths import PathLike, as_path
 from dsbackend.checkpoint.job.restore import LoadOptions, Restore
 from dsbackend.checkpoint.job.sharded_state import ShardedStateDict
 from dsbackend.checkpoint.job.state import TrainState, run_locally
-from dsbackend.checkpoint.sources import PathLike
 from dsbackend.device.node import ranks_on_this_node
 from dsbackend.distributed.control import CollectiveCall
 from dsbackend.errors import CheckpointError
@@ -27,8 +27,7 @@ def load(
 ) -> tuple[str | None, dict[str, Any] | None]:
     """Returns the checkpoint's path and the client's state, or two Nones if there is neither a tag nor `latest`."""
     call = state.begin_call("load_checkpoint")
-    call.run(lambda: storage.check_path(load_dir, "load_dir"))
-    directory = Path(load_dir)
+    directory = run_locally(call.run, lambda: as_path(load_dir, "load_dir"))
 
     # Find the save that all ranks hold.
     pointers = [folder.LATEST, folder.LATEST_UNIVERSAL]
@@ -85,7 +84,7 @@ def _hints(state: TrainState, tensors: ShardedStateDict) -> Hints:
 def _find_tag(call: CollectiveCall, directory: Path, tag: str | None, pointers: list[str]) -> str | None:
     """The first rank's tag. After a crash some nodes' `latest` may be older, but no tag in one is incomplete."""
     chosen = call.run(
-        lambda: folder.read_latest(directory, *pointers) if tag is None else tag,
+        lambda: latest.read(directory, *pointers) if tag is None else tag,
         lambda tags: [next((tag for tag in tags if tag is not None), None)] * len(tags),
     )
     return call.run(lambda: previous.resolve(directory, chosen, is_asked_for=tag is not None), lambda tags: tags)

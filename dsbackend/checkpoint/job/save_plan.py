@@ -28,16 +28,17 @@ class Replicas(NamedTuple):
 class SavePlan:
     """One rank's part of a save."""
 
-    dtypes: dict[WriteItem, str]  # Of every piece that this rank writes.
-    pieces_of: dict[WriteItem, list[WriteItem]]  # Those pieces, by the box that this rank holds them in.
+    dtypes: dict[WriteItem, str]  # Of every piece that this rank writes, in the order of `select`.
+    # By tensor, each of those pieces after the box that this rank holds it in.
+    pieces_of: dict[str, list[tuple[WriteItem, WriteItem]]]
     replicas: dict[str, Replicas]  # For each of the fingerprints.
 
     def select(self, buckets: Iterable[list[TensorState]]) -> Iterator[tuple[WriteItem, torch.Tensor]]:
         """The live values of this rank's pieces."""
         for state in (state for states in buckets for state in states):
-            for role, view in state.views():
-                for piece in self.pieces_of.get(WriteItem(state.info.name, role, view.box), ()):
-                    yield piece, view.data.detach()[piece.box.slices(view.box)]
+            views = {WriteItem(state.info.name, role, view.box): view for role, view in state.views()}
+            for held, piece in self.pieces_of.get(state.info.name, ()):
+                yield piece, views[held].data.detach()[piece.box.slices(held.box)]
 
 
 def plan_save(transaction: Transaction, tensors: list[TensorState], fingerprints: dict[str, bytes]) -> SavePlan:
@@ -56,7 +57,8 @@ def plan_save(transaction: Transaction, tensors: list[TensorState], fingerprints
     rows = transaction.run(lambda: (transaction.coordinator, digests), _find_replicas)
     replicas = {key: Replicas(*row) for key, row in zip(contents, rows, strict=True)}
 
-    plan = SavePlan({}, defaultdict(list), {key: replicas[key] for key in fingerprints})
+    pieces_of: dict[str, list[tuple[WriteItem, WriteItem]]] = {state.info.name: [] for state in tensors}
+    dtype_of = {}
     for key, boxes in held.items():
         loads = [(0, position) for position in range(1 if key == BUFFER else replicas[key].size)]
         for box, dtype in boxes:
@@ -64,9 +66,10 @@ def plan_save(transaction: Transaction, tensors: list[TensorState], fingerprints
                 load, position = loads[0]
                 heapq.heapreplace(loads, (load + piece.box.numel, position))
                 if position == replicas[key].position:
-                    plan.pieces_of[box].append(piece)
-                    plan.dtypes[piece] = dtype
-    return plan
+                    pieces_of[box.name].append((box, piece))
+                    dtype_of[piece] = dtype
+    in_order = {piece: dtype_of[piece] for pieces in pieces_of.values() for _, piece in pieces}
+    return SavePlan(in_order, pieces_of, {key: replicas[key] for key in fingerprints})
 
 
 def _find_replicas(reports: list[tuple[int, list[str]]]) -> list[Any]:

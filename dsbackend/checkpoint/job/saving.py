@@ -4,7 +4,7 @@ Whatever can fail on one rank alone runs inside a step of a `CollectiveCall`, so
 """
 
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -16,7 +16,8 @@ import torch
 
 from dsbackend.checkpoint import background
 from dsbackend.checkpoint.format import folder, storage
-from dsbackend.checkpoint.format.contents import Checkpoint
+from dsbackend.checkpoint.format.contents import Checkpoint, Piece, Record
+from dsbackend.checkpoint.format.paths import PathLike, as_path
 from dsbackend.checkpoint.format.records import Packed
 from dsbackend.checkpoint.format.shards import ShardWriter, WriteItem
 from dsbackend.checkpoint.job.capture import Capture
@@ -26,12 +27,12 @@ from dsbackend.checkpoint.job.sharded_state import reduce_gradients
 from dsbackend.checkpoint.job.staging import SnapshotMemory, Staging, copy_to_host
 from dsbackend.checkpoint.job.state import TrainState, run_locally
 from dsbackend.checkpoint.job.transaction import Transaction
-from dsbackend.checkpoint.sources import PathLike
 from dsbackend.distributed.control import CollectiveCall
 from dsbackend.errors import CheckpointArgumentError, CheckpointError
 from dsbackend.log import logger
 
-Values = Iterable[tuple[WriteItem, np.ndarray]]
+# Gives this rank's pieces on the host. A write that has failed calls it again.
+Values = Callable[[], Iterable[tuple[WriteItem, np.ndarray]]]
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ def save(state: TrainState, save_dir: PathLike, tag: str, options: SaveOptions) 
     capture = run_locally(call.run, lambda: Capture(state, accumulation, options.exclude_frozen, options.client_state))
 
     # Plan who writes what.
-    transaction = Transaction(call, Path(save_dir), tag, save_id)
+    transaction = Transaction(call, as_path(save_dir), tag, save_id)
     transaction.begin(paths_may_differ=config.use_node_local_storage)
     plan = plan_save(transaction, capture.metadata, capture.fingerprints(options.client_state_per_rank))
     in_background, kept_copy = _prepare_background(state, transaction)
@@ -83,12 +84,12 @@ def save_weights(state: TrainState, save_dir: PathLike, filename: str, exclude_f
     call = state.begin_call("save_16bit_model")
     _check_save_dir(call, save_dir)  # The all-gather would give a lone caller a less helpful error.
     state_dict = full_state_dict(state.module, state.mesh, exclude_frozen)
-    call.run(lambda: None if state_dict is None else _write_state_dict(state_dict, Path(save_dir, filename)))
+    call.run(lambda: None if state_dict is None else _write_state_dict(state_dict, as_path(save_dir) / filename))
 
 
 def _check_save_dir(call: CollectiveCall, path: PathLike) -> None:
     def check() -> None:
-        storage.check_path(path, "save_dir")
+        as_path(path, "save_dir")
         if not str(path).strip():
             raise CheckpointError(f'save_dir is {path!r}, which names no folder. For the working directory, give ".".')
 
@@ -120,25 +121,30 @@ def _prepare_background(state: TrainState, transaction: Transaction) -> tuple[bo
         state.warn("State is offloaded to disk, so this checkpoint is streamed now and not in the background.")
         return False, None
     copy, obstacle = transaction.keep_previous(state.context.last_folders)
+    is_in_one_directory = all(path.parent == transaction.folder.parent for path in state.context.last_folders[:1])
+    if obstacle and state.config.dsbackend.keep_checkpoints and is_in_one_directory:
+        return True, None  # Then it is we who delete the one before it, and not user code.
     if obstacle:
         state.warn(
             "This checkpoint is written now and not in the background, because the one before it cannot be "
-            f"kept by hard links meanwhile: {obstacle}"
+            f"kept by hard links meanwhile: {obstacle}. To do without them, save into one directory and leave the "
+            "deleting to dsbackend.keep_checkpoints."
         )
     return not obstacle, copy
 
 
 def _stream(capture: Capture, plan: SavePlan) -> Values:
-    """This rank's pieces on the host, each valid until the next."""
+    """Each piece is valid until the next."""
     staging = Staging()
-    return ((piece, staging.download(data)) for piece, data in plan.select(capture.buckets()))
+    return lambda: ((piece, staging.download(data)) for piece, data in plan.select(capture.buckets()))
 
 
 def _snapshot(capture: Capture, plan: SavePlan, memory: SnapshotMemory) -> Values:
     """Copies of this rank's pieces, so that training can go on while they are written."""
     copies = memory.tensors([(piece.box.sizes, dtype) for piece, dtype in plan.dtypes.items()])
     copy_of = dict(zip(plan.dtypes, copies, strict=True))
-    return [(piece, copy_to_host(copy_of[piece], data)) for piece, data in plan.select(capture.buckets())]
+    values = [(piece, copy_to_host(copy_of[piece], data)) for piece, data in plan.select(capture.buckets())]
+    return lambda: values
 
 
 def _write_shard(
@@ -154,15 +160,16 @@ def _write_shard(
     It is cut down to the tensors that this rank wrote, unless the rank `lists_all` to give the manifest their order.
     """
     writer = ShardWriter(transaction.shard_path, transaction.save_id, plan.dtypes, records)
-    try:
-        for piece, array in values:
-            description.tensors[piece.name].arrays[piece.role].pieces.append(writer.write(piece, array))
-    finally:
-        writer.close()
-    writer.finish()
+
+    def fill(append: storage.Append) -> tuple[dict[str, Record], dict[WriteItem, Piece]]:
+        return writer.begin(append), {item: writer.write(item, array) for item, array in values()}
+
+    stored, pieces = storage.create(transaction.shard_path, fill, writer.file.size)
     storage.sync(transaction.folder)
 
-    description = replace(description, save_id=transaction.save_id, records=writer.records, saved_at=time.time_ns())
+    for item, piece in pieces.items():
+        description.tensors[item.name].arrays[item.role].pieces.append(piece)
+    description = replace(description, save_id=transaction.save_id, records=stored, saved_at=time.time_ns())
     if lists_all:
         return description
     written = {piece.name for piece in plan.dtypes}

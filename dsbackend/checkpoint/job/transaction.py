@@ -1,17 +1,18 @@
 """The steps by which the ranks of a job commit one save together, or leave nothing of it.
 
 Note [Coordinators]: the ranks may share one file system, or each node may have its own disk. So each rank creates an
-empty shard and looks whose shards it can see. Of the ranks that see the same folder, the first is its coordinator.
+empty probe and looks whose probes it can see. Of the ranks that see the same folder, the first is its coordinator.
 Each folder gets one copy of what is replicated, and its coordinator takes the steps that `format/folder.py` lists.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from dsbackend.checkpoint.format import folder, manifest, previous, pruning, storage
+from dsbackend.checkpoint.format import folder, latest, manifest, previous, pruning, storage
 from dsbackend.checkpoint.format.contents import Checkpoint
 from dsbackend.distributed.control import CollectiveCall, Decide
 from dsbackend.errors import CheckpointError
@@ -28,9 +29,11 @@ class Transaction:
         self._directory = directory.absolute()  # User code may change the working directory during a background save.
         self._tag = tag
         self._is_claimed = False
+        self._commit_number = 0
         self.save_id = save_id
         self.folder = self._directory / tag
         self.shard_path = folder.shard_path(self.folder, call.rank, save_id)
+        self._probe_path = folder.probe_path(self.folder, call.rank, save_id)
         self.coordinator = 0
 
     def begin(self, paths_may_differ: bool) -> None:
@@ -43,9 +46,10 @@ class Transaction:
 
         self.run(lambda: folder.claim(self.folder, self.save_id))
         self._is_claimed = True
-        self.run(lambda: storage.write(self.shard_path, b""))
+        self.run(lambda: storage.touch(self._probe_path))
         names = str(self._given_directory), str(self._directory)
         self.coordinator = self.run(lambda: (self._find_coordinator(), *names), check)
+        storage.delete([self._probe_path])
         self.run(self._on_coordinator(lambda: folder.discard_unfinished(self.folder, self.save_id)))
 
     def keep_previous(self, candidates: list[Path]) -> tuple[Path | None, str | None]:
@@ -74,15 +78,18 @@ class Transaction:
         With `keep`, that many checkpoints stay in the directory.
         """
 
+        def commit() -> None:
+            self._commit_number = folder.commit(self.folder, self.save_id)
+
         def publish() -> None:
-            folder.publish(self._directory, self._tag, self.save_id, save_latest)
+            latest.publish(self._directory, self._tag if save_latest else None)
+            folder.delete_replaced(self.folder, self.save_id, self._commit_number)
             previous.drop(self.folder)
 
         manifests = self.run(lambda: (self.coordinator, manifest.dumps(write_shard()).decode()), self._deal_manifests)
         self.run(self._on_coordinator(lambda: self._stage(manifests)))
         # From here on this save may be the one that counts, so a failure deletes nothing.
-        commit = self._on_coordinator(lambda: folder.commit(self.folder, self.save_id))
-        self._call.run(lambda: self._explaining_revocation(commit))
+        self._call.run(lambda: self._explaining_revocation(self._on_coordinator(commit)))
         self._call.run(self._on_coordinator(publish))
         if keep:
             self._call.run(self._on_coordinator(lambda: pruning.prune(self._directory, self._tag, keep)))
@@ -102,19 +109,24 @@ class Transaction:
         try:
             return work()
         except (CheckpointError, OSError) as error:
-            if self._is_claimed and folder.is_revoked(self.folder, self.save_id):
+            if isinstance(error, folder.RevokedError) or self._is_known_to_be_revoked():
                 raise CheckpointError(
                     f"The files of this save were deleted from {self.folder} while it was under way. Another job that "
                     "saves to this tag does that, and its checkpoint stays. End one job, or give each its own folder."
                 ) from error
             raise
 
+    def _is_known_to_be_revoked(self) -> bool:
+        with suppress(CheckpointError, OSError):  # Storage that is down must not hide the first error.
+            return self._is_claimed and folder.is_revoked(self.folder, self.save_id)
+        return False
+
     def _find_coordinator(self) -> int:
-        if folder.shard_path(self.folder, 0, self.save_id).exists():
+        if folder.probe_path(self.folder, 0, self.save_id).exists():
             return 0
         ranks = folder.ranks_in(self.folder, self.save_id)
         if self._call.rank not in ranks or folder.is_revoked(self.folder, self.save_id):
-            raise CheckpointError(f"{self.shard_path} was deleted during the save.")
+            raise CheckpointError(f"{self._probe_path} was deleted during the save.")
         return min(ranks)
 
     @manifest.without_collections()

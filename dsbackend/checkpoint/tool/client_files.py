@@ -1,23 +1,18 @@
 """The files that user code keeps beside and inside a tag. A converted checkpoint needs them to resume."""
 
 import glob
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from dsbackend.checkpoint import sources
-from dsbackend.checkpoint.format import folder, lfs, manifest, previous
+from dsbackend.checkpoint.format import folder, lfs, manifest, previous, storage
 from dsbackend.checkpoint.format.contents import Checkpoint
 from dsbackend.checkpoint.huggingface import trainer, weights
 from dsbackend.checkpoint.tool import output
 from dsbackend.errors import CheckpointError
 
 _BESIDE_A_TAG = (folder.LATEST, folder.LATEST_UNIVERSAL, folder.SCRIPT_NAME, "zero_to_torch.py")
-_IN_A_TAG = (
-    *(manifest.NAME, "manifest-*.json", "pending-*.json", "shard-*.safetensors", f"*-{'[0-9a-f]' * 16}.pt"),
-    *(*folder.DEEPSPEED_FILES, "zero"),
-)
 
 
 def tag_of(checkpoint: Checkpoint) -> str:
@@ -45,7 +40,7 @@ def converted(
         yield directory / tag
         for name, path in copies.items():
             (directory / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(path, directory / name)
+            storage.copy(path, directory / name)
         if to_deepspeed and {Path(trainer.SCHEDULER), Path(trainer.STATE)} <= copies.keys():
             from dsbackend.checkpoint.deepspeed_format import schedulers  # It imports torch.
 
@@ -57,7 +52,7 @@ def _find(source: Path, checkpoint: Checkpoint, out: Path, world_size: int) -> d
     if checkpoint.format in weights.FORMATS:  # With a Trainer's state, bare weights would pass for a whole checkpoint.
         return {}
     tag = _tag_folder(checkpoint)
-    own = [path.name for pattern in _IN_A_TAG for path in tag.glob(pattern)]
+    own = [manifest.NAME, "zero", *(path.name for path in folder.files_of_saves(tag) + folder.deepspeed_files(tag))]
     copies = {tag.name / path.relative_to(tag): path for path in _files(tag, {*own, *_BESIDE_A_TAG}, out, deep=True)}
     if source.is_file() or source == tag or tag.parent.name == previous.NAME:  # Then the rest is of a newer step.
         return copies

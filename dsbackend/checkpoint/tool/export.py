@@ -5,8 +5,9 @@ from pathlib import Path
 from dsbackend.checkpoint.deepspeed_format.hints import ParameterGroups
 from dsbackend.checkpoint.format import dtypes, folder
 from dsbackend.checkpoint.format.contents import TRAINED, Checkpoint, is_unnamed, label
+from dsbackend.checkpoint.format.paths import PathLike, as_path
 from dsbackend.checkpoint.format.reader import Reader
-from dsbackend.checkpoint.sources import PathLike, open_checkpoint
+from dsbackend.checkpoint.sources import open_checkpoint
 from dsbackend.checkpoint.tool import client_files, output
 from dsbackend.checkpoint.tool.placement import Layout
 from dsbackend.errors import CheckpointError
@@ -55,7 +56,9 @@ def export_deepspeed(
     reader = Reader()
     nbytes = sum(array.nbytes for _, array in checkpoint.arrays())
     with (
-        client_files.converted(Path(source), checkpoint, Path(out), world_size, overwrite, to_deepspeed=True) as path,
+        client_files.converted(
+            as_path(source), checkpoint, as_path(out), world_size, overwrite, to_deepspeed=True
+        ) as path,
         output.progress_bar("export", nbytes, progress) as bar,
     ):
         files = DeepSpeedFiles(checkpoint, groups or [], path, world_size, stage, sub_group_size, trust)
@@ -71,7 +74,7 @@ def export_deepspeed(
                 bar.update(array.nbytes)
         files.finish()
         (path.parent / folder.LATEST).write_text(path.name, encoding="utf-8")
-    return Path(out).expanduser() / path.name
+    return as_path(out).expanduser() / path.name
 
 
 def _lay_out_weights(checkpoint: Checkpoint, named: ParameterGroups | None, stage: int) -> tuple[ParameterGroups, int]:

@@ -3,7 +3,6 @@
 import glob
 import json
 import re
-import shutil
 import sys
 from contextlib import suppress
 from dataclasses import replace
@@ -11,10 +10,10 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 
 from dsbackend.checkpoint.deepspeed_format.hints import Hints, ParameterGroups
-from dsbackend.checkpoint.format import dtypes, lfs
+from dsbackend.checkpoint.format import dtypes, lfs, storage
 from dsbackend.checkpoint.format.contents import (
     BUFFER,
     FROZEN,
@@ -25,11 +24,12 @@ from dsbackend.checkpoint.format.contents import (
     is_in_model_order,
     is_unnamed,
 )
+from dsbackend.checkpoint.format.paths import PathLike, as_path
 from dsbackend.checkpoint.format.reader import Reader
 from dsbackend.checkpoint.format.shards import SafetensorsWriter
 from dsbackend.checkpoint.huggingface import companions, pretrained, weights
 from dsbackend.checkpoint.huggingface.pretrained import ADAPTER, MODEL, PretrainedFolder, Tensors
-from dsbackend.checkpoint.sources import PathLike, open_description
+from dsbackend.checkpoint.sources import open_description
 from dsbackend.checkpoint.tool import output
 from dsbackend.errors import CheckpointError
 from dsbackend.log import logger
@@ -78,7 +78,7 @@ def merge(
     precision = None if dtype is None else dtypes.parse_precision(dtype)
     limit = parse_size(max_shard_size)
     checkpoint = open_for_merging(source, tag, precision, trust, groups)
-    out = Path(out).expanduser()
+    out = as_path(out).expanduser()
     tensors = tensors_to_merge(checkpoint, exclude_frozen)
     is_one_file = out.suffix == _SUFFIX
     contents = (
@@ -128,7 +128,7 @@ def write_merged(
             files = _write_weights(tensors, folder / stem, precision, room, metadata, is_ordered, progress)
             written += [directory / stem.parent / file for file in files]
         for name, path in copies.items():
-            shutil.copyfile(path, folder / name)
+            storage.copy(path, folder / name)
         configs = dict(contents.adapter_configs)
         if config:
             if dtype := _widest_dtype(contents.weights[MODEL], precision):
@@ -317,8 +317,8 @@ def _widest_dtype(tensors: Tensors, precision: str | None) -> str | None:
 def _has_merged_config(out: Path) -> bool:
     """Whether the config.json in a folder came with its weights, and so is wrong for those of another run."""
     for path in (path for pattern in _WEIGHT_FILES[:2] for path in out.glob(pattern)):
-        with suppress(SafetensorError, OSError), safe_open(path, "numpy") as file:
-            return _WROTE_CONFIG_KEY in (file.metadata() or {})
+        with suppress(SafetensorError, OSError):
+            return _WROTE_CONFIG_KEY in (weights.read_header(path)[0].get("__metadata__") or {})
     return False
 
 

@@ -1,6 +1,5 @@
 """`inspect` and `verify`: facts about a checkpoint as plain data."""
 
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from math import prod
@@ -11,9 +10,10 @@ from dsbackend.checkpoint.deepspeed_format.hints import Hints
 from dsbackend.checkpoint.format import lfs, values
 from dsbackend.checkpoint.format.contents import BUFFER, COUNTERS, FROZEN, TRAINED, Checkpoint
 from dsbackend.checkpoint.format.folder import LATEST
+from dsbackend.checkpoint.format.paths import PathLike, as_path, is_visible_file
 from dsbackend.checkpoint.format.reader import Reader, locate
 from dsbackend.checkpoint.huggingface import adapters, trainer, weights
-from dsbackend.checkpoint.sources import PathLike, open_checkpoint, open_description
+from dsbackend.checkpoint.sources import open_checkpoint, open_description
 from dsbackend.checkpoint.tool import output
 from dsbackend.errors import CheckpointError
 from dsbackend.sharding.layout import Box
@@ -31,7 +31,7 @@ def inspect(source: PathLike, *, tag: str | None = None, trust: bool = False) ->
         What `dsbackend checkpoint inspect --json` prints. For a Trainer's output folder it also has "checkpoints", and
         "resume_from" with the newest that can resume.
     """
-    path = Path(source).expanduser()
+    path = as_path(source).expanduser()
     folders = trainer.checkpoints_in(path) if tag is None else []
     if not folders:
         facts = _describe(open_description(path, tag, trust, Hints()))
@@ -114,7 +114,7 @@ def verify(source: PathLike, *, tag: str | None = None, trust: bool = False, pro
     Returns:
         What `dsbackend checkpoint verify --json` prints: "ok", and under "problems" the first one of each bad file.
     """
-    path = Path(source).expanduser()
+    path = as_path(source).expanduser()
     verifier = _Verifier(trust, progress)
     folders = trainer.checkpoints_in(path) if tag is None else []
     facts = {"path": str(path), "format": "trainer"}
@@ -182,7 +182,7 @@ class _Verifier:
         for home in (folder, *(path for path in sorted(folder.iterdir()) if path.is_dir() and path not in runs)):
             if adapter := weights.find(home, weights.ADAPTER_NAMES):
                 checks[adapter] = self._read_weights
-            elif os.path.exists(home / weights.ADAPTER_CONFIG_NAME):  # It does not raise on another user's folder.
+            elif is_visible_file(home / weights.ADAPTER_CONFIG_NAME):
                 checks[home / weights.ADAPTER_NAMES[0]] = self._read_weights
         for path, check in checks.items():
             if path != checkpoint.path and not path.is_dir():

@@ -2,14 +2,16 @@
 
 from collections import defaultdict
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 
 from dsbackend.checkpoint.deepspeed_format.hints import ParameterGroups
-from dsbackend.checkpoint.format import boxes, folder, manifest
+from dsbackend.checkpoint.format import boxes, folder, latest, manifest
 from dsbackend.checkpoint.format.contents import Array, Checkpoint, label
+from dsbackend.checkpoint.format.paths import PathLike, as_path
 from dsbackend.checkpoint.format.reader import Reader
 from dsbackend.checkpoint.format.shards import ShardWriter, WriteItem, write_items
-from dsbackend.checkpoint.sources import PathLike, open_checkpoint
+from dsbackend.checkpoint.sources import open_checkpoint
 from dsbackend.checkpoint.tool import client_files, output
 from dsbackend.checkpoint.tool.placement import FileAssignment, Layout
 from dsbackend.errors import CheckpointError
@@ -52,7 +54,7 @@ def split(
     checkpoint.require_optimizer()
     if stage is None:
         layout = replace(layout, zero_stage=checkpoint.layout.get("zero_stage", 3))
-    return _rewrite(Path(source), checkpoint, Path(out), layout, overwrite, progress)
+    return _rewrite(as_path(source), checkpoint, as_path(out), layout, overwrite, progress)
 
 
 def import_deepspeed(
@@ -89,7 +91,7 @@ def import_deepspeed(
         checkpoint.drop_optimizer()
     checkpoint.require_optimizer()
     layout = Layout(checkpoint.layout["world_size"], checkpoint.layout["zero_stage"])
-    return _rewrite(Path(source), checkpoint, Path(out), layout, overwrite, progress)
+    return _rewrite(as_path(source), checkpoint, as_path(out), layout, overwrite, progress)
 
 
 def _rewrite(path: Path, source: Checkpoint, out: Path, layout: Layout, overwrite: bool, progress: bool) -> Path:
@@ -114,12 +116,13 @@ def _rewrite(path: Path, source: Checkpoint, out: Path, layout: Layout, overwrit
         client_files.converted(path, source, out, layout.world_size, overwrite) as tag,
         output.progress_bar("write", nbytes, progress) as bar,
     ):
-        writers = {}
+        writers, stored = {}, {}
         for rank in range(layout.world_size):
             shard = folder.shard_path(tag, rank, save_id)
             writers[rank] = ShardWriter(shard, save_id, items[rank], {} if rank else records)
+            stored |= writers[rank].begin(partial(_append, shard))
         result = replace(source, format=manifest.FORMAT, save_id=save_id, layout=asdict(layout), tensors={})
-        result.records = writers[0].records
+        result.records = stored
         for name, tensor in source.tensors.items():
             arrays = {}
             for role, array in tensor.arrays.items():
@@ -127,16 +130,17 @@ def _rewrite(path: Path, source: Checkpoint, out: Path, layout: Layout, overwrit
                 bar.update(array.nbytes)
             result.tensors[name] = replace(tensor, arrays=arrays)
         (tag / manifest.NAME).write_bytes(manifest.dumps(result))
-        folder.publish(tag.parent, tag.name, save_id)
+        latest.publish(tag.parent, tag.name)
     return out.expanduser() / tag.name
 
 
 def _copy(array: Array, what: str, reader: Reader, targets: list[tuple[ShardWriter, WriteItem]]) -> Array:
     values = reader.read(array, what)
-    pieces = []
-    for writer, item in targets:
-        try:
-            pieces.append(writer.write(item, boxes.view(values, item.box)))
-        finally:
-            writer.close()  # There may be more ranks than a process can have open files.
-    return Array(array.dtype, array.shape, pieces)
+    return Array(
+        array.dtype, array.shape, [writer.write(item, boxes.view(values, item.box)) for writer, item in targets]
+    )
+
+
+def _append(path: Path, data: memoryview) -> None:
+    with path.open("ab") as stream:  # There may be more ranks than a process can have open files.
+        stream.write(data)

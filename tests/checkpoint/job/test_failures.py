@@ -103,7 +103,7 @@ def fill_the_disk(path, extra):
 
     with (
         pytest.raises(CheckpointError, match=r"rank 1: Cannot write .*shard-00001.*No space left"),
-        only_on_rank_1(mock.patch("os.pwrite", side_effect=NO_SPACE)),
+        only_on_rank_1(mock.patch("os.writev", side_effect=NO_SPACE)),
     ):
         engine.save_checkpoint(path, tag="only", client_state={"step": 1})
         engine.load_checkpoint(path)  # It reports the failure of a background save.
@@ -120,8 +120,8 @@ def test_a_full_disk_on_one_rank_fails_all_and_keeps_the_last_checkpoint(extra, 
 def train_during_a_save(path):
     engine = Job(2, extra=ASYNC).start(dsbackend)
     train(engine, range(1))
-    may_write, write, history = threading.Event(), os.pwrite, [1]
-    with mock.patch("os.pwrite", lambda *args: may_write.wait(30) and write(*args)):
+    may_write, write, history = threading.Event(), os.writev, [1]
+    with mock.patch("os.writev", lambda *args: may_write.wait(30) and write(*args)):
         engine.save_checkpoint(path, client_state={"history": history})
         history.append(2)
         train(engine, range(1, 3))
@@ -141,13 +141,13 @@ EXITING_JOB = """
 import os, sys, time, torch, dsbackend
 config = {"train_micro_batch_size_per_gpu": 1, "optimizer": {"type": "Adam"}, "dsbackend": {"async_checkpoint": True}}
 engine = dsbackend.initialize(model=torch.nn.Linear(4, 4), config=config)[0]
-write = os.pwrite
+write = os.writev
 def late_write(*args):
     time.sleep(0.05)
     if sys.argv[2] == "full":
         raise OSError(28, "No space left on device")
     return write(*args)
-os.pwrite = late_write
+os.writev = late_write
 engine.save_checkpoint(sys.argv[1])
 torch.distributed.destroy_process_group()
 """

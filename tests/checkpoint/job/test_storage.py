@@ -6,6 +6,8 @@ import shutil
 import sys
 import threading
 from collections import Counter
+from contextlib import contextmanager
+from itertools import chain, repeat
 from unittest import mock
 
 import pytest
@@ -14,7 +16,7 @@ import torch.distributed as dist
 
 import dsbackend
 from dsbackend import checkpoint
-from dsbackend.checkpoint.format import folder
+from dsbackend.checkpoint.format import folder, retries
 from dsbackend.checkpoint.job import saving
 from dsbackend.checkpoint.sources import open_checkpoint
 from dsbackend.errors import CheckpointError
@@ -31,7 +33,7 @@ def refusal(code):
 def interleave_two_saves(path):
     """The second job's whole save comes before each step of the first's in turn."""
     first, second = Job(1).start(dsbackend), Job(1).start(dsbackend)
-    for step in ("discard_unfinished", "stage", "commit", "publish"):
+    for step in ("discard_unfinished", "stage", "commit", "delete_replaced"):
         second.save_checkpoint(path, "last", {"by": "earlier"})
 
         def interrupted(*args, step=step, original=getattr(folder, step)):  # noqa: B008
@@ -40,7 +42,7 @@ def interleave_two_saves(path):
             return original(*args)
 
         with mock.patch.object(folder, step, interrupted):
-            if step == "publish":
+            if step == "delete_replaced":
                 first.save_checkpoint(path, "last", {"by": "first"})
             else:
                 with pytest.raises(CheckpointError, match="Another job that saves to this tag"):
@@ -75,7 +77,7 @@ def delete_the_older_and_fail(path, new_folder, tags, older_tag):
         is_deleted.wait(30)
         raise refusal(errno.ENOSPC)
 
-    with mock.patch("os.pwrite", fail):
+    with mock.patch("os.writev", fail):
         engine.save_checkpoint(new, tags[1])
         by_rank_0(lambda: shutil.rmtree(path / "first" / tags[0]))
         is_deleted.set()
@@ -138,22 +140,32 @@ def test_ranks_must_name_one_folder(tmp_path):
     run_on_ranks(name_folders_badly, tmp_path)
 
 
+@contextmanager
+def failing_at(call, number, code):
+    effects = chain([mock.DEFAULT] * number, [refusal(code)], repeat(mock.DEFAULT))
+    with mock.patch(f"os.{call}", wraps=getattr(os, call), side_effect=effects) as patched:
+        yield
+    assert patched.call_count > number + 1
+
+
 def save_on_odd_mounts(path):
     engine = Job(2).start(dsbackend)
     with mock.patch("os.fsync", side_effect=refusal(errno.EINVAL)):
         engine.save_checkpoint(path)
-    for call, error, cause in [
-        ("fsync", refusal(errno.EIO), "Input/output error"),
-        ("replace", OSError(errno.ENOSYS, "Function not implemented", "a", None, "b"), "refuses to rename a file"),
-        ("pwrite", refusal(errno.EPERM), "refuses to write a file again"),
-    ]:
-        with mock.patch(f"os.{call}", side_effect=error), pytest.raises(CheckpointError, match=cause) as raised:
+    with mock.patch.object(retries, "DELAYS", [0, 0]):
+        with (
+            mock.patch("os.fsync", side_effect=refusal(errno.EIO)),
+            pytest.raises(CheckpointError, match="output error"),
+        ):
             engine.save_checkpoint(path)
-        assert "space" not in str(raised.value)
+        with failing_at("writev", 3, errno.EIO):
+            engine.save_checkpoint(path, client_state={"tries": 2})
+        with failing_at("preadv", 3, errno.ESTALE):
+            assert engine.load_checkpoint(path)[1]["tries"] == 2
     assert checkpoint.verify(path)["ok"]
 
 
-def test_a_mount_without_fsync_works_and_other_refusals_are_named(tmp_path):
+def test_a_mount_without_fsync_works_and_passing_errors_are_retried(tmp_path):
     run_on_ranks(save_on_odd_mounts, tmp_path, world=1)
 
 

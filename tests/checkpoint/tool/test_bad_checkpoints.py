@@ -192,7 +192,11 @@ def merge_and_stop(source, out, size, moment, number):
         return lambda *paths: (next(count) == moment and os.kill(os.getpid(), number), rename(*paths))
 
     signal.signal(signal.SIGINT, lambda *_: os._exit(9))
-    with mock.patch("os.replace", stopping(os.replace)), mock.patch("os.rename", stopping(os.rename)):
+    with (
+        mock.patch("dsbackend.checkpoint.format.storage.can_rewrite"),  # Its trial renames are not the swap's.
+        mock.patch("os.replace", stopping(os.replace)),
+        mock.patch("os.rename", stopping(os.rename)),
+    ):
         checkpoint.merge(source, out, max_shard_size=size, overwrite=True)
 
 

@@ -151,7 +151,7 @@ def test_merge_replaces_only_when_told_and_only_weights(weights, saved, tmp_path
 
 def test_a_full_disk_leaves_the_earlier_output(weights, saved, tmp_path):
     checkpoint.merge(saved, tmp_path / "out")
-    with mock.patch("os.pwrite", side_effect=OSError(28, "No space left on device")):
+    with mock.patch("os.writev", side_effect=OSError(28, "No space left on device")):
         with pytest.raises(CheckpointError, match="No space left"):
             checkpoint.merge(saved, tmp_path / "out", dtype="bf16", overwrite=True)
         with pytest.raises(CheckpointError, match="No space left"):

@@ -1,0 +1,26 @@
+"""Trying again after an error of the storage that may pass."""
+
+import errno
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from dsbackend.log import logger
+
+T = TypeVar("T")
+
+DELAYS = (1.0, 2.0, 4.0, 8.0, 16.0)  # In seconds. The clients of object stores add short retries of their own.
+_PASSING = {errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN, errno.EBUSY, errno.ECONNRESET}
+
+
+def retrying(work: Callable[[], T], path: object) -> T:
+    """`work` must be safe to repeat from its start."""
+    for delay in DELAYS:
+        try:
+            return work()
+        except OSError as error:
+            if error.errno not in _PASSING:
+                raise
+            logger.warning(f"{path}: {error.strerror}. Trying again in {delay:g} s.")
+        time.sleep(delay)
+    return work()
