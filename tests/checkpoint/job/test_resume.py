@@ -152,7 +152,8 @@ def test_replicated_state_is_written_once_and_shared_out(tmp_path):
     our_run(Job(0, "bf16"), range(1), world=3, save=tmp_path)
     saved = open_checkpoint(tmp_path)
 
-    stored = [tensor for file in saved.files() for key, tensor in load_file(file.path).items() if "record" not in key]
+    entries = [entry for file in saved.files() for entry in load_file(file.path).items()]
+    stored = [tensor for key, tensor in entries if "record" not in key and not key.startswith("padding@")]
     assert sum(t.nbytes for t in stored) == sum(a.nbytes for t in saved.tensors.values() for a in t.arrays.values())
     assert len({piece.source for tensor in saved.tensors.values() for piece in tensor.best.pieces}) == 3
     assert sorted(saved.records) == ["client-0", "job-0", "rank-0", "rank-1", "rank-2"]
