@@ -27,7 +27,11 @@ class JobLayout:
     mesh: Mesh
     mpu: Any  # The user's object with Megatron's getters, one of ours, or None if the job is only data parallel.
     batch_ranks: int  # The ranks that `train_batch_size` counts.
-    gradient_divisor: int
+    sums_over_sequence: bool
+
+    @property
+    def gradient_divisor(self) -> int:
+        return self.mesh["dp"].size if self.sums_over_sequence else self.mesh.data.size
 
 
 def choose_layout(model: nn.Module, config: Config, mpu: Any, device: torch.device) -> JobLayout:
@@ -55,8 +59,8 @@ def choose_layout(model: nn.Module, config: Config, mpu: Any, device: torch.devi
     return JobLayout(
         mesh=mesh,
         mpu=ModelParallelUnit(mesh) if needs_getters else mpu,
-        batch_ranks=batch_ranks(config, mesh["dp"].size, request.size if mpu is None else 1),
-        gradient_divisor=mesh["dp"].size if sums_over_sequence else mesh.data.size,
+        batch_ranks=batch_ranks(config, mesh["dp"].size, request.size if mpu is None or mesh["sp"].size > 1 else 1),
+        sums_over_sequence=bool(sums_over_sequence),
     )
 
 

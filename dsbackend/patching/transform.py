@@ -23,6 +23,7 @@ class JobDescription:
     config: Config
     dims: ParallelDims
     device: torch.device
+    sums_over_sequence: bool = False  # Whether the gradients of a sequence's ranks are summed, and not averaged.
 
 
 class Transform(ABC, Generic[Plan]):
