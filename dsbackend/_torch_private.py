@@ -179,6 +179,7 @@ def efficient_attention_backward(
 
 next_sequence_number = torch.autograd._get_sequence_nr  # That of the next node that this thread makes.
 current_graph_task_id = torch._C._current_graph_task_id  # -1 outside a backward.
+current_autograd_node = torch._C._current_autograd_node  # In a hook on a leaf, the node that accumulates its gradient.
 will_engine_execute_node = torch._C._will_engine_execute_node
 preserve_version_counter = torch.autograd._unsafe_preserve_version_counter
 

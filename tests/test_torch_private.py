@@ -163,6 +163,14 @@ def test_a_hook_can_look_into_its_backward():
     assert private.current_graph_task_id() == -1
 
 
+def test_a_hook_on_a_leaf_finds_the_node_that_accumulates():
+    leaf, nodes = torch.ones(1, requires_grad=True), []
+    leaf.register_hook(lambda _grad: nodes.append(private.current_autograd_node()))
+    leaf.sum().backward()
+    torch.autograd.grad(leaf.sum(), leaf)
+    assert [node.variable is leaf for node in nodes] == [True, True]
+
+
 def test_a_backward_that_fails_drops_its_callbacks():
     leaf, callback = torch.ones(1, requires_grad=True), mock.Mock()
     leaf.register_hook(lambda _grad: 1 / 0)

@@ -80,7 +80,7 @@ def build_parts(
         open_pretrained(full_model_of(model), config.dsbackend.pretrained_path, logs=world.rank == 0)
     layout = choose_layout(model, config, mpu, world.device)
     mesh = layout.mesh
-    plans = plan_transforms(model, JobDescription(config, mesh.dims, mesh.device))
+    plans = plan_transforms(model, JobDescription(config, mesh.dims, mesh.device, layout.sums_over_sequence))
     _, micro_batch_size, accumulation_steps = config.batch_sizes(layout.batch_ranks)
     policy = zero_policy(config, mesh.data.size, layout.gradient_divisor)
     loss_scaler = settings.loss_scaler(config, mesh)
