@@ -53,11 +53,13 @@ class Calls:
         self._config = Job("", library, 3, zero={"stage3_gather_16bit_weights_on_model_save": True}).config()
 
     def start_up(self) -> None:
+        """To the end of the first step, in which DeepSpeed allocates the optimizer's state."""
         with self._library.zero.Init(config_dict_or_path=self._config):
             module = self._model.build()
         self._engine, *_ = self._library.initialize(
             model=module, model_parameters=module.parameters(), config=self._config
         )
+        self.step()
 
     def step(self) -> None:
         self._engine.train()
