@@ -16,6 +16,7 @@ import psutil
 from dsbackend.errors import ConfigError
 
 LOOPBACK = "127.0.0.1"
+FULL_WORLD_VARIABLE = "DSBACKEND_FULL_WORLD_SIZE"
 
 _SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "csh", "tcsh", "fish")
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # SLURM's ids for a batch script and for the shell of `salloc` lie above.
@@ -248,3 +249,8 @@ def _integer(variable: str) -> int | None:
         return int(text)
     except ValueError:
         raise ConfigError(f"The environment variable {variable} is {text!r}. It must be a whole number.") from None
+
+
+def full_world_size() -> int | None:
+    """Under `dsbackend run --min_nodes`, the ranks that the job has when no host is missing."""
+    return int(os.environ.get(FULL_WORLD_VARIABLE, 0)) or None

@@ -1,13 +1,64 @@
-"""The signals with which a scheduler warns a job, and how a rank's data loaders survive them."""
+"""The signals with which a scheduler warns a job: how a rank notes them, and how its data loaders survive them."""
 
 import functools
 import os
 import signal
 import threading
+from collections.abc import Callable
+from types import FrameType
+
+from dsbackend.errors import ConfigError
 
 # The script may catch these and go on training.
 WARNING_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 PREEMPTION_SIGNALS = (signal.SIGTERM, *WARNING_SIGNALS)
+# A rank's exit status after it has saved because of a signal. Grid Engine requeues on it, and others can be told to.
+REQUEUE_STATUS = 99
+
+_Handler = Callable[[int, FrameType | None], object] | int | None
+
+
+class Notice:
+    """Whether the job has been told to save and exit.
+
+    Note [Agreeing on a preemption]: a signal may reach one rank only, and reaches several at different steps. So the
+    handler only sets `is_caught`, which travels as one more bit of the flags that the hosts exchange in every update.
+    """
+
+    def __init__(self) -> None:
+        self.is_caught = False
+        self.is_agreed = False  # It changes in the same update on every rank.
+        self._handlers: dict[int, tuple[_Handler, _Handler]] = {}  # Ours, and the one before it.
+        # A forked helper, such as a pool's worker, must still end when its parent terminates it.
+        os.register_at_fork(after_in_child=self.stop_listening)
+
+    def listen(self) -> None:
+        """Catch SIGTERM and SIGUSR1. The handlers that the script has set so far still run."""
+        if threading.current_thread() is not threading.main_thread():
+            raise ConfigError("dsbackend.preemption_dir needs training on the main thread, which alone gets signals.")
+        for number in (signal.SIGTERM, signal.SIGUSR1):
+            before = signal.getsignal(number)
+            if number not in self._handlers or self._handlers[number][0] is not before:
+                handler = functools.partial(self._catch, before)
+                self._handlers[number] = handler, before
+                signal.signal(number, handler)
+                signal.siginterrupt(number, False)  # Not every library that is in a system call would try it again.
+
+    def stop_listening(self) -> None:
+        if threading.current_thread() is threading.main_thread():
+            for number, (ours, before) in self._handlers.items():
+                if signal.getsignal(number) is ours:
+                    signal.signal(number, signal.SIG_DFL if before is None else before)
+            self._handlers.clear()
+        self.is_caught = self.is_agreed = False
+
+    def _catch(self, before: _Handler, number: int, frame: FrameType | None) -> None:
+        self.is_caught = True
+        if callable(before):
+            before(number, frame)
+
+
+notice = Notice()
 
 
 @functools.cache

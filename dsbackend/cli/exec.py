@@ -32,9 +32,9 @@ def exec_(command: tuple[str, ...]) -> None:
     if not program:
         raise click.UsageError("The command is empty.")
     order_nccl_launches()
-    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
-        # torchrun would catch the signal that nohup has switched off.
-        os.environ.setdefault("PET_SIGNALS_TO_HANDLE", "SIGTERM,SIGINT,SIGQUIT")
+    # torchrun would die of SIGUSR1 while its ranks save, and would catch the SIGHUP that nohup has switched off.
+    hangup = "" if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else ",SIGHUP"
+    os.environ.setdefault("PET_SIGNALS_TO_HANDLE", f"SIGTERM,SIGINT,SIGQUIT,SIGUSR1{hangup}")
     try:
         # With this process replaced, signals and the exit status need no forwarding.
         os.execvpe(program, command, {**os.environ, **rank_variables(), **redirect_variables(os.environ)})

@@ -15,7 +15,7 @@ import click
 from dsbackend.environment import refuse_lone_slurm_task, slurm_task
 from dsbackend.errors import ConfigError, UnsupportedError
 from dsbackend.launch import devices, resources, variables
-from dsbackend.launch.job import DEFAULT_SHUTDOWN_TIMEOUT, Job
+from dsbackend.launch.job import DEFAULT_HEARTBEAT_TIMEOUT, DEFAULT_SHUTDOWN_TIMEOUT, Job
 from dsbackend.launch.node import run_node
 from dsbackend.launch.resources import Node
 from dsbackend.launch.signals import Signals
@@ -24,6 +24,7 @@ from dsbackend.log import logger
 from dsbackend.nccl import LAUNCH_ORDER_VARIABLE
 
 DEFAULT_HOSTFILE = "/job/hostfile"
+_OLD_ELASTIC_FLAGS = ("elastic_training", "min_elastic_nodes", "max_elastic_nodes")
 _PORT = click.IntRange(1, 65535)
 _LOG_LEVELS = click.Choice(["debug", "info", "warning", "error", "critical"])
 
@@ -31,6 +32,11 @@ _LOG_LEVELS = click.Choice(["debug", "info", "warning", "error", "critical"])
 def _full_flag(typed: str) -> str:
     """As in DeepSpeed, any unambiguous start of a flag will do (`--num_gpu`). A dash may stand for an underscore."""
     typed = typed.replace("-", "_")
+    if typed in _OLD_ELASTIC_FLAGS:
+        raise UnsupportedError(
+            f"dsbackend has no --{typed}, which DeepSpeed has removed too. With --min_nodes N a job goes on while at "
+            "least N of its hosts are there."
+        )
     flags = [flag[2:] for option in run.params for flag in option.opts if flag.startswith(f"--{typed}")]
     return flags[0] if len(flags) == 1 and len(typed) > 1 else typed
 
@@ -48,6 +54,12 @@ def _count(context: click.Context, option: click.Parameter, number: int | None) 
 @click.option("--master_addr", default="", help="The first host's address.  [default: asked of that host]")
 @click.option("--master_port", type=_PORT, help="[default: 29500; on one machine, a free port if that is taken]")
 @click.option("--max_restarts", type=click.IntRange(0), default=0, help="Start all ranks again after a failure.")
+@click.option("--min_nodes", type=click.IntRange(1), help="Go on while this many hosts are left, and take others back.")
+@click.option(
+    "--heartbeat_timeout",
+    type=click.IntRange(3),
+    help=f"With --min_nodes: seconds until a silent host counts as lost.  [default: {DEFAULT_HEARTBEAT_TIMEOUT}]",
+)
 @click.option(
     "--shutdown_timeout",
     type=click.IntRange(0),
@@ -90,12 +102,18 @@ def run(**given: Any) -> None:
         master_port=flags.master_port,
         pass_local_rank=not flags.no_local_rank,
         max_restarts=flags.max_restarts,
+        min_nodes=flags.min_nodes,
+        heartbeat_timeout=flags.heartbeat_timeout or DEFAULT_HEARTBEAT_TIMEOUT,
         shutdown_timeout=flags.shutdown_timeout,
         bind_cores=flags.bind_cores_to_rank or bool(flags.bind_core_list),
         cores=resources.read_core_list(flags.bind_core_list) if flags.bind_core_list else None,
         log_folder=None if flags.enable_each_rank_log == "None" else flags.enable_each_rank_log,
         log_level=flags.log_level,
     )
+    if flags.heartbeat_timeout and not job.min_nodes:
+        raise ConfigError("--heartbeat_timeout needs --min_nodes. Any other job ends when it loses a host.")
+    if job.min_nodes and job.min_nodes > len(job.nodes):
+        raise ConfigError(f"--min_nodes is {job.min_nodes}, but the job has only {len(job.nodes)} host(s). Lower it.")
     is_alone = len(job.nodes) == 1
     uses_ssh = not flags.no_ssh and (
         not is_alone or flags.force_multi or not resources.is_this_machine(job.nodes[0].name)

@@ -10,10 +10,13 @@ signals       what the launcher has been told, and how long the ranks have
 ports         keeps the master port for this job
 coordination  what a node needs to know of the others
 store         how several nodes tell each other that
+elastic       the same for --min_nodes, where torch's elastic agent gathers the nodes that are there
+membership    which of them are still in an attempt, and what follows it
+pulse         how they notice that one has gone silent
 process       one rank's process, seen from the launcher
 failure       which rank failed first, and why
 rank          prepares one rank's process, then becomes the user's program
 
-torch's elastic agent is not used. It catches the SIGHUP that nohup has switched off, sends SIGTERM to a rank's data
-loaders too, and keeps the master port for itself.
+torchrun's way of running the ranks is not used. It catches the SIGHUP that nohup has switched off, sends SIGTERM to a
+rank's data loaders too, and keeps the master port for itself.
 """

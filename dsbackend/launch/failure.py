@@ -1,11 +1,13 @@
 """Which rank failed first, and why. Once one rank fails, its peers fail too, with errors that would only mislead."""
 
+import json
 import signal
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from dsbackend.preemption import WARNING_SIGNALS
+from dsbackend.log import logger
+from dsbackend.preemption import REQUEUE_STATUS, WARNING_SIGNALS
 
 
 class Exit(NamedTuple):
@@ -31,7 +33,14 @@ class Failure(NamedTuple):
         """It is none if a scheduler's warning ended the rank, or if the script chose its status, as after a save."""
         return bool(self.traceback) or (self.exit_code < 0 and -self.exit_code not in WARNING_SIGNALS)
 
+    @property
+    def is_preemption(self) -> bool:
+        """The ranks have saved after a signal, and it is for the scheduler to start them again."""
+        return self.exit_code == REQUEUE_STATUS and not self.traceback
+
     def describe(self) -> str:
+        if self.is_preemption:
+            return f"{self.who} exited with status {REQUEUE_STATUS}, which asks for the job to be requeued."
         if self.traceback:
             return f"{self.who} failed first:\n{self.traceback.rstrip()}"
         if self.exit_code > 0:
@@ -45,6 +54,15 @@ class Outcome(NamedTuple):
 
     failure: Failure | None = None
     stop: int | None = None  # The signal that told a launcher to end the job.
+
+    @classmethod
+    def from_json(cls, text: bytes) -> "Outcome":
+        failure, stop = json.loads(text)
+        return cls(failure and Failure(*failure), stop)
+
+    def report(self) -> None:
+        if self.own_failure:
+            logger.error("%s", self.own_failure.describe())
 
     @property
     def own_failure(self) -> Failure | None:

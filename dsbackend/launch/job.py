@@ -8,6 +8,7 @@ from dsbackend.launch.resources import Node
 
 DEFAULT_PORT = 29500
 DEFAULT_SHUTDOWN_TIMEOUT = 600
+DEFAULT_HEARTBEAT_TIMEOUT = 30
 POLL_SECONDS = 0.05
 NODE_STOP_SECONDS = 45  # For a node to end: the time that it gives its ranks, and some to spare.
 
@@ -21,6 +22,8 @@ class Job:
     master_port: int | None = None  # None: the default port or, on one machine, a free one if that is taken.
     pass_local_rank: bool = True
     max_restarts: int = 0
+    min_nodes: int | None = None  # None: the job needs all of its nodes.
+    heartbeat_timeout: float = DEFAULT_HEARTBEAT_TIMEOUT  # With `min_nodes`: seconds until a silent node is lost.
     shutdown_timeout: float = DEFAULT_SHUTDOWN_TIMEOUT  # Seconds from SIGTERM to SIGKILL.
     bind_cores: bool = False
     cores: list[int] | None = None  # Those to share out; None means all.
@@ -46,3 +49,5 @@ class NodeRanks(NamedTuple):
     first_rank: int
     world_size: int
     master_port: int
+    node_rank: int  # Among the nodes that take part.
+    num_nodes: int

@@ -31,16 +31,18 @@ def run_node(job: Job, node_rank: int, signals: Signals, *, reports: bool = True
     node = _LocalNode(job, node_rank)
     with ExitStack() as held:
         port = held.enter_context(reserve_master_port(job)) if node_rank == 0 else job.master_port or DEFAULT_PORT
+        if job.min_nodes:
+            from dsbackend.launch.elastic import run_elastic_node  # It imports torch, which takes seconds.
+
+            return run_elastic_node(job, node_rank, port, signals, node.run_attempt)
         coordinator = _coordinator(job, node_rank, port, signals)
         for attempt in range(job.max_restarts + 1):
             if not (node_ranks := coordinator.join()):
                 return Outcome(stop=signals.stop).exit_status
-            with tempfile.TemporaryDirectory(prefix="dsbackend-run-") as folder:
-                failure = node.run_attempt(attempt, node_ranks, coordinator, signals, Path(folder))
-            outcome = coordinator.agree_on_outcome(failure)
-            if reports and outcome.own_failure:
-                logger.error("%s", outcome.own_failure.describe())
-            if outcome.stop or not outcome.failure:
+            outcome = coordinator.agree_on_outcome(node.run_attempt(attempt, node_ranks, coordinator, signals))
+            if reports:
+                outcome.report()
+            if outcome.stop or not outcome.failure or outcome.failure.is_preemption:
                 break
             if reports and attempt < job.max_restarts:
                 logger.warning("Starting every rank again (restart %d of %d).", attempt + 1, job.max_restarts)
@@ -64,6 +66,12 @@ class _LocalNode:
         self.log_prefix = _log_prefix(job)
 
     def run_attempt(
+        self, attempt: int, node_ranks: NodeRanks, coordinator: Coordinator, signals: Signals
+    ) -> Failure | None:
+        with tempfile.TemporaryDirectory(prefix="dsbackend-run-") as folder:
+            return self._run_ranks(attempt, node_ranks, coordinator, signals, Path(folder))
+
+    def _run_ranks(
         self, attempt: int, node_ranks: NodeRanks, coordinator: Coordinator, signals: Signals, folder: Path
     ) -> Failure | None:
         ranks: dict[int, RankProcess] = {}
@@ -88,6 +96,8 @@ class _LocalNode:
             **self.variables,
             **dict.fromkeys(["RANK", "ROLE_RANK"], str(rank)),
             **dict.fromkeys(["WORLD_SIZE", "ROLE_WORLD_SIZE"], str(node_ranks.world_size)),
+            **dict.fromkeys(["CROSS_RANK", "GROUP_RANK"], str(node_ranks.node_rank)),
+            **dict.fromkeys(["CROSS_SIZE", "GROUP_WORLD_SIZE"], str(node_ranks.num_nodes)),
             "LOCAL_RANK": str(local_rank),
             "MASTER_PORT": str(node_ranks.master_port),
             "TORCHELASTIC_RESTART_COUNT": str(attempt),
@@ -112,7 +122,7 @@ class _LocalNode:
             if exits or kill_at == math.inf:  # Ranks that were stopped for another node's failure are not to blame.
                 now = time.time()
                 exits = {number: Exit(rank.exit_code, now) for number, rank in ranks.items() if rank.exit_code} | exits
-            if running and time.monotonic() >= min(kill_at, signals.kill_at):
+            if running and time.monotonic() >= min(kill_at, signals.kill_at, coordinator.kill_at):
                 logger.warning("Killing the ranks that have not ended in time: %s.", ", ".join(map(str, running)))
                 running = []
             if not running:
@@ -137,8 +147,6 @@ def _node_variables(job: Job, node_rank: int) -> dict[str, str]:
     node = job.nodes[node_rank]
     variables = {
         **dict.fromkeys(["LOCAL_SIZE", "LOCAL_WORLD_SIZE"], str(len(node.slots))),
-        **dict.fromkeys(["CROSS_RANK", "GROUP_RANK"], str(node_rank)),
-        **dict.fromkeys(["CROSS_SIZE", "GROUP_WORLD_SIZE"], str(len(job.nodes))),
         "MASTER_ADDR": job.master_addr,
         "ROLE_NAME": "rank",
         "TORCHELASTIC_MAX_RESTARTS": str(job.max_restarts),

@@ -56,6 +56,19 @@ class Signals:
         self.receive(signal.SIGTERM)
         self.kill_at = self.saving_until = min(self.kill_at, time.monotonic() + STOP_SECONDS)
 
+    def ask_ranks_to_end(self) -> float:
+        """Give the ranks a SIGTERM that does not end the job, and return when their time to save is up."""
+        now = time.monotonic()
+        if not self.stop:
+            self._pending.append((signal.SIGTERM, now))
+        self.saving_until = min(now + self._shutdown_timeout, self.kill_at)
+        return self.saving_until
+
+    def forget_pending(self) -> None:
+        """What was meant for ranks that have ended must not reach the next ones."""
+        self._pending.clear()
+        self.saving_until = -math.inf
+
     def take(self, min_age: float = 0) -> Iterator[tuple[int, float]]:
         """The signals that are yet to be passed on, each with the time of its arrival."""
         while self._pending and self._pending[0][1] + min_age <= time.monotonic():

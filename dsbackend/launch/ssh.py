@@ -6,6 +6,7 @@ reason, the node stops its ranks.
 """
 
 import contextlib
+import math
 import os
 import shlex
 import signal
@@ -21,7 +22,7 @@ from dsbackend.launch.job import NODE_STOP_SECONDS, POLL_SECONDS, Job
 from dsbackend.launch.node import run_node
 from dsbackend.launch.signals import Signals
 from dsbackend.log import logger
-from dsbackend.preemption import PREEMPTION_SIGNALS
+from dsbackend.preemption import PREEMPTION_SIGNALS, REQUEUE_STATUS
 
 _SSH_FAILED = 255
 _RANK_GAVE_255 = 199  # What a node exits with in place of ssh's own status. No shell or signal gives this one.
@@ -81,18 +82,26 @@ def _ignore_preemption() -> None:
 def run_over_ssh(job: Job, ssh: Ssh, signals: Signals) -> int:
     """Run every node to the job's end, and return the exit status."""
     processes: dict[str, subprocess.Popen[bytes]] = {}
+    start_at = dict.fromkeys(range(len(job.nodes)), 0.0)  # By node. An elastic job keeps trying those that have ended.
     try:
-        for node_rank, node in enumerate(job.nodes):
-            processes[node.name] = ssh.start(node.name, ssh.node_command(job, node_rank))
-        _tell(processes, job.to_json())
         while time.monotonic() < signals.kill_at + NODE_STOP_SECONDS:
+            for node_rank in [node_rank for node_rank, due in start_at.items() if due <= time.monotonic()]:
+                host = job.nodes[node_rank].name
+                processes[host] = ssh.start(host, ssh.node_command(job, node_rank))
+                _tell({host: processes[host]}, job.to_json())
+                del start_at[node_rank]
             for number, _ in signals.take():
                 _tell(processes, str(int(number)))
-            statuses = {host: process.poll() for host, process in processes.items()}
+            for node_rank, node in enumerate(job.nodes if job.min_nodes else []):
+                if node_rank > 0 and node.name in processes and processes[node.name].poll() is not None:
+                    _stop({node.name: processes.pop(node.name)})
+                    start_at[node_rank] = math.inf if signals.stop else time.monotonic() + job.heartbeat_timeout / 2
+            needed = [node.name for node in (job.nodes[:1] if job.min_nodes else job.nodes)]
+            statuses = {host: processes[host].poll() for host in needed}
             for host, status in statuses.items():
                 if status:
                     _wait_for(processes, _SETTLE_SECONDS)
-                    if not (signals.stop and status == 128 + signals.stop):
+                    if status != REQUEUE_STATUS and not (signals.stop and status == 128 + signals.stop):
                         logger.error("%s", _unreachable(host) if status == _SSH_FAILED else _ended(processes))
                     return _node_status(status)
             if None not in statuses.values():

@@ -18,6 +18,7 @@ from dsbackend.errors import CommunicationError
 from dsbackend.launch.coordination import Coordinator
 from dsbackend.launch.failure import Failure, Outcome, first_of
 from dsbackend.launch.job import NODE_STOP_SECONDS, POLL_SECONDS, NodeRanks
+from dsbackend.launch.signals import Signals
 
 JOIN_SECONDS = 900
 _ANSWER_SECONDS = 60
@@ -59,7 +60,7 @@ class StoreCoordinator(Coordinator):
                 return None
             # Without a hostfile, each node has counted only its own GPUs.
             counts = [int(count) for count in self._board.multi_get(self._keys("joined"))]
-        return NodeRanks(sum(counts[: self.node_rank]), sum(counts), self.master_port)
+        return NodeRanks(sum(counts[: self.node_rank]), sum(counts), self.master_port, self.node_rank, len(counts))
 
     def failure_elsewhere(self) -> Failure | None:
         if not self._has_lost_store:
@@ -72,10 +73,10 @@ class StoreCoordinator(Coordinator):
     def agree_on_outcome(self, own: Failure | None) -> Outcome:
         with self._needs_node_0():
             self._post(Outcome(own, self.signals.stop))
-            _wait_until(lambda: self._have_all_ended() or any(self._early_outcome()) or self.signals.stop, math.inf)
+            wait_until(lambda: self._have_all_ended() or any(self._early_outcome()) or self.signals.stop, math.inf)
             self._post(Outcome(own, self.signals.stop))  # A signal may have come since.
             began = time.monotonic()
-            _wait_until(
+            wait_until(
                 lambda: (
                     self._have_all_ended()
                     or time.monotonic() > max(began, self.signals.saving_until) + NODE_STOP_SECONDS
@@ -85,24 +86,13 @@ class StoreCoordinator(Coordinator):
             outcomes = [self._read(key) for key in self._keys("outcome") if self._board.check([key])]
             self._board.add("outcomes read", 1)
             if self.node_rank == 0:  # The store ends with this process.
-                _wait_until(lambda: self._board.add("outcomes read", 0) >= len(outcomes), NODE_STOP_SECONDS)
+                wait_until(lambda: self._board.add("outcomes read", 0) >= len(outcomes), NODE_STOP_SECONDS)
         failure = first_of(outcome.failure for outcome in outcomes if outcome.failure)
         return Outcome(failure, next((outcome.stop for outcome in outcomes if outcome.stop), None))
 
     def _host(self) -> TCPStore:
         """Open the nodes' store, and return the one on the master port that leads to it."""
-        address = self.job.master_addr
-        timeout = timedelta(seconds=_ANSWER_SECONDS)
-        try:
-            self._store, bootstrap = (
-                TCPStore(address, port, is_master=True, timeout=timeout, wait_for_workers=False)
-                for port in (0, self.master_port)
-            )
-        except _StoreError as error:
-            raise CommunicationError(
-                f"Cannot listen on {address}:{self.master_port}. Check --master_addr, or pick another --master_port. "
-                f"({str(error).splitlines()[0]})"
-            ) from None
+        self._store, bootstrap = (host_store(self.job.master_addr, port) for port in (0, self.master_port))
         bootstrap.set(_PORT_KEY, str(self._store.port))
         return bootstrap
 
@@ -111,12 +101,7 @@ class StoreCoordinator(Coordinator):
         address = self.job.master_addr
         port = self.master_port
         timeout = timedelta(seconds=_ANSWER_SECONDS)
-        if not _wait_until(lambda: self.signals.stop or _is_listening(address, port), JOIN_SECONDS, interval=0.5):
-            raise CommunicationError(
-                f"Cannot reach node 0 at {address}:{port} after {JOIN_SECONDS} s. "
-                "Check --master_addr and --master_port."
-            )
-        if self.signals.stop:
+        if not wait_for_node_0(address, port, self.signals):
             return False
         try:
             own_port = int(TCPStore(address, port, timeout=timeout).get(_PORT_KEY))
@@ -139,7 +124,7 @@ class StoreCoordinator(Coordinator):
             ) from None
 
     def _wait_for_keys(self, keys: list[str]) -> None:
-        if not _wait_until(
+        if not wait_until(
             lambda: self._board.check(keys) or self.signals.stop or self._early_outcome().stop, JOIN_SECONDS
         ):
             joined = [self._board.check([key]) for key in self._keys("joined")]
@@ -152,8 +137,7 @@ class StoreCoordinator(Coordinator):
             self._board.set("ended early", json.dumps(outcome))
 
     def _read(self, key: str) -> Outcome:
-        failure, stop = json.loads(self._board.get(key))
-        return Outcome(failure and Failure(*failure), stop)
+        return Outcome.from_json(self._board.get(key))
 
     def _early_outcome(self) -> Outcome:
         """That of a node which has failed or been stopped. A signal that stopped it stops this node too."""
@@ -169,13 +153,33 @@ class StoreCoordinator(Coordinator):
         return self._board.check(self._keys("outcome"))
 
 
+def host_store(address: str, port: int) -> TCPStore:
+    try:
+        timeout = timedelta(seconds=_ANSWER_SECONDS)
+        return TCPStore(address, port, is_master=True, timeout=timeout, wait_for_workers=False)
+    except _StoreError as error:
+        raise CommunicationError(
+            f"Cannot listen on {address}:{port}. Check --master_addr, or pick another --master_port. "
+            f"({str(error).splitlines()[0]})"
+        ) from None
+
+
+def wait_for_node_0(address: str, port: int, signals: Signals) -> bool:
+    """False if a signal came first."""
+    if not wait_until(lambda: signals.stop or _is_listening(address, port), JOIN_SECONDS, interval=0.5):
+        raise CommunicationError(
+            f"Cannot reach node 0 at {address}:{port} after {JOIN_SECONDS} s. Check --master_addr and --master_port."
+        )
+    return not signals.stop
+
+
 def _is_listening(address: str, port: int) -> bool:
     with suppress(OSError), socket.create_connection((address, port), timeout=5):
         return True
     return False
 
 
-def _wait_until(condition: Callable[[], object], seconds: float, interval: float = POLL_SECONDS) -> bool:
+def wait_until(condition: Callable[[], object], seconds: float = math.inf, interval: float = POLL_SECONDS) -> bool:
     """Polls, because a blocking wait inside torch would not let a signal through."""
     deadline = time.monotonic() + seconds
     while not (met := condition()) and time.monotonic() < deadline:

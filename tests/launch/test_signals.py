@@ -30,7 +30,7 @@ def test_a_job_under_nohup_survives_its_terminal(tmp_path):
 
 def test_exec_under_nohup_keeps_torchrun_from_catching_sighup(tmp_path):
     _, output = run_command(["nohup", *DSBACKEND, "exec", "printenv", "PET_SIGNALS_TO_HANDLE"], tmp_path)
-    assert output == "SIGTERM,SIGINT,SIGQUIT\n"
+    assert output == "SIGTERM,SIGINT,SIGQUIT,SIGUSR1\n"
 
 
 @pytest.mark.parametrize(("number", "own_status", "expected"), [(SIGTERM, 0, 143), (SIGUSR1, 0, 0), (SIGUSR2, 99, 99)])
