@@ -5,6 +5,7 @@ from typing import Any
 
 import dsbackend
 from deepspeed._submodules import Finder, submodule
+from dsbackend.helpers.trainer_hook import watch_for_trainer
 from dsbackend.version import DEEPSPEED_VERSION
 
 __dsbackend__ = dsbackend.__version__
@@ -13,6 +14,7 @@ __version_major__, __version_minor__, __version_patch__ = map(int, DEEPSPEED_VER
 __git_hash__ = __git_branch__ = git_hash = git_branch = "unknown"
 
 sys.meta_path.insert(0, Finder)
+watch_for_trainer()
 
 
 def __getattr__(name: str) -> Any:

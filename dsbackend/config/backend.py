@@ -20,6 +20,11 @@ class Backend(Section):
     pipeline_schedule: Annotated[PipelineSchedule, AnyCase] = honoured(
         "1f1b", "The order in which a pipeline runs its micro-batches."
     )
+    preemption_dir: PathText | None = honoured(
+        None,
+        'After SIGTERM or SIGUSR1 the job saves there and exits, and it resumes from there. "auto" for the Trainer.',
+        auto_is_value=True,
+    )
     expert_load_interval: Positive = honoured(10, "The monitors get the load on each expert once in this many steps.")
     performance_interval: Count | None = honoured(
         None, "Updates between reports of speed; 0 for none. By default `steps_per_print`, 10 with a monitor, or 100."

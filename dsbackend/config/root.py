@@ -150,7 +150,7 @@ class Config(Section):
     compression_training: FeatureWithParts = refused(FeatureWithParts(), f"Compression training, {_REMOVED}.")
     curriculum_learning: Feature = refused(Feature(), f"Curriculum learning, {_REMOVED}.")
     eigenvalue: Feature = refused(Feature(), f"Eigenvalue estimation, {_REMOVED}.")
-    elasticity: Feature = refused(Feature(), f"Elastic batch sizes, {_REMOVED}.")
+    elasticity: Feature = refused(Feature(), f"Elastic batch sizes, {_REMOVED}; see `dsbackend run --min_nodes`.")
     nebula: Feature = refused(Feature(), f"Nebula checkpointing, {_REMOVED}; see `dsbackend.async_checkpoint`.")
     progressive_layer_drop: Feature = refused(Feature(), f"Progressive layer dropping, {_REMOVED}.")
     quantize_training: Feature = refused(Feature(), f"Quantized training (MoQ), {_REMOVED}.")

@@ -21,6 +21,7 @@ from dsbackend.distributed.mesh import Mesh, set_current_mesh
 from dsbackend.engine import settings
 from dsbackend.engine.agreement import check_same_config, check_same_model
 from dsbackend.engine.auto_offload import AutoOffload
+from dsbackend.engine.elastic_batch import micro_batch_and_accumulation
 from dsbackend.engine.out_of_memory import MemoryAdvice
 from dsbackend.engine.summary import log_config_warnings, log_summary
 from dsbackend.errors import CheckpointError, ConfigError
@@ -81,7 +82,7 @@ def build_parts(
     layout = choose_layout(model, config, mpu, world.device)
     mesh = layout.mesh
     plans = plan_transforms(model, JobDescription(config, mesh.dims, mesh.device, layout.sums_over_sequence))
-    _, micro_batch_size, accumulation_steps = config.batch_sizes(layout.batch_ranks)
+    micro_batch_size, accumulation_steps = micro_batch_and_accumulation(config, model, layout.batch_ranks, world.size)
     policy = zero_policy(config, mesh.data.size, layout.gradient_divisor)
     loss_scaler = settings.loss_scaler(config, mesh)
     retire_earlier_engines(model, only_if_sharded=optimizer is None and not config.optimizer and policy.stage < 3)

@@ -175,6 +175,7 @@ class DeepSpeedEngine(StateMethods, nn.Module):
             self.runtime.hide_grads()
             self.tput_timer.stop()
         accumulation.count_step(updates)
+        self._after_step(updates)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discard the gradients so far, unless `step` has counted them towards an update that is yet to come.
@@ -289,7 +290,7 @@ class DeepSpeedEngine(StateMethods, nn.Module):
             self.runtime.close("it has been destroyed")
 
     def _use_training_data(self, dataset: Any) -> None:
-        self.training_dataloader = self.deepspeed_io(dataset)
+        self.training_dataloader = self._own_loader(dataset)
 
     def _autocast(self) -> AbstractContextManager[object]:
         return torch.autocast(self.device.type, self._autocast_dtype) if self._autocast_dtype else nullcontext()

@@ -14,6 +14,7 @@ from dsbackend.distributed.startup import init_distributed
 from dsbackend.engine.data import DeepSpeedDataLoader
 from dsbackend.engine.engine import DeepSpeedEngine
 from dsbackend.engine.pipeline import PipelineEngine
+from dsbackend.engine.preemption import check_preemption_dir
 from dsbackend.errors import ConfigError
 from dsbackend.optim.sharded import DeepSpeedOptimizer
 from dsbackend.parallel.pipeline.module import PipelineModule
@@ -71,6 +72,7 @@ def initialize(
         raise ConfigError("The model is an engine already. To start anew, pass its `module` to initialize.")
     settings = load_config(_config_source(args, config_params if config is None else config))
     check_filled(settings, has_optimizer=optimizer is not None, has_scheduler=lr_scheduler is not None)
+    check_preemption_dir(settings, model)
     if mesh_param is not None:
         degrees = zip(("data_parallel_size", "sequence_parallel_size"), mesh_param, strict=True)
         settings = settings.model_copy(update=dict(degrees))
@@ -85,6 +87,7 @@ def initialize(
         engine.optimizer.engine_reference = weakref.ref(engine)
     if training_data is not None:
         engine._use_training_data(training_data)
+    engine._resume_if_preempted()
     return engine, engine.optimizer, engine.training_dataloader, engine.lr_scheduler
 
 

@@ -137,6 +137,7 @@ class PipelineEngine(DeepSpeedEngine):
         self.agg_train_loss = loss
         self._observer.record_loss(loss)
         self._update(self.micro_batches, None)
+        self._after_step(has_updated=True)
         return loss
 
     def eval_batch(
@@ -269,7 +270,7 @@ class PipelineEngine(DeepSpeedEngine):
 
     def _use_training_data(self, dataset: Any) -> None:
         sampler: Any = DistributedSampler(dataset, self.mesh["dp"].size, self.mesh["dp"].rank, shuffle=False)
-        self.training_dataloader = loader = self.deepspeed_io(dataset, data_sampler=sampler)
+        self.training_dataloader = loader = self._own_loader(dataset, sampler)
         if self._reads_data:
             self.set_dataloader(RepeatingLoader(loader))
 

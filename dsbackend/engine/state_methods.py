@@ -13,7 +13,11 @@ from dsbackend.checkpoint.job.restore import LoadOptions
 from dsbackend.checkpoint.job.state import TrainState
 from dsbackend.checkpoint.sources import PathLike
 from dsbackend.engine.accessors import Accessors
+from dsbackend.engine.data import DeepSpeedDataLoader
 from dsbackend.engine.full_parameters import full_parameters
+from dsbackend.engine.preemption import Preemption
+from dsbackend.engine.resuming_loader import ResumingLoader
+from dsbackend.environment import full_world_size
 from dsbackend.errors import UsageError
 from dsbackend.optim.layout_hooks import LateTies
 from dsbackend.zero.gathered import GatheredParameters
@@ -23,9 +27,12 @@ class StateMethods(Accessors):
     """Each passes the engine's parts to `checkpoint/`, or gathers the full weights."""
 
     global_steps: int
+    global_samples: int
     lr_scheduler: Any
     _checkpoints: CheckpointContext
     _ties: LateTies | None
+    _preemption: Preemption | None = None
+    _resuming_loader: ResumingLoader | None = None
     _more_counters: tuple[str, ...] = ()  # A subclass's attributes that a resume restores.
 
     def save_checkpoint(
@@ -94,7 +101,18 @@ class StateMethods(Accessors):
         loaded = loading.load(state, load_dir, None if tag is None else str(tag), options)
         for name, count in state.counters.items():
             setattr(self, name, count)
+        if loaded[0] is None:
+            return loaded
+        if self._preemption and self._preemption.outranks(load_dir, is_whole=options.optimizer):
+            return self.load_checkpoint(self._preemption.folder)
+        if self._resuming_loader is not None and options.counters:
+            in_window = self._accumulation.position * self._micro_batch_size * self.mesh["dp"].size
+            self._resuming_loader.seek(self.global_samples + in_window)
         return loaded
+
+    def preemption_client_state(self) -> dict[str, Any]:
+        """Return the `client_state` of the save after a signal. Assign a function of your own to add to it."""
+        return {}
 
     def restore_rng_state(self) -> None:
         """Give the host's generators their loaded states now, if the load has put that off until training."""
@@ -181,6 +199,25 @@ class StateMethods(Accessors):
         return full_state_dict(self.module, self.mesh, exclude_frozen_parameters)
 
     _zero3_consolidated_16bit_state_dict = _consolidated_16bit_state_dict
+
+    def _own_loader(self, dataset: Any, sampler: Any = None) -> DeepSpeedDataLoader:
+        """The loader of `initialize`'s training data. Scripts for other jobs skip their used batches themselves."""
+        loader = self.deepspeed_io(dataset, data_sampler=sampler)
+        if self.settings.dsbackend.preemption_dir or full_world_size():
+            self._resuming_loader = loader = ResumingLoader(loader, self.train_batch_size())
+        return loader
+
+    def _resume_if_preempted(self) -> None:
+        # Clients give a frozen reference model the same config.
+        if (folder := self.settings.dsbackend.preemption_dir) and self.sharded_optimizer:
+            self._preemption = Preemption(self, folder)
+            self._preemption.resume()
+
+    def _after_step(self, has_updated: bool) -> None:
+        if self._resuming_loader is not None:
+            self._resuming_loader.rewind()
+        if self._preemption and has_updated:
+            self._preemption.after_update()
 
     def _follow_ties(self) -> None:
         if self._ties and not self.runtime.is_closed:

@@ -17,6 +17,7 @@ from dsbackend.distributed import control
 from dsbackend.distributed.backends import trim_shm_channels
 from dsbackend.distributed.mesh import Mesh
 from dsbackend.errors import UsageError
+from dsbackend.preemption import notice
 from dsbackend.zero.accumulation import Accumulation
 from dsbackend.zero.bucket import Bucket
 from dsbackend.zero.gradient import Gradient
@@ -216,7 +217,9 @@ class Runtime(ABC):
         self._finish_reductions()
         has_changed = self.grads.table.is_edited or self._is_accumulating
         flags = self.grads.has_gradients | has_changed << 1 | bool(self.grads.assigned) << 2
-        flags = control.checked_all_reduce_flags(self.mesh.world, self.qualified("the optimizer's step"), flags, 3)
+        flags |= notice.is_caught << 3  # See Note [Agreeing on a preemption].
+        flags = control.checked_all_reduce_flags(self.mesh.world, self.qualified("the optimizer's step"), flags, 4)
+        notice.is_agreed = bool(flags & 8)
         if flags & 4:
             self._reduce_assigned()
         self._reductions.exchange_between_groups(self.gradients)
