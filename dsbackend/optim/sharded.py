@@ -3,7 +3,6 @@
 import copy
 import math
 import weakref
-from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import MappingProxyType
@@ -35,8 +34,6 @@ from dsbackend.zero.loss_scale import LossScaler
 from dsbackend.zero.policy import OptimizerDtypes
 from dsbackend.zero.quantized_frozen import quantize_frozen
 from dsbackend.zero.runtime import Runtime
-
-_MAX_GATHERS_IN_FLIGHT = 2
 
 
 class _Engine(Protocol):
@@ -405,14 +402,7 @@ class ShardedOptimizer(DeepSpeedOptimizer, Optimizer):
         return torch.ones_like(factor)
 
     def _share(self, updated: Iterable[OptimizerShard]) -> None:
-        """Send each bucket's new weights to its replicas, while the next is updated."""
-        waits: deque[Callable[[], None]] = deque()
-        for shard in updated:
-            waits.append(shard.bucket.share_update())
-            if len(waits) > _MAX_GATHERS_IN_FLIGHT:
-                waits.popleft()()
-        for wait in waits:
-            wait()
+        self.runtime.share_updates(shard.bucket for shard in updated)
 
     def _adjust_loss_scale(self) -> None:
         scaler = self.loss_scaler

@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -15,13 +15,14 @@ from dsbackend._torch_private import without_subclass_dispatch
 from dsbackend.device.current import synchronize_current_stream
 from dsbackend.device.memory import Memory
 from dsbackend.device.targets import DEVICE, OffloadTarget
-from dsbackend.distributed.group import Group
+from dsbackend.distributed.group import Group, Work
 from dsbackend.errors import UsageError
 from dsbackend.offload.buffer import Buffer
 from dsbackend.sharding.layout import FlatLayout
 from dsbackend.zero import attributes
 from dsbackend.zero.attributes import ZeroParamStatus, full_shape
 from dsbackend.zero.ds_tensor import DsTensor
+from dsbackend.zero.kept_views import count_references, count_tensors_on_storage
 from dsbackend.zero.partitioned import guarded_type, parameter_type
 from dsbackend.zero.policy import Sharding
 from dsbackend.zero.unsharded import BufferState, PendingGather, UnshardedBuffer
@@ -60,7 +61,8 @@ class Slot(NamedTuple):
     position: int
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return tuple, ()  # A pickled parameter belongs to no bucket.
+        # A pickled parameter belongs to no bucket. Unlike `tuple`, this empty container loads with `weights_only`.
+        return OrderedDict, ()
 
 
 def slot_of(param: Tensor) -> Slot | None:
@@ -131,6 +133,7 @@ class Bucket:
         self.runtime: Callable[[], BucketRuntime | None] = _nobody  # A weak reference.
         self.offloader: Callable[[], WeightOffloader | None] = _nobody  # Likewise.
         self.wrappers: dict[int, Tensor] = {}  # By the position of their codes. See Note [Parts of a 4-bit weight].
+        self.pending_gather: Callable[[], None] | None = None  # Its wait. See Note [Overlapped parameter gathers].
         self._ds_tensors: dict[int, DsTensor] = {}
         self.is_own_shard = False  # Whether the flat buffer is this rank's shard itself, and so is never freed.
         self._empty = self.flat.new_empty(0)
@@ -159,6 +162,23 @@ class Bucket:
     def is_in_pass(self) -> bool:
         runtime = self.runtime()
         return runtime is not None and runtime.in_pass
+
+    @property
+    def may_have_aliases(self) -> bool:
+        """Whether anything but the bucket and its parameters could read or write this rank's weights unnoticed."""
+        weights = self.weights.tensor
+        if weights is None or not self.weights.on_device:
+            return True
+        num_own = len(self._ds_tensors) + (0 if self.is_sharded else len(self.views) + len(self.params))
+        # Each `ds_tensor` is also an attribute of its parameter.
+        is_held = count_references(self._ds_tensors) > len(self._ds_tensors) + len(self.wrappers)
+        return is_held or count_tensors_on_storage(weights) != num_own
+
+    def wait_for_weights(self) -> None:
+        """Wait for the all-gather that is in flight, if any."""
+        self._unsharded.wait()
+        if self.pending_gather:
+            self.pending_gather()
 
     def adopt(self, target: OffloadTarget = DEVICE) -> None:
         """Take the parameters over. A sharded bucket keeps only this rank's part, at `target`."""
@@ -385,12 +405,12 @@ class Bucket:
             self.expect_writes()
             self.views[position].copy_(values)
             return
+        self.wait_for_weights()
         self.mark_edited()
         if not self.is_sharded and self.params[position].data_ptr() != self.views[position].data_ptr():
             self.notice_edits()  # User code may have kept the old view as its backup.
         self.writes.flush()
         if self.buffer_state is not BufferState.FREED:
-            self._unsharded.wait()
             self.views[position].copy_(values)
         span = self.layout.overlap(position, self.weight_range)
         if self.is_sharded and span.numel:
@@ -401,7 +421,9 @@ class Bucket:
         """Bring what user code has written to the parameters into `weights`. See Note [Writes to weights]."""
         if self.is_sharded:
             self.writes.flush()
-        elif self.writes.replaced_positions():
+            return
+        self.wait_for_weights()
+        if self.writes.replaced_positions():
             # Into a new buffer: code that swaps in averaged weights keeps the old views as its backup.
             with torch.inference_mode(False):
                 self.weights.tensor = self.flat.clone()
@@ -420,21 +442,21 @@ class Bucket:
             if position in self.wrappers:
                 self._mirror(position)
 
-    def share_update(self) -> Callable[[], None]:
-        """Start sending this rank's updated range of the weights to its replicas. Returns the wait."""
+    def share_update(self) -> Work | None:
+        """Start sending this rank's updated range of the weights to its replicas. None if nothing is left in flight."""
         self.consolidated.clear()
         replicas = self.sharding.replicas
         if replicas is None or not self.sharding.splits_state:
-            return _nobody
+            return None
         weights = self.weights.to_device()
         transfer = replicas.all_gather(
             weights, weights[self.state_in_weights], f"the weights of {self.label}", self.tag
         )
         if self.weights.on_device:
-            return transfer.wait
+            return transfer
         transfer.wait()
         self.weights.store(weights)
-        return _nobody
+        return None
 
     def _gather_into(self, unsharded: Tensor, sent: Tensor, weight_format: WeightFormat) -> PendingGather:
         group = self.weight_group

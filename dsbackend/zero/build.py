@@ -22,6 +22,7 @@ from dsbackend.zero.gradient import Gradient
 from dsbackend.zero.grouping import BucketPlan, Role, plan_buckets
 from dsbackend.zero.memory_layouts import MemoryLayout
 from dsbackend.zero.packed_buckets import sharded_weights, with_packed
+from dsbackend.zero.param_gather import ParamGathers
 from dsbackend.zero.policy import Policy
 from dsbackend.zero.quantized_frozen import keep_quantized
 from dsbackend.zero.regroup import adopt_packed, regroup, replicate
@@ -101,7 +102,8 @@ class RuntimeBuilder:
 
         self._size_pool(buckets, gradients)
         if policy.stage < 3:
-            return ReplicatedRuntime(buckets, gradients, mesh, self._memory, accumulation, policy.stage)
+            gathers = ParamGathers(self.model) if policy.overlaps_param_gather else None
+            return ReplicatedRuntime(buckets, gradients, mesh, self._memory, accumulation, policy, gathers)
         runtime = ShardedRuntime(units, mesh, self._memory, accumulation, policy)
         runtime.attach_hooks(ModelHooks(self.model, blocks, runtime))
         return runtime

@@ -7,8 +7,11 @@ from math import prod
 import torch
 from torch import Tensor
 
+from dsbackend.device.current import is_accelerator
 from dsbackend.device.targets import Tier
 from dsbackend.distributed import control
+from dsbackend.distributed.deferred import DeferredWork
+from dsbackend.distributed.group import Work
 from dsbackend.distributed.mesh import Mesh
 from dsbackend.zero.gradient import Gradient
 from dsbackend_kernels import Segments, segment_norms
@@ -45,6 +48,7 @@ class GradientNorms:
         self._mesh = mesh
         self._segments = Segments([gradient.measured_ranges for gradient in gradients], mesh.device)
         self._by_rank: Tensor | None = None  # The rows of every rank's shards, as they were after backward.
+        self._work: DeferredWork | None = None  # The all-reduce that fills it.
         self._table: Tensor | None = None  # Made from those when user code first asks.
         self._unknown: set[int] = set()
         self.is_edited = False
@@ -62,13 +66,20 @@ class GradientNorms:
         self.forget()
         if self._ranks_match:
             sum_shared_gradients(self._gradients, self._mesh, as_mean=True)
-            self._by_rank = self._gather(self._own_rows(), slice(None))
+            self._by_rank, work = self._start_gather(self._own_rows(), slice(None))
+            self._work = DeferredWork(work, self._mesh.device)
+            # Within a window the table is seldom read, so a GPU goes on with the next forward meanwhile. Between CPU
+            # ranks the message would be lost if a rank left without waiting.
+            if not is_accelerator(self._mesh.device):
+                self._wait()
 
     def measure_again(self, indices: list[int], own_rows: Tensor) -> None:
         """Every rank calls it, with the rows of its shards for some parameters that have been edited."""
         advice = "Every rank must make the same edits to the gradients."
         control.checked_barrier(self._mesh.world, f"an edit of the gradients of parameters {indices}", advice)
-        self._rows()[indices] = _combined(self._gather(own_rows, indices))
+        by_rank, work = self._start_gather(own_rows, indices)
+        work.wait()
+        self._rows()[indices] = _combined(by_rank)
         self._unknown -= set(indices)
 
     def row(self, index: int) -> Tensor | None:
@@ -89,6 +100,7 @@ class GradientNorms:
         self._unknown.add(index)
 
     def forget(self) -> None:
+        self._wait()
         self._by_rank = self._table = None
         self._unknown.clear()
         self.is_edited = False
@@ -102,6 +114,7 @@ class GradientNorms:
             for gradient in self._gradients:
                 if gradient.spec.partial_axes:  # `measure` has left the mean of the parts on each rank.
                     gradient.write(gradient.read(widened=True).mul_(count_parts(gradient, self._mesh)))
+            self._wait()
             return self._by_rank[:, :, 0].sum().sqrt()
         sum_shared_gradients(self._gradients, self._mesh)
         squares = self._own_rows()[:, 0]
@@ -124,7 +137,7 @@ class GradientNorms:
             return segment_norms([gradient.read() for gradient in self._gradients], self._segments)
         return torch.cat([gradient.norms() for gradient in self._gradients])
 
-    def _gather(self, own_rows: Tensor, indices: slice | list[int]) -> Tensor:
+    def _start_gather(self, own_rows: Tensor, indices: slice | list[int]) -> tuple[Tensor, Work]:
         """Every rank's rows. Each has its own place in the sum, because a largest magnitude cannot be summed."""
         if self._weights is not None:
             weights = self._weights[indices]
@@ -132,12 +145,17 @@ class GradientNorms:
         world = self._mesh.world
         by_rank = own_rows.new_zeros(world.size, *own_rows.shape)
         by_rank[world.rank] = own_rows
-        world.all_reduce(by_rank.view(-1), "the gradient norms").wait()
-        return by_rank
+        return by_rank, world.all_reduce(by_rank.view(-1), "the gradient norms")
+
+    def _wait(self) -> None:
+        work, self._work = self._work, None
+        if work:
+            work.wait()
 
     def _rows(self) -> Tensor:
         assert self._by_rank is not None
         if self._table is None:
+            self._wait()
             with torch.inference_mode(False):
                 self._table = _combined(self._by_rank)
         return self._table

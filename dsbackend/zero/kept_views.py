@@ -8,16 +8,29 @@ remembers the answer for a kind of bucket and a count. A view that this misses r
 """
 
 import gc
+import sys
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
-from dsbackend._torch_private import storage_id, without_subclass_dispatch
+from dsbackend._torch_private import base_of, storage_id, storage_use_count, without_subclass_dispatch
 
 _answers: weakref.WeakKeyDictionary[object, dict[Hashable, bool]] = weakref.WeakKeyDictionary()
+_ONE_TENSOR = storage_use_count(torch.empty(1, device="cpu"))
+_ONE_REFERENCE = sum(map(sys.getrefcount, {0: object()}.values()))
+
+
+def count_tensors_on_storage(tensor: Tensor) -> int:
+    """How many there are besides this one and its base."""
+    return storage_use_count(tensor) - _ONE_TENSOR - (base_of(tensor) is not None)
+
+
+def count_references(objects: Mapping[int, object]) -> int:
+    """How many there are to the values, besides the mapping's own."""
+    return sum(map(sys.getrefcount, objects.values())) - _ONE_REFERENCE * len(objects)
 
 
 def has_kept_views(flat: Tensor, own: Sequence[Tensor], num_new_views: int, kind: Hashable, runtime: object) -> bool:

@@ -72,9 +72,10 @@ class Policy:
     offloaded_share: float = 1.0  # The share of the optimizer state that goes to `state_target`.
     num_shard_groups: int = 1  # Each of them holds all of the state.
     node_size: int = 1  # Above 1, weights are sharded within runs of this many ranks.
-    reduce_numel: int = 500_000_000  # Small units are reduced together, up to this size.
+    reduce_numel: int = 500_000_000  # It bounds what is being reduced, and how many small units go together.
     prefetch_numel: int = 50_000_000
     cache_numel: int = 0  # Units stay gathered after their use, up to this total.
+    overlaps_param_gather: bool = False
     config: ZeroOptimization = field(default_factory=ZeroOptimization)  # Formats and reducers read their keys here.
 
     def reduce_dtype(self, param_dtype: torch.dtype, num_ranks: int) -> torch.dtype:

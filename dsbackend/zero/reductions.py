@@ -6,23 +6,31 @@ from collections.abc import Sequence
 from dsbackend.zero.gradient import Gradient
 from dsbackend.zero.reducers import PendingReduction
 
-# Two reductions of any size may be in flight. More may be if they are small, so that ranks wait less for each other.
-_MAX_NUMEL = 8_000_000
+_SMALL_NUMEL = 8_000_000  # Up to this total, ranks gain more by not waiting for each other than the memory is worth.
 _MAX_COUNT = 64
 
 
 class Reductions:
-    def __init__(self) -> None:
+    """At most `max_numel` elements are in flight, or else one unit's.
+
+    Each holds a full buffer until it is waited for. So within that limit, the oldest is waited for once it has had
+    time to finish, which is when backward has made as many elements again.
+    """
+
+    def __init__(self, max_numel: int) -> None:
+        self._max_numel = max_numel
         self._queue: deque[tuple[Gradient, PendingReduction]] = deque()
         self._across_nodes: deque[tuple[Gradient, PendingReduction]] = deque()  # With hpZ, the second reductions.
         self._numel = 0
 
-    def start(self, gradient: Gradient) -> None:
-        numel = gradient.bucket.layout.numel
-        while len(self._queue) >= _MAX_COUNT or (len(self._queue) > 1 and self._numel + numel > _MAX_NUMEL):
+    def start(self, *gradients: Gradient) -> None:
+        """Gradients that are given together do not wait for each other."""
+        numel = sum(gradient.bucket.layout.numel for gradient in gradients)
+        while self._queue and not self._has_room_for(numel):
             self._finish_oldest()
-        self._queue.append((gradient, gradient.start_reduction()))
-        self._numel += numel
+        for gradient in gradients:
+            self._queue.append((gradient, gradient.start_reduction()))
+            self._numel += gradient.bucket.layout.numel
 
     def finish(self) -> None:
         while self._queue:
@@ -40,6 +48,12 @@ class Reductions:
                 oldest.write(pending.wait())
         for gradient, pending in in_flight:
             gradient.write(pending.wait())
+
+    def _has_room_for(self, numel: int) -> bool:
+        total = self._numel + numel
+        if total > self._max_numel or len(self._queue) >= _MAX_COUNT:
+            return False
+        return len(self._queue) == 1 or total <= max(_SMALL_NUMEL, 2 * self._queue[0][0].bucket.layout.numel)
 
     def _finish_oldest(self) -> None:
         gradient, pending = self._queue.popleft()

@@ -1,6 +1,6 @@
 """Stages 0 to 2. Every rank has the full weights, so the ranks need to agree only on the order of reductions."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +14,9 @@ from dsbackend.distributed.mesh import Mesh
 from dsbackend.zero.accumulation import Accumulation
 from dsbackend.zero.bucket import Bucket
 from dsbackend.zero.gradient import Gradient
+from dsbackend.zero.param_gather import ParamGathers
 from dsbackend.zero.passes import BackwardPass, Phase
+from dsbackend.zero.policy import Policy
 from dsbackend.zero.runtime import Runtime
 from dsbackend.zero.stage3.backward_hooks import map_outputs
 from dsbackend.zero.tensor_hooks import register_even_if_frozen, weak_hook
@@ -52,11 +54,38 @@ class ReplicatedRuntime(Runtime):
         mesh: Mesh,
         memory: Memory,
         accumulation: Accumulation,
-        stage: int,
+        policy: Policy,
+        gathers: ParamGathers | None,
     ) -> None:
-        super().__init__(buckets, gradients, mesh, memory, accumulation)
-        self._stage = stage
+        """With `gathers`, the step does not wait for the new weights. See Note [Overlapped parameter gathers]."""
+        super().__init__(buckets, gradients, mesh, memory, accumulation, policy)
+        self._stage = policy.stage
+        self._gathers = gathers
+        if gathers:
+            self.attach_hooks(gathers)
         self._watch_buckets()
+
+    def share_updates(self, updated: Iterable[Bucket]) -> None:
+        if self._gathers:
+            self._gathers.start(updated)
+        else:
+            super().share_updates(updated)
+
+    def weights_will_change(self) -> None:
+        self._wait_for_weights()
+
+    def prepare_to_regroup(self, buckets: Collection[Bucket]) -> None:
+        self._wait_for_weights()
+        super().prepare_to_regroup(buckets)
+
+    def close(self, because: str) -> None:
+        if not self.is_closed:
+            self._wait_for_weights()
+        super().close(because)
+
+    def _wait_for_weights(self) -> None:
+        if self._gathers:
+            self._gathers.wait()
 
     def _watch_buckets(self) -> None:
         self._sizes = [len(gradient.bucket.params) for gradient in self.gradients]
@@ -92,6 +121,7 @@ class ReplicatedRuntime(Runtime):
         return (self._stage == 2 and not self.accumulation.is_coalescing) or backward.is_last
 
     def _begin_backward(self, backward: BackwardPass) -> None:
+        self._wait_for_weights()
         is_reducing = self._wants_reduction(backward) and not backward.is_partial
         due = [index for index in self._order if backward.must_reduce(self.gradients[index])]
         self._progress = _Progress(backward, is_reducing, due, missing=self._sizes.copy())

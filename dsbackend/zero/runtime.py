@@ -2,7 +2,8 @@
 
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import count
 from typing import Any, ClassVar, Protocol
@@ -15,6 +16,7 @@ from dsbackend._torch_private import call_at_end_of_backward
 from dsbackend.device.memory import Memory
 from dsbackend.distributed import control
 from dsbackend.distributed.backends import trim_shm_channels
+from dsbackend.distributed.group import Work
 from dsbackend.distributed.mesh import Mesh
 from dsbackend.errors import UsageError
 from dsbackend.preemption import notice
@@ -25,12 +27,15 @@ from dsbackend.zero.gradient_clipping import call_before_clipping
 from dsbackend.zero.gradients_outside import OutsideGradients
 from dsbackend.zero.param_grads import ParamGrads
 from dsbackend.zero.passes import ActiveChunk, BackwardPass, Pass, Phase
+from dsbackend.zero.policy import Policy
 from dsbackend.zero.reductions import Reductions
 from dsbackend.zero.tensor_hooks import remove_hooks
 
+_MAX_GATHERS_IN_FLIGHT = 2
+
 
 class ModuleHooks(Protocol):
-    """Stage 3's hooks on the model, which tell the runtime what the model is doing."""
+    """Hooks on the model, which tell the runtime what the model is doing."""
 
     def install(self) -> None: ...
 
@@ -58,6 +63,7 @@ class Runtime(ABC):
         mesh: Mesh,
         memory: Memory,
         accumulation: Accumulation,
+        policy: Policy,
     ) -> None:
         self.buckets = list(buckets)
         self.gradients = list(gradients)
@@ -77,7 +83,7 @@ class Runtime(ABC):
         self._on_close: list[weakref.WeakMethod[Callable[[], None]]] = []
         self._before_forward: Callable[[], Callable[[], None] | None] = lambda: None  # A weak reference.
         self._module_hooks: ModuleHooks | None = None
-        self._reductions = Reductions()
+        self._reductions = Reductions(policy.reduce_numel)
         self._handles: list[RemovableHandle] = []
         self._remove_hooks = weakref.finalize(self, remove_hooks, self._handles)
         for bucket in buckets:
@@ -300,6 +306,11 @@ class Runtime(ABC):
     def weights_will_change(self) -> None:  # noqa: B027
         """Every rank calls this before an update or a load."""
 
+    def share_updates(self, updated: Iterable[Bucket]) -> None:
+        """Every rank calls it, with an iterator that updates each bucket's shard before it yields the bucket."""
+        for _ in share_in_turn(updated):
+            pass
+
     def discard_gradients(self) -> None:
         self._clear(self.gradients)
         self.accumulation.restart()
@@ -477,6 +488,23 @@ class Runtime(ABC):
     def _with_shapes(self, bucket: Bucket) -> AbstractContextManager[None]:
         """Within it the parameters have their full shapes, which torch demands of a tensor that is given a `grad`."""
         return nullcontext()
+
+
+def share_in_turn(updated: Iterable[Bucket]) -> Iterator[Bucket]:
+    """Send each bucket's new weights to its replicas while the next is updated. Yields it when they have arrived."""
+    in_flight: deque[tuple[Bucket, Work]] = deque()
+    for bucket in updated:
+        if (work := bucket.share_update()) is None:
+            yield bucket
+            continue
+        in_flight.append((bucket, work))
+        if len(in_flight) > _MAX_GATHERS_IN_FLIGHT:
+            oldest, work = in_flight.popleft()
+            work.wait()
+            yield oldest
+    for bucket, work in in_flight:
+        work.wait()
+        yield bucket
 
 
 class _FinalCallback:

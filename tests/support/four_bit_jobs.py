@@ -139,7 +139,8 @@ def check_forward_keeps_nothing_gathered(make_layer):
     engine = start(build(make_layer))
     buffers = [bucket.flat for bucket in engine.runtime.buckets]
     loss = loss_of(engine, 0, 0)
-    assert not any(flat.untyped_storage().nbytes() for flat in buffers)
+    last = engine.runtime.calls[-1].unit  # Backward begins with it.
+    assert not any(flat.untyped_storage().nbytes() for flat in buffers if all(flat is not b.flat for b in last.buckets))
     engine.backward(loss)
 
 

@@ -17,6 +17,7 @@ from dsbackend._torch_private import (
 )
 from dsbackend.errors import UnsupportedError
 from dsbackend.zero.bucket import sharded_slot_of
+from dsbackend.zero.module_hooks import Handle
 from dsbackend.zero.stage3.backward_hooks import (
     BackwardHook,
     Call,
@@ -25,7 +26,7 @@ from dsbackend.zero.stage3.backward_hooks import (
     nodes_behind_other_outputs,
     watch_output,
 )
-from dsbackend.zero.stage3.module_patches import Handle, HookedModule, install_patches
+from dsbackend.zero.stage3.module_patches import HookedModule, install_patches
 from dsbackend.zero.stage3.residency import BACKWARD, FORWARD, Unit
 from dsbackend.zero.stage3.runtime import ShardedRuntime
 from dsbackend.zero.units import Block

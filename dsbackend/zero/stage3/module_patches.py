@@ -1,18 +1,16 @@
 """The hooks and watchers that stage 3 attaches to each module. A copy or a pickle of the module has none of them."""
 
-from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
-from dsbackend._torch_private import call_override, default_call, own_parameters, set_call_override, set_own_parameters
+from dsbackend._torch_private import call_override, default_call, set_call_override
 from dsbackend.log import logger
-from dsbackend.patching.forwards import skippable_hook
 from dsbackend.zero.bucket import sharded_slot_of
+from dsbackend.zero.module_hooks import Handle, ModuleHook, Undo, watch_parameters
 from dsbackend.zero.packed import with_scales
 from dsbackend.zero.partitioned import Partitioned
 from dsbackend.zero.stage3.residency import Unit
@@ -39,13 +37,6 @@ class CallHooks(Protocol):
     def on_read(self, param: Tensor) -> None: ...
 
 
-class _Undo(NamedTuple):
-    remove: Callable[[], object]
-
-
-Handle = RemovableHandle | _Undo
-
-
 def install_patches(model: nn.Module, units: Mapping[nn.Module | None, Unit], hooks: CallHooks) -> list[Handle]:
     """Patch every module that contains a sharded parameter."""
     handles: list[Handle] = []
@@ -69,34 +60,15 @@ def install_patches(model: nn.Module, units: Mapping[nn.Module | None, Unit], ho
         return found
 
     visit(model, type(model).__name__, None)
-    handles.append(model.register_state_dict_post_hook(_Hook(_PartitionedStateWarning())))
+    handles.append(model.register_state_dict_post_hook(ModuleHook(_PartitionedStateWarning())))
     model.ds_external_parameters = _no_parameters  # type: ignore[assignment]
     return handles
 
 
-@skippable_hook
-class _Hook:
-    """A module hook whose copies do nothing.
-
-    `block.compile()` compiles each function that `Module.__call__` calls, hooks included. So the hook itself is marked
-    to be left out: the compiler would fail with `fullgraph` on reaching a marked function within it.
-    """
-
-    def __init__(self, function: Callable[..., Any] | None = None) -> None:
-        self._function = function
-
-    @torch.compiler.disable
-    def __call__(self, _module: nn.Module, *args: Any) -> Any:
-        return self._function(_module, *args) if self._function else None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Hook, ()
-
-
 def _hook(module: nn.Module, hooked: HookedModule, hooks: CallHooks) -> list[Handle]:
     # These run first and last, so that the user's own hooks see gathered weights.
-    before = _Hook(lambda _, args, kwargs: hooks.enter(hooked, args, kwargs))
-    after = _Hook(lambda _, args, output: hooks.leave(output))
+    before = ModuleHook(lambda _, args, kwargs: hooks.enter(hooked, args, kwargs))
+    after = ModuleHook(lambda _, args, output: hooks.leave(output))
     return [
         module.register_forward_pre_hook(before, prepend=True, with_kwargs=True),
         module.register_forward_hook(after, always_call=True),
@@ -127,32 +99,15 @@ def _wrap_call(module: Any, hooked: HookedModule, hooks: CallHooks) -> list[Hand
         return output if marked is None else marked
 
     set_call_override(module, call)
-    return [_Undo(partial(set_call_override, module, previous))]
-
-
-class _WatchedParameters(OrderedDict[str, Any]):
-    """A module's `_parameters`. Reading `module.weight` during a pass gathers it, whoever reads it."""
-
-    on_read: Callable[[Tensor], None]
-
-    def __getitem__(self, name: str) -> Any:
-        param = OrderedDict.__getitem__(self, name)
-        if isinstance(param, Partitioned):
-            self.on_read(param)
-        return param
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (list(self.items()),)
+    return [Undo(partial(set_call_override, module, previous))]
 
 
 def _watch_parameters(module: nn.Module, hooks: CallHooks) -> list[Handle]:
-    watched = _WatchedParameters(own_parameters(module))
-    watched.on_read = hooks.on_read
-    set_own_parameters(module, watched)
+    """Reading `module.weight` during a pass gathers it, whoever reads it."""
     return [
-        _Undo(lambda: set_own_parameters(module, dict(own_parameters(module).items()))),
-        module.register_load_state_dict_pre_hook(_Hook(_refuse_partitioned_load)),
-        module.register_state_dict_post_hook(_Hook(_fill_in_consolidated)),
+        watch_parameters(module, Partitioned, hooks.on_read),
+        module.register_load_state_dict_pre_hook(ModuleHook(_refuse_partitioned_load)),
+        module.register_state_dict_post_hook(ModuleHook(_fill_in_consolidated)),
     ]
 
 
@@ -175,14 +130,14 @@ class _WatchedList(list[Any]):
         return list, (self.copy(),)
 
 
-def _watch_lists(module: nn.Module, hooks: CallHooks, own: Unit) -> Iterator[_Undo]:
+def _watch_lists(module: nn.Module, hooks: CallHooks, own: Unit) -> Iterator[Undo]:
     for name, items in list(vars(module).items()):
         params = [item for item in items if isinstance(item, nn.Parameter)] if type(items) is list else []
         slots = filter(None, map(sharded_slot_of, params))
         if any(hooks.runtime.unit_of.get(slot.bucket, own) is not own for slot in slots):
             watched = vars(module)[name] = _WatchedList(items)
             watched.on_read = hooks.on_read
-            yield _Undo(partial(_unwatch_list, module, name))
+            yield Undo(partial(_unwatch_list, module, name))
 
 
 def _unwatch_list(module: nn.Module, name: str) -> None:

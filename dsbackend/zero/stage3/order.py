@@ -10,6 +10,7 @@ are none. The list changes only in that exchange, and a pass that follows it nee
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import NamedTuple, Protocol
 
 from dsbackend.distributed import control
@@ -62,11 +63,8 @@ class OrderCursor:
         group: Group,
         unit_numels: Sequence[int],
         prefetch_numel: int,
-        outstanding: Callable[[], Iterable[Entry]],
     ) -> None:
-        """`outstanding` gives what this rank still has to reduce when the pass ends."""
-        self._outstanding = outstanding
-        self._order = order
+        self.order = order
         self._name = name
         self._collectives = collectives
         self._group = group
@@ -76,14 +74,39 @@ class OrderCursor:
         self._position = 0  # The next entry to carry out.
         self._frontier = 0  # The all-gathers before this position have started.
         self._numel_ahead = 0
+        self._has_begun = False
         self._cache_misses: set[int] = set()  # The positions whose all-gather brought weights that were not cached.
         # A bit for each position that was used. Positions wrap around, so that the exchange has a fixed size.
         self._used = 0
         self._used_bits = 4 * len(unit_numels) + 64
 
+    @property
+    def has_gathers_left(self) -> bool:
+        return not all(entry.is_reduction for entry in islice(self.order.entries, self._position, None))
+
+    @property
+    def reserved_units(self) -> list[int]:
+        """Those whose all-gathers have started and have not been passed."""
+        return [unit for is_reduction, unit in self.order.entries[self._position : self._frontier] if not is_reduction]
+
+    def prefetch_before_pass(self, is_ready: Callable[[int], bool]) -> None:
+        """Start what the first entry would start, as far as the units are ready. It may be called again for more."""
+        entries = self.order.entries
+        if not (entries and self._prefetch_numel) or entries[0].is_reduction or not is_ready(entries[0].unit):
+            return
+        if not self._frontier:
+            self._start_gather()
+        self._prefetch(self._numels[entries[0].unit], is_ready)
+
+    def begin(self) -> None:
+        """Start the first all-gathers, so that they run beside the units that are gathered already."""
+        if not self._has_begun:
+            self._prefetch()
+            self._has_begun = True
+
     def advance_to(self, entry: Entry) -> None:
         """Carry out the entries up to and including this one, which is requested first if it is not listed."""
-        entries = self._order.entries
+        entries = self.order.entries
         try:
             target = entries.index(entry, self._position)
         except ValueError:
@@ -94,42 +117,46 @@ class OrderCursor:
         if target in self._cache_misses:
             self._mark_used(target)
 
-    def finish(self) -> None:
-        """Join the other ranks' collectives until all of them have finished the pass."""
-        self._advance_until(len(self._order.entries))
-        while self._exchange_requests(self._outstanding()):
-            self._advance_until(len(self._order.entries))
+    def finish(self, outstanding: Callable[[], Iterable[Entry]]) -> None:
+        """Join the other ranks' collectives until all have finished. `outstanding` gives what is yet to be reduced."""
+        self._advance_until(len(self.order.entries))
+        while self._exchange_requests(outstanding()):
+            self._advance_until(len(self.order.entries))
         self._prune()
 
     def _advance_until(self, stop: int) -> None:
+        self.begin()
         while self._position < stop:
-            entry = self._order.entries[self._position]
+            entry = self.order.entries[self._position]
             if not entry.is_reduction:
-                self._prefetch()
+                if self._frontier <= self._position:
+                    self._frontier = self._position
+                    self._start_gather()
+                self._prefetch(numel_in_use=self._numels[entry.unit])
+                self._numel_ahead -= self._numels[entry.unit]
                 self._collectives.unreserve(entry.unit)
             elif self._collectives.reduce(entry.unit):
                 self._mark_used(self._position)
             self._position += 1
 
-    def _prefetch(self) -> None:
-        """Start the current all-gather, the next one, and any further ones that fit in the prefetch budget."""
-        entries = self._order.entries
-        if self._frontier <= self._position:
-            self._frontier = self._position
-            self._start_gather()
-        self._numel_ahead -= self._numels[entries[self._position].unit]
+    def _prefetch(self, numel_in_use: int = 0, is_ready: Callable[[int], bool] | None = None) -> None:
+        """Start the next all-gather, and any further ones that fit in the prefetch budget."""
+        entries = self.order.entries
         while self._frontier < len(entries):
             is_reduction, unit = entries[self._frontier]
+            ahead = self._numel_ahead - numel_in_use
             if is_reduction:
                 self._frontier += 1
-            elif self._numel_ahead + (self._numels[unit] if self._numel_ahead else 1) <= self._prefetch_numel:
+            elif is_ready and not is_ready(unit):
+                break
+            elif ahead + (self._numels[unit] if ahead else 1) <= self._prefetch_numel:
                 self._start_gather()
             else:
                 self._collectives.prepare(unit)
                 break
 
     def _start_gather(self) -> None:
-        unit = self._order.entries[self._frontier].unit
+        unit = self.order.entries[self._frontier].unit
         if self._collectives.reserve(unit):
             self._cache_misses.add(self._frontier)
         self._numel_ahead += self._numels[unit]
@@ -144,7 +171,7 @@ class OrderCursor:
         flags = self._used << need_bits
         for is_reduction, unit in needs:
             flags |= 1 << 2 * unit + is_reduction
-        call = f"{self._name} {len(self._order.entries)}"
+        call = f"{self._name} {len(self.order.entries)}"
         result = control.all_reduce_flags_if_same(self._group, call, flags, self._used_bits + need_bits, self._name)
         if result is None:
             raise CommunicationError(
@@ -153,13 +180,13 @@ class OrderCursor:
             )
         self._used, wanted = divmod(result, 1 << need_bits)
         added = [Entry(bool(bit % 2), bit // 2) for bit in range(wanted.bit_length()) if wanted >> bit & 1]
-        self._order.entries += added
-        self._order.idle_passes += [0] * len(added)
+        self.order.entries += added
+        self.order.idle_passes += [0] * len(added)
         return bool(added)
 
     def _prune(self) -> None:
         """Remove the unused entries that have been idle for too long, or that this pass has listed again later."""
-        order = self._order
+        order = self.order
         recorded_again = set(order.entries[self._num_recorded :])
         kept = []
         for position, (entry, idle) in enumerate(zip(order.entries, order.idle_passes, strict=True)):

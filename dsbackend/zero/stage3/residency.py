@@ -53,6 +53,9 @@ class Residency:
 
     The cache spares backward the gathers of the last units of forward, and of all of them if the model fits. Ranks
     need not cache alike, because one that lacks a unit requests its all-gather.
+
+    The last units of a pass are the first of the next. They are kept even if the cache has no room for them, until
+    another unit is claimed, so they raise no peak.
     """
 
     def __init__(self, units: Sequence[Unit], cache_numel: int) -> None:
@@ -62,17 +65,19 @@ class Residency:
         self.is_caching = False
         self._cache: dict[Unit, None] = {}  # The least recently used comes first.
         self._cached_numel = 0
+        self._last: dict[Unit, None] = {}
 
     def claim(self, unit: Unit, use: int) -> None:
         unit.uses |= use
-        self._uncache(unit)
+        if not self._uncache(unit) and not unit.is_unsharded:
+            self._free_last()
 
     def to_unsharded(self, unit: Unit) -> None:
         for bucket in unit.sharded_buckets:
             bucket.to_unsharded()
         unit.is_unsharded = True
 
-    def release(self, unit: Unit, use: int) -> None:
+    def release(self, unit: Unit, use: int, is_last: bool = False) -> None:
         if not unit.uses & use:
             return
         unit.uses &= ~use
@@ -80,11 +85,11 @@ class Residency:
             unit.is_unsharded = False
             for bucket in unit.buckets:
                 bucket.to_sharded()
-            self._retire_if_idle(unit)
+            self._retire_if_idle(unit, is_last)
 
     def release_all(self, use: int) -> None:
         for unit in self._units:
-            self.release(unit, use)
+            self.release(unit, use, is_last=unit is self._units[0])
 
     def reserve(self, unit: Unit) -> bool:
         was_cached = self._uncache(unit)
@@ -97,23 +102,36 @@ class Residency:
         unit.reservations -= 1
         self._retire_if_idle(unit)
 
-    def shrink_cache(self, numel: int = 0) -> None:
+    def clear_cache(self) -> None:
+        self._free_last()
+        self._shrink_cache(0)
+
+    def _free_last(self) -> None:
+        while self._last:
+            _free(self._last.popitem()[0])
+
+    def _shrink_cache(self, numel: int) -> None:
         while self._cache and (self._cached_numel > numel or not numel):
             oldest = next(iter(self._cache))
             self._uncache(oldest)
             _free(oldest)
 
-    def _retire_if_idle(self, unit: Unit) -> None:
+    def _retire_if_idle(self, unit: Unit, is_last: bool = False) -> None:
         if unit.uses or unit.reservations:
             return
         if self.is_caching and unit.numel <= self._cache_numel:
             self._cache[unit] = None
             self._cached_numel += unit.numel
-            self.shrink_cache(self._cache_numel)
+            self._shrink_cache(self._cache_numel)
+        elif self.is_caching and is_last:
+            self._last[unit] = None
         else:
             _free(unit)
 
     def _uncache(self, unit: Unit) -> bool:
+        if unit in self._last:
+            del self._last[unit]
+            return True
         if unit not in self._cache:
             return False
         del self._cache[unit]

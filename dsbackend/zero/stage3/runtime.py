@@ -3,7 +3,7 @@
 import json
 import re
 from collections import defaultdict, deque
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from dsbackend._torch_private import without_subclass_dispatch
 from dsbackend.device.memory import Memory
+from dsbackend.device.targets import Tier
 from dsbackend.distributed import control
 from dsbackend.distributed.mesh import Mesh
 from dsbackend.errors import UsageError
@@ -21,9 +22,10 @@ from dsbackend.zero.accumulation import Accumulation
 from dsbackend.zero.bucket import Bucket, sharded_slot_of
 from dsbackend.zero.passes import BackwardPass, Pass, Phase
 from dsbackend.zero.policy import Policy
-from dsbackend.zero.runtime import Runtime
+from dsbackend.zero.runtime import Runtime, share_in_turn
 from dsbackend.zero.stage3.backward_hooks import Call
 from dsbackend.zero.stage3.evicted import bring_back, evict, is_evicted
+from dsbackend.zero.stage3.next_pass import NextPass
 from dsbackend.zero.stage3.order import SAME_CALLS_ADVICE, CollectiveOrder, Entry, OrderCursor
 from dsbackend.zero.stage3.residency import BACKWARD, FORWARD, HELD, Residency, Unit
 from dsbackend.zero.tensor_hooks import register_even_if_frozen, weak_hook
@@ -43,9 +45,8 @@ class ShardedRuntime(Runtime):
         self, units: Sequence[Unit], mesh: Mesh, memory: Memory, accumulation: Accumulation, policy: Policy
     ) -> None:
         buckets = [bucket for unit in units for bucket in unit.buckets]
-        super().__init__(
-            buckets, [gradient for unit in units for gradient in unit.gradients], mesh, memory, accumulation
-        )
+        gradients = [gradient for unit in units for gradient in unit.gradients]
+        super().__init__(buckets, gradients, mesh, memory, accumulation, policy)
         self.units = list(units)
         self.config = policy.config
         self.calls: deque[Call] = deque(maxlen=16 * len(units))  # The units' calls since the last backward.
@@ -54,6 +55,12 @@ class ShardedRuntime(Runtime):
         if memory.host_is_device:
             self._prefetch_numel = min(self._prefetch_numel, _MAX_CPU_PREFETCH_NUMEL)
         self._cursor: OrderCursor | None = None
+        self._outstanding: Callable[[], Iterable[Entry]] = tuple  # What the cursor's pass has yet to reduce.
+        self._next_pass = NextPass(self.units, mesh.data, self.unreserve)
+        # Without a cache, or with offloaded weights, the user wants the device's memory free between steps.
+        self._prefetches_in_step = policy.cache_numel > 0 and memory.resolve(policy.weight_target).tier is Tier.DEVICE
+        self._first_pass = ""  # The one that followed the last update. The same is expected after the next.
+        self._is_first_pass = True
         self._last_pass = ""  # It decides what the cache holds, and so what the next pass must gather.
         self._held_units: dict[Unit, None] = {}  # A forward has held these since the last update, so backward does.
         self._reshaped: list[Bucket] = []  # Those with a partitioned parameter that has been given its full shape.
@@ -130,6 +137,8 @@ class ShardedRuntime(Runtime):
         self._residency.claim(unit, use)
         if unit.is_unsharded:
             return
+        if self._cursor:
+            self._cursor.begin()
         if unit.reservations or not unit.is_resident:
             assert self._cursor is not None
             self._cursor.advance_to(Entry(False, unit.index))
@@ -142,7 +151,7 @@ class ShardedRuntime(Runtime):
             bucket.expect_writes()
 
     def release_after_forward(self, unit: Unit) -> None:
-        self._residency.release(unit, FORWARD)
+        self._residency.release(unit, FORWARD, self._has_gathered_all)
 
     def hold(self, unit: Unit) -> None:
         """Unshard a unit until the end of backward, or until the end of a forward that builds no graph."""
@@ -165,7 +174,7 @@ class ShardedRuntime(Runtime):
             self.acquire(unit, BACKWARD)
 
     def leave_backward_of(self, unit: Unit) -> None:
-        self._residency.release(unit, BACKWARD)
+        self._residency.release(unit, BACKWARD, self._has_gathered_all)
         with without_subclass_dispatch():  # The guard would slow every read of a `grad`.
             if self._cursor and self._is_reducing(self._pass) and any(each.has_unreduced for each in unit.gradients):
                 self._cursor.advance_to(Entry(True, unit.index))
@@ -200,8 +209,26 @@ class ShardedRuntime(Runtime):
     def _is_reducing(self, running: Pass) -> bool:
         return not (running.is_partial or self.accumulation.is_coalescing)
 
+    @property
+    def _has_gathered_all(self) -> bool:
+        return self._cursor is not None and not self._cursor.has_gathers_left
+
+    def share_updates(self, updated: Iterable[Bucket]) -> None:
+        """Also gather the first units of the next pass, while the later ones are updated."""
+        self._is_first_pass = True
+        if not (self._first_pass and self._prefetches_in_step and self._next_pass.is_due()):
+            super().share_updates(updated)
+            return
+        stale = {gradient.bucket for gradient in self.gradients if gradient.is_trained}
+        self._residency.is_caching = False
+        with self._next_pass.prefetching(self._new_cursor(self._first_pass, after="")) as cursor:
+            for bucket in share_in_turn(updated):
+                stale.discard(bucket)
+                cursor.prefetch_before_pass(lambda unit: stale.isdisjoint(self.units[unit].sharded_buckets))
+
     def drop_gathered(self) -> None:
-        self._residency.shrink_cache()
+        self._next_pass.cancel()
+        self._residency.clear_cache()
 
     def evict_persistent(self) -> None:
         if self.in_pass or self.grads.is_shown:
@@ -253,30 +280,34 @@ class ShardedRuntime(Runtime):
         self._take_back_grads(for_backward=True)  # A forward reduces too, if it has run a backward of its own.
         had_any = any(gradient.has_unreduced for gradient in gradients)
         self._has_reduced |= had_any
-        for gradient in gradients:
-            self._reductions.start(gradient)
+        self._reductions.start(*gradients)
         return had_any
 
     def _begin_pass(self, new: Pass, name: str, is_caching: bool) -> None:
         self._bring_back_evicted()
         self._finish_pass()
-        after = "" if isinstance(new, BackwardPass) else self._last_pass
         name += f" in {new.only.name}" if new.only else ""
-        order = self._orders[name, after]
+        if self._is_first_pass:
+            self._first_pass = name
+            self._is_first_pass = False
         if self.has_siblings:
             # The check at the end of the pass would come after the ranks had exchanged shards of different models.
             control.checked_barrier(self.mesh.data, self.qualified(name), SAME_CALLS_ADVICE)
-        self._cursor = OrderCursor(
-            order, name, self, self.mesh.data, self._numels, self._prefetch_numel, partial(self._unreduced, new)
-        )
+        prefetched = self._next_pass.take(self._orders[name, self._last_pass], self.qualified(name))
+        self._cursor = prefetched or self._new_cursor(name, self._last_pass)
+        self._outstanding = partial(self._unreduced, new)
         self._residency.is_caching = is_caching
         self._last_pass = name if is_caching else ""
+
+    def _new_cursor(self, name: str, after: str) -> OrderCursor:
+        return OrderCursor(self._orders[name, after], name, self, self.mesh.data, self._numels, self._prefetch_numel)
 
     def _finish_pass(self) -> None:
         cursor, self._cursor = self._cursor, None
         if cursor:
+            outstanding, self._outstanding = self._outstanding, tuple
             with without_subclass_dispatch():
-                cursor.finish()
+                cursor.finish(outstanding)
             self._reductions.finish()
 
     def _unreduced(self, finished: Pass) -> Iterator[Entry]:
@@ -342,7 +373,7 @@ class ShardedRuntime(Runtime):
 
     def _release_everything(self) -> None:
         self._residency.release_all(FORWARD | BACKWARD | HELD)
-        self._residency.shrink_cache()
+        self.drop_gathered()
         self._held_units.clear()
 
 

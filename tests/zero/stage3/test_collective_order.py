@@ -50,14 +50,16 @@ class Rank:
     def run(self, passes):
         for needs in passes:
             self.exchanges.append(0)
-            cursor = OrderCursor(self.order, "a pass", self, self, [1] * NUM_UNITS, self.prefetch, list)
+            cursor = OrderCursor(self.order, "a pass", self, self, [1] * NUM_UNITS, self.prefetch)
             first = len(self.started)
+            if self.rank == 0:
+                cursor.begin()  # As a rank does whose first unit is cached.
             for entry in needs:
                 self.dirty |= {entry.unit} if entry.is_reduction else set()
                 cursor.advance_to(entry)
                 assert entry in self.started[first:]
                 assert not self.dirty
-            cursor.finish()
+            cursor.finish(list)
             assert self.reserved == 0
         return self
 

@@ -1,0 +1,140 @@
+"""`overlap_param_gather`: at stages 1 and 2, the new weights arrive during the next forward.
+
+Note [Overlapped parameter gathers]: `step` returns with each bucket's all-gather in flight. Until that has been waited
+for, the class of its parameters is a subclass that waits before any use of their values. Calling a block or reading
+`module.weight` waits too, so that compiled code and extensions meet only plain parameters. A view that was made earlier
+runs no code of ours, so a bucket whose storage has one is waited for within the step. No wait needs another rank.
+"""
+
+import weakref
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dsbackend._torch_private import tree_leaves, without_subclass_dispatch
+from dsbackend.distributed.deferred import DeferredWork
+from dsbackend.distributed.group import Work
+from dsbackend.errors import CommunicationError
+from dsbackend.zero.bucket import Bucket, slot_of
+from dsbackend.zero.module_hooks import Handle, ModuleHook, watch_parameters
+from dsbackend.zero.partitioned import parameter_type
+from dsbackend.zero.units import find_blocks
+
+_ATTRIBUTES = ("shape", "ndim", "dtype", "device", "layout", "is_cuda", "is_meta", "is_leaf", "requires_grad", "grad")
+_NEEDS_NO_VALUES = {
+    *(getattr(Tensor, name).__get__ for name in _ATTRIBUTES),
+    *(getattr(Tensor, name).__set__ for name in ("requires_grad", "grad")),
+    *(getattr(Tensor, name) for name in ("size", "dim", "numel", "element_size", "is_floating_point")),
+}
+
+
+class Gathering(Tensor):
+    """A parameter whose new values are on their way."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _NEEDS_NO_VALUES:
+            with without_subclass_dispatch():
+                return func(*args, **kwargs)
+        _wait_for(tree_leaves((args, kwargs)))
+        return func(*args, **kwargs)
+
+
+class ParamGathers:
+    """Starts the all-gathers, and hooks the model's blocks."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = weakref.ref(model)
+        self._started: list[Bucket] = []
+        self._handles: list[Handle] = []
+        # The other ranks may still need this rank's messages when its program ends.
+        weakref.finalize(self, _wait_at_the_end, self._started)
+
+    def start(self, updated: Iterable[Bucket]) -> None:
+        aliased = []
+        for bucket in updated:
+            may_have_aliases = bucket.may_have_aliases
+            if work := bucket.share_update():
+                _guard(bucket, work)
+                self._started.append(bucket)
+                aliased += [bucket] if may_have_aliases else []
+        _wait_for_buckets(aliased)
+
+    def wait(self) -> None:
+        _wait_for_buckets(self._started)
+
+    def install(self) -> None:
+        self.uninstall()
+        if (model := self._model()) is None:
+            return
+        root, *blocks = find_blocks(model)
+        in_root = set(root.params)
+        own = {module: in_root.intersection(module.parameters(recurse=False)) for module in model.modules()}
+        own |= {block.module: set(block.module.parameters()) for block in blocks if block.module is not None}
+        for module, params in own.items():
+            if isinstance(module, torch.jit.ScriptModule):
+                continue
+            if any(map(slot_of, module.parameters(recurse=False))):
+                self._handles.append(watch_parameters(module, Gathering, lambda param: _wait_for([param])))
+            if params:
+                hook = ModuleHook(partial(_before_forward, list(params)))
+                self._handles.append(module.register_forward_pre_hook(hook, prepend=True))
+        if root.never_partitioned:  # TorchScript takes no hooks, and calls no `__torch_function__`.
+            hook = ModuleHook(partial(_before_forward, list(root.never_partitioned)))
+            self._handles.append(model.register_forward_pre_hook(hook, prepend=True))
+
+    def uninstall(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
+
+    def unwind(self) -> None:
+        """These hooks keep no state between a module's call and its return."""
+
+
+@cache
+def _gathering_type(plain: type) -> type:
+    """Calling it makes a `plain`, because copies are made with `type(param)(values)`."""
+    namespace = {"__module__": plain.__module__, "_ds_plain_type": plain}
+    return type(plain.__name__, (Gathering, plain), {**namespace, "__new__": lambda _, *a, **k: plain(*a, **k)})
+
+
+def _guard(bucket: Bucket, work: Work) -> None:
+    bucket.pending_gather = partial(_finish, weakref.proxy(bucket), DeferredWork(work, bucket.memory.device))
+    for param in bucket.params:
+        param.__class__ = _gathering_type(type(param))
+
+
+def _finish(bucket: Bucket, work: DeferredWork) -> None:
+    work.wait()
+    bucket.pending_gather = None
+    for param in bucket.params:
+        param.__class__ = parameter_type(param)
+
+
+def _before_forward(params: Sequence[Tensor], _module: nn.Module, _args: Any) -> None:
+    _wait_for(params)
+
+
+@torch.compiler.disable
+def _wait_for(values: Iterable[Any]) -> None:
+    for value in values:
+        if isinstance(value, Gathering):
+            if slot := slot_of(value):
+                slot.bucket.wait_for_weights()
+            value.__class__ = parameter_type(value)
+
+
+def _wait_for_buckets(buckets: list[Bucket]) -> None:
+    for bucket in buckets:
+        bucket.wait_for_weights()
+    buckets.clear()
+
+
+def _wait_at_the_end(buckets: list[Bucket]) -> None:
+    with suppress(CommunicationError):  # The group may have been destroyed.
+        _wait_for_buckets(buckets)

@@ -1,0 +1,122 @@
+"""What stage 3 gathers ahead or keeps from one pass for the next, and how much it has in flight."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import dsbackend
+from dsbackend.zero.bucket import BufferState
+from dsbackend.zero.gradient import Gradient
+from tests.support.jobs import Job, cross_entropy, train, whole_weights
+from tests.support.ranks import run_on_ranks, run_on_standin
+
+# The units are the root and three blocks. One is gathered ahead, and the cache has room for none.
+JOB = Job(zero={"stage3_prefetch_bucket_size": 1, "stage3_max_reuse_distance": 2})
+WITHOUT_PREFETCH = Job(zero={**JOB.zero, "stage3_prefetch_bucket_size": 0})
+WITHOUT_CACHE = Job(zero={**JOB.zero, "stage3_max_reuse_distance": 0})
+
+
+def gathered(engine):
+    return [unit.index for unit in engine.runtime.units if unit.is_resident]
+
+
+def gathered_after_each_call(job):
+    engine = job.start(3)
+    train(engine, job, steps=[0, 1])
+    found = []
+    for slot in range(job.accumulation):
+        loss = cross_entropy(engine, 2, slot)
+        found.append(gathered(engine))
+        engine.backward(loss)
+        found.append(gathered(engine))
+        engine.step()
+    found.append(gathered(engine))
+    assert not any(bucket.buffer_state is BufferState.GATHERING for bucket in engine.runtime.buckets)
+    return found
+
+
+def test_each_pass_finds_its_first_units_gathered():
+    found = run_on_standin(gathered_after_each_call, replace(JOB, accumulation=2))[0]
+    assert found == [[0, 3], [0, 1], [0, 3], [], [0, 1]]
+
+
+@pytest.mark.parametrize("job", [WITHOUT_PREFETCH, WITHOUT_CACHE])
+def test_either_size_key_keeps_the_step_from_gathering(job):
+    assert run_on_ranks(gathered_after_each_call, job)[0] == [[0, 3], [], []]
+
+
+def halve_shard_on_one_rank(engine, _kept):
+    if dist.get_rank() == 0:
+        engine.module.blocks[0].up.weight.ds_tensor.mul_(0.5)
+
+
+def halve_kept_ds_tensor(engine, kept):
+    kept.setdefault("shard", engine.module.blocks[0].up.weight.ds_tensor if not kept else None).mul_(0.5)
+
+
+def halve_kept_view(engine, kept):
+    kept.setdefault("shard", engine.module.blocks[0].up.weight.ds_tensor.data if not kept else None).mul_(0.5)
+
+
+def halve_gathered(engine, _kept):
+    with dsbackend.zero.GatheredParameters(engine.module.blocks[0].up.weight, modifier_rank=0):
+        engine.module.blocks[0].up.weight.data.mul_(0.5)
+
+
+def evaluate(engine, _kept):
+    with torch.no_grad():
+        engine.module.blocks[2](torch.ones(1, 13, device=engine.device))
+
+
+def train_with(job, between_steps):
+    engine, kept, losses = job.start(3), {}, []
+    for step in range(6):
+        losses.append(cross_entropy(engine, step, dist.get_rank()))
+        engine.backward(losses[-1])
+        engine.step()
+        between_steps(engine, kept)
+    return [loss.item() for loss in losses], whole_weights(engine.module)
+
+
+@pytest.mark.parametrize(
+    "between_steps", [halve_shard_on_one_rank, halve_kept_ds_tensor, halve_kept_view, halve_gathered, evaluate]
+)
+def test_what_user_code_does_between_steps_has_the_same_effect(between_steps):
+    want, got = (run_on_ranks(train_with, job, between_steps) for job in (WITHOUT_PREFETCH, JOB))
+    torch.testing.assert_close(got, want, rtol=0, atol=0)
+
+
+def steps_that_prefetch_in_vain():
+    engine, steps = JOB.start(3), []
+    for step in range(12):
+        engine.backward(cross_entropy(engine, step, 0))
+        engine.step()
+        steps += [step] if gathered(engine) else []
+        engine.empty_partition_cache()
+        assert not gathered(engine)
+    return steps
+
+
+def test_a_prefetch_that_goes_to_waste_is_made_less_and_less_often():
+    assert run_on_ranks(steps_that_prefetch_in_vain)[0] == [0, 1, 3, 7]
+
+
+def most_reductions_in_flight(stage, size):
+    engine, counts = Job(zero={"reduce_bucket_size": size}).start(stage), [0]
+    with pytest.MonkeyPatch.context() as patch:
+        for name, change in (("start_reduction", 1), ("finish_reduction", -1)):
+
+            def counted(*args, original=getattr(Gradient, name), change=change):  # noqa: B008
+                counts.append(counts[-1] + change)
+                return original(*args)
+
+            patch.setattr(Gradient, name, counted)
+        engine.backward(cross_entropy(engine, 0, 0))
+    return max(counts)
+
+
+@pytest.mark.parametrize(("stage", "size", "most"), [(2, 1, 1), (3, 1, 1), (3, 10**8, 4)])
+def test_reduce_bucket_size_bounds_the_reductions_in_flight(stage, size, most):
+    assert run_on_ranks(most_reductions_in_flight, stage, size)[0] == most
