@@ -1,12 +1,14 @@
 """A pipeline's step on dsbackend, the real DeepSpeed and torch.distributed.pipelining, side by side.
 
     python -m benchmarks.pipeline            step times, and each schedule's idle share beside its timeline's
+    python -m benchmarks.pipeline --link 100 --model long-llama --traces 0   the same on a throttled link
     python -m benchmarks.pipeline --memory   peak memory against the number of micro-batches
 
 All run the same layers, cut alike, in bf16 with fp32 master weights, AdamW and clipping. They take turns.
 """
 
 import argparse
+import os
 import statistics
 import time
 from collections import defaultdict
@@ -21,7 +23,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from benchmarks.harness import measure, report
+from benchmarks.harness import link, measure, report
 from benchmarks.harness.contenders import ADAMW, CLIPPING, Job
 from benchmarks.harness.models import MODELS
 from benchmarks.harness.ranks import DEADLINE, current_device, default_device, pinned_ranks
@@ -240,7 +242,11 @@ def main() -> None:
     parser.add_argument("--memory", action="store_true")
     parser.add_argument("--device", choices=["cpu", "cuda"], default=default_device())
     parser.add_argument("--verbose", action="store_true", help="show what the ranks print")
+    link.add_argument(parser)
     options = parser.parse_args()
+    link.throttle(options.link)
+    if options.link:
+        os.environ["DSBACKEND_TRANSPORT"] = link.TRANSPORT
     pairs = [*(("dsbackend", name) for name in options.schedules), *((peer, "1f1b") for peer in options.peers)]
     rows = [Row(*pair, options.model, options.micro_batches) for pair in pairs]
     print(report.table(compare_memory(options)) if options.memory else report.table(compare_times(rows, options), 2))
