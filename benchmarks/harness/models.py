@@ -70,6 +70,9 @@ MODELS = {
     "large-llama": _llama(layers=38, hidden=768, heads=12, vocabulary=4096, tokens=128, steps=4),  # 258M.
     # So little arithmetic that the step shows what the engine itself costs.
     "narrow-llama": _llama(layers=64, hidden=32, heads=4, vocabulary=256, tokens=16, steps=60),
+    # Few layers and long samples, so that a pipeline's activations are large.
+    "long-llama": _llama(layers=8, hidden=256, heads=4, vocabulary=512, tokens=1024, steps=10),
+    "qwen2": replace(_llama(layers=12, hidden=512, heads=8, vocabulary=16384, tokens=256, steps=10), family="qwen2"),
     # The published architectures.
     "smollm2-135m": tied_llama(30, 576, 1536, 9, 3, 49152, tokens=2048),
     "llama3.2-1b": replace(tied_llama(16, 2048, 8192, 32, 8, 128256, tokens=8192), build_on_device=True),

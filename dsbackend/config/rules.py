@@ -14,6 +14,7 @@ def contradictions(config: Config) -> Iterator[str]:
     yield from _precision(config)
     yield from _offload(config)
     yield from _recomputation(config)
+    yield from _overlap(config)
 
 
 def refusals(config: Config) -> Iterator[str]:
@@ -56,6 +57,13 @@ def _offload(config: Config) -> Iterator[str]:
         has_path = section.nvme_path or f"{prefix}.nvme_path" in config.auto_keys
         if zero.stage >= first_stage and section.device == "nvme" and not has_path:
             yield fault(f"{prefix}.device", "nvme", f"Set {prefix}.nvme_path to a folder on that disk.")
+
+
+def _overlap(config: Config) -> Iterator[str]:
+    stage = config.zero_optimization.stage
+    if config.dsbackend.overlap_param_gather and stage in (0, 3) and "zero_optimization.stage" not in config.auto_keys:
+        why = "Stage 3 always overlaps its all-gathers." if stage else "Stage 0 gathers no weights."
+        yield fault("dsbackend.overlap_param_gather", True, f"It needs ZeRO stage 1 or 2. {why}")
 
 
 def _recomputation(config: Config) -> Iterator[str]:

@@ -37,7 +37,7 @@ class ZeroOptimization(Section):
 
     stage: Integer = honoured(0, "What is sharded: 0 nothing, 1 optimizer state, 2 also gradients, 3 also parameters.")
     reduce_bucket_size: Positive = honoured(
-        500_000_000, "Below stage 3, small units are reduced together up to this size."
+        500_000_000, "The most gradient elements to reduce at once, or else one unit's."
     )
     offload_optimizer: OffloadOptimizer = honoured(OffloadOptimizer(), "Keep optimizer state off the device.")
     offload_param: OffloadParam = honoured(OffloadParam(), "Keep parameter shards off the device.", stage3_only=True)

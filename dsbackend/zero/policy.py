@@ -119,6 +119,7 @@ def zero_policy(config: Config, num_data_ranks: int, gradient_divisor: int | Non
         prefetch_numel=zero.stage3_prefetch_bucket_size,
         # Between a unit's forward and its backward, the units after it run twice.
         cache_numel=min(zero.stage3_max_live_parameters, zero.stage3_max_reuse_distance // 2),
+        overlaps_param_gather=config.dsbackend.overlap_param_gather,
         config=zero,
     )
 
