@@ -4,13 +4,16 @@ Any release of torch may change them, so they are used nowhere else. tests/test_
 and fails if another file uses one.
 """
 
+import inspect
+import json
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from datetime import timedelta
-from functools import cache
+from functools import cache, wraps
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -28,6 +31,7 @@ from torch.utils.data._utils import signal_handling
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 _TensorT = TypeVar("_TensorT", bound=Tensor)
+_FunctionT = TypeVar("_FunctionT", bound=Callable[..., Any])
 
 # Nested containers. These also know the types that libraries register, such as transformers' outputs.
 
@@ -240,6 +244,29 @@ def written_arguments(operator: Any) -> tuple[tuple[int, str], ...]:
     )
 
 
+def compiler_disabled(function: _FunctionT, recursive: bool = True) -> _FunctionT:
+    """`torch.compiler.disable`, without the second that it takes to import a compiler which the job may never use."""
+    disabled = torch._disable_dynamo(function, recursive)  # It imports the compiler when it is first called.
+
+    @wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return (disabled if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
+
+    # The compiler must neither inline `call` into its caller's graph, nor then compile it by itself.
+    vars(call)["_torchdynamo_disable"] = True
+    frames: Any = torch._C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):
+        strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+        frames.set_code_exec_strategy(call.__code__, strategy)
+    else:  # torch 2.6
+        frames.skip_code(call.__code__)
+    return cast(_FunctionT, call)
+
+
+# torch's own method imports the compiler, only to disable it.
+add_param_group = compiler_disabled(inspect.unwrap(Optimizer.add_param_group))
+
+
 def compiler_settings(max_graphs: int) -> AbstractContextManager[None]:
     """Within it a function may have so many graphs, and a module that gains a hook gets a graph that runs the hook.
 
@@ -429,6 +456,18 @@ def default_process_group() -> dist.ProcessGroup:
 def default_store() -> Any:
     """The job's key-value store. torch 2.6 does not have `ProcessGroup.get_group_store`."""
     return dist.distributed_c10d._get_default_store()
+
+
+def unfinished_collectives() -> list[dict[str, Any]]:
+    """The flight recorder's entries for this rank's collectives that have not ended, oldest first.
+
+    It waits for no device. Older releases of torch record nothing for gloo, and for NCCL only on request.
+    """
+    dumps = [
+        getattr(torch._C._distributed_c10d, name, None) for name in ("_dump_nccl_trace_json", "_dump_fr_trace_json")
+    ]
+    entries = [entry for dump in dumps if dump for entry in json.loads(dump(True, True)).get("entries", ())]
+    return [entry for entry in entries if not entry["retired"] and entry["state"] != "completed"]
 
 
 def timeout_of(group: dist.ProcessGroup) -> timedelta:

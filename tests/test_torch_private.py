@@ -19,6 +19,42 @@ from dsbackend import _torch_private as private
 from tests.support.ranks import run_on_ranks
 
 
+@pytest.mark.parametrize(("recursive", "expected"), [(True, ["sin", "cos"]), (False, ["sin", "exp", "cos"])])
+def test_a_disabled_function_breaks_the_graph_and_is_not_compiled(recursive, expected):
+    def inner(x):
+        return x.exp()
+
+    def record(graph, inputs):
+        traced.extend(node.target for node in graph.graph.nodes if node.op == "call_method")
+        return graph
+
+    traced = []
+    disabled = private.compiler_disabled(lambda x: inner(x.tan()), recursive)
+    torch.compiler.reset()
+    x = torch.ones(2)
+    assert torch.equal(torch.compile(lambda x: disabled(x.sin()).cos(), backend=record)(x), x.sin().tan().exp().cos())
+    assert traced == expected
+
+
+def test_a_group_is_added_as_by_torchs_method():
+    optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1))], lr=0.5)
+    private.add_param_group(optimizer, {"params": nn.Parameter(torch.ones(1))})
+    assert [(len(group["params"]), group["lr"]) for group in optimizer.param_groups] == [(1, 0.5)] * 2
+
+
+def list_unfinished_collectives():
+    group = dist.new_group(backend="gloo")
+    work = dist.all_reduce(torch.ones(1), group=group, async_op=True) if dist.get_rank() == 0 else None
+    entries = [entry for entry in private.unfinished_collectives() if entry["process_group"][0] == group.group_name]
+    dist.barrier()
+    (work or dist.all_reduce(torch.ones(1), group=group, async_op=True)).wait()
+    return [(entry["profiling_name"], entry["collective_seq_id"]) for entry in entries]
+
+
+def test_the_flight_recorder_lists_a_collective_that_another_rank_has_not_joined():
+    assert run_on_ranks(list_unfinished_collectives) == [[("gloo:all_reduce", 1)], []]
+
+
 def test_trees_are_walked_and_rebuilt():
     tree = {"a": (torch.ones(1), 2), "b": [None]}
     leaves, structure = private.tree_flatten(tree)

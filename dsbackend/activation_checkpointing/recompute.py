@@ -7,13 +7,14 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor
 
+from dsbackend._torch_private import compiler_disabled
 from dsbackend.activation_checkpointing.options import options
 from dsbackend.activation_checkpointing.rng import get_cuda_rng_tracker
 from dsbackend.activation_checkpointing.stash import stashing
 from dsbackend.errors import UnsupportedError
 
 
-@torch.compiler.disable
+@compiler_disabled
 def checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Call a function without saving its activations, and call it again in backward.
 
@@ -32,7 +33,7 @@ def checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return _run(function, args, kwargs, is_reentrant=needs_grad)
 
 
-@torch.compiler.disable
+@compiler_disabled
 def non_reentrant_checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Like `checkpoint`, but it also works with `torch.autograd.grad` and with tensors nested in containers.
 

@@ -9,11 +9,10 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.utils.flop_counter import FlopCounterMode
 
 from dsbackend._torch_private import cpu_flash_attention
 from dsbackend.errors import UsageError
@@ -28,6 +27,9 @@ from dsbackend.observe.units import (
     table,
 )
 from dsbackend.patching.forwards import skippable_hook
+
+if TYPE_CHECKING:
+    from torch.utils.flop_counter import FlopCounterMode
 
 ModuleTypes = Collection[type[nn.Module]]
 _COLUMNS = ("parameters", "flops", "time")
@@ -330,7 +332,9 @@ def _cells(rows: list[_Row]) -> tuple[str, str, str]:
     )
 
 
-def _new_counter() -> FlopCounterMode:
+def _new_counter() -> "FlopCounterMode":
+    from torch.utils.flop_counter import FlopCounterMode  # It imports Triton, which few jobs need.
+
     aten = torch.ops.aten
     # torch has formulas for its GPU attention kernels only.
     # Its formulas for products fail on the overloads that take an `out_dtype`, which the fused loss uses on a GPU.

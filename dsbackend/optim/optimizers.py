@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
 import dsbackend_kernels as kernels
+from dsbackend._torch_private import add_param_group
 from dsbackend.config.values import plain_sequence
 from dsbackend.errors import ConfigError, UnsupportedError
 from dsbackend.optim.kernel_rules import AdagradRule, AdamRule, LionRule, ParamGroup, Rule
@@ -29,7 +30,7 @@ class TensorwiseOptimizer(Optimizer):
             if "betas" in settings:  # A checkpoint can hold a list, but not every library's sequence.
                 settings["betas"] = plain_sequence(settings["betas"])
         _check_hyperparameters(type(self).__name__, {**self.defaults, **param_group})
-        super().add_param_group(param_group)
+        add_param_group(self, param_group)
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)

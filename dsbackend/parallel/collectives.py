@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from dsbackend._torch_private import is_sole_user_of_storage
+from dsbackend._torch_private import compiler_disabled, is_sole_user_of_storage
 from dsbackend.distributed.group import Group, Work
 from dsbackend.errors import UsageError
 
@@ -143,7 +143,7 @@ def group_named(name: str) -> Group:
     return [group for group, its_name in _traceable_groups.items() if its_name == name][-1]
 
 
-@torch.compiler.disable
+@compiler_disabled
 def _apply_eagerly(function: type[torch.autograd.Function], *args: Any) -> Any:
     return function.apply(*args)
 

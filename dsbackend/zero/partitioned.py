@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, NoReturn, Protocol
 import torch
 from torch import Tensor
 
-from dsbackend._torch_private import tree_leaves, tree_map_only, without_subclass_dispatch
+from dsbackend._torch_private import compiler_disabled, tree_leaves, tree_map_only, without_subclass_dispatch
 from dsbackend.errors import UsageError
 from dsbackend.patching.deepspeed_chat import is_saving_a_file_to_overwrite
 from dsbackend.zero.placeholder import set_grad
@@ -152,7 +152,7 @@ def parameter_type(param: object) -> type:
     return getattr(type(param), "_ds_plain_type", type(param))
 
 
-@torch.compiler.disable
+@compiler_disabled
 def _use(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     origins = [_origin_of(leaf) for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Partitioned)]
     missing = [param for param, _ in origins if isinstance(param, Partitioned)]

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from dsbackend._torch_private import compiler_disabled
 from dsbackend.distributed.group import Group, Work
 from dsbackend.observe.expert_load import ExpertLoad
 from dsbackend.parallel import collectives
@@ -57,7 +58,7 @@ class Dispatcher:
     def num_ranks(self) -> int:
         return self.group.size if self.group else 1
 
-    @torch.compiler.disable
+    @compiler_disabled
     def __call__(self, tokens: Tensor, routes: Routes, chunks: Sequence[Chunk], is_training: bool = False) -> Tensor:
         """Each token's weighted sum of its experts' outputs. `chunks` run equal runs of this rank's experts."""
         if (sharers := self.token_sharers) is None:

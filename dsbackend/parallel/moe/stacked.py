@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
+from dsbackend._torch_private import compiler_disabled
 from dsbackend.parallel.moe.batch import Batch
 from dsbackend.parallel.moe.dispatch import Dispatcher, Routes
 from dsbackend.parallel.moe.grouped import GroupedLinear
@@ -33,7 +33,7 @@ class StackedForward:
     num_chunks: int
     use_grouped_mm: bool
 
-    @torch.compiler.disable
+    @compiler_disabled
     def __call__(self, experts: nn.Module, /, *args: Any, **kwargs: Any) -> Tensor:
         tokens, choices, weights = _arguments(*args, **kwargs)
         up, down = (self._layer(experts, projection) for projection in projections(experts))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from dsbackend._torch_private import compiler_disabled
 from dsbackend.distributed.mesh import Mesh
 from dsbackend.errors import ConfigError, UsageError
 from dsbackend.log import logger
@@ -171,7 +172,7 @@ def _with_full_sequence(
     return inner(*args, **kwargs)
 
 
-@torch.compiler.disable
+@compiler_disabled
 def _attach_full_sequence(
     model: nn.Module, needs_keyword: bool, needs_mask: bool, args: Any, kwargs: dict[str, Any]
 ) -> tuple[Any, dict[str, Any]]:

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from dsbackend._torch_private import compiler_disabled
 from dsbackend.distributed import control
 from dsbackend.distributed.group import Group
 from dsbackend.distributed.mesh import Mesh
@@ -98,7 +99,7 @@ class _InputCheck:
         self._group = group
         self._handle = model.register_forward_pre_hook(self._check, prepend=True, with_kwargs=True)
 
-    @torch.compiler.disable
+    @compiler_disabled
     def _check(self, _model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         digest = 0
         for tensor in tensors_in([args, [kwargs[name] for name in sorted(kwargs)]]):

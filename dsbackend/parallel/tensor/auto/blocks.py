@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from dsbackend._torch_private import current_graph_task_id, forward_hooks, has_backward_hooks
+from dsbackend._torch_private import compiler_disabled, current_graph_task_id, forward_hooks, has_backward_hooks
 from dsbackend.distributed import control
 from dsbackend.distributed.group import Group
 from dsbackend.parallel import collectives
@@ -87,13 +87,13 @@ class Stack:
         return bool(self._watched >> index & 1)
 
     @skippable_hook
-    @torch.compiler.disable
+    @compiler_disabled
     def _enter(self, _module: nn.Module, _args: object) -> None:
         self.num_calls += 1
         self._watched = None
 
     @skippable_hook
-    @torch.compiler.disable
+    @compiler_disabled
     def _leave(self, _module: nn.Module, _args: object, output: Any) -> Any:
         self.num_calls = max(self.num_calls - 1, 0)  # An earlier hook may have raised.
         return unshard(output)
@@ -161,7 +161,7 @@ class BlockCall:
         split = self.split
         return None if split is None or split.seed is None else split.seed + self.group.size + index
 
-    @torch.compiler.disable(recursive=False)
+    @partial(compiler_disabled, recursive=False)
     def _run_shared(self, index: int, inner: Forward, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         seed = self.shared_seed(index)
         assert seed is not None
@@ -169,7 +169,7 @@ class BlockCall:
             return inner(*args, **kwargs)
 
     @skippable_hook
-    @torch.compiler.disable
+    @compiler_disabled
     def _enter(self, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         x = first_input(self._input_name, args, kwargs)
         self._randomness.close()  # An interrupt skips `_leave`.
@@ -187,7 +187,7 @@ class BlockCall:
         return with_first_input(to_local(x, self.group), self._input_name, args, kwargs)
 
     @skippable_hook
-    @torch.compiler.disable
+    @compiler_disabled
     def _leave(self, _block: nn.Module, _args: object, output: Any) -> Any:
         self._randomness.close()
         length, self._length = self._length, None

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from dsbackend._torch_private import forward_hooks, version_of
+from dsbackend._torch_private import compiler_disabled, forward_hooks, version_of
 from dsbackend.distributed.group import Group
 from dsbackend.parallel import collectives
 from dsbackend.parallel.exchange import Exchange
@@ -120,7 +120,7 @@ class PairCall:
         copy, outputs = column_linears([self._linears[index] for index in ready], x, inputs, self._is_transposed)
         return copy, dict(zip(ready, outputs, strict=True))
 
-    @torch.compiler.disable
+    @compiler_disabled
     def _run_with(self, is_independent: bool, inner: Forward, x: Tensor) -> Tensor:
         before = self._is_independent
         self._set_independent(is_independent)
@@ -129,7 +129,7 @@ class PairCall:
         finally:
             self._set_independent(before)
 
-    @torch.compiler.disable
+    @compiler_disabled
     def _set_independent(self, is_independent: bool) -> None:
         if not is_independent:
             self._randomness.close()
