@@ -15,6 +15,7 @@ _COMMANDS = {
     "check": ("check", "Validate a config and say what each key will do."),
     "plan": ("plan", "Estimate the memory per rank for a model and a config."),
     "checkpoint": ("checkpoint", "Inspect, verify and convert checkpoints."),
+    "stacks": ("stacks", "Ask a running job which ranks wait in which collective, and where the others are."),
     "report": ("report", "Show the state of this installation."),
 }
 

@@ -25,6 +25,7 @@ from dsbackend.distributed.backends import Wait
 from dsbackend.distributed.failure import explained, report
 from dsbackend.distributed.group import Group
 from dsbackend.distributed.host import is_on_host
+from dsbackend.distributed.waits import Waiting
 from dsbackend.errors import CommunicationError, UsageError
 
 # A receive must know its size. So a message starts with a head of fixed size, which holds its length and, for most
@@ -191,8 +192,9 @@ class CollectiveCall:
         try:
             for peer in peers:
                 waits[peer] = start(peer)
-            for peer in waits:
-                results.append(waits[peer]())
+            with Waiting(self._name, is_timed=False):  # It is no part of a step, and may be on another thread.
+                for peer in waits:
+                    results.append(waits[peer]())
         except RuntimeError as error:
             report(self._name)
             if self._have_all_arrived:

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 import torch.distributed as dist
 
 from dsbackend._torch_private import default_store
+from dsbackend.distributed.waits import Waiting
 from dsbackend.errors import CommunicationError
 
 _REPORTS_SECONDS = 2.0
@@ -43,8 +44,10 @@ def explain(operation: str, cause: Exception) -> CommunicationError:
 
 @contextmanager
 def explained(operation: str) -> Iterator[None]:
+    """A context around a wait for other ranks."""
     try:
-        yield
+        with Waiting(operation):
+            yield
     except RuntimeError as error:
         raise explain(operation, error) from error
 

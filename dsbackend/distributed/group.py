@@ -7,6 +7,7 @@ alone, so all ranks must start them in the same order.
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from datetime import timedelta
 from typing import Any
 
@@ -20,10 +21,13 @@ from dsbackend.device.memory import as_real
 from dsbackend.distributed import backends
 from dsbackend.distributed.failure import explain
 from dsbackend.distributed.host import host_group
+from dsbackend.distributed.waits import Waiting
 from dsbackend.errors import UsageError
 
 # Each is called after every transfer with (operation, bytes, ranks in the group, seconds from start to end).
 listeners: list[Callable[[str, int, int, float], None]] = []
+
+_ALONE = nullcontext()
 
 
 class Work:
@@ -33,7 +37,7 @@ class Work:
         self, operation: str, label: str, tensor: Tensor, size: int, start: Callable[[], backends.Wait]
     ) -> None:
         self._operation = operation
-        self._label = label
+        self._name = f"the {operation} of {label}"
         self._tensor = tensor
         self._size = size
         self._began = time.perf_counter()
@@ -45,7 +49,8 @@ class Work:
         self._finish = None
         if finish is None:
             return
-        self._attempt(finish)
+        with Waiting(self._name) if self._size > 1 else _ALONE:
+            self._attempt(finish)
         if listeners:
             synchronize_current_stream(self._tensor.device)
             for listener in listeners:
@@ -57,7 +62,7 @@ class Work:
         except RuntimeError as error:
             if _is_device_error(error):
                 raise
-            raise explain(f"the {self._operation} of {self._label}", error) from error
+            raise explain(self._name, error) from error
 
 
 class Group:

@@ -7,6 +7,7 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from dsbackend.device.current import select_device
+from dsbackend.distributed.watchdog import watch_for_hangs
 from dsbackend.environment import discover
 from dsbackend.errors import ConfigError, UsageError
 from dsbackend.nccl import order_nccl_launches
@@ -45,6 +46,7 @@ def init_distributed(
     order_nccl_launches()
     shield_loader_workers()
     if dist.is_initialized():
+        watch_for_hangs()
         return
     if dist_init_required is False:
         raise UsageError(
@@ -58,6 +60,7 @@ def init_distributed(
     timeout = timeout or _default_timeout()
     store, rank, world_size = _rendezvous(init_method or "env://", rank, world_size, timeout)
     dist.init_process_group(backend, store=store, timeout=timeout, rank=rank, world_size=world_size)
+    watch_for_hangs()
 
 
 def _rendezvous(url: str, rank: int, world_size: int, timeout: timedelta) -> tuple[dist.Store, int, int]:
