@@ -9,7 +9,7 @@ from torch import nn
 
 from dsbackend.config import Config
 from dsbackend.device.targets import Tier
-from dsbackend.log import logger
+from dsbackend.log import log_always, logger
 from dsbackend.optim.sharded import ShardedOptimizer
 from dsbackend.version import __version__
 from dsbackend.zero.attributes import full_numel
@@ -52,11 +52,8 @@ def log_summary(
         lines.append('"auto" keys that take their defaults: ' + ", ".join(config.auto_keys))
     if config.dump_state:
         lines.append(json.dumps(config.model_dump(), indent=2, default=str))
-    if logger.isEnabledFor(logging.INFO):
-        logger.info("\n  ".join(lines))
-    elif config.log_level is None:
-        # The Trainer and Lightning turn the logger down, but their users too must see which backend has the job.
-        logger.handle(logger.makeRecord(logger.name, logging.INFO, __file__, 0, lines[0], (), None))
+    # The Trainer and Lightning turn the logger down, but their users too must see which backend has the job.
+    log_always("\n  ".join(lines) if logger.isEnabledFor(logging.INFO) else lines[0], config.log_level)
 
 
 def model_state_bytes(model: nn.Module, runtime: Runtime, optimizer: ShardedOptimizer | None) -> Counter[Tier]:

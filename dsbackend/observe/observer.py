@@ -2,7 +2,7 @@
 
 import time
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -14,14 +14,16 @@ from torch import Tensor, nn
 from dsbackend.config import Config
 from dsbackend.distributed import control
 from dsbackend.distributed.group import Group
+from dsbackend.distributed.mesh import Mesh
 from dsbackend.errors import ConfigError
-from dsbackend.log import logger
+from dsbackend.log import log_always, logger
 from dsbackend.observe import comms
 from dsbackend.observe.expert_load import LoadReport
 from dsbackend.observe.flops import FlopsProfiler
 from dsbackend.observe.memory import memory_usage
 from dsbackend.observe.monitors import MonitorMaster
 from dsbackend.observe.output import show
+from dsbackend.observe.performance import Performance, PerformanceMeter
 from dsbackend.observe.timers import SynchronizedWallClockTimer
 
 _PHASES = ("forward", "backward", "step")
@@ -41,7 +43,7 @@ class StepReport:
 
 
 class Observer:
-    """Every rank builds one and calls it alike; only rank 0 measures and reports."""
+    """Every rank builds one and calls it alike; only rank 0 reports."""
 
     def __init__(self, config: Config, module: nn.Module, device: torch.device, rank: int) -> None:
         self.monitor = _open_monitor(config, device, rank)
@@ -55,6 +57,7 @@ class Observer:
         self._previous: StepReport | None = None
         self._interval_start: tuple[float, int] | None = None
         self._expert_load: LoadReport | None = None
+        self._meter: PerformanceMeter | None = None
 
         self.flops_profiler = None
         if self._reports and config.flops_profiler.enabled:
@@ -69,6 +72,10 @@ class Observer:
         # User code seldom destroys its engine, so this also runs when it is dropped, and at exit.
         self._close = weakref.finalize(self, opened.close)
 
+    def watch_performance(self, module: nn.Module, mesh: Mesh, takes_full_sequences: bool) -> None:
+        """Call it before the model is transformed."""
+        self._meter = PerformanceMeter(self._config, module, mesh, takes_full_sequences)
+
     def watch_experts(self, module: nn.Module, world: Group) -> None:
         """Call it once the model's MoE layers are on the mesh."""
         if self.monitor.enabled:
@@ -81,6 +88,11 @@ class Observer:
             return _UNOBSERVED
         return _UNOBSERVED if self.timers(name).is_running else self._observing(name)
 
+    def record_inputs(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        """Count the tokens of a training forward."""
+        if self._meter:
+            self._meter.count_tokens(args, kwargs)
+
     def record_loss(self, loss: Tensor) -> None:
         """Add a micro-batch's share of the step's loss, without waiting for the device."""
         if self._wants_loss:
@@ -89,6 +101,7 @@ class Observer:
 
     def end_step(self, report: StepReport) -> None:
         """Report an update. Call it outside the "step" phase, so that its time is complete."""
+        performance = self._meter.end_update() if self._meter else None
         loads = {}
         if self._expert_load and (report.global_steps - 1) % self._config.dsbackend.expert_load_interval == 0:
             loads = self._expert_load.take()
@@ -105,6 +118,8 @@ class Observer:
             self.monitor.write_events((tag, value, report.global_samples) for tag, value in loads.items())
         if self._config.steps_per_print:
             self._log_progress(report, loss, self._config.steps_per_print)
+        if performance:
+            self._report_performance(performance, report)
         if self._config.wall_clock_breakdown:
             parts = " | ".join(f"{name}: {milliseconds:.2f}" for name, milliseconds in times.items())
             show(f"step {report.global_steps} time (ms) | {parts}")
@@ -115,6 +130,8 @@ class Observer:
 
     def close(self) -> None:
         """Close the monitors' files and stop recording collectives. It may be called twice."""
+        if self._meter:
+            self._meter.close()
         self._close()
 
     @contextmanager
@@ -167,6 +184,13 @@ class Observer:
             # The loss is that of the weights before the update. It goes first: W&B drops a step that goes back.
             events.insert(0, ("Train/Samples/train_loss", loss, self._samples_before(report)))
         return events
+
+    def _report_performance(self, performance: Performance, report: StepReport) -> None:
+        log_always(f"step={report.global_steps}, {performance.describe()}", self._config.log_level)
+        figures = performance._asdict().items()
+        self.monitor.write_events(
+            (f"Train/Performance/{name}", value, report.global_samples) for name, value in figures if value is not None
+        )
 
     def _samples_before(self, report: StepReport) -> int:
         if self._previous is not None and self._previous.global_steps == report.global_steps - 1:
