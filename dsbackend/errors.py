@@ -25,6 +25,10 @@ class CommunicationError(DsbackendError, RuntimeError):
     """Another rank died, did not answer, or is doing something else."""
 
 
+class DivergenceError(DsbackendError, RuntimeError):
+    """Step after step has gradients that are not finite, so training cannot go on."""
+
+
 class CheckpointError(DsbackendError, RuntimeError):
     """A checkpoint could not be written, or is missing, damaged or made for another model."""
 

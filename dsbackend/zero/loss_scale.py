@@ -26,6 +26,10 @@ class LossScaler:
     def loss_scale(self) -> float:
         return self.cur_scale
 
+    @property
+    def can_fall(self) -> bool:
+        return self.dynamic and self.cur_scale > self._settings.min_loss_scale
+
     def update_scale(self, overflow: bool) -> None:
         if not self.dynamic:
             return
