@@ -4,11 +4,10 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from dsbackend._torch_private import own_parameters, set_own_parameters
+from dsbackend._torch_private import compiler_disabled, own_parameters, set_own_parameters
 from dsbackend.patching.forwards import skippable_hook
 
 
@@ -30,7 +29,7 @@ class ModuleHook:
     def __init__(self, function: Callable[..., Any] | None = None) -> None:
         self._function = function
 
-    @torch.compiler.disable
+    @compiler_disabled
     def __call__(self, _module: nn.Module, *args: Any) -> Any:
         return self._function(_module, *args) if self._function else None
 

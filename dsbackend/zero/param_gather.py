@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dsbackend._torch_private import tree_leaves, without_subclass_dispatch
+from dsbackend._torch_private import compiler_disabled, tree_leaves, without_subclass_dispatch
 from dsbackend.distributed.deferred import DeferredWork
 from dsbackend.distributed.group import Work
 from dsbackend.errors import CommunicationError
@@ -120,7 +120,7 @@ def _before_forward(params: Sequence[Tensor], _module: nn.Module, _args: Any) ->
     _wait_for(params)
 
 
-@torch.compiler.disable
+@compiler_disabled
 def _wait_for(values: Iterable[Any]) -> None:
     for value in values:
         if isinstance(value, Gathering):

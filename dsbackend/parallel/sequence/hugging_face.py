@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dsbackend._torch_private import compiler_disabled
 from dsbackend.distributed import control
 from dsbackend.distributed.group import Group
 from dsbackend.errors import ConfigError, UnsupportedError, UsageError
@@ -12,7 +13,7 @@ from dsbackend.parallel.collectives import make_traceable
 from dsbackend.parallel.mpu import ModelParallelUnit, initialize_model_parallel
 from dsbackend.parallel.sequence.full_attention import SINKS, Attention, FullSequence, MaskedAttention
 from dsbackend.parallel.sequence.layer import to_heads, to_sequence
-from dsbackend.parallel.sequence.ring import choose_ring_size, own_heads, ring_attention
+from dsbackend.parallel.sequence.ring import choose_ring_size, own_heads, register_flop_formulas, ring_attention
 from dsbackend.patching.transformers import attention_implementation, eager_attention, is_portable, supports_sdpa
 
 # An attribute of the `position_ids` of a model that `initialize` has prepared, or else a keyword for its attention.
@@ -36,6 +37,7 @@ class UlyssesSPAttentionHF:
     """
 
     def __init__(self, name: str, group: Group, model_type: str, disable_in_eval: bool = False) -> None:
+        register_flop_formulas()
         self.name = name
         self.core = core_function(name)
         self.group = make_traceable(group)
@@ -159,7 +161,7 @@ class UlyssesSPAttentionHF:
         is_traced = torch.compiler.is_compiling() and not attention.is_plain(sequence)
         return is_traced or attention.has_window(query.shape[2] * self.group.size)
 
-    @torch.compiler.disable
+    @compiler_disabled
     def _check_is_causal(self, sequence: FullSequence, mask: Tensor | None) -> None:
         """Some inputs change the mask, as images do in Gemma 3. The check at start-up has seen only text."""
         if sequence.is_mask_checked:
@@ -172,7 +174,7 @@ class UlyssesSPAttentionHF:
                 "tokens do. Sequence parallelism cannot rebuild such a mask. Train on these batches without it."
             )
 
-    @torch.compiler.disable
+    @compiler_disabled
     def _gather_sequence(
         self, module: Any, positions: Tensor | None, mask: Tensor | None, query: Tensor
     ) -> FullSequence:

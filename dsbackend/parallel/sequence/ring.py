@@ -7,13 +7,12 @@ one token of R times the heads, Ulysses' all-to-all gives rank r * U + u stripe 
 """
 
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.flop_counter import register_flop_formula
 
 from dsbackend.distributed.group import Group, Work
 from dsbackend.errors import ConfigError
@@ -293,13 +292,19 @@ def _backward(ctx: Any, grad: Tensor, _of_lse: Tensor) -> tuple[Tensor | None, .
 _attend.register_autograd(_backward, setup_context=_save)
 
 
-@register_flop_formula(torch.ops.dsbackend.ring_attention)
+@cache
+def register_flop_formulas() -> None:
+    from torch.utils.flop_counter import register_flop_formula  # It imports Triton, which few jobs need.
+
+    register_flop_formula(torch.ops.dsbackend.ring_attention)(_forward_flops)
+    register_flop_formula(torch.ops.dsbackend.ring_attention_backward)(_backward_flops)
+
+
 def _forward_flops(query: torch.Size, *args: Any, **_: Any) -> int:
     """As torch counts its own attention: every score, masked or not."""
     ring_size = args[-4]
     return 4 * query.numel() * query[1] * ring_size
 
 
-@register_flop_formula(torch.ops.dsbackend.ring_attention_backward)
 def _backward_flops(*args: Any, **_: Any) -> int:
     return _forward_flops(*args) * 5 // 2

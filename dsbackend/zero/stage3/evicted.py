@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsbackend._torch_private import tree_leaves, without_subclass_dispatch
+from dsbackend._torch_private import compiler_disabled, tree_leaves, without_subclass_dispatch
 from dsbackend.zero.attributes import ZeroParamStatus
 from dsbackend.zero.bucket import Bucket
 from dsbackend.zero.partitioned import parameter_type
@@ -55,7 +55,7 @@ def evict(bucket: Bucket) -> None:
         vars(param)["ds_status"] = ZeroParamStatus.NOT_AVAILABLE
 
 
-@torch.compiler.disable
+@compiler_disabled
 def bring_back(bucket: Bucket) -> None:
     with torch.inference_mode(False):
         bucket.to_unsharded()

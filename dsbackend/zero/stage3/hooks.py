@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from dsbackend._torch_private import (
+    compiler_disabled,
     current_graph_task_id,
     is_in_function_transform,
     next_sequence_number,
@@ -118,7 +119,7 @@ class ModelHooks:
         while self._frames:
             self.leave(None)
 
-    @torch.compiler.disable
+    @compiler_disabled
     def on_read(self, param: Tensor) -> None:
         """A parameter that is not gathered has been read from its module."""
         slot = sharded_slot_of(param)
