@@ -23,14 +23,12 @@ from benchmarks.harness.contenders import ADAMW, Job
 from benchmarks.harness.measure import MIB
 from benchmarks.harness.models import MODELS
 from benchmarks.harness.ranks import idle_ranks
+from dsbackend.device import peak_rates
 from tests.support.ranks import RankError, Ranks
 from tools import timed_run
 from tools.timed_run import TimedRun, last_line, run_command
 
 ROW_SECONDS = 120  # DeepSpeed compiles its optimizer within its row.
-
-# Dense bf16, from NVIDIA's data sheets. The first name that is part of the card's counts.
-PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
 
 KERNEL_BENCHMARKS = {  # With the arguments of a rehearsal.
     "layers": ["rms_norm", "linear_cross_entropy", "--sizes", "tiny", "--no-compile"],
@@ -100,7 +98,7 @@ class Benchmark:
         self.world = options.ranks or (1 if run.is_rehearsal else torch.cuda.device_count())
         self.steps = options.steps or MODELS[self.model].steps
         card = "" if run.is_rehearsal else torch.cuda.get_device_name()
-        self.peak_tflops = options.peak_tflops or next((PEAK_TFLOPS[key] for key in PEAK_TFLOPS if key in card), None)
+        self.peak_tflops = options.peak_tflops or peak_rates.peak_tflops(card)
         self.rows: list[dict[str, object]] = []
         self.problems: list[str] = []
         self.kernel_sections: list[str] = []
@@ -159,7 +157,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=positive, help="default: one for each GPU")
     parser.add_argument("--steps", type=positive, help="steps to time, after two that are not (default: 10)")
-    parser.add_argument("--peak-tflops", type=positive, help="for MFU; known for A100, H100 and H200")
+    parser.add_argument("--peak-tflops", type=positive, help="for MFU; known for common GPUs")
     parser.add_argument("--only", type=re.compile, default="", help="a regular expression for the rows and kernels")
     timed_run.add_arguments(parser)
     options = parser.parse_args()

@@ -95,6 +95,7 @@ def build_parts(
     observer = Observer(config, model, mesh.device, mesh.world.rank)
 
     mesh.connect()
+    observer.watch_performance(model, mesh, takes_full_sequences=full_model_of(model) is not model)
     if mesh.is_model_parallel:
         set_current_mesh(mesh)
     memory_layouts = find_layouts(model.parameters(), mesh.device)

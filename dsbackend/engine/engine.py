@@ -70,6 +70,7 @@ class DeepSpeedEngine(StateMethods, nn.Module):
         self._autocast_dtype = settings.autocast_dtype(config, self.mesh.device)
         self._zero_grad = ZeroGrad(model, self.runtime.zero_grad)
         if self.sharded_optimizer:
+            self.sharded_optimizer.skips.limit = config.dsbackend.max_skipped_steps
             vars(model)["zero_grad"] = self._zero_grad
             self._ties = LateTies(model.parameters(), self._memory_layouts, self.sharded_optimizer)
         weakref.finalize(self, self.runtime.memory.trim).atexit = False  # A stage 3 model keeps the runtime alive.
@@ -106,6 +107,7 @@ class DeepSpeedEngine(StateMethods, nn.Module):
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
             self._checkpoints.before_training()
             self.runtime.before_training_forward()
+            self._observer.record_inputs(args, kwargs)
             if not self.tput_timer.started:
                 self.tput_timer.start()
         if self.settings.fp16.enabled and self.settings.fp16.auto_cast:
@@ -296,13 +298,16 @@ class DeepSpeedEngine(StateMethods, nn.Module):
         return torch.autocast(self.device.type, self._autocast_dtype) if self._autocast_dtype else nullcontext()
 
     def _scaled(self, loss: Tensor) -> Tensor:
-        scaler = self._require_optimizer().loss_scaler
+        optimizer = self._require_optimizer()
+        optimizer.skips.record_loss(loss)
+        scaler = optimizer.loss_scaler
         return loss.float() * scaler.cur_scale if scaler.is_enabled else loss
 
     def _update(self, num_micro_batches: int, lr_kwargs: dict[str, Any] | None) -> None:
         optimizer = self._require_optimizer()
         self._checkpoints.before_training()  # The program may have called the module itself.
         self._follow_ties()
+        optimizer.skips.steps_taken = self.global_steps
         with self._observer.phase("step"), self._memory_advice:
             optimizer.step()
         self._checkpoints.after_update()

@@ -16,7 +16,6 @@ from torch.optim import Optimizer
 from dsbackend._torch_private import mark_as_stepped, runs_own_step_hooks
 from dsbackend.distributed import control
 from dsbackend.errors import UsageError
-from dsbackend.log import logger
 from dsbackend.optim.choice import check_full_tensors, check_without_kernel, choose_update
 from dsbackend.optim.client_update import SliceUpdate
 from dsbackend.optim.clipping import gradient_factor
@@ -26,6 +25,7 @@ from dsbackend.optim.members import Members
 from dsbackend.optim.nested import extra_state_dict, load_extra_state_dict
 from dsbackend.optim.rules import has_options_without_kernel, is_elementwise
 from dsbackend.optim.shard import OptimizerShard, take_in_edits
+from dsbackend.optim.skips import Skips
 from dsbackend.optim.step_hooks import Closure, run_post_hooks, run_pre_hooks
 from dsbackend.zero.bucket import Bucket
 from dsbackend.zero.build import RuntimeBuilder
@@ -103,6 +103,7 @@ class ShardedOptimizer(DeepSpeedOptimizer, Optimizer):
         # Lightning's wrappers inherit our properties and have an `optimizer` of their own, so those use `_inner`.
         self.optimizer = self._inner = optimizer
         self.loss_scaler = loss_scaler
+        self.skips = Skips(builder.model, runtime.mesh, loss_scaler)
         self.clip_grad = clip_grad
         self.overflow = False
         self.skip_step = False  # Set it on every rank, and the next step is skipped as after an overflow.
@@ -201,6 +202,7 @@ class ShardedOptimizer(DeepSpeedOptimizer, Optimizer):
             with torch.enable_grad():
                 loss = closure() if closure else None
             self._update_weights()
+        self.skips.end_step(self.has_updated)
         mark_as_stepped(self._inner)
         self.runtime.discard_gradients()
         run_post_hooks(self, self._inner, self.runtime, has_stepped=not self.overflow)
@@ -405,12 +407,10 @@ class ShardedOptimizer(DeepSpeedOptimizer, Optimizer):
         self.runtime.share_updates(shard.bucket for shard in updated)
 
     def _adjust_loss_scale(self) -> None:
-        scaler = self.loss_scaler
-        tried = scaler.cur_scale
-        scaler.update_scale(self.overflow)
-        if self.overflow and self.runtime.mesh.world.rank == 0:
-            scales = f" The loss scale was {tried:g}, and is now {scaler.cur_scale:g}." if scaler.dynamic else ""
-            logger.warning(f"The gradients are not finite (overflow), so this step is skipped.{scales}")
+        if self.overflow:
+            self.skips.on_overflow(self.runtime.grads.table.not_finite())
+        else:
+            self.loss_scaler.update_scale(False)
 
     def _trained(self) -> set[Parameter]:
         return {param for bucket in self._shard_of for param in bucket.params}
@@ -436,6 +436,7 @@ class ShardedOptimizer(DeepSpeedOptimizer, Optimizer):
         return [[shard.bucket.state_range.start, shard.bucket.state_range.stop] for shard in self.shards]
 
     def _close(self) -> None:
+        self.skips.stop_tracing()
         self._given.close()
         self.update.close()
         self.shards.clear()

@@ -50,6 +50,7 @@ class GradientNorms:
         self._by_rank: Tensor | None = None  # The rows of every rank's shards, as they were after backward.
         self._work: DeferredWork | None = None  # The all-reduce that fills it.
         self._table: Tensor | None = None  # Made from those when user code first asks.
+        self._own: Tensor | None = None  # This rank's rows, as they were last measured.
         self._unknown: set[int] = set()
         self.is_edited = False
 
@@ -124,6 +125,14 @@ class GradientNorms:
         self._mesh.world.all_reduce(total, "the gradient norm").wait()
         return total.sqrt().reshape(())
 
+    def not_finite(self) -> set[Tensor]:
+        """After `global_norm`, the parameters whose shard on this rank was not finite. It waits for the device."""
+        assert self._own is not None
+        params = (param for gradient in self._gradients for param in gradient.bucket.params)
+        return {
+            param for param, is_finite in zip(params, self._own[:, 0].isfinite().tolist(), strict=True) if not is_finite
+        }
+
     @cached_property
     def _ranks_match(self) -> bool:
         """Whether a row means the same parameter on every rank. In a pipeline it does not."""
@@ -134,8 +143,10 @@ class GradientNorms:
 
     def _own_rows(self) -> Tensor:
         if all(gradient.target.tier is Tier.DEVICE for gradient in self._gradients):
-            return segment_norms([gradient.read() for gradient in self._gradients], self._segments)
-        return torch.cat([gradient.norms() for gradient in self._gradients])
+            self._own = segment_norms([gradient.read() for gradient in self._gradients], self._segments)
+        else:
+            self._own = torch.cat([gradient.norms() for gradient in self._gradients])
+        return self._own
 
     def _start_gather(self, own_rows: Tensor, indices: slice | list[int]) -> tuple[Tensor, Work]:
         """Every rank's rows. Each has its own place in the sum, because a largest magnitude cannot be summed."""
