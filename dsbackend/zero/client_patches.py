@@ -19,6 +19,7 @@ from dsbackend.zero.gathered import GatheredParameters
 from dsbackend.zero.partitioned import Partitioned, gather_during_init
 from dsbackend.zero.runtime import Runtime
 from dsbackend.zero.stage3.runtime import ShardedRuntime
+from dsbackend.zero.trainer_patches import divide_loss_once, restore_training_sections
 
 _models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
@@ -118,6 +119,8 @@ _WRAPPERS: dict[str, Callable[..., Any]] = {
     "transformers.trainer:Trainer.create_optimizer": _gather_on_use,
     "axolotl.core.trainers.mixins.optimizer:OptimizerMixin.create_optimizer": _gather_on_use,
     "transformers.trainer:Trainer._wrap_model": _drop_destroyed_engine,
+    "transformers.trainer:Trainer.training_step": divide_loss_once,
+    "transformers.trainer:deepspeed_init": restore_training_sections,
     "transformers.modeling_utils:PreTrainedModel.save_pretrained": _skip_ranks_without_weights,
     "peft.peft_model:PeftModel.save_pretrained": _skip_ranks_without_weights,
     # The trainers import the function by name.

@@ -8,14 +8,13 @@ import datasets
 import peft
 import pytest
 import torch
+import transformers
 import trl
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 
 jobs.preload(__name__)
 os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = "1"  # These Trainers cannot read their own rng_state.pth otherwise.
-# With a DeepSpeed config, some of these releases divide the loss by the accumulation steps once more than with DDP.
-# Gradients that are always clipped are the same either way.
-TRAINING = jobs.TRAINING | {"max_grad_norm": 0.1}
+TRAINING = jobs.TRAINING | {"max_grad_norm": 0}  # Clipping would hide a loss that is divided twice.
 
 
 def train(start, config, lora=False, resume=None, evaluates_first=False):
@@ -34,6 +33,8 @@ def train(start, config, lora=False, resume=None, evaluates_first=False):
 
 def dpo(start, config):
     args = trl.DPOConfig("out", deepspeed=config, **TRAINING)
+    if not config and transformers.__version__.startswith("4.46"):
+        args.adam_epsilon *= 2  # On DDP it does not divide this loss by the two accumulation steps at all.
     rows = [{"prompt": jobs.text(i), "chosen": jobs.text(i + 40), "rejected": jobs.text(i + 80)} for i in range(32)]
     model, reference = (AutoModelForCausalLM.from_pretrained(start) for _ in range(2))
     data = {"train_dataset": datasets.Dataset.from_list(rows), "processing_class": AutoTokenizer.from_pretrained(start)}

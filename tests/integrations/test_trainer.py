@@ -92,6 +92,28 @@ def test_train_follows_evaluate_and_itself(folder):
     assert_same_training(run_client(evaluate_and_train_twice, folder, auto_config(3)), expected, 3)
 
 
+def train_with_the_configs_optimizer(folder, evaluates_first):
+    from transformers import Trainer, TrainingArguments
+
+    schedule = dict.fromkeys(("warmup_max_lr", "warmup_num_steps", "total_num_steps"), "auto")
+    config = auto_config(3) | {
+        "optimizer": {"type": "SGD", "params": {"lr": "auto", "momentum": 0.5}},
+        "scheduler": {"type": "WarmupDecayLR", "params": schedule},
+    }
+    args = arguments(TrainingArguments, folder / "out", config, max_steps=3)
+    trainer = Trainer(load_llama(folder / "start"), args, train_dataset=token_dataset(16))
+    if evaluates_first:
+        trainer.evaluate(token_dataset(4))
+    trainer.train()
+    assert type(trainer.model_wrapped.basic_optimizer) is torch.optim.SGD
+    return outcome(trainer)
+
+
+def test_an_evaluation_keeps_the_configs_optimizer_and_schedule(folder):
+    ours, expected = (run_client(train_with_the_configs_optimizer, folder, first)[0] for first in (True, False))
+    torch.testing.assert_close(ours, expected, rtol=0, atol=0)
+
+
 @slow
 @pytest.mark.parametrize("stage", [2, 3])
 @pytest.mark.parametrize("optim", ["adafactor", "sgd", "paged_adamw_32bit", "adamw_8bit"])
