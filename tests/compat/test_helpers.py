@@ -192,3 +192,12 @@ def test_the_checkpoint_engine_reads_tensors_and_no_objects(tmp_path):
     files.save(SimpleNamespace(), tmp_path / "object.pt")
     with pytest.raises(pickle.UnpicklingError):
         files.load(tmp_path / "object.pt")
+
+
+def test_a_custom_curriculum_resumes():
+    first, second = (CurriculumScheduler(curriculum("custom", {})) for _ in range(2))
+    first.set_custom_get_difficulty(lambda step: 8 * step)
+    assert first.get_difficulty(3) == first.update_difficulty(3) == 24
+    second.set_state(dict(first.get_state()))
+    first.set_current_difficulty(16)
+    assert (first.get_current_difficulty(), second.get_current_difficulty()) == (16, 24)

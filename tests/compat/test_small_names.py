@@ -33,7 +33,7 @@ GETTERS = """
     zero_allgather_partitions zero_round_robin_gradients zero_ignore_unused_parameters zero_elastic_checkpoint
     zero_load_from_fp32_weights zero_quantized_weights zero_quantized_nontrainable_weights zero_quantized_gradients
     fp16_master_weights_and_gradients bf16_master_weights_and_gradients bf16_optimizer_states postscale_gradients
-    autotuning_enabled data_efficiency_enabled
+    autotuning_enabled data_efficiency_enabled initial_dynamic_scale
 """
 SIZES = """
     reduce_bucket_size allgather_bucket_size sub_group_size stage3_max_live_parameters stage3_max_reuse_distance
@@ -68,6 +68,8 @@ def getters(_):
     )
     engine.set_train_micro_batch_size(2)
     facts = {name: getattr(engine, name)() for name in GETTERS.split()}
+    engine.module[0].requires_grad_(False)
+    facts["state"] = [list(engine.module_state_dict(exclude_frozen_parameters=is_set)) for is_set in (False, True)]
     facts["ranks"] = engine.mp_world_size, dist.get_process_group_ranks(engine.data_parallel_group)
     with torch_autocast.autocast_if_enabled(engine):
         facts["product"] = (torch.ones(1, 1) @ torch.ones(1, 1)).dtype
@@ -141,6 +143,20 @@ def test_the_answers_are_deepspeeds(tmp_path):
     ranks = zip(run_on_redirected_ranks(answers, tmp_path), run_on_real_deepspeed(answers, tmp_path), strict=True)
     for ours, theirs in ranks:
         assert {key: (value, theirs[key]) for key, value in ours.items() if value != theirs[key]} == {}
+
+
+def scale_and_split():
+    engines = [start(dsbackend, 1, fp16={"enabled": True, "loss_scale": scale}) for scale in (0, 8)]
+    assert [engine.dynamic_loss_scale() for engine in engines] == [True, False]
+    assert engines[0].get_batch_info() == (12, 6, 1)
+    mpu = dsbackend.parallel.initialize_model_parallel(tensor_parallel_size=2)
+    config = {"train_micro_batch_size_per_gpu": 1}
+    engine = dsbackend.initialize(model=dsbackend.parallel.ColumnParallelLinear(2, 4), config=config, mpu=mpu)[0]
+    return engine.get_tensor_parallel_rank(), engine.get_model_parallel_rank()
+
+
+def test_getters_follow_the_loss_scale_and_the_layout():
+    assert run_on_ranks(scale_and_split) == [(0, 0), (1, 1)]
 
 
 def print_and_log():

@@ -220,6 +220,15 @@ def forget_state(model, optimizer, param):
     optimizer.state.pop(param, None)
 
 
+def decay_from_a_step_hook(model, optimizer, param):
+    optimizer.register_step_post_hook(lambda *_: param.data.mul_(0.9))
+
+
+def initialize_again(model, optimizer, param):
+    with dsbackend.zero.GatheredParameters(param, modifier_rank=0):
+        nn.init.constant_(param, 0.05)
+
+
 def clip(model, optimizer, param):
     nn.utils.clip_grad_norm_(model.parameters(), 0.05)
 
@@ -245,6 +254,7 @@ def discard_batch(model, optimizer, param):
 
 
 BEFORE_FORWARD = [clamp_weight, replace_weight, move_toward_first_block, unfreeze, halve_rate, damp_state, forget_state]
+BEFORE_FORWARD += [decay_from_a_step_hook, initialize_again]
 BEFORE_STEP = [clamp_weight, clip, mask_gradient, drop_gradient, assign_gradient, zero_block, discard_batch]
 
 
@@ -268,7 +278,10 @@ def train_beside_plain_torch(job, stage, seed):
         practise(BEFORE_FORWARD, f"{seed} {step}", twin, optimizer)
         for param in filter(lambda param: param.requires_grad, twin.parameters()):
             param.grad = torch.zeros_like(param)  # As in DeepSpeed, an unused parameter has a gradient of zero.
-        (sum(job.loss(twin, step, slot) for slot in range(num_slots)) / num_slots).backward()
+        for first in range(0, num_slots, 2):
+            (sum(job.loss(twin, step, slot) for slot in (first, first + 1)) / num_slots).backward()
+            if step % 2 and first + 2 < num_slots:
+                clip(twin, optimizer, None)
         practise(BEFORE_STEP, f"{seed} {step}", twin, optimizer)
         optimizer.step()
 
@@ -277,6 +290,8 @@ def train_beside_plain_torch(job, stage, seed):
             engine.backward(job.loss(engine, step, slot))
             if engine.is_gradient_accumulation_boundary():
                 practise(BEFORE_STEP, f"{seed} {step}", engine.module, engine.optimizer)
+            elif step % 2:
+                clip(engine.module, engine.optimizer, None)
             engine.step()
         want = {name: value.cpu() for name, value in twin.state_dict().items()}
         torch.testing.assert_close(whole_weights(engine.module), want, rtol=1e-4, atol=1e-5)
