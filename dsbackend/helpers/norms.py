@@ -12,6 +12,7 @@ from dsbackend.device.current import device_in_use
 from dsbackend.parallel.mpu import ModelParallelUnit
 from dsbackend.sharding.spec import spec_of
 from dsbackend.zero.gathered import GatheredParameters
+from dsbackend.zero.runtime import Runtime
 
 
 def is_model_parallel_parameter(p: Tensor) -> bool:
@@ -74,7 +75,9 @@ def clip_grad_norm_(
     Returns:
         The norm before clipping. It is the mean over the data-parallel ranks, whose experts differ.
     """
-    grads = {param: param.grad for param in _listed(parameters) if param.grad is not None}
+    params = list(_listed(parameters))
+    Runtime.before_clipping(params)
+    grads = {param: param.grad for param in params if param.grad is not None}
     # Under ZeRO a `grad` is a placeholder, whose norm covers all tensor-parallel shards already.
     norms = [
         _norm(grad, norm_type)

@@ -234,6 +234,8 @@ class ShardedOptimizer(DeepSpeedOptimizer, Optimizer):
         """
         self.runtime.wait_for_reductions()
         is_finite = math.isfinite(sum(shard.gradient.norms()[:, 0].sum() for shard in self.shards))
+        if self.runtime.grads.has_gradients:
+            self.runtime.grads.expose()  # At stage 0 the wait has emptied `param.grad`.
         call = self.runtime.qualified("check_overflow")
         self.overflow = bool(control.checked_all_reduce_flags(self.runtime.mesh.world, call, not is_finite, 1))
         return self.overflow

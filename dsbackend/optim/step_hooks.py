@@ -10,7 +10,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from dsbackend._torch_private import step_hooks
-from dsbackend.zero.gradients_outside import refuse_second_optimizer
+from dsbackend.zero.gradients_outside import before_any_step
 from dsbackend.zero.runtime import Runtime
 
 Closure = Callable[[], Any]
@@ -42,4 +42,4 @@ def run_post_hooks(returned: Optimizer, given: Optimizer, runtime: Runtime, has_
 
 
 def _bound(optimizer: Optimizer, hooks: dict[int, StepHook]) -> list[tuple[Optimizer, StepHook]]:
-    return [(optimizer, hook) for hook in hooks.values() if hook is not refuse_second_optimizer]
+    return [(optimizer, hook) for hook in hooks.values() if hook is not before_any_step]

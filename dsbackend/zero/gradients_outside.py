@@ -3,6 +3,9 @@
 A second optimizer may step them, and `clip_grad_norm_` counts them. So they are averaged as DDP would, and are
 otherwise left to user code: the engine's step neither clips nor clears them. Stage 3 keeps no gradient for such a
 parameter if it is partitioned, so there the second optimizer's step raises.
+
+Stage 0 without a loss scale is as in DeepSpeed, whose programs rely on it: such gradients lie in buckets, and the
+engine's step clears them. A second optimizer that comes too late for them raises.
 """
 
 import weakref
@@ -35,11 +38,15 @@ from dsbackend.zero.tensor_hooks import remove_hooks, weak_hook
 
 _LABEL = "the gradients of parameters outside the optimizer"
 _requires_grad = attrgetter("requires_grad")
-_all: weakref.WeakSet["OutsideGradients"] = weakref.WeakSet()
+_all: weakref.WeakValueDictionary[int, "OutsideGradients"] = weakref.WeakValueDictionary()  # In one order on all ranks.
 
 
 class _Runtime(Protocol):
     gradients: list[Gradient]
+    has_unreduced: bool
+    is_stepping: bool
+
+    def show_sum_so_far(self) -> None: ...
 
     def notice_backward(self) -> None: ...
 
@@ -58,6 +65,7 @@ class OutsideGradients:
         self.params: list[Tensor] = []
         self.has_arrivals = False  # Whether the last backward has added to any, which `torch.autograd.grad` does not.
         self._kept: list[Tensor] = []  # Those that required a gradient in the last backward, and are not partitioned.
+        self._unused: set[Tensor] = set()  # Those in buckets that no optimizer has stepped since the last backward.
         self._loss_scale = 1.0
         self._is_averaged = True
         self._handles: dict[Tensor, list[RemovableHandle]] = {}
@@ -65,7 +73,7 @@ class OutsideGradients:
         self._module_ids: set[int] = set()
         if model is not None:
             _watch_modules()
-            _all.add(self)
+            _all[id(self)] = self
             self._follow_model()
 
     def begin_backward(self, loss_scale: float) -> None:
@@ -75,7 +83,9 @@ class OutsideGradients:
         self._loss_scale = loss_scale
         self.has_arrivals = False
         self._rescale(self._kept, -1)
-        if len(self._kept) < len(wanted):
+        gradients = runtime.gradients if (runtime := self._runtime()) else ()
+        self._unused = {param for gradient in gradients if not gradient.is_trained for param in gradient.bucket.params}
+        if wanted or self._unused:
             _watch_optimizers()
 
     def end_backward(self) -> None:
@@ -103,8 +113,34 @@ class OutsideGradients:
             has_overflowed = self._loss_scale != 1 and not mean.isfinite().all()
             param.grad = None if has_overflowed else mean.to_sparse(grad.sparse_dim()) if grad.is_sparse else mean
 
+    def before_step(self, optimizer: Optimizer) -> None:
+        """Give a second optimizer the ranks' mean, also within an accumulation window, or say why there is none."""
+        runtime = self._runtime()
+        if runtime is None or not (self.params or self._unused):
+            return
+        stepped = {param for group in optimizer.param_groups for param in group["params"] if param.requires_grad}
+        for param in filter(self._is_ours, stepped.intersection(self.params)):
+            if (slot := sharded_slot_of(param)) and param.grad is None:
+                raise UsageError(
+                    f"This {type(optimizer).__name__} cannot train a parameter of {slot.bucket.label}: ZeRO stage 3 "
+                    "has partitioned it, and keeps gradients only for the engine's own optimizer. Give the parameter "
+                    "to that one, in a group of its own, or use stage 2."
+                )
+        if not stepped.isdisjoint(self._kept):
+            self.average()
+        due = stepped & self._unused
+        if due and runtime.has_unreduced:
+            runtime.show_sum_so_far()
+        if runtime.is_stepping and any(param.grad is None for param in due):
+            raise UsageError(
+                f"This {type(optimizer).__name__} has no gradients to apply: at stage 0, engine.step() has cleared "
+                "those of the whole model. Step it before the engine, or use stage 1, which leaves them alone."
+            )
+        self._unused -= due
+
     def hand_over(self, trained: Collection[Tensor]) -> None:
         """The engine trains these from here on, and expects their gradients as autograd has made them."""
+        self._unused.difference_update(trained)
         self._rescale([param for param in self._kept if param in trained], -1)
         self.params = [param for param in self.params if param not in trained]
         for param in self._handles.keys() & trained:
@@ -112,10 +148,10 @@ class OutsideGradients:
         self._kept = [param for param in self._kept if param not in trained]
 
     def close(self) -> None:
-        _all.discard(self)
+        _all.pop(id(self), None)
         while self._handles:
             remove_hooks(self._handles.popitem()[1])
-        self.params, self._kept = [], []
+        self.params, self._kept, self._unused = [], [], set()
 
     def _follow_model(self) -> list[Tensor]:
         """Returns the parameters that require a gradient now. Their hooks notice a backward that reaches only them."""
@@ -157,26 +193,19 @@ class OutsideGradients:
                 param.grad.mul_(factor**power)
 
 
-def refuse_second_optimizer(optimizer: Optimizer, *_: Any) -> None:
-    """A pre-hook of every optimizer's step."""
-    dropped = {param for outside in _all for param in outside.params if outside._is_ours(param)}
-    for param in (param for group in optimizer.param_groups for param in group["params"]):
-        if param in dropped and (slot := sharded_slot_of(param)) and param.requires_grad and param.grad is None:
-            raise UsageError(
-                f"This {type(optimizer).__name__} cannot train a parameter of {slot.bucket.label}: ZeRO stage 3 has "
-                "partitioned it, and keeps gradients only for the engine's own optimizer. Give the parameter to that "
-                "one, in a group of its own, or use stage 2."
-            )
+def before_any_step(optimizer: Optimizer, *_: Any) -> None:
+    for outside in list(_all.values()):
+        outside.before_step(optimizer)
 
 
 @cache
 def _watch_optimizers() -> None:
-    register_optimizer_step_pre_hook(refuse_second_optimizer)
+    register_optimizer_step_pre_hook(before_any_step)
 
 
 def _note_registration(module: nn.Module, *_: Any) -> None:
     """A forward that slices a list of layers registers them too, in a module that is not the model's."""
-    for outside in () if torch.compiler.is_compiling() else _all:
+    for outside in () if torch.compiler.is_compiling() else _all.values():
         outside._is_stale |= id(module) in outside._module_ids
 
 

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from itertools import count
+from itertools import chain, count
 from typing import Any, ClassVar, Protocol
 
 from torch import Tensor, nn
@@ -25,6 +25,7 @@ from dsbackend.zero.bucket import Bucket
 from dsbackend.zero.gradient import Gradient
 from dsbackend.zero.gradient_clipping import call_before_clipping
 from dsbackend.zero.gradients_outside import OutsideGradients
+from dsbackend.zero.local_sums import LocalSum
 from dsbackend.zero.param_grads import ParamGrads
 from dsbackend.zero.passes import ActiveChunk, BackwardPass, Pass, Phase
 from dsbackend.zero.policy import Policy
@@ -76,7 +77,7 @@ class Runtime(ABC):
         self.has_unreduced = False  # Whether a backward has left its gradients in `param.grad`, on all ranks.
         self._is_accumulating = False  # Whether a backward that has not ended may have left some there.
         self._is_norm_current = False
-        self._is_stepping = False  # Whether the optimizer has taken the gradients. Its own code may clip them too.
+        self.is_stepping = False  # Whether the optimizer has taken the gradients. Its own code may clip them too.
         self._pass = Pass()  # The one that is running, or else the last.
         self._forward_only: ActiveChunk | None = None
         self._closed_because = ""
@@ -89,7 +90,7 @@ class Runtime(ABC):
         for bucket in buckets:
             bucket.runtime = weakref.ref(self)
         self._open[next(self._serials)] = self
-        call_before_clipping(Runtime._before_clipping)
+        call_before_clipping(Runtime.before_clipping)
         # Every rank calls `initialize`, so all give an engine the same number.
         job = mesh.world.process_group
         self._number = self._num_made[job] = self._num_made.get(job, 0) + 1
@@ -160,6 +161,7 @@ class Runtime(ABC):
         # Autograd says which nodes it will run only while it is running, so a hook on the loss asks.
         with self.backward(self.accumulation.is_last_backward), loss.register_hook(self._on_loss_reached):
             loss.backward(**options)
+        self._watch_local_sums()
 
     def watch_outputs(self, outputs: Any) -> None:  # noqa: B027
         """The engine's forward has returned these."""
@@ -203,7 +205,7 @@ class Runtime(ABC):
 
     def show_sum_so_far(self) -> None:
         """Reduce now, and fill `param.grad` as after a window's last backward. Every rank calls it."""
-        is_due = self._is_sum_hidden
+        is_due = self._is_sum_hidden or any(gradient.is_exposed_as_grad for gradient in self.gradients)
         self.wait_for_reductions()
         if is_due:
             self._take_back_grads()
@@ -211,6 +213,7 @@ class Runtime(ABC):
 
     def hide_grads(self) -> None:
         """`step` has counted a micro-batch. What clears `param.grad` before the next one must not lose it."""
+        LocalSum.release()
         if self.grads.is_shown:
             self._take_back_grads()
 
@@ -219,7 +222,7 @@ class Runtime(ABC):
         self.check_open()
         self._take_back_grads()
         self.grads.release()
-        self._is_stepping = True
+        self.is_stepping = True
         self._finish_reductions()
         has_changed = self.grads.table.is_edited or self._is_accumulating
         flags = self.grads.has_gradients | has_changed << 1 | bool(self.grads.assigned) << 2
@@ -357,21 +360,27 @@ class Runtime(ABC):
     @property
     def _is_sum_hidden(self) -> bool:
         """Whether there have been backwards, and `param.grad` is not their mean over the ranks. All ranks agree."""
-        if self.phase is not Phase.IDLE or self._is_stepping or self.grads.is_shown:
+        if self.phase is not Phase.IDLE or self.is_stepping or self.grads.is_shown:
             return False
         is_exposed = any(gradient.is_exposed_as_grad for gradient in self.gradients) and not self.has_unreduced
         return self.accumulation.num_backwards > 0 and not is_exposed
 
     @classmethod
-    def _before_clipping(cls, params: Sequence[Tensor]) -> None:
+    def before_clipping(cls, params: Sequence[Tensor]) -> None:
         for runtime in [each for each in cls._open.values() if each._is_sum_hidden]:
             own = {param for gradient in runtime.gradients for param in gradient.bucket.params}
-            if not own.isdisjoint(params):
+            if not own.union(runtime._outside.params).isdisjoint(params):
                 advice = "Every rank must clip. To read the norm on one rank alone, give an infinite limit."
                 control.checked_barrier(runtime.mesh.data, runtime.qualified("a clip of the gradients"), advice)
                 runtime.show_sum_so_far()
 
+    def _watch_local_sums(self) -> None:
+        """A loop that has put off the reduction itself, as by `no_sync`, gets what it would under DDP."""
+        if self.has_unreduced and self.accumulation.may_step_next and self.mesh.data.size > 1:
+            LocalSum.watch(chain.from_iterable(gradient.bucket.params for gradient in self.gradients))
+
     def _clear(self, gradients: Sequence[Gradient]) -> None:
+        LocalSum.release()
         self._reductions.finish()
         self.grads.discard()
         for gradient in gradients:
@@ -384,6 +393,7 @@ class Runtime(ABC):
 
     def _take_back_grads(self, for_backward: bool = False) -> None:
         """See Note [Changes to param.grad]. It does nothing while autograd's own gradients are there."""
+        LocalSum.release()
         if not (self.has_unreduced or self._is_accumulating) and self.grads.take_back():
             self._clear([gradient for gradient in self.gradients if gradient.is_trained])
             self.accumulation.discard_backwards(can_refuse=False)
@@ -432,7 +442,7 @@ class Runtime(ABC):
     def _begin(self, backward: BackwardPass) -> None:
         self.phase = self.phase.move_to(Phase.BACKWARD)
         self._is_accumulating = True
-        self._is_stepping = False
+        self.is_stepping = False
         self._pass = backward
         self._outside.begin_backward(self.accumulation.loss_scale_of(backward.is_direct))
         self._begin_backward(backward)
@@ -517,6 +527,7 @@ class _FinalCallback:
         runtime, self._runtime = self._runtime, None
         if runtime:
             runtime._end()
+            runtime._watch_local_sums()
 
     def __del__(self) -> None:
         if self._runtime:

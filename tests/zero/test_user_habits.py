@@ -12,6 +12,7 @@ from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 import dsbackend
 from dsbackend._torch_private import without_subclass_dispatch
 from dsbackend.errors import UnsupportedError, UsageError
+from dsbackend.helpers import norms
 from dsbackend.zero import GatheredParameters
 from tests.optim.scripts import FP16, HOST_AND_GPU, Engine, Plain, adam, compare
 from tests.support.jobs import Job, cross_entropy
@@ -65,6 +66,74 @@ def clip_after_every_micro_batch(run, how):
 def test_a_clip_within_a_window_sees_the_sum_over_all_ranks(stage):
     for how in ("counted", "boundary", "no_sync"):
         run_on_ranks(compare, clip_after_every_micro_batch, stage, how, accumulation=3)
+
+
+def clip_by_hand(run, reduces_first):
+    params = list(run.model.parameters())
+    run.start(adam(params))
+
+    def clip():
+        if reduces_first and isinstance(run, Engine):
+            run.engine.allreduce_gradients()
+            assert not run.returned.check_overflow()
+        norm = sum(param.grad.data.norm() ** 2 for param in params).sqrt()
+        for param in params:
+            param.grad.data.mul_(0.05 / norm)
+
+    train_with(run, clip, count=4)
+
+
+def clip_with_deepspeeds_function(run):
+    run.start(adam(run.model.parameters()))
+    clip = norms.clip_grad_norm_ if isinstance(run, Engine) else clip_grad_norm_
+    train_with(run, lambda: clip(run.model.parameters(), 0.05), count=4)
+
+
+def mask_and_log_within_a_window(run):
+    grad_of = lambda: run.model.head.weight.grad  # noqa: E731
+    run.start(adam(run.model.parameters()))
+
+    def edit():
+        grad_of().mul_(0.5)
+        if isinstance(run, Engine) and dist.get_rank() == 0 and not run.engine.is_gradient_accumulation_boundary():
+            assert type(copy.deepcopy(grad_of())) is type(grad_of().abs()) is torch.Tensor
+        grad_of()[3] = 0
+        grad_of().data.mul_(torch.ones(19, 13, device=DEVICE).tril_())
+
+    train_with(run, edit, count=4)
+
+
+def accumulate_in_a_compiled_model():
+    run = Engine(Job(extra={"managed_gradient_accumulation": False}), 1)
+    run.start(adam(run.model.parameters()))
+    run.engine.compile(backend="eager")
+    for _ in range(3):
+        run.backward()
+    run.step()
+    assert run.engine.was_step_applied()
+    run.engine.destroy()
+
+
+@pytest.mark.slow
+def test_the_compiler_may_meet_a_ranks_own_sum():
+    run_on_ranks(accumulate_in_a_compiled_model)
+
+
+def clip_a_local_sum(stage):
+    run = Engine(Job(accumulation=2), stage)
+    with pytest.raises(UsageError, match="first call engine"):
+        clip_by_hand(run, reduces_first=False)
+    with pytest.raises(UsageError, match="`clamp_` would clip"):
+        run.model.head.bias.grad.view(-1).clamp_(-0.01, 0.01)
+    run.engine.destroy()
+
+
+@pytest.mark.parametrize("stage", [0, 1])
+def test_a_clip_by_hand_never_takes_one_ranks_sum_for_the_gradient(stage):
+    run_on_ranks(clip_a_local_sum, stage)
+    run_on_ranks(compare, clip_by_hand, stage, True, accumulation=2)
+    for script in (clip_with_deepspeeds_function, mask_and_log_within_a_window):
+        run_on_ranks(compare, script, stage, accumulation=2)
 
 
 @pytest.mark.parametrize("stage", [2, 3])
@@ -259,8 +328,23 @@ def step_a_second_optimizer(run):
     train_with(run, lambda: (second.step(), second.zero_grad()), count=3)
 
 
-def test_a_second_optimizer_gets_its_gradient_in_every_step_at_stage_0():
-    run_on_ranks(compare, step_a_second_optimizer, 0)
+@pytest.mark.parametrize(("stage", "accumulation"), [(0, 1), (0, 3), (1, 3), (2, 3)])
+def test_a_second_optimizer_may_step_after_every_backward(stage, accumulation):
+    run_on_ranks(compare, step_a_second_optimizer, stage, accumulation=accumulation)
+
+
+def step_too_late():
+    run = Engine(Job(), 0)
+    with pytest.raises(UsageError, match=r"This SGD has no gradients.*Step it before the engine"):
+        second = torch.optim.SGD([run.model.head.bias], lr=0.5)
+        run.start(adam(run.model.blocks.parameters()))
+        run.train(1)
+        second.step()
+    run.engine.destroy()
+
+
+def test_a_second_optimizer_whose_gradients_stage_0_has_cleared_says_so():
+    run_on_ranks(step_too_late)
 
 
 def step_a_second_optimizer_after_the_engine(run):
