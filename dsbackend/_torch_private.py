@@ -281,6 +281,11 @@ def compiler_settings(max_graphs: int) -> AbstractContextManager[None]:
     )
 
 
+def mark_dynamic(tensor: torch.Tensor, dims: range) -> None:
+    """A graph that takes the tensor is compiled for any size of these dimensions, unless its code needs a fixed one."""
+    torch._dynamo.maybe_mark_dynamic(tensor, list(dims))
+
+
 def is_tracing() -> bool:
     """Whether tensors are fake now. Unlike `is_compiling`, it also holds while the compiler traces a backward."""
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None

@@ -458,6 +458,15 @@ def test_tracing_is_noticed_where_tensors_are_fake():
         assert private.is_tracing()
 
 
+def test_a_marked_dimension_is_symbolic_in_the_first_graph():
+    graphs = []
+    function = torch.compile(lambda x: x + 1, backend=lambda graph, _: graphs.append(graph) or graph)
+    for tensor in (torch.ones(2), torch.ones(3)):
+        private.mark_dynamic(tensor, range(1))
+        function(tensor)
+    assert len(graphs) == 1
+
+
 def test_the_compiler_has_our_settings_and_its_errors_for_a_graph_break():
     function = torch.compile(lambda: torch._dynamo.graph_break(), fullgraph=True, backend="eager")
     with private.compiler_settings(99), pytest.raises(private.graph_break_errors()):
