@@ -23,7 +23,8 @@ from tests.support.ranks import Ranks
 
 SEQUENCE = 128
 MODEL = tied_llama(layers=4, hidden=128, inner=384, heads=4, key_heads=2, vocabulary=256, tokens=SEQUENCE)
-LEARNING_RATE = 2e-3
+# At a higher rate the end of the warm-up is unstable, and any rounding then sends a run on another course.
+LEARNING_RATE = 1e-3
 HELD_OUT_BATCHES = 64
 SMOOTHING = 20  # Steps to a point of the plot.
 
@@ -44,16 +45,16 @@ _WEIGHTS, _GRADIENTS = {"zero_quantized_weights": True}, {"zero_quantized_gradie
 _FROZEN = {"zero_quantized_nontrainable_weights": True}
 _FP8 = {"quantization": {"subchannel": {"enabled": True}}}
 _STATE = {"dsbackend": {"optimizer_state": "8bit"}}
-SECOND_SEED = "bf16, second seed"
 OPTIONS = {
     "bf16": Option(),
-    SECOND_SEED: Option(seed=1),
+    "bf16, second seed": Option(seed=1),
     "quantized weights": Option(_WEIGHTS),
     "quantized gradients": Option(_GRADIENTS),
     "FP8": Option(sections=_FP8),
     "8-bit state": Option(sections=_STATE),
     "all together": Option(_WEIGHTS | _GRADIENTS | _FROZEN, _FP8 | _STATE),
     "bf16, half frozen": Option(is_half_frozen=True),
+    "bf16, half frozen, second seed": Option(is_half_frozen=True, seed=1),
     "quantized frozen weights": Option(_FROZEN, is_half_frozen=True),
 }
 
@@ -78,7 +79,7 @@ def train(option: Option, settings: argparse.Namespace) -> Run:
     model = MODEL.build(option.seed)
     if option.is_half_frozen:
         model.model.layers[::2].requires_grad_(False)
-    schedule = {"total_num_steps": settings.steps, "warmup_num_steps": settings.steps // 10, "warmup_type": "linear"}
+    schedule = {"total_num_steps": settings.steps, "warmup_num_steps": settings.steps // 5, "warmup_type": "linear"}
     sections = {
         "optimizer": {"type": "AdamW", "params": {"lr": LEARNING_RATE, "weight_decay": 0.1}},
         "scheduler": {"type": "WarmupCosineLR", "params": schedule},
@@ -112,13 +113,13 @@ def mean_of(runs: list[Run]) -> Run:
 
 def rows_of(runs: dict[str, Run]) -> list[dict[str, object]]:
     changes = {name: runs[name].held_out_loss / runs[OPTIONS[name].reference].held_out_loss - 1 for name in runs}
-    allowed = max(0.01, abs(changes[SECOND_SEED]))
     rows: list[dict[str, object]] = []
     for name, change in changes.items():
         rows.append({"run": name, "held-out loss": f"{runs[name].held_out_loss:.4f}"})
         if name != OPTIONS[name].reference:
             rows[-1]["change"] = f"{change:+.2%}"
         if not name.startswith("bf16"):
+            allowed = max(0.01, abs(changes[f"{OPTIONS[name].reference}, second seed"]))
             rows[-1]["passes"] = "yes" if abs(change) <= allowed else "NO"
     return rows
 
