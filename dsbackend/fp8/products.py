@@ -1,4 +1,4 @@
-"""A linear layer's three products, on torchao's scaling and its call of `torch._scaled_mm`. This imports torchao.
+"""A linear layer's three products, on torchao's scaling and `torch._scaled_mm`. This imports torchao.
 
 All tensors here are plain ones, so that the compiler casts a tensor that several layers read only once.
 
@@ -19,7 +19,7 @@ from torchao.float8.float8_utils import amax_to_scale, to_fp8_saturated
 from dsbackend.errors import UsageError
 from dsbackend.fp8.recipes import E4M3, Recipe, Recipes
 from dsbackend.parallel.linear import LocalProduct, as_matrix
-from dsbackend_kernels.float8 import ALIGNMENT, cast_float8
+from dsbackend_kernels.float8 import ALIGNMENT, cast_float8, multiply_float8
 from dsbackend_kernels.operators import autocast_dtype
 
 _INT8_MAX = 127
@@ -38,7 +38,7 @@ class QuantizedProduct(LocalProduct):
 
     def grad_input(self, grad: Tensor, weight: Tensor) -> Tensor:
         _refuse_second_derivative()
-        rows = _product(self.recipes.dx, as_matrix(grad), 1, weight, 0, grad.dtype)
+        rows = _product(self.recipes.dx, as_matrix(grad), 1, _not_before(grad, weight), 0, grad.dtype)
         return rows.reshape(*grad.shape[:-1], weight.shape[1])
 
     def grad_weight(self, grad: Tensor, x: Tensor) -> Tensor:
@@ -71,32 +71,43 @@ class _TensorwiseLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, product: QuantizedProduct, trains_weight: bool) -> Tensor:
         matrix = as_matrix(x)
-        rows, columns, scale = cast_float8(matrix, E4M3, True, trains_weight)
-        ctx.save_for_backward(columns, scale, weight)
+        left, right = cast_float8(matrix, E4M3, True, trains_weight), cast_float8(weight, E4M3, True, False)
+        ctx.save_for_backward(left.transposed, left.scale, weight, right.largest)
         ctx.product = product
         shape = (matrix.shape[0], weight.shape[0])
-        return _as_output(_scaled_mm(rows, scale, *_tensorwise(weight, 1, E4M3), shape, x.dtype, is_forward=True), x)
+        return _as_output(_scaled_mm(left.plain, left.scale, right.plain, right.scale, shape, x.dtype, True), x)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None, None]:
         _refuse_second_derivative()
-        x_columns, x_scale, weight = ctx.saved_tensors
+        x_transposed, x_scale, weight, largest_weight = ctx.saved_tensors
         needs_x, needs_weight = ctx.needs_input_grad[:2]
         matrix = as_matrix(grad)
-        rows, columns, scale = cast_float8(matrix, ctx.product.recipes.dx.left, needs_x, needs_weight)
+        left = cast_float8(matrix, ctx.product.recipes.dx.left, needs_x, needs_weight)
         grad_x = grad_weight = None
         if needs_x:
+            right = cast_float8(weight, E4M3, False, True, _not_before(left.largest, largest_weight))
             shape = (matrix.shape[0], weight.shape[1])
-            grad_x = _scaled_mm(rows, scale, *_tensorwise(weight, 0, E4M3), shape, grad.dtype)
+            grad_x = _scaled_mm(left.plain, left.scale, right.transposed, right.scale, shape, grad.dtype)
             grad_x = grad_x.reshape(*grad.shape[:-1], weight.shape[1])
         if needs_weight:
-            grad_weight = _scaled_mm(columns, scale, x_columns, x_scale, weight.shape, grad.dtype)
+            grad_weight = _scaled_mm(left.transposed, left.scale, x_transposed, x_scale, weight.shape, grad.dtype)
         return grad_x, grad_weight, None, None
 
 
 def _as_output(rows: Tensor, x: Tensor) -> Tensor:
     output = rows.reshape(*x.shape[:-1], rows.shape[1])
     return output if torch.compiler.is_compiling() else output.detach()  # A view could not be changed in place.
+
+
+def _not_before(grad: Tensor, tensor: Tensor) -> Tensor:
+    """`tensor`, made to depend on a gradient, so that the compiler leaves what is computed from it in backward.
+
+    It would otherwise cast each weight's transpose in forward, and every rank would keep a copy of the whole model.
+    """
+    if not torch.compiler.is_compiling() or grad.numel() == 0:
+        return tensor
+    return tensor.masked_fill(grad[(0,) * grad.dim()].isnan(), torch.nan)
 
 
 def _refuse_second_derivative() -> None:
@@ -134,34 +145,41 @@ def _product(
 
 
 def _scaled_mm(
-    left: Tensor,
+    left: Tensor | None,
     left_scale: Tensor,
-    right: Tensor,
+    right: Tensor | None,
     right_scale: Tensor,
     shape: Sequence[int],
     dtype: torch.dtype,
     is_forward: bool = False,
 ) -> Tensor:
-    """`left @ right.T`, cut from its padded size to `shape`."""
-    right_scale = right_scale.view(1, -1) if right_scale.dim() else right_scale
-    # As in torchao, only the forward product accumulates in the tensor cores' own precision.
-    output = addmm_float8_unwrapped(
-        left[: shape[0]], left_scale, right.T, right_scale, dtype, use_fast_accum=is_forward
-    )
+    """`(left * left_scale) @ (right * right_scale).T`, cut from its padded size to `shape`.
+
+    As in torchao, only the forward product accumulates in the tensor cores' own precision.
+    """
+    assert left is not None
+    assert right is not None
+    if not statically_known_true(left.shape[0] == shape[0]):
+        left = left[: shape[0]]
+    if left_scale.dim():  # torchao knows which kernel is fastest for scaled rows. It divides by its scales.
+        scales = left_scale.reciprocal(), right_scale.reciprocal().view(1, -1)
+        output = addmm_float8_unwrapped(left, scales[0], right.T, scales[1], dtype, use_fast_accum=is_forward)
+    else:
+        output = multiply_float8(left, left_scale, right, right_scale, dtype, is_forward)
     return output[:, : shape[1]].contiguous() if shape[1] % ALIGNMENT else output
 
 
-def _tensorwise(matrix: Tensor, dim: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def _tensorwise(matrix: Tensor, dim: int, dtype: torch.dtype) -> tuple[Tensor | None, Tensor]:
     """The matrix in FP8 with `dim` last, and its scale."""
-    plain, transposed, scale = cast_float8(matrix, dtype, dim == 1, dim == 0)
-    return plain if dim == 1 else transposed, scale
+    cast = cast_float8(matrix, dtype, dim == 1, dim == 0)
+    return cast.plain if dim == 1 else cast.transposed, cast.scale
 
 
-def _operand(matrix: Tensor, dim: int, dtype: torch.dtype, recipe: Recipe) -> tuple[Tensor, Tensor]:
+def _operand(matrix: Tensor, dim: int, dtype: torch.dtype, recipe: Recipe) -> tuple[Tensor | None, Tensor]:
     """Like `_tensorwise` for the other recipes that have a kernel, in operators that the compiler fuses."""
     values, scale = _quantized(matrix, None if recipe.block_size is None else dim, dtype, recipe.rounds_stochastically)
     values = _padded(_summed_last(values, dim), 1, ALIGNMENT).contiguous()
-    return values, scale if recipe.block_size is None else scale.view(-1, 1)
+    return values, (scale if recipe.block_size is None else scale.view(-1, 1)).reciprocal()
 
 
 def _rounded(matrix: Tensor, dtype: torch.dtype, recipe: Recipe) -> Tensor:

@@ -14,6 +14,7 @@ from dsbackend_kernels.backends import backend_name, implementation
 # The widest row that one Triton program holds in registers.
 MAX_TRITON_ROW = 32768
 
+_PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, type(None), bool, int, float, torch.dtype})
 _library = torch.library.Library("dsbackend", "FRAGMENT")
 # torch 2.6 has only the weaker tag, which keeps the order of the strides.
 _KEEP_STRIDES = getattr(torch.Tag, "needs_exact_strides", torch.Tag.needs_fixed_stride_order)
@@ -23,7 +24,25 @@ def define(schema: str, function: Callable[..., None]) -> Callable[..., None]:
     name = _library.define(f"{schema} -> ()", tags=[_KEEP_STRIDES])
     _library.impl(name, function, "CompositeExplicitAutograd")
     _library.impl(name, lambda *args: None, "Meta")
-    return getattr(torch.ops.dsbackend, name).default
+    return bypassing_dispatcher(getattr(torch.ops.dsbackend, name).default, function)
+
+
+def bypassing_dispatcher(operator: Any, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Calls an operator's function itself while the dispatcher has nothing to show anybody and nothing to convert."""
+    floats = [at for at, argument in enumerate(operator._schema.arguments) if str(argument.type) == "float"]
+
+    def call(*args: Any) -> Any:
+        if torch.compiler.is_compiling() or _is_observed():
+            return operator(*args)
+        types = list(map(type, args))
+        is_plain = _PLAIN_TYPES.issuperset(types) and all(types[at] is float for at in floats)
+        return function(*args) if is_plain else operator(*args)
+
+    return call
+
+
+def _is_observed() -> bool:
+    return bool(torch._C._len_torch_dispatch_stack() or torch.autograd._profiler_enabled() or torch.jit.is_tracing())
 
 
 def kernel(family: str, schema: str) -> Callable[..., None]:

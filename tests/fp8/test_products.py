@@ -106,6 +106,20 @@ def test_stochastic_rounding_has_no_bias(number_format):
     assert mean < one / 7  # The mean of 100 draws errs by a tenth.
 
 
+@pytest.mark.parametrize(
+    ("has_fp8", "recipe"),
+    [(True, {}), *(pytest.param(False, recipe, marks=pytest.mark.slow) for recipe in ({}, {"block_size": 0}))],
+)
+def test_a_compiled_product_saves_no_copy_of_the_weight(has_fp8, recipe):
+    torch.compiler.reset()
+    product, tensors, saved = product_of(has_fp8, **recipe), operands(16, 64, 128, dtype=torch.bfloat16), []
+    compiled = torch.compile(product.__call__, backend="aot_eager_decomp_partition", fullgraph=True)
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
+        got = results(compiled, *tensors)
+    assert {tensor.data_ptr() for tensor in saved if tensor.numel() >= 64 * 128} == {tensors[1].data_ptr()}
+    assert max(errors(got, results(product, *tensors))) < 2**-7
+
+
 def test_no_tokens_and_zeros_give_zero_gradients():
     for tensors in (operands(num_tokens=0), [tensor * 0 for tensor in operands()]):
         torch.testing.assert_close(results(product_of(), *tensors), results(F.linear, *tensors))

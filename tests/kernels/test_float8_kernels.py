@@ -35,19 +35,17 @@ def test_a_matrix_is_cast_in_either_layout_and_padded(device, layouts, dtype):
     # Two tiles each way. The values are FP8's own, because Triton's interpreter does not round as a GPU does.
     exact = (torch.randn(130, 150) * 20).clamp(-100, 100).add(0.5).floor().to(dtype).float()
     exact[0, 0] = torch.finfo(dtype).max
-    plain, transposed, scale = cast_float8((exact / 1024).to(device, torch.bfloat16), dtype, *layouts)
+    plain, transposed, scale, _ = cast_float8((exact / 1024).to(device, torch.bfloat16), dtype, *layouts)
     wanted = torch.nn.functional.pad(exact, (0, 10, 0, 14))
-    assert scale.item() == 1024
-    assert torch.equal(plain.cpu().float(), wanted if layouts[0] else torch.empty(0))
-    assert torch.equal(transposed.cpu().float(), wanted.T if layouts[1] else torch.empty(0))
+    assert scale.item() == 1 / 1024
+    assert torch.equal(plain.cpu().float(), wanted) if layouts[0] else plain is None
+    assert torch.equal(transposed.cpu().float(), wanted.T) if layouts[1] else transposed is None
 
 
-@pytest.mark.parametrize(
-    ("value", "wanted"), [(0, 2.0**48), (450, 0.5), (torch.inf, torch.nan), (torch.nan, torch.nan)]
-)
+@pytest.mark.parametrize(("value", "wanted"), [(0, 2.0**-48), (450, 2), (torch.inf, torch.nan), (torch.nan, torch.nan)])
 def test_the_scale_of_a_cast_shows_a_value_that_is_not_finite(device, value, wanted):
     scale = cast_float8(torch.full((2, 2), float(value), device=device), torch.float8_e4m3fn, True, False)[2]
-    assert scale.item() == pytest.approx(wanted, nan_ok=True)
+    assert scale.item() == pytest.approx(wanted, abs=0, rel=1e-6, nan_ok=True)
 
 
 def test_sizes_that_do_not_fit_are_refused():

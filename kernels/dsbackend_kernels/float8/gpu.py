@@ -43,7 +43,9 @@ def _cast_kernel(
 ):  # fmt: skip
     largest_bits = tl.load(largest).to(tl.float32).to(tl.int32, bitcast=True) & 0x7FFFFFFF
     scale = top * _inverse(tl.maximum(_power_for(largest_bits), smallest))
-    tl.store(scale_out, _nan_unless_finite(largest_bits, scale), mask=tl.program_id(0) + tl.program_id(1) == 0)
+    tl.store(
+        scale_out, _nan_unless_finite(largest_bits, _inverse(scale)), mask=tl.program_id(0) + tl.program_id(1) == 0
+    )
     row, column, at, mask = tile(rows, width, ROWS, COLUMNS)
     values = load_float(matrix + at, mask) * scale
     if out is not None:

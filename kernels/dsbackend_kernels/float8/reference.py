@@ -17,8 +17,9 @@ def top_power(dtype: torch.dtype) -> float:
 def cast_float8(
     matrix: Tensor, largest: Tensor, dtype: torch.dtype, out: Tensor | None, transposed: Tensor | None, scale: Tensor
 ) -> None:
-    scale.copy_(top_power(dtype) / _power_for(largest.float()).clamp(min=SMALLEST_POWER))
-    values = (matrix.float() * scale).to(dtype)
+    scale.copy_(_power_for(largest.float()).clamp(min=SMALLEST_POWER) / top_power(dtype))
+    limit = torch.finfo(dtype).max
+    values = (matrix.float() / scale).clamp(-limit, limit).to(dtype)  # A GPU's conversion saturates too.
     for target, source in ((out, values), (transposed, values.T)):
         if target is not None:
             target.zero_()[: source.shape[0], : source.shape[1]] = source
