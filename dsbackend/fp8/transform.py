@@ -28,7 +28,7 @@ class QuantizationPlan(NamedTuple):
     layers: list[nn.Module]
     experts: list[nn.Module]  # Those that expert parallelism runs. Each module holds the weights of many.
     recipes: Recipes
-    warning: str | None
+    warnings: list[str]
 
 
 class QuantizedProducts(Transform[QuantizationPlan]):
@@ -41,7 +41,13 @@ class QuantizedProducts(Transform[QuantizationPlan]):
         if find_spec("torchao") is None:
             raise job.config.error(f"{_KEY}.enabled", True, "But torchao is not installed. Run `pip install torchao`.")
         layers = _linear_layers(model, section)
-        experts = _stacked_experts(model, section) if job.config.expert_parallel.enabled else []
+        experts, warnings = _stacked_experts(model, section), []
+        if experts and not job.config.expert_parallel.enabled:
+            experts = []
+            warnings.append(
+                f'{_KEY} leaves the experts as they are. To convert them, add "expert_parallel": {{"enabled": true}}. '
+                'Otherwise add "*experts" to exclude_modules.'
+            )
         if not (layers or experts) and job.dims.size("pp") == 1:
             advice = (
                 f"But no nn.Linear with a plain weight matches that and is not excluded by {section.exclude_modules}. "
@@ -49,7 +55,7 @@ class QuantizedProducts(Transform[QuantizationPlan]):
             )
             raise job.config.error(f"{_KEY}.modules", section.modules, advice)
         recipes = Recipes.of(section, supports_fp8(job.device))
-        return QuantizationPlan(layers, experts, recipes, _why_slow(recipes, job))
+        return QuantizationPlan(layers, experts, recipes, [*warnings, *filter(None, [_why_slow(recipes, job)])])
 
     def apply(
         self, model: nn.Module, plan: QuantizationPlan, mesh: Mesh, optimizer: Optimizer | None
@@ -59,17 +65,16 @@ class QuantizedProducts(Transform[QuantizationPlan]):
         product = QuantizedProduct(plan.recipes)
         for layer in plan.layers:
             set_product(layer, product)
-            if can_replace_forward(
-                layer, self.name
-            ):  # Otherwise it is tensor parallelism's, which calls the product too.
+            # Otherwise the forward is tensor parallelism's, which calls the product too.
+            if can_replace_forward(layer, self.name):
                 replace_forward(layer, self.name, plain_linear)
         for experts in plan.experts:
             set_product(experts, product)
         read_as_fp8 = _read_only_by(model, [*plan.layers, *plan.experts]) if plan.recipes.need_only_e4m3_weights else ()
         for param in model.parameters():
             set_read_as_fp8(param, param in read_as_fp8)
-        if plan.warning and mesh.world.rank == 0:
-            logger.warning(plan.warning)
+        for warning in plan.warnings if mesh.world.rank == 0 else ():
+            logger.warning(warning)
         return {"linear layers": len(plan.layers), "layers of experts": len(plan.experts)}
 
 
@@ -93,7 +98,7 @@ def _stacked_experts(model: nn.Module, section: Subchannel) -> list[nn.Module]:
 def _read_only_by(model: nn.Module, converted: Sequence[nn.Module]) -> set[nn.Parameter]:
     """Their matrices, less those that are tied to another module's or that an adapter such as DoRA computes with."""
     exact = set(model.modules()) - set(converted)
-    exact |= {base for module in exact if (base := base_layer_of(module)) and not is_plain_lora(module)}
+    exact |= {base for module in exact if (base := base_layer_of(module)) and not _only_calls_its_base(module)}
     matrices = {
         param
         for module in converted
@@ -101,6 +106,11 @@ def _read_only_by(model: nn.Module, converted: Sequence[nn.Module]) -> set[nn.Pa
         if param.dim() == (3 if has_experts_interface(module) else 2)
     }
     return matrices - {param for module in exact for param in module.parameters(recurse=False)}
+
+
+def _only_calls_its_base(adapter: nn.Module) -> bool:
+    """LoRA on `target_parameters` adds to the weight, and after an earlier rounding a small change would be lost."""
+    return is_plain_lora(adapter) and not hasattr(adapter, "parameter_name")
 
 
 def _is_chosen(name: str, section: Subchannel) -> bool:

@@ -1,6 +1,7 @@
 """`quantization.subchannel` in an engine, and models that torchao has converted."""
 
 from functools import partial
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -14,7 +15,18 @@ from dsbackend.errors import ConfigError
 from dsbackend.patching.forwards import list_patches
 from dsbackend.zero.bucket import slot_of
 from dsbackend.zero.fp8_weights import Fp8Weights
-from tests.blocks.jobs import FP8, FP8_ERROR, build, error_of_update, sgd, start, train, train_plain, transformed
+from tests.blocks.jobs import (
+    FP8,
+    FP8_ERROR,
+    build,
+    error_of_update,
+    logged_warnings,
+    sgd,
+    start,
+    train,
+    train_plain,
+    transformed,
+)
 from tests.support.ranks import run_on_gpu, run_on_ranks
 
 LENGTHS = [9] * 3
@@ -33,6 +45,22 @@ def test_patterns_choose_the_layers_and_the_head_and_adapters_stay_as_they_are()
     patterns = {"modules": "*.1.mlp.*_proj", "exclude_modules": ["*.up_proj"]}
     assert converted_names(build(), **patterns) == {"1.mlp.gate_proj", "1.mlp.down_proj"}
     assert converted_names(build(lora=True), **patterns) == {"1.mlp.gate_proj.base_layer", "1.mlp.down_proj.base_layer"}
+
+
+def test_experts_that_stay_as_they_are_get_a_warning():
+    for keys, count in (({}, 1), ({"exclude_modules": "*experts"}, 0)):
+        with logged_warnings() as warnings:
+            converted_names(build("mixtral"), **keys)
+        assert sum("leaves the experts" in warning for warning in warnings) == count
+
+
+def test_a_weight_to_which_lora_adds_is_gathered_exactly():
+    from peft import LoraConfig, get_peft_model
+
+    lora = LoraConfig(target_modules=["k_proj"], target_parameters=["q_proj.weight"])
+    attention = transformed(get_peft_model(build(), lora), FP8).model.model.layers[0].self_attn
+    weights = [layer.base_layer.weight for layer in (attention.q_proj, attention.k_proj)]
+    assert [Fp8Weights().accepts(weight, SimpleNamespace(stage=3)) for weight in weights] == [False, True]
 
 
 def test_what_cannot_work_is_refused_by_name():
