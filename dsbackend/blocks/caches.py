@@ -11,26 +11,54 @@ from typing import Any
 import torch
 from torch import nn
 
+from dsbackend.errors import UsageError
+from dsbackend.patching.forwards import Forward
 from dsbackend.patching.transformers import comes_from
 
+_LEFT_EMPTY = "_ds_is_left_empty"
 _CACHE_ARGUMENTS = ("use_cache", "cache", "past_key_values", "cache_params")
 # These replace their tensors on an update, and never write into them.
 _APPENDING_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer")
 
 
-def without_default_cache(
-    model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """In training a model makes a cache only if the call asks for one, as under transformers' checkpointing."""
-    names = _argument_names(type(model))
-    if not (model.training and torch.is_grad_enabled() and "use_cache" in names):
-        return args, kwargs
-    given = dict(zip(names, args, strict=False)) | kwargs
-    if any(given.get(name) is not None for name in _CACHE_ARGUMENTS):
-        return args, kwargs
-    if (position := names.index("use_cache")) < len(args):
-        return (*args[:position], False, *args[position + 1 :]), kwargs
-    return args, kwargs | {"use_cache": False}
+class DefaultCache:
+    """In training, the blocks of a model do not fill a cache that the call has not asked for.
+
+    The model still makes that cache, because without one it would take positions that start again for packed documents.
+    """
+
+    def __init__(self) -> None:
+        self._is_unasked = False
+
+    def around_model(self, model: nn.Module, inner: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        if any(map(_is_left_empty, (*args, *kwargs.values()))):
+            raise UsageError(
+                "This key-value cache is empty. With dsbackend.recompute or dsbackend.compile, a model in training "
+                "fills its cache only if asked to. Pass use_cache=True in the call that returned it."
+            )
+        names = _argument_names(type(model))
+        given = dict(zip(names, args, strict=False)) | kwargs
+        is_asked = any(given.get(name) is not None for name in _CACHE_ARGUMENTS)
+        if self._is_unasked or is_asked or not (model.training and torch.is_grad_enabled() and "use_cache" in names):
+            return inner(*args, **kwargs)
+        self._is_unasked = True
+        try:
+            return inner(*args, **kwargs)
+        finally:
+            self._is_unasked = False
+
+    def around_block(self, inner: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        return inner(*map(self._withheld, args), **{name: self._withheld(value) for name, value in kwargs.items()})
+
+    def _withheld(self, value: Any) -> Any:
+        """The mark stays, because a checkpoint around the block calls it again after the model has returned."""
+        if self._is_unasked and is_cache(value):
+            setattr(value, _LEFT_EMPTY, True)
+        return None if _is_left_empty(value) else value
+
+
+def _is_left_empty(value: object) -> bool:
+    return is_cache(value) and getattr(value, _LEFT_EMPTY, False)
 
 
 def is_cache(value: object) -> bool:

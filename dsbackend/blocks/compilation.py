@@ -1,7 +1,6 @@
 """`dsbackend.compile`: each repeated block's forward goes through `torch.compile`, and blocks of a class share graphs.
 
-The block's hooks, stage 3's among them, stay outside. The first graph has static shapes, which is fastest where the
-length never changes. A second length makes one more graph, which serves all others.
+The block's hooks, stage 3's among them, stay outside. A graph serves every batch size and sequence length.
 """
 
 from functools import cache
@@ -9,8 +8,15 @@ from types import FunctionType
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
-from dsbackend._torch_private import compiler_settings, graph_break_errors, prefer_oldest_graph
+from dsbackend._torch_private import (
+    compiler_settings,
+    graph_break_errors,
+    mark_dynamic,
+    prefer_oldest_graph,
+    tree_leaves,
+)
 from dsbackend.blocks import caches
 from dsbackend.log import logger
 from dsbackend.patching.forwards import Forward
@@ -29,6 +35,7 @@ def as_one_graph(kind: type, is_selective: bool, inner: Forward, /, *args: Any, 
         if torch.is_grad_enabled():
             _warn_of_cache()
         return inner(*args, **kwargs)
+    _mark_token_dims(args, kwargs)
     if kind not in _broken_up:
         try:
             with compiler_settings(_MAX_GRAPHS):
@@ -47,6 +54,24 @@ def in_pieces(kind: type, inner: Forward, /, *args: Any, **kwargs: Any) -> Any:
         return inner(*args, **kwargs)
     with compiler_settings(_MAX_GRAPHS):
         return _compiled_call(kind, fullgraph=False)(inner, args, kwargs)
+
+
+def with_input_requiring_grad(block: nn.Module, inner: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    """Above frozen embeddings, as with LoRA, the first block would need a graph of its own, with another backward."""
+    hidden = args[0] if args and torch.is_grad_enabled() and not torch.compiler.is_compiling() else None
+    is_constant = isinstance(hidden, Tensor) and hidden.is_floating_point() and not hidden.requires_grad
+    if is_constant and any(param.requires_grad for param in block.parameters()):  # So backward comes this far anyway.
+        args = (args[0].detach().requires_grad_(), *args[1:])
+    return inner(*args, **kwargs)
+
+
+def _mark_token_dims(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Those of masks and positions, and all but the features of other inputs. Images are left to the compiler."""
+    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if type(leaf) is Tensor and not leaf.is_nested]
+    if tensors and tensors[0].dim() <= 3:
+        for tensor in tensors:
+            has_features = tensor.is_floating_point() and tensor.dim() <= 3
+            mark_dynamic(tensor, range(tensor.dim() - has_features))
 
 
 def _call(inner: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

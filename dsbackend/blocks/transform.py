@@ -14,7 +14,7 @@ from dsbackend.distributed.mesh import Mesh
 from dsbackend.patching.blocks import repeated_blocks
 from dsbackend.patching.forwards import Forward, undo_patches, wrap_forward
 from dsbackend.patching.transform import JobDescription, Transform
-from dsbackend.patching.transformers import is_pretrained_model
+from dsbackend.patching.transformers import comes_from, is_pretrained_model
 
 
 class BlocksPlan(NamedTuple):
@@ -44,12 +44,15 @@ class RepeatedBlocks(Transform[BlocksPlan]):
 
     def apply(self, model: nn.Module, plan: BlocksPlan, mesh: Mesh, optimizer: Optimizer | None) -> dict[str, int]:
         undo_patches(model, self.name)  # Those of an earlier engine.
+        default_cache = caches.DefaultCache()
         for block in plan.blocks:
             for wrapper in _wrappers(block, plan.options, is_recomputed=block in plan.recomputed):
                 wrap_forward(block, self.name, wrapper)
+            wrap_forward(block, self.name, default_cache.around_block)
         for outer in filter(is_pretrained_model, model.modules()):
             if not set(plan.blocks).isdisjoint(outer.modules()):
-                wrap_forward(outer, self.name, partial(_around_blocks, outer, plan.recomputed))
+                wrap_forward(outer, self.name, partial(default_cache.around_model, outer))
+                wrap_forward(outer, self.name, partial(_without_own_checkpoints, plan.recomputed))
         return {"recomputed": len(plan.recomputed), "compiled": len(plan.blocks) * plan.options.compile}
 
 
@@ -68,14 +71,15 @@ def _wrappers(block: nn.Module, options: Backend, is_recomputed: bool) -> list[F
         wrappers.append(partial(compilation.as_one_graph, type(block), is_selective))
     if is_recomputed and options.recompute_offload:
         wrappers.append(recomputation.with_inputs_on_host)
+    if options.compile and comes_from(block, "transformers"):  # Other blocks may change their input in place.
+        wrappers.append(partial(compilation.with_input_requiring_grad, block))
     return wrappers
 
 
-def _around_blocks(model: nn.Module, recomputed: Sequence[Any], inner: Forward, /, *args: Any, **kwargs: Any) -> Any:
+def _without_own_checkpoints(recomputed: Sequence[Any], inner: Forward, /, *args: Any, **kwargs: Any) -> Any:
     """The forward of a transformers model."""
     # With transformers' checkpoint too, a block would run three times. Trainers switch that on again at any time.
     for block in recomputed:
         if getattr(block, "gradient_checkpointing", False):
             block.gradient_checkpointing = False
-    args, kwargs = caches.without_default_cache(model, args, kwargs)
     return inner(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""`dsbackend.compile` gives all blocks one graph, and one more for all other lengths."""
+"""`dsbackend.compile` gives all blocks one graph for all lengths."""
 
 import subprocess
 import sys
@@ -79,17 +79,17 @@ def train_compiled(stage, backend, lora=False, sections=None, lengths=LENGTHS, *
         pytest.param(3, "inductor", {"recompute": "selective", "recompute_offload": True}, marks=slow),
     ],
 )
-def test_blocks_share_one_graph_for_the_first_length_and_one_for_all_others(stage, backend, options):
+def test_blocks_share_one_graph_for_all_lengths(stage, backend, options):
     for losses, runs, wanted in run_on_ranks(train_compiled, stage, backend, **options):
-        assert runs == [2 * 3, 4 * 3]
+        assert runs == [6 * 3]
         torch.testing.assert_close(losses, wanted, rtol=1e-4, atol=0)
 
 
 @slow
 def test_everything_together_with_lora():
     options = {"sections": FP8, "recompute": "selective", "recompute_offload": True, "fused_kernels": True}
-    for losses, runs, wanted in run_on_ranks(train_compiled, 3, "eager", lora=True, lengths=[9, 9], **options):
-        assert runs == [2, 2 * 2]  # Under LoRA the first block's input needs no gradient, so its backward differs.
+    for losses, runs, wanted in run_on_ranks(train_compiled, 3, "eager", lora=True, lengths=[9, 16], **options):
+        assert runs == [2 * 3]
         torch.testing.assert_close(losses, wanted, rtol=1e-4, atol=0)
 
 
@@ -197,5 +197,5 @@ def train_in_bf16():
 @pytest.mark.not_on_standin("It cannot run torch.compile.")
 def test_everything_together_trains_like_fp32():
     ((error, runs),) = run_on_ranks(train_in_bf16, world=1)
-    assert runs == ([2, 4] if DEVICE == "cuda" else [2])
+    assert runs == ([6] if DEVICE == "cuda" else [2])
     assert error < FP8_ERROR

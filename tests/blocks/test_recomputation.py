@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from benchmarks.recomputation import count
 from dsbackend.config import load_config
-from dsbackend.errors import ConfigError
+from dsbackend.errors import ConfigError, UsageError
 from dsbackend.patching.blocks import repeated_blocks
 from tests.blocks.jobs import (
     FP8,
@@ -127,6 +127,23 @@ def test_a_cache_that_is_asked_for_is_filled_once_and_carries_gradients(mode):
     assert_equal(gradients(model, in_two_parts), gradients(build("gemma2"), in_two_parts))
     assert len(calls) == 4
     assert caches[0].get_seq_length() == 11
+
+
+@pytest.mark.parametrize("use_cache", [True, False])
+def test_positions_that_start_again_mean_what_they_do_in_the_plain_model(use_cache):
+    def run(model):
+        return loss_of(model, tokens(8), position_ids=torch.arange(4).repeat(2, 2))
+
+    model = transformed(build(use_cache=use_cache), recompute="full")
+    assert_equal(gradients(model, run), gradients(build(use_cache=use_cache), run))
+
+
+def test_a_cache_that_was_not_asked_for_keeps_nothing_and_is_refused_later():
+    model = transformed(build(), recompute="full", recompute_share=0.5)
+    kv_cache = model(tokens()).past_key_values
+    assert [kv_cache.get_seq_length(layer) for layer in range(3)] == [0, 0, 0]
+    with pytest.raises(UsageError, match="Pass use_cache=True"):
+        model(tokens(), past_key_values=kv_cache)
 
 
 def test_a_cache_that_is_overwritten_is_not_recomputed_from():
