@@ -31,15 +31,13 @@ from benchmarks.harness.ranks import default_device
 NO_REUSE = "dsbackend-no-reuse"
 TORCH_TRANSPORT = "dsbackend-torch"
 QUANTIZED = "dsbackend-quantized"
-OVERLAP = "dsbackend-overlap"
-ROWS = ["baseline", "dsbackend", OVERLAP, TORCH_TRANSPORT, NO_REUSE, QUANTIZED, "deepspeed", "fsdp2"]
-_EXTRA = (OVERLAP, QUANTIZED)
+ROWS = ["baseline", "dsbackend", TORCH_TRANSPORT, NO_REUSE, QUANTIZED, "deepspeed", "fsdp2"]
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=["gpt2", "deep-llama"])
-    parser.add_argument("--contenders", nargs="+", choices=ROWS, default=[row for row in ROWS if row not in _EXTRA])
+    parser.add_argument("--contenders", nargs="+", choices=ROWS, default=[row for row in ROWS if row != QUANTIZED])
     parser.add_argument("--stages", nargs="+", type=int, choices=range(4), default=range(4))
     parser.add_argument("--steps", type=positive, help="steps to time (default: 4 to 60, by model)")
     parser.add_argument("--warmup", type=positive, default=2, help="untimed steps first (default: 2)")
@@ -80,9 +78,6 @@ def jobs_of(model: str, stage: int, options: argparse.Namespace, nvme_path: str)
     jobs[QUANTIZED] = job("dsbackend", "quantized", zero_quantized_weights=stage == 3, zero_quantized_gradients=True)
     if options.device == "cpu":
         jobs[TORCH_TRANSPORT] = replace(job("dsbackend", "torch's collectives"), transport="torch")
-    if stage in (1, 2):
-        ours = {**options.config.get("dsbackend", {}), "overlap_param_gather": True}
-        jobs[OVERLAP] = replace(job("dsbackend", "overlap_param_gather"), sections=options.config | {"dsbackend": ours})
     if stage == 3:
         jobs[NO_REUSE] = job("dsbackend", "reuse distance 0", stage3_max_reuse_distance=0)
     # FSDP2 runs "like stage 2" beside stage 1 too, since it then shards at least as much.

@@ -21,7 +21,8 @@ TRANSPORT = "tcp"
 
 _INSIDE = "DSBACKEND_BENCHMARK_LINK"
 # The bucket holds a few of the loopback's 64 KiB packets, and the queue is long enough to drop none.
-_SET_UP = 'ip link set lo up && tc qdisc add dev lo root tbf rate "$0"mbit burst 256kb limit 256mb && exec "$@"'
+_QUEUE = "burst 256kb limit 256mb"
+_SET_UP = f'ip link set lo up && tc qdisc add dev lo root tbf rate "$0"mbit {_QUEUE} && exec "$@"'
 
 
 def add_argument(parser: argparse.ArgumentParser) -> None:
@@ -31,6 +32,14 @@ def add_argument(parser: argparse.ArgumentParser) -> None:
 def throttled(command: list[str], megabits: int) -> list[str]:
     """The command line that runs `command` in a new namespace. The machine's own loopback is never touched."""
     return ["unshare", "--user", "--map-root-user", "--net", "sh", "-c", _SET_UP, str(megabits), *command]
+
+
+def set_rate(megabits: int | None) -> None:
+    """Change the rate after `throttle`. None lifts the limit."""
+    if _INSIDE not in os.environ:
+        raise RuntimeError("Call `throttle` first. This would change the machine's own loopback.")
+    queue = ["pfifo", "limit", "100000"] if megabits is None else ["tbf", "rate", f"{megabits}mbit", *_QUEUE.split()]
+    subprocess.run(["tc", "qdisc", "replace", "dev", "lo", "root", *queue], check=True)
 
 
 def throttle(megabits: int | None) -> None:
