@@ -74,9 +74,9 @@ def format_report(states: Iterable[RankState], world_size: int) -> str:
         lines += [f"{_subject(ranks, 'waits', 'wait')} in {collective}, at", f"  {site}"]
     for (remark, stack), ranks in _rarest(elsewhere):
         first = by_rank[ranks[0]]
-        what = _subject(ranks, "has not arrived", "have not arrived") if waiting else _subject(ranks, "is", "are")
-        process = f"Rank {first.rank} is process {first.pid} on {first.host}"
-        lines.append(f"{what}{'' if waiting else ' in no collective'}. {process}{remark and ', and '}{remark}.")
+        what = ("has not arrived", "have not arrived") if waiting else ("is in no collective", "are in no collective")
+        process = f"{f'Rank {first.rank}' if len(ranks) > 1 else 'It'} is process {first.pid} on {first.host}"
+        lines.append(f"{_subject(ranks, *what)}. {process}{remark and ', and '}{remark}.")
         lines += [f"  {frame}" for frame in stack]
     for groups in (waiting, elsewhere):
         if left_out := [rank for ranks in sorted(groups.values(), key=len)[_MAX_GROUPS:] for rank in ranks]:

@@ -5,32 +5,30 @@ look for requests only while they make no progress, so a healthy job sends nothi
 """
 
 import atexit
-import json
 import math
 import os
 import secrets
-import socket
 import threading
 import time
 import weakref
 from contextlib import closing, suppress
 from dataclasses import dataclass
-from datetime import timedelta
 
 import torch.distributed as dist
 
-from dsbackend._torch_private import default_process_group, default_store, timeout_of, unfinished_collectives
+from dsbackend._torch_private import default_process_group, timeout_of, unfinished_collectives
 from dsbackend.device.current import device_in_use, module_of
+from dsbackend.distributed.hang_board import Board
 from dsbackend.distributed.hang_report import RankState, format_report, torch_collective_in
 from dsbackend.distributed.local_ranks import Registration, local_ranks
 from dsbackend.distributed.waits import waits
 from dsbackend.errors import ConfigError
 from dsbackend.log import logger
 
-ANSWER_SECONDS = 5.0
+_ANSWER_SECONDS = 5.0
 _TICK_SECONDS = 0.5
 _IDLE_SECONDS = 2.0  # Without progress for so long, a rank looks for requests.
-_STORE_SECONDS = 5.0
+_STOP_SECONDS = 10.0
 _DEFAULT_PATIENCE = 120.0
 _LOOKS = 4  # How often a rank looks at what it waits in, within its patience.
 _AUTOMATIC = "automatic"
@@ -74,43 +72,6 @@ class _Stall:
     is_reported: bool = False
 
 
-class _Board:
-    """The watchdogs' keys in the job's store."""
-
-    def __init__(self) -> None:
-        store = default_store()
-        self.job: str = store.compare_set("dsbackend/job", "", secrets.token_hex(8)).decode()
-        while isinstance(store, dist.PrefixStore):
-            store = store.underlying_store
-        self._address = (store.host, store.port) if isinstance(store, dist.TCPStore) else None
-        self._connection: dist.TCPStore | None = None
-
-    def request(self, own: str = "") -> str:
-        """The open request, if any. `own` becomes it if there is none."""
-        return self._open().compare_set("request", "", own).decode()
-
-    def answer(self, request: str, states: list[RankState]) -> None:
-        self._open().append(request, "".join(f"{json.dumps(state)}\n" for state in states))
-
-    def answers(self, request: str) -> list[RankState]:
-        return [RankState(*json.loads(line)) for line in self._open().get(request).splitlines()]
-
-    def withdraw(self, request: str) -> None:
-        store = self._open()
-        store.compare_set("request", request, "")
-        store.delete_key(request)
-
-    def _open(self) -> dist.Store:
-        """On a connection of our own, because the training thread may be blocked on torch's."""
-        if self._address is None:
-            return dist.PrefixStore(f"dsbackend/{self.job}", default_store())
-        # If the store's host has ended, this fails quietly. torch's client would print a C++ stack.
-        socket.create_connection(self._address, _STORE_SECONDS).close()
-        if self._connection is None:
-            self._connection = dist.TCPStore(*self._address, timeout=timedelta(seconds=_STORE_SECONDS))
-        return dist.PrefixStore(f"dsbackend/{self.job}", self._connection)
-
-
 class Watchdog:
     def __init__(self, patience: float) -> None:
         world = default_process_group()
@@ -121,11 +82,11 @@ class Watchdog:
         self.training_thread = threading.get_ident()
         self._patience = patience
         self._max_patience = max(patience, timeout_of(world).total_seconds() / 2)
-        self._board = _Board()
+        self._board = Board()
         self._count = waits.count
         self._progressed_at = self._looked_at = time.monotonic()
         self._stall: _Stall | None = None
-        self._answered = ""
+        self._asked = self._answered = ""  # The latest requests.
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name="dsbackend watchdog", daemon=True)
         self._thread.start()
@@ -138,7 +99,7 @@ class Watchdog:
         """It waits, because a thread that returns from torch's C++ while Python exits aborts the process."""
         if self._pid == os.getpid():
             self._stopping.set()
-            self._thread.join(2 * _STORE_SECONDS)
+            self._thread.join(_STOP_SECONDS)
 
     def _run(self) -> None:
         try:
@@ -168,8 +129,7 @@ class Watchdog:
         if not is_idle:
             return
         if self._size > 1:
-            with suppress(RuntimeError, OSError, ValueError):  # The store has gone with its host, or with the group.
-                self._answer(self._board.request())
+            self._poll()
         stall = self._stall
         if stall and not stall.is_reported and self._looked_at - stall.since >= self._patience:
             self._report_hang(stall)
@@ -202,8 +162,7 @@ class Watchdog:
         if not is_idle:
             return f"The job is making progress: rank {self._rank} has just finished a collective."
         while (states := self._gather("asked")) is None:
-            with suppress(RuntimeError, OSError, ValueError):
-                self._answer(self._board.request())
+            self._poll()
             if not self._sleep(_TICK_SECONDS):
                 return "The job is ending."
         seconds = time.monotonic() - self._progressed_at
@@ -212,23 +171,31 @@ class Watchdog:
 
     def _gather(self, kind: str) -> list[RankState] | None:
         """The states of all ranks that answer. None while another rank's request is open."""
-        request = f"{kind} {secrets.token_hex(8)}"
+        self._asked = request = f"{kind} {secrets.token_hex(8)}"
         states = [self._state()]
+        if self._size == 1:
+            return states
         try:
-            if self._size == 1:
-                return states
             if self._board.request(request) != request:
                 return None
             self._answer(request)
-            deadline = time.monotonic() + ANSWER_SECONDS
+            deadline = time.monotonic() + _ANSWER_SECONDS
             while len({state.rank for state in states}) < self._size and time.monotonic() < deadline:
                 if not self._sleep(_TICK_SECONDS):
                     break
                 states = self._board.answers(request)
             self._board.withdraw(request)
-        except (RuntimeError, OSError, ValueError):  # The rank that hosts the store may be the one at fault.
+        except ConnectionError:  # The rank that hosts the store may be the one at fault.
             states += self._silent_neighbours()
         return states
+
+    def _poll(self) -> None:
+        with suppress(ConnectionError):
+            request = self._board.request()
+            if request and request == self._asked:  # The store failed while this rank was asking.
+                self._board.withdraw(request)
+            else:
+                self._answer(request)
 
     def _answer(self, request: str) -> None:
         if not request or request == self._answered:

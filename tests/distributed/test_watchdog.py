@@ -3,6 +3,7 @@
 import ctypes
 import os
 import re
+import signal
 import threading
 import time
 from itertools import chain
@@ -95,7 +96,7 @@ def hang(pause, late_rank, meet, seconds=2.5):
 def test_one_report_says_who_waits_and_where_the_other_rank_is(ranks, pause, late_rank, meet, collective):
     (report,) = chain(*ranks.run(hang, pause, late_rank, meet))
     assert re.search(rf"Rank {1 - late_rank} waits in {collective}.*\n.*py:\d+ in {meet.__name__}\n", report), report
-    assert f"Rank {late_rank} has not arrived. Rank {late_rank} is process {ranks.processes[late_rank].pid}" in report
+    assert f"Rank {late_rank} has not arrived. It is process {ranks.processes[late_rank].pid}" in report
     assert report.endswith(f" in {pause.__name__}")
     assert ("holds the GIL" in report) == (pause is hold_the_gil)
 
@@ -154,6 +155,19 @@ def test_the_command_gets_the_same_report_and_the_job_goes_on(ranks, tmp_path):
         r"Rank 0 waits in (backward|the reduce_scatter).*Rank 1 has not arrived.* in wait_for_file", answer.output, re.S
     )
     assert results == [2, 2]
+
+
+def stop_until_told(seconds):
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+
+@pytest.mark.slow
+def test_the_rank_that_hosts_the_store_is_reported_when_it_is_stopped(ranks):
+    resume = threading.Timer(8, os.kill, (ranks.processes[0].pid, signal.SIGCONT))
+    ranks.run(hurry)  # The ranks have started.
+    resume.start()
+    _, (report,) = ranks.run(hang, stop_until_told, 0, step)
+    assert re.search(r"Rank 1 waits in .*Rank 0 has not arrived.* is stopped by a signal", report, re.S), report
 
 
 def hold_the_gil_everywhere(path):
