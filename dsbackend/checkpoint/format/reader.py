@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from xxhash import xxh3_64_hexdigest as checksum
 
-from dsbackend.checkpoint.format import boxes, dtypes, lfs, storage
+from dsbackend.checkpoint.format import boxes, dtypes, lfs
 from dsbackend.checkpoint.format.contents import Array, File, Piece, some
 from dsbackend.checkpoint.format.paths import is_remote
-from dsbackend.checkpoint.format.storage import RESTORE
+from dsbackend.checkpoint.format.ranges import RESTORE, RangeReader, check_unchanged
 from dsbackend.errors import CheckpointError
 from dsbackend.sharding.layout import Box
 
@@ -40,7 +40,7 @@ class Reader:
         self._scratch = np.empty(0, np.uint8)
         self._in_scratch: Piece | None = None
         self._cached: dict[Piece, np.ndarray] = {}
-        self._files = storage.RangeReader()
+        self._files = RangeReader()
 
     def close(self) -> None:
         """Give back descriptors and cached pieces now, and not when the reader is collected."""
@@ -112,7 +112,7 @@ class Reader:
             )
         for file in unchecked:
             status = file.path.stat()
-            storage.check_unchanged(file.path, file.mtime_ns, status)
+            check_unchanged(file.path, file.mtime_ns, status)
             if (size := status.st_size) != file.size:
                 lfs.refuse_pointer(file.path)
                 cause = "cut short" if size < file.size else "replaced or added to"
@@ -173,7 +173,7 @@ def check_member(file: File) -> None:
 
 def crc32(file: File, offset: int, size: int) -> int:
     buffer = memoryview(bytearray(min(size, 1 << 20)))
-    files = storage.RangeReader()
+    files = RangeReader()
     crc = 0
     for done in range(0, size, 1 << 20):
         files.read_into(buffer[: size - done], file.path, offset + done, file.mtime_ns)

@@ -122,7 +122,10 @@ class RemotePath:
         first, slash, rest = pattern.partition("/")
         for entry in self.iterdir():
             if fnmatch.fnmatchcase(entry.name, first):
-                yield from entry.glob(rest) if rest else [entry] if not slash or entry.is_dir() else []
+                if rest:
+                    yield from entry.glob(rest)
+                elif not slash or entry.is_dir():
+                    yield entry
 
     def _kind(self) -> str | None:
         return self._call_if_there(lambda fs, key: fs.info(key)["type"])

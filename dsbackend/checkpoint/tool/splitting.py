@@ -7,7 +7,7 @@ from pathlib import Path
 
 from dsbackend.checkpoint.deepspeed_format.hints import ParameterGroups
 from dsbackend.checkpoint.format import boxes, folder, latest, manifest
-from dsbackend.checkpoint.format.contents import Array, Checkpoint, label
+from dsbackend.checkpoint.format.contents import Array, Checkpoint, Record, label
 from dsbackend.checkpoint.format.paths import PathLike, as_path
 from dsbackend.checkpoint.format.reader import Reader
 from dsbackend.checkpoint.format.shards import ShardWriter, WriteItem, write_items
@@ -116,7 +116,8 @@ def _rewrite(path: Path, source: Checkpoint, out: Path, layout: Layout, overwrit
         client_files.converted(path, source, out, layout.world_size, overwrite) as tag,
         output.progress_bar("write", nbytes, progress) as bar,
     ):
-        writers, stored = {}, {}
+        writers = {}
+        stored: dict[str, Record] = {}
         for rank in range(layout.world_size):
             shard = folder.shard_path(tag, rank, save_id)
             writers[rank] = ShardWriter(shard, save_id, items[rank], {} if rank else records)

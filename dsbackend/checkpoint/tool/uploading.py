@@ -31,7 +31,10 @@ def upload(source: Path, out: Path, old: list[str], new: list[str]) -> None:
     with signals_deferred():
         try:
             for path in (out / name for name in reversed(old)):
-                storage.delete_folder(path) if path.is_dir() else path.unlink()
+                if path.is_dir():
+                    storage.delete_folder(path)
+                else:
+                    path.unlink()
             _put(source, out, new, tags)
         except (CheckpointError, OSError) as error:
             raise CheckpointError(f"{error} The new output is whole in {spare}.") from error
