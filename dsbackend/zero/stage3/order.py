@@ -6,8 +6,12 @@ reduce-scatters that is the same on every rank. A rank that skips a layer still 
 shard or a zero gradient. A rank that needs a collective which is not in the rest of the list, or has finished its pass,
 first runs to the end of the list. The ranks then exchange their requests on the host and all append them, until there
 are none. The list changes only in that exchange, and a pass that follows it needs one exchange, at its end.
+
+A rank cannot run past an MoE layer's all-to-alls on another's behalf. So the ranks meet before those: the list ends
+there as it does with the pass, and another follows.
 """
 
+import zlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
@@ -22,6 +26,10 @@ SAME_CALLS_ADVICE = (
     "At stage 3 every rank must call the same outermost modules, and backward, equally often and in one order. For "
     "`generate`, pass synced_gpus=True."
 )
+SAME_EXPERTS_ADVICE = (
+    "Every rank must run each MoE layer whose experts are spread, because it holds some of them. If the layer is in a "
+    "vision tower, give every rank an image or none."
+)
 
 
 class Entry(NamedTuple):
@@ -35,6 +43,7 @@ class CollectiveOrder:
 
     entries: list[Entry] = field(default_factory=list)
     idle_passes: list[int] = field(default_factory=list)
+    following: "CollectiveOrder | None" = None  # The list after the place where the ranks next meet.
 
 
 class Collectives(Protocol):
@@ -64,12 +73,16 @@ class OrderCursor:
         unit_numels: Sequence[int],
         prefetch_numel: int,
     ) -> None:
-        self.order = order
         self._name = name
         self._collectives = collectives
         self._group = group
         self._numels = unit_numels
         self._prefetch_numel = prefetch_numel
+        self._used_bits = 4 * len(unit_numels) + 64
+        self._start(order)
+
+    def _start(self, order: CollectiveOrder) -> None:
+        self.order = order
         self._num_recorded = len(order.entries)
         self._position = 0  # The next entry to carry out.
         self._frontier = 0  # The all-gathers before this position have started.
@@ -78,11 +91,11 @@ class OrderCursor:
         self._cache_misses: set[int] = set()  # The positions whose all-gather brought weights that were not cached.
         # A bit for each position that was used. Positions wrap around, so that the exchange has a fixed size.
         self._used = 0
-        self._used_bits = 4 * len(unit_numels) + 64
 
     @property
     def has_gathers_left(self) -> bool:
-        return not all(entry.is_reduction for entry in islice(self.order.entries, self._position, None))
+        left = islice(self.order.entries, self._position, None)
+        return self.order.following is not None or not all(entry.is_reduction for entry in left)
 
     @property
     def reserved_units(self) -> list[int]:
@@ -117,10 +130,17 @@ class OrderCursor:
         if target in self._cache_misses:
             self._mark_used(target)
 
-    def finish(self, outstanding: Callable[[], Iterable[Entry]]) -> None:
+    def meet(self, place: str) -> None:
+        """Join the other ranks' collectives until all are at `place`, and prefetch for what comes after it."""
+        self.finish(tuple, place)
+        self.order.following = self.order.following or CollectiveOrder()
+        self._start(self.order.following)
+        self.begin()
+
+    def finish(self, outstanding: Callable[[], Iterable[Entry]], place: str = "its end") -> None:
         """Join the other ranks' collectives until all have finished. `outstanding` gives what is yet to be reduced."""
         self._advance_until(len(self.order.entries))
-        while self._exchange_requests(outstanding()):
+        while self._exchange_requests(outstanding(), place):
             self._advance_until(len(self.order.entries))
         self._prune()
 
@@ -165,20 +185,29 @@ class OrderCursor:
     def _mark_used(self, position: int) -> None:
         self._used |= 1 << position % self._used_bits
 
-    def _exchange_requests(self, needs: Iterable[Entry]) -> bool:
+    def _exchange_requests(self, needs: Iterable[Entry], place: str = "") -> bool:
         """Append the entries that any rank needs. Returns whether there were any."""
         need_bits = 2 * len(self._numels)
         flags = self._used << need_bits
         for is_reduction, unit in needs:
             flags |= 1 << 2 * unit + is_reduction
         call = f"{self._name} {len(self.order.entries)}"
-        result = control.all_reduce_flags_if_same(self._group, call, flags, self._used_bits + need_bits, self._name)
+        key = zlib.crc32(place.encode())
+        own_place = key << 32 | ~key % (1 << 32)  # Under OR it is unchanged only if all ranks have the same.
+        num_bits = self._used_bits + need_bits + 64
+        result = control.all_reduce_flags_if_same(self._group, call, flags << 64 | own_place, num_bits, self._name)
         if result is None:
             raise CommunicationError(
                 f"The ranks have diverged: rank {self._group.global_ranks[self._group.rank]} is in {self._name}, and "
                 f"another is not. {SAME_CALLS_ADVICE}"
             )
+        result, places = divmod(result, 1 << 64)
         self._used, wanted = divmod(result, 1 << need_bits)
+        if not wanted and places != own_place:
+            raise CommunicationError(
+                f"The ranks have diverged: in {self._name}, rank {self._group.global_ranks[self._group.rank]} is at "
+                f"{place}, and another is not. {SAME_EXPERTS_ADVICE}"
+            )
         added = [Entry(bool(bit % 2), bit // 2) for bit in range(wanted.bit_length()) if wanted >> bit & 1]
         self.order.entries += added
         self.order.idle_passes += [0] * len(added)

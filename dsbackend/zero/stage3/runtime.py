@@ -150,6 +150,14 @@ class ShardedRuntime(Runtime):
         for bucket in unit.sharded_buckets:
             bucket.expect_writes()
 
+    @classmethod
+    def meet_ranks(cls, place: str) -> None:
+        """Every rank calls it before collectives of the model's own. See Note [Collective order]."""
+        for runtime in list(cls._open.values()):
+            if isinstance(runtime, cls) and runtime._cursor and runtime.in_pass:
+                with without_subclass_dispatch():
+                    runtime._cursor.meet(place)
+
     def release_after_forward(self, unit: Unit) -> None:
         self._residency.release(unit, FORWARD, self._has_gathered_all)
 
