@@ -184,7 +184,8 @@ class _Check:
                     copies[stack].forward = partial(stack_forward, copies[stack])
             elif self.needs_keyword:
                 inputs[FULL_SEQUENCE] = True
-            return tensors_in(call_with(copies[self._model], ids, inputs, use_cache=False, decoder_input_ids=ids))[0]
+            outputs = tensors_in(call_with(copies[self._model], ids, inputs, use_cache=False, decoder_input_ids=ids))
+            return next((each for each in outputs if each.dim()), outputs[0])  # A router's loss comes first.
 
     def _shorten_windows(self) -> None:
         """A window has no effect on a sequence that is shorter than it. A module's may exceed its config's by one."""

@@ -19,6 +19,7 @@ from dsbackend.parallel.sequence.gathered import TOKEN_INPUTS, run_on_full_seque
 from dsbackend.parallel.sequence.hugging_face import FULL_SEQUENCE, IS_SPLIT, UlyssesSPAttentionHF, core_function
 from dsbackend.parallel.sequence.layer import DistributedAttention
 from dsbackend.parallel.sequence.ring import choose_ring_size
+from dsbackend.parallel.sequence.router_loss import has_router_loss, patch_router_losses, run_with_router_loss
 from dsbackend.patching.forwards import Forward, undo_patches, wrap_forward
 from dsbackend.patching.transform import JobDescription, Transform
 from dsbackend.patching.transformers import (
@@ -40,6 +41,7 @@ class SequencePlan(NamedTuple):
     rotary_embeddings: list[nn.Module]  # Those whose frequencies depend on the sequence's length.
     form: Form
     ring_size: int | None
+    sums_over_sequence: bool = False
 
 
 class SequenceParallel(Transform[SequencePlan]):
@@ -64,12 +66,12 @@ class SequenceParallel(Transform[SequencePlan]):
             if ring_size not in (None, 1):
                 advice = f"No ring can split this {type(outermost).__name__}, because {form.reason}. Leave it out."
                 raise job.config.error("dsbackend.ring_size", ring_size, advice)
-            return SequencePlan(outermost, [], [], form, None)
+            return SequencePlan(outermost, [], [], form, None, job.sums_over_sequence)
         choose_ring_size(degree, *_heads_of_a_rank(text, job.dims.size("tp")), ring_size)
         takers = {each for each in models if _takes_text_positions(each, text.model_type)}
         innermost = [each for each in models if takers.intersection(each.modules()) == {each}]
         rotary = [module for each in innermost for module in each.modules() if scales_rotary_by_length(module)]
-        return SequencePlan(outermost, innermost, rotary, form, ring_size)
+        return SequencePlan(outermost, innermost, rotary, form, ring_size, job.sums_over_sequence)
 
     def apply(self, model: nn.Module, plan: SequencePlan, mesh: Mesh, optimizer: Optimizer | None) -> None:
         outermost, form = plan.outermost, plan.form
@@ -101,6 +103,10 @@ class SequenceParallel(Transform[SequencePlan]):
             wrap_forward(stack, self.name, partial(_with_group, run_on_full_sequence, stack))
         if form.gathering and outermost.config.is_encoder_decoder:
             wrap_forward(outermost, self.name, partial(_with_group, with_decoder_inputs, outermost))
+        if has_router_loss(outermost):
+            patch_router_losses()
+            run = partial(run_with_router_loss, plan.sums_over_sequence)
+            wrap_forward(outermost, self.name, partial(_with_group, run, outermost))
         if form.gathering and mesh.world.rank == 0:
             logger.warning(
                 f"Sequence parallelism saves no memory or time in the layers of this {type(outermost).__name__}, "

@@ -12,8 +12,9 @@ from dsbackend.device.current import select_device
 from dsbackend.errors import ConfigError, UnsupportedError, UsageError
 from dsbackend.parallel.sequence import UlyssesSPAttentionHF
 from dsbackend.parallel.sequence.hugging_face import IS_SPLIT
-from dsbackend.patching.transformers import attention_functions
+from dsbackend.patching.transformers import attention_functions, next_tokens
 from tests.parallel.test_hugging_face import GROUPED, SIZES, TOKENS
+from tests.support.families import padded_batch, tiny_model
 from tests.support.integration_ranks import arguments, auto_config, run_client, run_client_on_gpu, use_redirect_offline
 from tests.support.parallel_jobs import config_for, sgd
 from tests.support.ranks import run_on_pool
@@ -240,6 +241,36 @@ def refusals():
 
 def test_what_cannot_work_is_refused():
     run_client(refusals)
+
+
+def compare_router_losses(family):
+    """With summed gradients, a rank's loss is either a share of the sequence's or a mean that the caller weights."""
+    inputs, labels = padded_batch(0)
+    inputs["position_ids"] = torch.arange(labels.shape[1]).expand_as(labels)
+    plain, model, targets = tiny_model(family), tiny_model(family), next_tokens(labels)
+    wanted = plain(**inputs, labels=labels, use_cache=False)
+    wanted.loss.backward()
+    device, count = select_device(), (targets != -100).sum()
+    batch = {
+        name: own(each).to(device) for name, each in (inputs | {"labels": labels, "shift_labels": targets}).items()
+    }
+    with leaving_no_registration():
+        engine = start(model)
+        for is_share in (True, False):
+            output = engine(**batch, use_cache=False, **{"num_items_in_batch": count.item()} if is_share else {})
+            torch.testing.assert_close(output.aux_loss.cpu() * (2 if is_share else 1), wanted.aux_loss)
+            engine.backward(output.loss * (1 if is_share else ((own(targets) != -100).sum() / count).item()))
+            for param, expected in zip(model.parameters(), plain.parameters(), strict=True):
+                torch.testing.assert_close(dsbackend.utils.safe_get_full_grad(param).cpu(), expected.grad)
+            engine.zero_grad()
+        samples = padded_batch(dist.get_rank())[0] | {"position_ids": inputs["position_ids"], "use_cache": False}
+        found = engine(**{name: each.to(device) if torch.is_tensor(each) else each for name, each in samples.items()})
+    torch.testing.assert_close(found.aux_loss.cpu(), plain(**samples).aux_loss)
+
+
+@pytest.mark.parametrize("family", ["mixtral", pytest.param("qwen3_next", marks=slow)])
+def test_a_routers_loss_is_that_of_the_full_sequence(family):
+    run_client(compare_router_losses, family)
 
 
 def train_with_the_trainer(folder):
