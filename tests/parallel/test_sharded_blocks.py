@@ -225,6 +225,49 @@ def test_a_norm_s_gradient_covers_all_tokens(stage):
     run_on_ranks(read_a_norm_s_gradient, stage)
 
 
+class OwnCheckpoint(torch.autograd.Function):
+    """As diffusion code writes it: the parameters' gradients come from `autograd.grad`, within backward."""
+
+    @staticmethod
+    def forward(ctx, run, *inputs):
+        ctx.run, ctx.inputs = run, inputs
+        return run(inputs[0])
+
+    @staticmethod
+    def backward(ctx, grad):
+        x = ctx.inputs[0].detach().requires_grad_()
+        with torch.enable_grad():
+            return None, *torch.autograd.grad(ctx.run(x), (x, *ctx.inputs[1:]), grad, allow_unused=True)
+
+
+def take_gradients_from_autograd(stage):
+    model, plain = Model(["pre-norm"] * 2), Model(["pre-norm"] * 2)
+    mask = (torch.arange(WIDTH) % 2).to(DEVICE)
+    for each in (model, plain):
+        each.blocks[1].norm.weight.register_hook(lambda grad: grad.clamp(-0.1, 0.1) * mask)
+    config = config_for(stage, gradient_accumulation_steps=1, tensor_parallel={"autotp_size": 2})
+    engine = dsbackend.initialize(model=model, optimizer=sgd(model), config=config)[0]
+    results = []
+    for each, backward in ((model, engine.backward), (plain.to(DEVICE), torch.Tensor.backward)):
+        params = [param for block in each.blocks for param in (block.norm.weight, block.mlp.fc2.bias)]
+        found = [torch.autograd.grad(each(hidden(length).float()).sin().sum(), params) for length in (5, 1)]
+        if dist.get_rank() == 0:
+            params[1].register_hook(found.append)
+        backward(each(hidden(5).float()).sin().sum())
+        if stage < 3:
+            backward(OwnCheckpoint.apply(each, hidden(6).float(), *params[:2]).sin().sum())
+            found[3:] = []  # Within it a hook sees one rank's term.
+        full_grad = dsbackend.utils.safe_get_full_grad if each is model else lambda param: param.grad
+        results.append([*found, *map(full_grad, params)])
+    torch.testing.assert_close(*results)
+    parallel.use_mpu(None)
+
+
+@pytest.mark.parametrize("stage", [0, 2, 3])
+def test_so_it_does_for_autograd_grad_and_for_hooks(stage):
+    run_on_ranks(take_gradients_from_autograd, stage)
+
+
 def under_autocast():
     engine, plain = start(Model(["pre-norm"] * 2)), Model(["pre-norm"] * 2)
     results = []

@@ -14,6 +14,7 @@ from dsbackend.distributed.group import Group
 from dsbackend.distributed.mesh import Mesh
 from dsbackend.errors import ConfigError, UsageError
 from dsbackend.parallel.linear import set_num_chunks
+from dsbackend.parallel.tensor.auto.partial_gradients import sum_for_user_code
 from dsbackend.parallel.tensor.auto.request import request_of
 from dsbackend.parallel.tensor.foreign import describe_foreign_shards
 from dsbackend.parallel.tensor.layers import ParallelLayer
@@ -54,6 +55,7 @@ class TensorParallelReplicas(Transform[ReplicasPlan]):
                 set_num_chunks(module, _NUM_CHUNKS)
         if plan.is_automatic:
             _InputCheck(model, mesh["tp"])
+            sum_for_user_code(model, mesh["tp"])
         else:
             describe_foreign_shards(model, mesh)
 
