@@ -18,6 +18,7 @@ from dsbackend.sharding.dims import divisors
 from tests.parallel.sequence.test_models import leaving_no_registration
 from tests.support import parallel_jobs as jobs
 from tests.support.families import on_meta, padded_batch, tiny_model
+from tests.support.integration_ranks import arguments, auto_config, run_client, token_rows
 from tests.support.ranks import DEVICE, run_on_gpu, run_on_ranks
 from tests.support.strict import strict_transport
 
@@ -110,13 +111,13 @@ def batches(step, replica=0, num_replicas=1):
 
 def own_arguments(inputs, labels, group):
     """This rank's chunk of a micro-batch. The mean of the ranks' losses is that of the micro-batch."""
-    arguments = {**inputs, "labels": labels}
+    given = {**inputs, "labels": labels}
     if group.size > 1:
         targets = next_tokens(labels)
-        arguments |= {"shift_labels": targets, "position_ids": torch.arange(labels.shape[1]).expand_as(labels)}
-        arguments = {name: each.chunk(group.size, 1)[group.rank].contiguous() for name, each in arguments.items()}
-        arguments["num_items_in_batch"] = (targets != -100).sum() / group.size
-    return {name: each.to(DEVICE) for name, each in arguments.items()}
+        given |= {"shift_labels": targets, "position_ids": torch.arange(labels.shape[1]).expand_as(labels)}
+        given = {name: each.chunk(group.size, 1)[group.rank].contiguous() for name, each in given.items()}
+        given["num_items_in_batch"] = (targets != -100).sum() / group.size
+    return {name: each.to(DEVICE) for name, each in given.items()}
 
 
 def start(drawn, folder):
@@ -171,10 +172,7 @@ def plain_step(model, optimizer, step):
 
 
 def check(family, draws, is_tied, folder, run=run_on_ranks):
-    settings = FAMILIES.get(family, {}) | {"tie_word_embeddings": is_tied}
-    if family not in DENSE:  # The auxiliary loss is not additive over the parts of a sequence.
-        settings["output_router_logits"] = all(drawn.sequence == 1 for drawn in draws)
-    model = tiny_model(family, **settings)
+    model = tiny_model(family, **FAMILIES.get(family, {}), tie_word_embeddings=is_tied)
     model.save_pretrained(folder / "first")
     optimizer = jobs.sgd(model)
     for step, drawn in enumerate(draws):
@@ -203,7 +201,7 @@ def test_a_model_whose_layers_need_the_full_sequence(tmp_path):
 
 
 def train_with_registered_attention(folder):
-    """As Accelerate does it: the mpu has only the sequence's ranks, and the config adds the tensor-parallel ones."""
+    """The mpu has only the sequence's ranks, and the config adds the tensor-parallel ones."""
     from transformers import AutoModelForCausalLM
 
     drawn = Draw(4, tensor=2, sequence=2, zero=2)
@@ -224,6 +222,53 @@ def test_tensor_parallelism_joins_a_registered_sequence_split(tmp_path):
     model.save_pretrained(tmp_path)
     found = run_on_ranks(train_with_registered_attention, tmp_path, world=4)
     torch.testing.assert_close(found, [plain_step(model, jobs.sgd(model), 0)] * 4, rtol=1e-4, atol=0)
+
+
+def train_with_the_trainer(folder, stage, sections, zero):
+    """Its loader decides which ranks share a sample. All rows differ, and one step takes them all."""
+    from accelerate.utils import DeepSpeedSequenceParallelConfig, ParallelismConfig
+    from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
+
+    plain = tiny_model("mixtral")
+    rows = token_rows(8)
+    loss = sum(plain(input_ids=row[None], labels=row[None], use_cache=False).loss for row in rows) / len(rows)
+    loss.backward()
+    norm = torch.nn.utils.clip_grad_norm_(plain.parameters(), 1.0)
+    torch.optim.SGD(plain.parameters(), lr=0.1).step()
+
+    tensor_size = sections.get("tensor_parallel", {}).get("autotp_size", 1)
+    handler = DeepSpeedSequenceParallelConfig(sp_seq_length_is_variable=True, sp_attn_implementation="sdpa")
+    options = {"optim": "sgd", "learning_rate": 0.1, "lr_scheduler_type": "constant", "max_steps": 1}
+    options |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 4 * tensor_size}
+    options["parallelism_config"] = ParallelismConfig(
+        sp_backend="deepspeed", sp_size=2, sp_handler=handler, dp_replicate_size=2 // tensor_size
+    )
+    args = arguments(TrainingArguments, folder / "end", auto_config(stage, **zero) | sections, **options)
+    data = [{"input_ids": row, "labels": row, "position_ids": torch.arange(len(row))} for row in rows]
+    with leaving_no_registration():
+        trainer = Trainer(AutoModelForCausalLM.from_pretrained(folder), args, train_dataset=data)
+        trainer.train()
+        trainer.save_model()
+    dist.barrier()
+    logged = trainer.state.log_history[0]
+    torch.testing.assert_close([logged["loss"], logged["grad_norm"]], [loss.item(), norm.item()], rtol=1e-3, atol=0)
+    return plain.state_dict()
+
+
+TENSOR, EXPERT = {"tensor_parallel": {"autotp_size": 2}}, {"expert_parallel": {"enabled": True, "autoep_size": 2}}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("stage", "sections", "zero"),
+    [(1, TENSOR, {}), (3, TENSOR | EXPERT, {}), (2, EXPERT, {}), (3, EXPERT, {"mics_shard_size": 2})],
+)
+def test_the_trainer_combines_its_sequence_split_with_the_configs_axes(stage, sections, zero, tmp_path):
+    model = tiny_model("mixtral")
+    model.save_pretrained(tmp_path)
+    wanted, *_ = run_client(train_with_the_trainer, tmp_path, stage, sections, zero, world=4)
+    saved = type(model).from_pretrained(tmp_path / "end")
+    torch.testing.assert_close(saved.state_dict(), wanted, rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.gpu

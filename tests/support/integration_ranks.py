@@ -22,8 +22,8 @@ def use_redirect_offline():
     use_redirect()
 
 
-def run_client(work, *args, **kwargs):
-    return run_on_pool(2, use_redirect_offline, _afresh, (work, *args), kwargs)
+def run_client(work, *args, world=2, **kwargs):
+    return run_on_pool(world, use_redirect_offline, _afresh, (work, *args), kwargs)
 
 
 def run_client_on_gpu(work, *args, **kwargs):

@@ -1,5 +1,6 @@
 """Ulysses and ring attention for transformers models, as Accelerate and the Trainer turn it on."""
 
+import sys
 from typing import Any
 
 import torch
@@ -92,7 +93,7 @@ class UlyssesSPAttentionHF:
                 f"core_attn_implementation is {core_attn_implementation!r}, but the model uses "
                 f"{attention_implementation(config)!r}. Make them agree."
             )
-        mpu = initialize_model_parallel(sequence_parallel_size=sequence_parallel_size)
+        mpu = initialize_model_parallel(_accelerates_tensor_size(), sequence_parallel_size)
         length = seq_length or max_length
         if not seq_length_is_variable and (not length or length % sequence_parallel_size):
             raise ConfigError(
@@ -192,6 +193,14 @@ class UlyssesSPAttentionHF:
         if sequence.padding_mask is None:
             sequence.is_real, sequence.has_separate_samples = None, False
         return sequence
+
+
+def _accelerates_tensor_size() -> int:
+    """With `autotp_size`, Accelerate gives so many neighbouring ranks the same batch. A sequence must span others."""
+    accelerate = sys.modules.get("accelerate.state")
+    state = accelerate.AcceleratorState() if accelerate and accelerate.is_initialized() else None
+    mesh = getattr(state, "ds_device_mesh", None)
+    return 1 if mesh is None else mesh.size()
 
 
 def is_seen(mask: Tensor) -> Tensor:
