@@ -38,6 +38,9 @@ class LocalProduct:
 
 _PLAIN = LocalProduct()
 
+# From the output's gradient and the input. It gives None if a later call is to give this term too.
+WeightGradient = Callable[[Tensor, Tensor], Tensor | None]
+
 
 class DeferredProduct(NamedTuple):
     """One use of a weight, whose gradient is `grad_output.T @ input`."""
@@ -45,7 +48,7 @@ class DeferredProduct(NamedTuple):
     grad_output: Tensor
     input: Tensor
     versions: tuple[int, int]  # Of those two, to notice a later change in place.
-    gradient: Callable[[Tensor, Tensor], Tensor] | None  # Computes it from those two, if it is no plain product.
+    gradient: WeightGradient | None  # If it is no plain product.
 
 
 class Deferral:
@@ -54,6 +57,14 @@ class Deferral:
     def __init__(self) -> None:
         # This is not thread-local, because autograd runs a device's backward on another thread.
         self.products: dict[Tensor, list[DeferredProduct]] | None = None
+
+    def defer(self, param: Tensor, grad: Tensor, x: Tensor, gradient: WeightGradient | None) -> bool:
+        """Returns False if backward must compute the gradient now."""
+        # A user's hook on a weight, such as a gradient mask, would not see a gradient that is added later.
+        if self.products is None or not all(map(is_skippable, gradient_hooks(param))):
+            return False
+        self.products[param].append(DeferredProduct(grad, x.detach(), (version_of(grad), version_of(x)), gradient))
+        return True
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Deferral, ()  # A copy of the model defers nothing.
@@ -72,6 +83,15 @@ _LOCAL = Exchanges()
 
 def set_deferral(layer: nn.Module, deferral: Deferral | None) -> None:
     vars(layer)[_DEFERRAL] = deferral
+
+
+def deferral_of(layer: nn.Module) -> Deferral | None:
+    return vars(layer).get(_DEFERRAL)
+
+
+def product_of(layer: nn.Module) -> LocalProduct | None:
+    """None for plain products."""
+    return vars(layer).get(_PRODUCT)
 
 
 def set_product(layer: nn.Module, product: LocalProduct) -> None:
@@ -141,7 +161,7 @@ def _products(
         products = [getattr(layer, _PRODUCT, _PLAIN) for layer in layers]
         return _by_autograd(products, x, weights, biases, exchanges, is_transposed)
     uses = [
-        _Use(vars(layer).get(_PRODUCT, _PLAIN), vars(layer).get(_DEFERRAL), weight)
+        _Use(product_of(layer) or _PLAIN, deferral_of(layer), weight)
         for layer, weight in zip(layers, weights, strict=True)
     ]
     if exchanges == _LOCAL and not (torch.is_grad_enabled() and uses[0].deferral):
@@ -246,14 +266,9 @@ def _full_weights(shards: Sequence[Tensor], options: _Options) -> list[Tensor]:
 def _weight_gradient(use: _Use, grad: Tensor, x: Tensor, options: _Options) -> Tensor | None:
     """None if it is deferred."""
     gradient = partial(_compute_weight_gradient, use.product, options)
-    deferred = use.deferral.products if use.deferral else None
-    # A user's hook on a weight, such as a gradient mask, would not see a gradient that is added later.
-    if deferred is None or not all(map(is_skippable, gradient_hooks(use.param))):
-        return gradient(grad, x)
     is_plain = type(use.product) is LocalProduct and not options.is_transposed and options.exchanges.weights is None
-    versions = (version_of(grad), version_of(x))
-    deferred[use.param].append(DeferredProduct(grad, x.detach(), versions, None if is_plain else gradient))
-    return None
+    is_deferred = use.deferral and use.deferral.defer(use.param, grad, x, None if is_plain else gradient)
+    return None if is_deferred else gradient(grad, x)
 
 
 def _compute_weight_gradient(product: LocalProduct, options: _Options, grad: Tensor, x: Tensor) -> Tensor:

@@ -3,16 +3,18 @@
 None of them waits for the device: the grouped kernel reads the sizes there, and the loop has them on the host.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from dsbackend.device.cuda import has_grouped_mm
 from dsbackend.device.pages import use_huge_pages
-from dsbackend.parallel.linear import LocalProduct
+from dsbackend.parallel.linear import Deferral, LocalProduct
 from dsbackend.parallel.moe.batch import Batch
 
 _ALIGNMENT_BYTES = 16  # Of the rows of a grouped product's operands.
@@ -28,9 +30,19 @@ class GroupedLinear:
         weight: Its shape is (experts, outputs, inputs), or (experts, inputs, outputs) if it `is_transposed`.
         use_grouped_mm: Whether to use the grouped kernel, where the device has one.
         product: Another transform's products for one expert, which a loop then calls.
+        deferral: A pipeline's, which may put off the weight's gradient.
     """
 
-    def __init__(self, weight: Tensor, is_transposed: bool, use_grouped_mm: bool, product: LocalProduct | None) -> None:
+    def __init__(
+        self,
+        weight: Tensor,
+        is_transposed: bool,
+        use_grouped_mm: bool,
+        product: LocalProduct | None,
+        deferral: Deferral | None = None,
+    ) -> None:
+        # With LoRA the weight is a sum, whose gradient autograd must pass on.
+        self._defer = partial(deferral.defer, weight) if deferral and isinstance(weight, nn.Parameter) else None
         device = weight.device
         if torch.is_autocast_enabled(device.type):
             weight = weight.to(torch.get_autocast_dtype(device.type))
@@ -38,19 +50,20 @@ class GroupedLinear:
         is_grouped = use_grouped_mm and product is None and is_aligned and has_grouped_mm(device, weight.dtype)
         self._weight = weight
         # The graph keeps this alone. It must not keep the weight, which recomputation would free.
-        self._products = _Products(is_transposed, is_grouped, product)
+        self._products = _Products(weight.shape, is_transposed, is_grouped, product)
 
     def __call__(self, rows: Tensor, batch: Batch, first: int) -> Tensor:
         """Multiply the rows of `batch`, whose experts start at `first` in the weight."""
         self._products.num_uses += 1
         return _GroupedLinear.apply(
-            rows.to(self._weight.dtype).contiguous(), self._weight, self._products, batch, first
+            rows.to(self._weight.dtype).contiguous(), self._weight, self._products, self._defer, batch, first
         )
 
 
 class _Products:
-    def __init__(self, is_transposed: bool, is_grouped: bool, product: LocalProduct | None) -> None:
+    def __init__(self, shape: torch.Size, is_transposed: bool, is_grouped: bool, product: LocalProduct | None) -> None:
         self.num_uses = 0
+        self._shape = shape
         self._is_transposed = is_transposed
         self._is_grouped = is_grouped
         self._product = product
@@ -72,10 +85,10 @@ class _Products:
             return torch.cat([self._product.grad_input(*each) for each in pairs])
         return self._multiply(grad, matrices, batch)
 
-    def grad_weight(self, grad: Tensor, rows: Tensor, weight: Tensor, batch: Batch, first: int) -> Tensor | None:
+    def grad_weight(self, batch: Batch, first: int, grad: Tensor, rows: Tensor) -> Tensor | None:
         """The whole weight's gradient after the last use's backward, and None before."""
         if self._grad is None:
-            self._grad = use_huge_pages(weight.new_empty(weight.numel())).view(weight.shape)
+            self._grad = use_huge_pages(rows.new_empty(self._shape.numel())).view(self._shape)
         own = self._grad[first : first + len(batch.sizes)]
         if first in self._done:  # These experts have had another wave of tokens.
             own += self._fill(torch.empty_like(own), grad, rows, batch)
@@ -119,9 +132,18 @@ class _Products:
 
 class _GroupedLinear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, weight: Tensor, products: _Products, batch: Batch, first: int) -> Tensor:
+    def forward(
+        ctx: Any,
+        rows: Tensor,
+        weight: Tensor,
+        products: _Products,
+        defer: Callable[..., bool] | None,
+        batch: Batch,
+        first: int,
+    ) -> Tensor:
         ctx.save_for_backward(rows if weight.requires_grad else None, weight)
         ctx.products = products
+        ctx.defer = defer
         ctx.chunk = (batch, first)
         return products.output(rows, weight, batch, first)
 
@@ -132,5 +154,6 @@ class _GroupedLinear(torch.autograd.Function):
         needs_rows, needs_weight, *_ = ctx.needs_input_grad
         grad = grad.contiguous()
         grad_rows = ctx.products.grad_input(grad, weight, *ctx.chunk) if needs_rows else None
-        grad_weight = ctx.products.grad_weight(grad, rows, weight, *ctx.chunk) if needs_weight else None
-        return grad_rows, grad_weight, None, None, None
+        gradient = partial(ctx.products.grad_weight, *ctx.chunk)
+        is_due = needs_weight and not (ctx.defer and ctx.defer(grad, rows, gradient))
+        return grad_rows, gradient(grad, rows) if is_due else None, None, None, None, None

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from dsbackend._torch_private import compiler_disabled
+from dsbackend.parallel.linear import deferral_of, product_of
 from dsbackend.parallel.moe.batch import Batch
 from dsbackend.parallel.moe.dispatch import Dispatcher, Routes
 from dsbackend.parallel.moe.grouped import GroupedLinear
@@ -47,8 +48,9 @@ class StackedForward:
         return output.to(tokens.dtype).view_as(tokens)
 
     def _layer(self, experts: nn.Module, projection: Projection) -> _Layer:
-        product = vars(experts).get("_ds_product")  # See `parallel.linear.set_product`.
-        linear = GroupedLinear(projection.weight, projection.is_transposed, self.use_grouped_mm, product)
+        linear = GroupedLinear(
+            projection.weight, projection.is_transposed, self.use_grouped_mm, product_of(experts), deferral_of(experts)
+        )
         return linear if projection.bias is None else partial(_with_bias, linear, projection.bias)
 
     def _run_chunk(

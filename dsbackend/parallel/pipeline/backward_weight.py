@@ -16,25 +16,22 @@ from torch import Tensor, nn
 from dsbackend._torch_private import version_of
 from dsbackend.errors import UsageError
 from dsbackend.parallel.linear import Deferral, DeferredProduct, as_matrix, plain_linear, set_deferral
+from dsbackend.patching.experts import has_experts_interface
 from dsbackend.patching.forwards import can_replace_forward, replace_forward, undo_patches
 
 _OWNER = "deferred weight gradients"
 
 
 class BackwardWeights:
-    """Defers the weight gradients of a model's plain and tensor-parallel linear layers, within `collecting` only."""
+    """Defers the weight gradients of linear layers, tensor-parallel or not, and of spread experts, in `collecting`."""
 
     def __init__(self, model: nn.Module, trained: Collection[Tensor]) -> None:
         self._model = model
         self._trained = list(trained)
         self._deferral = Deferral()
-        self._layers = [
-            module
-            for module in model.modules()
-            if dict(module.named_parameters(recurse=False)).get("weight") in trained
-        ]
+        self._layers = [module for module in model.modules() if _has_trained_weights(module, trained)]
         for layer in self._layers:
-            set_deferral(layer, self._deferral)  # Only the functions of `parallel.linear` read it.
+            set_deferral(layer, self._deferral)  # Only our own products read it.
             if type(layer).forward is nn.Linear.forward and can_replace_forward(layer, _OWNER):
                 replace_forward(layer, _OWNER, plain_linear)
 
@@ -60,6 +57,13 @@ class BackwardWeights:
                 param.grad.data = param.grad.clone()
 
 
+def _has_trained_weights(module: nn.Module, trained: Collection[Tensor]) -> bool:
+    params = dict(module.named_parameters(recurse=False))
+    if has_experts_interface(module):
+        return all(param in trained for param in params.values())
+    return params.get("weight") in trained
+
+
 @torch.no_grad()
 def _add_gradient(param: Tensor, products: list[DeferredProduct]) -> None:
     while products:
@@ -75,6 +79,8 @@ def _add_gradient(param: Tensor, products: list[DeferredProduct]) -> None:
             total.addmm_(as_matrix(grad).t(), as_matrix(inputs))
             continue
         product = gradient(grad, inputs) if gradient else as_matrix(grad).t() @ as_matrix(inputs)
+        if product is None:
+            continue
         if total is not None and is_dense:  # The sum may be in a wider dtype than the weight.
             total.add_(product)
         else:

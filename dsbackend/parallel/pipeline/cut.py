@@ -20,6 +20,7 @@ from dsbackend.distributed.group import Group
 from dsbackend.errors import UnsupportedError, UsageError
 from dsbackend.parallel import collectives
 from dsbackend.parallel.tensor.auto.hidden_states import SEQUENCE_DIM, SequenceShard, from_local, to_local
+from dsbackend.patching.forwards import skippable_hook
 from dsbackend.patching.transformers import IGNORE_INDEX, next_tokens
 
 
@@ -97,6 +98,9 @@ class Cut:
         self.keeps_embeddings = keeps_embeddings
         self.tensor_group: Group | None = None
         self.sequence_group: Group | None = None  # The ranks that divide each micro-batch's tokens among them.
+        self._is_running = False
+        self._is_stale = False  # Whether the model may hold old values of other stages' weights.
+        self._is_guarded = False
         self.slots = {slot.path: slot for slot in find_slots(model, stack)}
         blocks = [slot for path, slot in self.slots.items() if path.startswith(f"{stack}.")]
         others = [slot for slot in self.slots.values() if slot not in blocks]
@@ -115,6 +119,26 @@ class Cut:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Cut":
         return self  # It runs whichever layers it is given.
+
+    def guard_full_model(self) -> None:
+        """From now on other ranks train a part of it, so it cannot be run or saved until it is loaded in full."""
+        if not self._is_guarded:
+            self.model.register_forward_pre_hook(self._refuse_if_stale)
+            self.model.register_state_dict_pre_hook(self._refuse_if_stale)
+            self.model.register_load_state_dict_post_hook(self._note_load)
+        self._is_guarded = self._is_stale = True
+
+    @skippable_hook
+    def _refuse_if_stale(self, module: nn.Module, *_: Any) -> None:
+        if self._is_stale and module is self.model and not self._is_running:
+            raise UsageError(
+                f"This {type(module).__name__} is in a pipeline, and this rank has only its own stage's trained "
+                "weights. Use the engine, or call engine.save_checkpoint and load the folder that "
+                "`dsbackend checkpoint merge` makes of it."
+            )
+
+    def _note_load(self, module: nn.Module, keys: Any) -> None:
+        self._is_stale &= module is not self.model or bool(keys.missing_keys)
 
     def run(self, layers: Sequence[ModelLayer], value: Any, on_layer: Callable[[int], None] | None = None) -> Any:
         """Run consecutive layers. `on_layer` is called with the index of each, before it runs."""
@@ -146,10 +170,12 @@ class Cut:
                 # A fused loss must find the real head.
                 is_real = isinstance(layer, Head) and path in running
                 own_children(slot.parent)[slot.name] = running[path] if is_real else stub
+        self._is_running, self._is_stale = True, self._is_guarded
         try:
             with self.decoder.register_forward_hook(call.after_decoder):
                 yield
         finally:
+            self._is_running = False
             for parent, table in tables.items():
                 own_children(parent).update(table)
             for stub in self._stubs.values():

@@ -22,6 +22,8 @@ def mark_stage(model: nn.Module) -> None:
     if isinstance(model, PipelineModule):
         model.name_tensors()
         model.ties.mark()
+        if model.cut and model.num_stages > 1:
+            model.cut.guard_full_model()
 
 
 def split_data_axis(module: PipelineModule, config: Config) -> None:

@@ -132,19 +132,40 @@ def test_compiled_adapters_train_on_a_loss_of_the_users():
     run_on_ranks(train_adapters)
 
 
-def deferred_weights():
-    config = {"tensor_parallel": {"autotp_size": 2}, "dsbackend": {"pipeline_schedule": "zero_bubble"}}
-    model = tiny_model("llama")
-    engine = start(model, config)
+def deferred_weights(family, config):
+    model = tiny_model(family)
+    engine = start(model, config | {"dsbackend": {"pipeline_schedule": "zero_bubble"}})
     with mock.patch.object(backward_weight, "_add_gradient", wraps=backward_weight._add_gradient) as add:
         engine.train_batch(padded_batch(seed) for seed in range(2))
     deferred = {call.args[0] for call in add.call_args_list}
     own = set(engine.module.parameters())
-    return [name for name, param in model.named_parameters() if param in own - deferred and param.dim() == 2]
+    return [name for name, param in model.named_parameters() if param in own - deferred and param.dim() > 1]
 
 
 def test_zero_bubble_defers_the_weight_gradients_of_split_layers():
-    assert run_on_ranks(deferred_weights, world=4)[2:] == [[], []]
+    assert run_on_ranks(deferred_weights, "llama", {"tensor_parallel": {"autotp_size": 2}}, world=4)[2:] == [[], []]
+
+
+def test_zero_bubble_defers_those_of_spread_experts():
+    config = {"expert_parallel": {"enabled": True, "autoep_size": 2}}
+    for names in run_on_ranks(deferred_weights, "mixtral", config, world=4)[2:]:
+        assert all(name.endswith("mlp.gate.weight") for name in names)  # A router is no `nn.Linear`.
+
+
+def use_the_full_model(folder):
+    model, (inputs, _) = tiny_model("llama"), padded_batch(0)
+    engine = start(model)
+    for _ in range(2):
+        engine.train_batch(padded_batch(seed) for seed in range(2))
+        for use in (model.state_dict, lambda: model(**inputs), lambda: model.generate(**inputs, max_new_tokens=1)):
+            with pytest.raises(UsageError, match="only its own stage"):
+                use()
+        model.load_state_dict(tiny_model("llama").state_dict())
+        model.save_pretrained(folder / str(dist.get_rank()))
+
+
+def test_the_full_model_cannot_be_used_with_other_stages_old_weights(tmp_path):
+    run_on_ranks(use_the_full_model, tmp_path)
 
 
 def train_on_other_samples():
