@@ -1,26 +1,21 @@
-"""`zero.Init` with `expert_parallel`: a rank builds, initializes and loads only its own experts.
+"""`zero.Init` with `expert_parallel`: a rank builds and initializes only its own experts."""
 
-transformers initializes and loads a stage 3 model on rank 0, which does not have the other ranks' experts. So those
-steps are wrapped, and every rank does them for its own.
-"""
-
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from dsbackend.device.pages import release_free_heap
 from dsbackend.distributed.group import Group
 from dsbackend.distributed.mesh import Mesh
 from dsbackend.distributed.mpu_adapter import mesh_of
-from dsbackend.errors import ConfigError
 from dsbackend.patching import expert_loading
 from dsbackend.patching.experts import has_experts_interface, stacked_parameters
-from dsbackend.patching.functions import wrap_function
 from dsbackend.patching.transformers import is_pretrained_model
 from dsbackend.sharding.spec import spec_of
 from dsbackend.zero.attributes import full_shape
@@ -43,10 +38,6 @@ class OwnExperts:
         self._axis = expert_axis(degree)
         self._mpu = mpu
         self._device = device
-        wrap_function("transformers.integrations.deepspeed:initialize_weights_zero3", _initialize_on_rank_zero)
-        wrap_function("transformers.modeling_utils:load_state_dict", _map_on_every_rank)
-        wrap_function("transformers.modeling_utils:_load_state_dict_into_zero3_model", _load_own_experts)
-        wrap_function("peft.tuners.lora.layer:ParamWrapper._get_in_out_features", _adapt_all_experts)
 
     @cached_property
     def _mesh(self) -> Mesh:
@@ -106,6 +97,7 @@ def initializing_own_experts(model: nn.Module) -> Iterator[None]:
     for owner, parent, experts, params in pending:
         with torch.no_grad(), GatheredParameters(params, modifier_rank=0), _own_seed(params[0].device):
             expert_loading.initialize_experts(owner, parent, experts, params)
+        release_free_heap()
 
 
 def _spread_experts(module: nn.Module, owner: nn.Module) -> Iterator[tuple[nn.Module, nn.Module, nn.Module]]:
@@ -124,60 +116,3 @@ def _own_seed(device: torch.device) -> Iterator[None]:
     with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
         torch.manual_seed(seed)
         yield
-
-
-def _initialize_on_rank_zero(initialize: Callable[[nn.Module], None], model: nn.Module) -> None:
-    with initializing_own_experts(model):
-        initialize(model)
-
-
-def _map_on_every_rank(load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Ranks other than 0 would get only the shapes. A mapped file costs no memory until it is read."""
-    if kwargs.get("map_location") == "meta" and expert_loading.is_loading_for_expert_parallel():
-        kwargs["map_location"] = "cpu"
-    return load(*args, **kwargs)
-
-
-@expert_loading.conversions_allowed()
-def _load_own_experts(
-    load: Callable[..., tuple[list[str], set[str]]], model: nn.Module, state: dict[str, Tensor], load_config: Any = None
-) -> tuple[list[str], set[str]]:
-    params = {}
-    runs = {}
-    for prefix, experts in model.named_modules():
-        if (position := own_position(experts)) is not None:
-            for name, param in stacked_parameters(experts).items():
-                num_local = full_shape(param)[0]
-                params[f"{prefix}.{name}"] = param
-                runs[f"{prefix}.{name}"] = (
-                    range(position * num_local, (position + 1) * num_local),
-                    experts.num_experts,
-                )
-    if not params:
-        return load(model, state, load_config)
-    rest = state.copy()
-    loaded = set()
-    for name, values in expert_loading.take_experts(model, rest, runs, load_config):
-        param = params[name]
-        if values.shape != full_shape(param):
-            raise ConfigError(
-                f"The saved experts of {name} do not fit the model: this rank's part has the shape "
-                f"{list(values.shape)}, and should have {list(full_shape(param))}."
-            )
-        with torch.no_grad(), GatheredParameters(param, modifier_rank=0):
-            param.copy_(values)
-        expert_loading.mark_initialized(param)
-        loaded.add(name)
-    if dist.get_rank():
-        rest.update({key: values.to("meta") for key, values in rest.items()})
-    errors, missing = load(model, rest, load_config)
-    return errors, missing - loaded
-
-
-def _adapt_all_experts(get_features: Callable[..., Any], wrapper: Any, module: nn.Module) -> Any:
-    """Have PEFT make its small matrices for all experts, so that a saved adapter fits. `initialize` cuts them."""
-    features = get_features(wrapper, module)
-    experts = wrapper.get_base_layer()
-    if own_position(experts) is not None:
-        wrapper.num_experts = experts.num_experts
-    return features

@@ -27,6 +27,7 @@ from dsbackend.sharding.spec import spec_of
 from dsbackend.zero.bucket import sharded_slot_of
 from dsbackend.zero.client_patches import patch_clients
 from dsbackend.zero.conversion_shapes import patch_conversion_shapes
+from dsbackend.zero.expert_clients import patch_for_spread_experts
 from dsbackend.zero.expert_init import OwnExperts
 from dsbackend.zero.gather_on_use import gathering_on_use, in_use
 from dsbackend.zero.gathered import GatheredParameters
@@ -105,6 +106,7 @@ class Init(ContextDecorator):
         if process_group := data_parallel_group or sequence_data_parallel_group:
             self._group = Group(process_group, device)
         if settings.expert_parallel.enabled and (mpu is not None or self._group.size == dist.get_world_size()):
+            patch_for_spread_experts()
             self._experts = OwnExperts(settings.expert_parallel.autoep_size, mpu, device)
         if module is not None:
             self._after_constructor(module, is_outermost=True)

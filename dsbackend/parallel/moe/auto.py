@@ -14,7 +14,6 @@ from dsbackend.distributed.mesh import Mesh
 from dsbackend.errors import ConfigError, UnsupportedError, UsageError
 from dsbackend.observe.expert_load import ExpertLoad
 from dsbackend.parallel.groups import expert_groups
-from dsbackend.parallel.moe.clients import patch_for_spread_experts
 from dsbackend.parallel.moe.dispatch import Dispatcher
 from dsbackend.parallel.moe.placement import global_name_of
 from dsbackend.parallel.moe.stacked import StackedForward, count_chunks
@@ -33,6 +32,7 @@ from dsbackend.patching.transform import JobDescription, Transform
 from dsbackend.sharding.dims import SubAxis
 from dsbackend.sharding.spec import Partial, Shard, spec_of
 from dsbackend.zero.attributes import full_shape
+from dsbackend.zero.expert_clients import patch_for_spread_experts
 from dsbackend.zero.experts import (
     BY_EXPERT,
     DEGREE_KEY,
@@ -138,13 +138,15 @@ class _Splitter:
 
         num_local = num_experts // self._group.size
         is_spread = self._group.size > 1
+        full_name = global_name_of(name, experts, params["down_proj"])
         dispatcher = Dispatcher(
             num_experts,
             self._group if is_spread else None,
             token_sharers=None if has_own_tokens else tensor_ranks,
             num_waves=2 if is_spread and num_local == 1 else 1,
             row_multiple=_CPU_ROW_MULTIPLE if self._mesh.device.type == "cpu" else 1,
-            load=ExpertLoad(experts, global_name_of(name, experts, params["down_proj"]), num_experts),
+            load=ExpertLoad(experts, full_name, num_experts),
+            name=full_name,
         )
         num_chunks = count_chunks(num_local) if is_spread else 1
         replace_forward(experts, _OWNER, StackedForward(dispatcher, num_chunks, use_grouped_mm))

@@ -5,8 +5,10 @@ chunks' work. Every rank runs every chunk, even on no tokens, so that all ranks 
 and in backward.
 """
 
+import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -16,11 +18,16 @@ from torch.autograd.function import once_differentiable
 
 from dsbackend._torch_private import compiler_disabled
 from dsbackend.distributed.group import Group, Work
+from dsbackend.errors import CommunicationError
 from dsbackend.observe.expert_load import ExpertLoad
 from dsbackend.parallel import collectives
 from dsbackend.parallel.moe.batch import Batch
+from dsbackend.zero.stage3.backward_hooks import BackwardHook
+from dsbackend.zero.stage3.order import SAME_EXPERTS_ADVICE
+from dsbackend.zero.stage3.runtime import ShardedRuntime
 
 _LABEL = "the tokens of an MoE layer"
+_COUNT_BITS = 32
 
 
 class Routes(NamedTuple):
@@ -45,6 +52,7 @@ class Dispatcher:
         num_waves: The tokens go in this many parts, so that the all-to-alls of a single chunk overlap with work too.
         row_multiple: Each expert's rows are padded with zeros to a multiple of this.
         load: Counts the tokens that each expert is sent.
+        name: The layer's, which is the same on all ranks.
     """
 
     num_experts: int
@@ -53,6 +61,7 @@ class Dispatcher:
     num_waves: int = 1
     row_multiple: int = 1
     load: ExpertLoad | None = None
+    name: str = "an MoE layer"
 
     @property
     def num_ranks(self) -> int:
@@ -69,6 +78,8 @@ class Dispatcher:
         return collectives.sum_over(output, sharers, in_place=True)
 
     def _run(self, tokens: Tensor, routes: Routes, chunks: Sequence[Chunk], is_training: bool) -> Tensor:
+        if self.group:
+            ShardedRuntime.meet_ranks(self.name)
         keys, counts = self._sort_keys(routes, len(chunks))
         if self.load and is_training:
             self.load.add(counts.sum(1).transpose(0, 1).flatten())
@@ -80,6 +91,11 @@ class Dispatcher:
         send_sizes, receive_sizes = (
             [[*map(sum, each)] for each in table] for table in (sent_on_host, received_on_host)
         )
+
+        if any(size >> _COUNT_BITS for sizes in receive_sizes for size in sizes):
+            raise CommunicationError(
+                f"The ranks have diverged: this one is at {self.name}, and another is not. {SAME_EXPERTS_ADVICE}"
+            )
 
         kept = by_key[: sum(map(sum, send_sizes))]
         order = _Order(kept // routes.experts.shape[1], kept.argsort(), num_kept.cumsum(0) - num_kept)
@@ -102,7 +118,10 @@ class Dispatcher:
 
         outputs = torch.cat(results) if len(results) > 1 else results[0]
         weighted = outputs * routes.weights.reshape(-1, 1).index_select(0, kept).to(outputs.dtype)
-        return _Unpermute.apply(weighted, order)
+        output = _Unpermute.apply(weighted, order)
+        if self.group and output.requires_grad:
+            output = BackwardHook.apply(output, partial(ShardedRuntime.meet_ranks, f"the backward of {self.name}"))
+        return output
 
     def _sort_keys(self, routes: Routes, num_chunks: int) -> tuple[Tensor, Tensor]:
         """A key for each route, and the count of each key by the chunk, the wave, the rank and the expert there.
@@ -123,12 +142,14 @@ class Dispatcher:
         return keys, counts[:-1].view(num_chunks, self.num_waves, self.num_ranks, width)
 
     def _exchange_counts(self, sent: Tensor) -> Tensor:
+        """The upper bits name the layer, so the counts from a rank that is at another one come out of range."""
         if self.group is None:
             return sent
-        by_rank = sent.transpose(0, 1).contiguous()
+        layer = zlib.crc32(self.name.encode()) % (1 << 20) << _COUNT_BITS
+        by_rank = (sent.transpose(0, 1) + layer).contiguous()
         received = torch.empty_like(by_rank)
         self.group.all_to_all(received, by_rank, "the token counts of an MoE layer").wait()
-        return received.transpose(0, 1)
+        return received.transpose(0, 1) - layer
 
 
 class _Order(NamedTuple):

@@ -60,11 +60,13 @@ def _place(name: str, layer: MoE, mesh: Mesh, is_split: bool, axis: SubAxis) -> 
             "sharded. Call gather_sequence before it."
         )
     inner.unlike_ranks = mesh["tp"] if mesh["tp"].size > 1 and not is_split else None
+    full_name = global_name_of(name, layer, inner.gate.wg.weight)
     inner.dispatcher = Dispatcher(
         layer.num_experts,
         group if group.size > 1 else None,
         token_sharers=None if has_own_tokens else inner.unlike_ranks,
-        load=ExpertLoad(inner, global_name_of(name, layer, inner.gate.wg.weight), layer.num_experts),
+        load=ExpertLoad(inner, full_name, layer.num_experts),
+        name=full_name,
     )
     expert_groups[layer.expert_group_name] = (group, mesh[axis.outer])
 

@@ -1,6 +1,7 @@
 """A transformers model with `expert_parallel` trains as it does in one process, and every export has all experts."""
 
 import csv
+from functools import partial
 
 import pytest
 import torch
@@ -8,8 +9,9 @@ import torch.distributed as dist
 
 from dsbackend.checkpoint.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 from dsbackend.config import load_config
-from dsbackend.errors import ConfigError, UnsupportedError, UsageError
+from dsbackend.errors import CommunicationError, ConfigError, UnsupportedError, UsageError
 from tests.support.expert_jobs import (
+    VOCAB,
     assert_same_weights,
     config_for,
     loss_of,
@@ -18,7 +20,7 @@ from tests.support.expert_jobs import (
     train,
     train_plain,
 )
-from tests.support.ranks import run_on_ranks
+from tests.support.ranks import DEVICE, run_on_ranks
 
 OFFLOAD = {"offload_optimizer": {"device": "cpu"}, "offload_param": {"device": "cpu"}}
 SHARDED_SEQUENCE = {"tensor_parallel": {"autotp_size": 2}, "dsbackend": {"autotp_shards_sequence": True}}
@@ -90,6 +92,50 @@ def route_all_to_rank_zero(stage):
 
 def test_a_rank_may_get_no_tokens():
     run_on_ranks(route_all_to_rank_zero, 3)
+
+
+class WithTower(torch.nn.Module):
+    """A language model, and a tower that runs only for samples with an image."""
+
+    def __init__(self, has_experts):
+        super().__init__()
+        self.text = make_model()
+        blocks = (torch.nn.Linear(16, 16) for _ in range(3))
+        self.tower = torch.nn.ModuleList([make_model(seed=1).model.layers[0].mlp] if has_experts else blocks)
+
+    def forward(self, ids, has_image):
+        hidden = self.text.model.embed_tokens(ids)
+        for block in self.tower if has_image else ():
+            hidden = hidden + block(hidden)
+        return self.text(inputs_embeds=hidden, labels=ids).loss
+
+
+def loss_with_some_images(images, model, step, replica, device=DEVICE):
+    ids = torch.randint(2, VOCAB, (2, 6), generator=torch.Generator().manual_seed(10 * step + replica)).to(device)
+    return model(ids, has_image=(step, replica) in images)
+
+
+def train_with_some_images(images):
+    loss = partial(loss_with_some_images, images)
+    engine = make_engine(WithTower(False), config_for(3, 2, {"stage3_max_reuse_distance": 0}))
+    assert_same_weights(train(engine, range(4), loss), train_plain(WithTower(False), 2, 4, loss))
+
+
+@pytest.mark.parametrize("images", [[(0, 0), (1, 1), (2, 0), (3, 1)], [(2, 1), (3, 0)]], ids=["at once", "later"])
+def test_at_stage_3_the_ranks_may_run_different_dense_layers(images):
+    run_on_ranks(train_with_some_images, images)
+
+
+def skip_a_towers_experts(stage):
+    engine = make_engine(WithTower(True), config_for(stage, 2))
+    with pytest.raises(CommunicationError, match=r"is at (tower.0|text.model.layers.0.mlp).experts.*an image or none"):
+        loss_with_some_images([(0, 0)], engine, 0, dist.get_rank())
+    engine.runtime.close("the ranks have diverged")
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+def test_ranks_that_are_at_different_experts_get_an_error(stage):
+    run_on_ranks(skip_a_towers_experts, stage)
 
 
 def resume_and_export(folder, layouts, options):
