@@ -15,7 +15,7 @@ from torch import Tensor
 from benchmarks.harness.models import Model
 from benchmarks.harness.ranks import current_device, default_device, pinned_ranks
 from benchmarks.harness.report import hardware, table
-from benchmarks.parallel import LLAMA, make_engine, memory_row, race, use_engine
+from benchmarks.parallel import LLAMA, make_engine, memory_row, peak_of_tensors, race, use_engine
 from dsbackend.parallel.sequence import UlyssesSPAttentionHF
 
 SPLITS = {1: [1], 2: [1, 2], 3: [3], 4: [1, 2, 4]}  # The sizes of the ring at each degree.
@@ -35,7 +35,13 @@ def start(model: Model, ring_size: int, recomputes: bool) -> tuple[Any, Callable
 
 
 def memory(*settings: Any) -> dict[str, float]:
-    return memory_row(*start(*settings))
+    """The peak includes the weights' gradients, which no split divides. That of activations adds into earlier ones."""
+    engine, forward = start(*settings)
+    row = memory_row(engine, forward)
+    with engine.no_sync():
+        for _ in range(2):  # The second term makes the sums fp32.
+            engine.backward(forward())
+        return row | {"peak of activations": peak_of_tensors(lambda: engine.backward(forward()))}
 
 
 def set_up_step(*settings: Any) -> None:
