@@ -19,6 +19,7 @@ nav:
       - troubleshooting.md
   - Guides:
       - launching.md
+      - preemption.md
       - clients.md
       - checkpoints.md
       - checkpoint-tool.md
