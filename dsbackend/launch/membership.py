@@ -1,4 +1,4 @@
-"""One attempt of an elastic job: which nodes are still in it, and what follows it. Node 0 decides, and tells the rest."""
+"""One attempt of an elastic job: which nodes are still in it, and what follows it. Node 0 decides for all."""
 
 import json
 import time
@@ -79,8 +79,7 @@ class Membership(Coordinator):
 
     def _decide(self, may_restart: bool) -> Verdict:
         wait_until(self._have_all_ended, interval=_LOOK_SECONDS)
-        outcomes = self._outcomes()
-        failure = first_of(outcome.failure for outcome in outcomes if outcome.failure)
+        failure = first_of(outcome.failure for outcome in self._outcomes() if outcome.failure)
         if self._is_too_small(failure):
             assert failure is not None
             logger.warning("%s Waiting for the hosts to change.", failure.traceback.splitlines()[-1].partition(": ")[2])
@@ -90,9 +89,7 @@ class Membership(Coordinator):
                 return Verdict()
         outcome = Outcome(failure, self.signals.stop)
         # Ranks may exit with 0 after a signal of ours or of a node that leaves, and that is not the end of training.
-        if not outcome.stop and (
-            self._is_regrouping or any(each.stop for each in outcomes) or (self._lost and failure)
-        ):
+        if not outcome.stop and (self._is_regrouping or self._has_any_left() or (self._lost and failure)):
             return Verdict()
         outcome.report()
         if failure and may_restart and not (outcome.stop or failure.is_preemption):
@@ -131,15 +128,16 @@ class Membership(Coordinator):
     def _has_left(self, node: int) -> bool:
         return self._board.check([f"outcome/{node}"]) and bool(self._read(f"outcome/{node}").stop)
 
+    def _has_any_left(self) -> bool:
+        return any(map(self._has_left, range(1, self._ranks.num_nodes)))
+
     def _have_all_ended(self) -> bool:
         self._follow_nodes()
         return self._board.check([f"outcome/{node}" for node in range(self._ranks.num_nodes) if node not in self._lost])
 
     def _have_nodes_changed(self) -> bool:
         self._follow_nodes()
-        return bool(
-            self.signals.stop or self._lost or self._is_regrouping or any(each.stop for each in self._outcomes())
-        )
+        return bool(self.signals.stop or self._lost or self._is_regrouping or self._has_any_left())
 
     def _is_too_small(self, failure: Failure | None) -> bool:
         """Whether the ranks have refused their number, which a batch or a parallel degree may not allow."""

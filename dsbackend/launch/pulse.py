@@ -26,7 +26,7 @@ class Pulse:
         self._store = store
         self._timeout = timeout
         self._last_words = last_words
-        self._answered_at = time.monotonic()
+        self._silence = 0.0  # It is added up, so that the time for which a scheduler suspends the job does not count.
         self._heard: dict[str, tuple[int, float]] = {}
         self._has_ended = threading.Event()
 
@@ -51,12 +51,13 @@ class Pulse:
         with suppress(RuntimeError):  # The main thread meets the same error, and reports it.
             while not self._has_ended.wait(_INTERVAL):
                 self._store.add(self.key, 1)
-                self._answered_at = time.monotonic()
+                self._silence = 0
 
     def _watch(self) -> None:
         """If the store is silent, the main thread is stuck in a call on it, so the process ends from here."""
         while not self._has_ended.wait(_INTERVAL):
-            if time.monotonic() - self._answered_at > self._timeout:
+            self._silence += _INTERVAL
+            if self._silence > self._timeout:
                 logger.error("%s", self._last_words)
                 for process in psutil.Process().children(recursive=True):
                     with suppress(psutil.Error):

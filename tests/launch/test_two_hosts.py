@@ -11,14 +11,16 @@ import shutil
 import signal
 import subprocess
 
+import psutil
 import pytest
 
 from tests.launch.launching import PROGRAMS, left_by, signal_every_process
 from tests.support.commands import DSBACKEND, finish, is_running, run_command, started, wait_until
+from tests.support.resumable_job import JOB, assert_undisturbed, held_rank, logged
 
 pytestmark = pytest.mark.slow
 
-ADDRESSES = {"alpha": "10.77.0.1", "beta": "10.77.0.2"}
+ADDRESSES = {"alpha": "203.0.113.1", "beta": "203.0.113.2"}
 SSH_PORT = 2222
 AWKWARD = ["two words", "", "$HOME $$ `touch ran`", "'; touch ran #", '"', "é\n"]
 
@@ -77,7 +79,7 @@ def ssh_options(tmp_path_factory):
     for key in ("host_key", "user_key"):
         sh("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / key)
     (folder / "known_hosts").write_text(f"* {(folder / 'host_key.pub').read_text()}")
-    aliases = {**ADDRESSES, "absent": "10.77.0.3"}
+    aliases = {**ADDRESSES, "absent": "203.0.113.3"}
     (folder / "config").write_text(
         f"IdentityFile {folder / 'user_key'}\nIdentitiesOnly yes\nUserKnownHostsFile {folder / 'known_hosts'}\n"
         + "".join(f"Host {host}\n  HostName {address}\n" for host, address in aliases.items())
@@ -159,3 +161,74 @@ def test_a_host_that_is_not_there_is_named(work, shell):
     status, output = run_command(launch(PROGRAMS, "describe"), work, deadline=60, **shell)
     assert status == 255
     assert "ssh could not reach absent" in output
+
+
+ELASTIC = ["--min_nodes", 1, "--heartbeat_timeout", 10]
+
+
+def set_cable(host, state):
+    sh(tool("ip"), "-n", namespace(host), "link", "set", host, state)
+
+
+@contextlib.contextmanager
+def unplugged(host):
+    set_cable(host, "down")
+    try:
+        yield
+    finally:
+        set_cable(host, "up")
+
+
+def kill_node_of(rank_pid):
+    """The rank, its loader's workers and its launcher."""
+    launcher = psutil.Process(rank_pid).parent()
+    for process in [launcher, *launcher.children(recursive=True)]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+def test_with_a_host_lost_and_restored_the_losses_are_those_of_an_undisturbed_run(work, shell):
+    (work / "hosts").write_text("alpha slots=1\nbeta slots=1\n")
+    for step in (3, 5):
+        (work / f"hold {step}").touch()
+    with started(launch(*ELASTIC, JOB, 2), work, **shell) as launcher:
+        pid = held_rank(work, step=3, rank=1)
+        held_rank(work, step=3, rank=0)
+        with unplugged("beta"):  # First, so that no connection is closed, as when the power fails.
+            kill_node_of(pid)
+            (work / "hold 3").unlink()
+            held_rank(work, step=5, rank=0)
+        status, output = finish(launcher)
+    assert (status, "Lost beta" in output) == (0, True), output
+    # The last checkpoint before the loss is of step 2. For the return, the job saves step 6 and exits before its log.
+    assert_undisturbed(work, [(1, 2), (2, 2), (3, 2), (3, 1), (4, 1), (5, 1), (7, 2), (8, 2)])
+
+
+def test_a_job_waits_while_its_hosts_do_not_divide_the_batch(work, shell):
+    (work / "hosts").write_text("alpha slots=2\nbeta slots=1\n")
+    log = work / "log"
+    log.touch()
+    with contextlib.ExitStack() as stack:
+        with unplugged("beta"):
+            command = ["sh", "-c", 'exec "$@" > log 2>&1', "sh", *launch(*ELASTIC, JOB, 3)]
+            launcher = stack.enter_context(started(command, work, **shell))
+            wait_until(lambda: "no multiple of 4. Waiting for the hosts to change" in log.read_text(), deadline=120)
+        assert finish(launcher)[0] == 0, log.read_text()
+    assert [line[:2] for line in logged(work)] == [[step, 3] for step in range(1, 9)]
+
+
+def test_a_host_that_loses_the_rendezvous_stops_its_ranks_and_says_so(work, shell):
+    (work / "hosts").write_text("alpha slots=1\nbeta slots=1\n")
+    flags = ["--hostfile", "hosts", "--no_ssh", "--master_addr", ADDRESSES["alpha"], *ELASTIC]
+    nodes = [
+        [*inside(host), *DSBACKEND, "run", *flags, "--node_rank", rank, PROGRAMS, "linger"]
+        for rank, host in enumerate(ADDRESSES)
+    ]
+    with started(nodes[0], work, **shell), started(nodes[1], work, **shell) as beta:
+        wait_until(lambda: len(list(work.glob("pids*.json"))) == 2)
+        pids = left_by(work, "pids", 2)
+        with unplugged("alpha"):
+            kill_node_of(pids[0][0])
+            status, output = finish(beta, deadline=40)
+    assert (status, "Lost node 0 (alpha), which holds the rendezvous" in output) == (1, True), output
+    wait_until(lambda: not any(map(is_running, pids[1])), deadline=5)

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.functional import mse_loss
 
+JOB = Path(__file__)
 STEPS, MICRO, GLOBAL_BATCH = 8, 2, 8
 ON_ONE = {"gradient_accumulation_steps": GLOBAL_BATCH // MICRO}
 # An epoch is three global batches, of which the last is filled up.
@@ -75,6 +76,22 @@ def logged(folder):
     """The step, the number of ranks and the loss of each line."""
     log = folder / "steps.jsonl"
     return [json.loads(line) for line in log.read_text().splitlines()] if log.exists() else []
+
+
+def assert_undisturbed(folder, steps_and_ranks):
+    lines, (expected, _) = logged(folder), undisturbed()
+    assert [(step, ranks) for step, ranks, _ in lines] == steps_and_ranks
+    losses = [loss for *_, loss in lines]
+    torch.testing.assert_close(losses, [expected[step - 1] for step, _ in steps_and_ranks], rtol=1e-5, atol=0)
+
+
+def held_rank(folder, step, rank):
+    """Wait until the rank holds back at that step, and return its process id."""
+    from tests.support.commands import wait_until
+
+    mark = folder / f"held {step} rank {rank}"
+    wait_until(lambda: mark.exists() and mark.read_text(), deadline=120)
+    return int(mark.read_text())
 
 
 def main(ranks):

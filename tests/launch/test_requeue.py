@@ -1,0 +1,108 @@
+"""A job with `preemption_dir` under each way of starting it, and an elastic job whose nodes share this machine."""
+
+import contextlib
+import os
+import sys
+from signal import SIGTERM, SIGUSR1
+
+import pytest
+from click.testing import CliRunner
+
+from dsbackend.cli.run import run
+from tests.launch.launching import PROGRAMS, RUN, signal_every_process
+from tests.support.commands import DSBACKEND, finish, run_command, started
+from tests.support.ranks import free_port
+from tests.support.resumable_job import JOB, assert_undisturbed, held_rank
+
+slow = pytest.mark.slow
+HERE = [*RUN, "--num_gpus", 2, "--max_restarts", 1, JOB, 2]
+
+
+def assert_saved(folder, step):
+    assert (folder / "saved" / "latest").read_text().strip() == f"global_step{step}"
+
+
+@slow
+def test_a_job_that_is_warned_in_every_process_exits_and_goes_on_when_requeued(tmp_path):
+    (tmp_path / "hold 4").touch()
+    with started(HERE, tmp_path) as launcher:
+        for rank in (0, 1):
+            held_rank(tmp_path, 4, rank)
+        signal_every_process(launcher, SIGUSR1)
+        status, output = finish(launcher)
+    assert (status, "failed" in output) == (99, False), output
+    status, output = run_command(HERE, tmp_path)
+    assert status == 0, output
+    assert_undisturbed(tmp_path, [(step, 2) for step in (1, 2, 3, 4, 6, 7, 8)])
+
+
+@slow
+def test_torchrun_passes_a_warning_on_and_waits_for_the_save(tmp_path):
+    (tmp_path / "hold 2").touch()
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node", 2, "--master_port", free_port()]
+    with started([*DSBACKEND, "exec", *torchrun, JOB, 2], tmp_path) as launcher:
+        for rank in (0, 1):
+            held_rank(tmp_path, 2, rank)
+        launcher.send_signal(SIGUSR1)
+        status, output = finish(launcher)
+    assert status == 1, output
+    assert_saved(tmp_path, 3)
+
+
+@slow
+def test_all_tasks_of_srun_exit_with_the_status_when_one_is_signalled(tmp_path):
+    (tmp_path / "hold 2").touch()
+    slurm = {"SLURM_STEP_ID": 0, "SLURM_STEP_NUM_TASKS": 2, "SLURM_STEP_NODELIST": "127.0.0.1"}
+    command, port = [*DSBACKEND, "exec", sys.executable, JOB, 2], free_port()
+    with contextlib.ExitStack() as stack:
+        tasks = [
+            stack.enter_context(started(command, tmp_path, **slurm, SLURM_PROCID=n, SLURM_LOCALID=n, MASTER_PORT=port))
+            for n in (0, 1)
+        ]
+        os.kill(held_rank(tmp_path, 2, rank=1), SIGTERM)
+        (tmp_path / "hold 2").unlink()
+        results = [finish(task) for task in tasks]
+    assert [status for status, _ in results] == [99, 99], results
+    assert_saved(tmp_path, 3)
+
+
+@pytest.fixture
+def node():
+    flags = ["--no_ssh", "--num_nodes", 2, "--num_gpus", 1, "--master_addr", "127.0.0.1", "--master_port", free_port()]
+    return [*RUN, *flags, "--min_nodes", 1, "--heartbeat_timeout", 8, "--node_rank"]
+
+
+@slow
+def test_a_node_that_is_told_to_leave_costs_the_others_no_step(tmp_path, node):
+    (tmp_path / "hold 2").touch()
+    with started([*node, 0, JOB, 2], tmp_path) as first, started([*node, 1, JOB, 2], tmp_path) as second:
+        held_rank(tmp_path, 2, rank=0)
+        os.kill(held_rank(tmp_path, 2, rank=1), SIGTERM)
+        second.send_signal(SIGTERM)
+        (tmp_path / "hold 2").unlink()
+        results = [finish(second), finish(first)]
+    assert [status for status, _ in results] == [99, 0], results
+    assert_undisturbed(tmp_path, [(1, 2), (2, 2), *((step, 1) for step in range(4, 9))])
+
+
+@slow
+def test_an_elastic_job_counts_its_own_failures_as_restarts(tmp_path, node):
+    program = ["--max_restarts", 1, PROGRAMS, "last_rank_exits", 7]
+    with started([*node, 0, *program], tmp_path) as first, started([*node, 1, *program], tmp_path) as second:
+        results = [finish(first), finish(second)]
+    assert [status for status, _ in results] == [7, 7], results
+    assert results[0][1].count("failed first, with exit status 7") == 2
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--min_nodes", "2"], "has only 1 host"),
+        (["--heartbeat_timeout", "5"], "needs --min_nodes"),
+        (["--elastic_training"], "no --elastic_training"),
+        (["--min_elastic_nodes=2"], "no --min_elastic_nodes"),
+    ],
+)
+def test_elastic_flags_that_could_have_no_effect_are_refused(flags, message):
+    result = CliRunner().invoke(run, [*flags, "--hostfile", os.devnull, "train.py"])
+    assert message in str(result.exception)
