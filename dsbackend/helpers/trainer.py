@@ -13,6 +13,8 @@ from typing import Any
 import torch.distributed as dist
 from transformers import TrainerCallback
 
+from dsbackend.checkpoint.format import latest
+from dsbackend.checkpoint.format.folder import LATEST
 from dsbackend.engine.elastic_batch import accumulation_for
 from dsbackend.engine.preemption import KEY, exit_for_requeue
 from dsbackend.environment import FULL_WORLD_VARIABLE, full_world_size
@@ -78,7 +80,11 @@ def _keeping_the_batch(trainer: Any, config: dict[str, Any], full_world: int) ->
     steps = accumulation_for(given * micro * full_world, micro, world)
     sizes = {key: config[key] for key in ("gradient_accumulation_steps", "train_batch_size") if key in config}
     args.gradient_accumulation_steps = config["gradient_accumulation_steps"] = steps
-    if isinstance(sizes.get("train_batch_size"), int):  # The Trainer has worked it out for the ranks that there are.
+    if sizes.get("train_batch_size") == given * micro * full_world:
+        # It was written for all hosts, and the Trainer has held it against the ranks that there are.
+        checked = args.hf_deepspeed_config
+        checked.mismatches = [line for line in checked.mismatches if "ds train_batch_size=" not in line]
+    elif isinstance(sizes.get("train_batch_size"), int):  # The Trainer has worked it out for those ranks.
         config["train_batch_size"] = sizes["train_batch_size"] * steps // given
     del os.environ[FULL_WORLD_VARIABLE]
     try:
@@ -94,5 +100,5 @@ def _last_checkpoint(output_dir: str) -> str | None:
     states = Path(output_dir).glob("checkpoint-*/trainer_state.json")
     by_step = {int(step): s.parent for s in states if (step := s.parent.name.partition("-")[2]).isdecimal()}
     # If none is whole, the load of the newest says what is left, and the job does not start over in silence.
-    last = max(by_step, key=lambda step: ((by_step[step] / "latest").exists(), step), default=None)
+    last = max(by_step, key=lambda step: (bool(latest.read(by_step[step], LATEST)), step), default=None)
     return None if last is None else str(by_step[last])
