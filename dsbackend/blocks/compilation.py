@@ -18,6 +18,7 @@ from dsbackend._torch_private import (
     tree_leaves,
 )
 from dsbackend.blocks import caches
+from dsbackend.blocks.captured_outputs import collected_apart
 from dsbackend.log import logger
 from dsbackend.patching.forwards import Forward
 
@@ -38,12 +39,12 @@ def as_one_graph(kind: type, is_selective: bool, inner: Forward, /, *args: Any, 
     _mark_token_dims(args, kwargs)
     if kind not in _broken_up:
         try:
-            with compiler_settings(_MAX_GRAPHS):
+            with compiler_settings(_MAX_GRAPHS), collected_apart(kind):
                 return _compiled_call(kind, fullgraph=True)(inner, args, kwargs)
         except graph_break_errors() as error:  # It comes from tracing, so the block has not run.
             _broken_up.add(kind)
             outcome = 'runs uncompiled where recompute is "selective"' if is_selective else "is compiled in pieces"
-            reason = str(error).strip().partition("\n")[0]
+            reason = " ".join(str(error).strip().partition("Hint:")[0].split())[:300]
             logger.warning(f"{kind.__name__} {outcome}, because it does not fit in one graph: {reason}")
     return inner(*args, **kwargs)
 

@@ -106,6 +106,24 @@ def test_with_transformers_checkpointing_and_dropout(family, mode):
     torch.testing.assert_close(got, gradients(build(family)))
 
 
+@slow
+@pytest.mark.parametrize("mode", ["none", "selective", "transformers"])
+def test_a_block_of_experts_is_one_graph_and_its_outputs_are_collected(mode):
+    def run(model):
+        outputs = [model(ids, labels=ids, output_hidden_states=True) for ids in (tokens(9), tokens(16))]
+        assert [(len(output.router_logits), len(output.hidden_states)) for output in outputs] == [(3, 4)] * 2
+        return sum(output.loss + output.hidden_states[1].square().mean() for output in outputs)
+
+    model, plain = (build("mixtral", output_router_logits=True, router_aux_loss_coef=1.0) for _ in range(2))
+    if mode == "transformers":
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    transformed(model, compile=True, recompute="selective" if mode == "selective" else "none")
+    with counted_graphs("aot_eager") as runs, logged_warnings() as warnings:
+        torch.testing.assert_close(gradients(model, run), gradients(plain, run))
+    assert not warnings
+    assert runs[0] == 2 * 3
+
+
 class Block(nn.Module):
     def __init__(self, reads_value=False):
         super().__init__()
