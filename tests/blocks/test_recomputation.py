@@ -26,7 +26,10 @@ from tests.blocks.jobs import (
 )
 from tests.support.ranks import DEVICE, run_on_gpu, run_on_ranks, run_on_standin
 
+slow = pytest.mark.slow
 modes = pytest.mark.parametrize("mode", ["selective", "full"])
+# Selective recomputation goes through all the code of the other.
+mainly_selective = pytest.mark.parametrize("mode", ["selective", pytest.param("full", marks=slow)])
 
 
 def assert_equal(got, wanted):
@@ -39,14 +42,14 @@ def count_calls(module):
     return calls
 
 
-@modes
+@mainly_selective
 @pytest.mark.parametrize(
     ("family", "changes"),
     [
-        ("llama", {}),
+        pytest.param("llama", {}, marks=slow),
         ("llama", {"lora": True, "attention_dropout": 0.3}),
         ("gpt2", {}),
-        ("gemma2", {}),
+        pytest.param("gemma2", {}, marks=slow),
         ("mixtral", {"output_router_logits": True}),
     ],
 )
@@ -58,7 +61,7 @@ def test_gradients_are_unchanged(family, changes, mode):
     assert len(calls) == 2
 
 
-@modes
+@mainly_selective
 @pytest.mark.parametrize(("sections", "options"), [(FP8, {}), (None, {"fused_kernels": True})], ids=["fp8", "fused"])
 def test_the_gradients_of_other_transforms_are_unchanged(sections, options, mode):
     model = transformed(build(), sections, recompute=mode, **options)
@@ -66,7 +69,9 @@ def test_the_gradients_of_other_transforms_are_unchanged(sections, options, mode
 
 
 @pytest.mark.parametrize("fused", [False, True])
-@pytest.mark.parametrize(("key_heads", "inner"), [(1, 112), (4, 86)], ids=["llama 3", "llama 2"])
+@pytest.mark.parametrize(
+    ("key_heads", "inner"), [(1, 112), pytest.param(4, 86, marks=slow)], ids=["llama 3", "llama 2"]
+)
 def test_selective_keeps_at_most_half_for_at_most_half_of_the_extra_operations(key_heads, inner, fused):
     def counted(mode):
         model = build(num_key_value_heads=key_heads, intermediate_size=inner).bfloat16()
@@ -85,7 +90,7 @@ def test_a_share_recomputes_the_first_blocks(share, wanted):
     assert list(map(len, calls)) == wanted
 
 
-@modes
+@mainly_selective
 @pytest.mark.parametrize("is_reentrant", [False, True])
 @pytest.mark.parametrize("when", ["before", "after"])
 def test_with_transformers_checkpointing_each_block_still_runs_twice(when, is_reentrant, mode):
@@ -101,7 +106,7 @@ def test_with_transformers_checkpointing_each_block_still_runs_twice(when, is_re
     assert list(map(len, calls)) == [2, 2, 2]
 
 
-@modes
+@mainly_selective
 @pytest.mark.parametrize("is_reentrant", [False, True])
 def test_within_a_checkpoint_of_the_users_own(is_reentrant, mode):
     def run(model):
@@ -113,7 +118,7 @@ def test_within_a_checkpoint_of_the_users_own(is_reentrant, mode):
     assert_equal(gradients(transformed(build("gpt2"), recompute=mode), run), gradients(build("gpt2"), run))
 
 
-@modes
+@mainly_selective
 def test_a_cache_that_is_asked_for_is_filled_once_and_carries_gradients(mode):
     def in_two_parts(model):
         kv_cache = model(tokens(5), use_cache=True).past_key_values
@@ -223,9 +228,9 @@ def train_recomputed(stage, mode, lora=False, sections=None):
 @pytest.mark.parametrize(
     ("stage", "mode", "lora", "degree"),
     [
-        (0, "full", True, 1),
-        pytest.param(1, "selective", False, 2, marks=pytest.mark.slow),
-        pytest.param(2, "full", False, 1, marks=pytest.mark.slow),
+        pytest.param(0, "full", True, 1, marks=slow),
+        pytest.param(1, "selective", False, 2, marks=slow),
+        pytest.param(2, "full", False, 1, marks=slow),
         (3, "selective", True, 1),
         (3, "full", False, 2),
     ],

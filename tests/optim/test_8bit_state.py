@@ -125,7 +125,7 @@ def resume_with_adam(folder):
         Job(Wide, lambda model: torch.optim.AdamW(model.parameters())).start(2).load_checkpoint(folder)
 
 
-@pytest.mark.parametrize("stage", [0, 3])
+@pytest.mark.parametrize("stage", [pytest.param(0, marks=pytest.mark.slow), 3])
 @pytest.mark.parametrize("optimizer", [of_bitsandbytes, of_torchao])
 def test_a_clients_8bit_optimizer_trains_and_resumes(optimizer, stage, tmp_path):
     scheduler = {"type": "WarmupLR", "params": {"warmup_min_lr": 0.01, "warmup_max_lr": 0.01}}

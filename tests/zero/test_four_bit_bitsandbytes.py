@@ -19,7 +19,7 @@ def layer(storage=torch.uint8, nested=True, **options):
 @pytest.mark.parametrize(
     ("make_layer", "stage"),
     [
-        pytest.param(layer(), 2, id="stage 2"),
+        pytest.param(layer(), 2, id="stage 2", marks=slow),
         pytest.param(layer(), 3, id="uint8"),
         pytest.param(layer(torch.bfloat16, nested=False), 3, id="bf16"),
         pytest.param(layer(torch.float16), 3, id="fp16", marks=slow),

@@ -104,7 +104,7 @@ def first_gradients(job, stage):
 
 
 @pytest.mark.parametrize(
-    ("stage", "world"), [(0, 2), (1, 2), (2, 2), (3, 2), pytest.param(0, 3, marks=slow), pytest.param(3, 3, marks=slow)]
+    ("stage", "world"), [(0, 2), (2, 2), (3, 2), *(pytest.param(*job, marks=slow) for job in [(1, 2), (0, 3), (3, 3)])]
 )
 def test_each_ranks_gradient_is_rounded_once(stage, world):
     terms = []
