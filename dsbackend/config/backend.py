@@ -7,7 +7,7 @@ from pydantic import field_validator
 from dsbackend.config.section import Section, honoured
 from dsbackend.config.values import Amount, AnyCase, Bytes, Count, Fraction, PathText, Positive, as_bool
 
-PipelineSchedule = Literal["gpipe", "1f1b", "interleaved", "zero_bubble"]
+PipelineSchedule = Literal["gpipe", "1f1b", "eager_1f1b", "interleaved", "zero_bubble"]
 
 
 class Backend(Section):

@@ -35,7 +35,7 @@ class Schedule(NamedTuple):
         )
 
 
-NAMES = ("gpipe", "1f1b", "interleaved", "zero_bubble", "dualpipev")
+NAMES = ("gpipe", "1f1b", "eager_1f1b", "interleaved", "zero_bubble", "dualpipev")
 DEFAULT_INTERLEAVING = 2
 
 
@@ -54,7 +54,13 @@ def build_schedule(
         actions = [_interleaved(stage, num_stages, num_micro_batches, chunks_per_stage) for stage in range(num_stages)]
     else:
         owners = v_placement(num_stages) if name == "dualpipev" else round_robin(num_stages, 1)
-        order = {"gpipe": _gpipe, "1f1b": _one_f_one_b, "zero_bubble": _zero_bubble, "dualpipev": _dual_pipe_v}[name]
+        order = {
+            "gpipe": _gpipe,
+            "1f1b": _one_f_one_b,
+            "eager_1f1b": _eager_one_f_one_b,
+            "zero_bubble": _zero_bubble,
+            "dualpipev": _dual_pipe_v,
+        }[name]
         actions = [order(stage, num_stages, num_micro_batches) for stage in range(num_stages)]
     return Schedule(owners, num_micro_batches, [list(own) for own in actions])
 
@@ -76,6 +82,12 @@ def _one_f_one_b(stage: int, num_stages: int, num_micro_batches: int) -> Iterato
     """At most `num_stages - stage` micro-batches hold activations at once."""
     actions = list(_gpipe(stage, num_stages, num_micro_batches))
     return _alternate(actions[:num_micro_batches], actions[num_micro_batches:], lead=num_stages - stage)
+
+
+def _eager_one_f_one_b(stage: int, num_stages: int, num_micro_batches: int) -> Iterator[Action]:
+    """1F1B with one more forward ahead for each later stage, so that a stage has work while its messages travel."""
+    actions = list(_gpipe(stage, num_stages, num_micro_batches))
+    return _alternate(actions[:num_micro_batches], actions[num_micro_batches:], lead=2 * (num_stages - stage) - 1)
 
 
 def _zero_bubble(stage: int, num_stages: int, num_micro_batches: int) -> Iterator[Action]:

@@ -39,7 +39,7 @@ def test_bubbles_are_those_of_the_papers(stages, micro_batches):
         timeline = simulate(build_schedule(name, stages, micro_batches))
         return timeline.length / timeline.schedule.owners.count(0) - 3 * micro_batches
 
-    assert idle("gpipe") == idle("1f1b") == 3 * (stages - 1)
+    assert idle("gpipe") == idle("1f1b") == idle("eager_1f1b") == 3 * (stages - 1)
     assert idle("interleaved") == 3 * (stages - 1) / 2
     assert idle("zero_bubble") == stages - 1
     assert idle("dualpipev") <= stages - 1
@@ -50,6 +50,7 @@ def test_only_gpipe_holds_more_activations_with_more_micro_batches(micro_batches
     peaks = {name: peak_activations(build_schedule(name, 4, micro_batches)) for name in NAMES}
     assert peaks["gpipe"] == [micro_batches] * 4
     assert peaks["1f1b"] == [4, 3, 2, 1]
+    assert peaks["eager_1f1b"] == [7, 5, 3, 1]
     assert peaks["zero_bubble"] == [4] * 4
     assert peaks["interleaved"] == [5.5, 4.5, 3.5, 2.5]
     assert peaks["dualpipev"] == [4.5] * 4
