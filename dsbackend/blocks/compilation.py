@@ -41,7 +41,9 @@ def as_one_graph(kind: type, is_selective: bool, inner: Forward, /, *args: Any, 
         try:
             with compiler_settings(_MAX_GRAPHS), collected_apart(kind):
                 return _compiled_call(kind, fullgraph=True)(inner, args, kwargs)
-        except graph_break_errors() as error:  # It comes from tracing, so the block has not run.
+        except Exception as error:
+            if not _is_graph_break(error):
+                raise
             _broken_up.add(kind)
             outcome = 'runs uncompiled where recompute is "selective"' if is_selective else "is compiled in pieces"
             reason = " ".join(str(error).strip().partition("Hint:")[0].split())[:300]
@@ -64,6 +66,14 @@ def with_input_requiring_grad(block: nn.Module, inner: Forward, /, *args: Any, *
     if is_constant and any(param.requires_grad for param in block.parameters()):  # So backward comes this far anyway.
         args = (args[0].detach().requires_grad_(), *args[1:])
     return inner(*args, **kwargs)
+
+
+def _is_graph_break(error: Exception) -> bool:
+    """Such an error comes from tracing, so the block has not run. A backward that reads values fails only later."""
+    from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+    in_backend = getattr(error, "inner_exception", None)
+    return isinstance(error, graph_break_errors()) or isinstance(in_backend, GuardOnDataDependentSymNode)
 
 
 def _mark_token_dims(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

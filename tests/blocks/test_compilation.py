@@ -151,6 +151,30 @@ def test_a_block_that_fits_no_graph_is_compiled_in_pieces_with_a_warning():
     assert [warning.split(",")[0] for warning in warnings] == ["Block is compiled in pieces"]
 
 
+@torch.library.custom_op("tests::double", mutates_args=())
+def double(x: torch.Tensor) -> torch.Tensor:
+    return 2 * x
+
+
+double.register_fake(torch.empty_like)
+double.register_autograd(lambda _, grad: 2 * grad if grad.count_nonzero().item() > 0 else grad)
+
+
+class Doubling(Block):
+    def forward(self, x):
+        return double(super().forward(x))
+
+
+@slow
+def test_a_block_whose_backward_reads_values_is_left_to_pieces():
+    model = nn.Sequential(Doubling(), Doubling())
+    wanted = gradients(model, lambda model: model(torch.ones(4)).sum())
+    with counted_graphs("aot_eager"), logged_warnings() as warnings:
+        got = gradients(transformed(model, compile=True), lambda model: model(torch.ones(4)).sum())
+    torch.testing.assert_close(got, wanted)
+    assert "compiled in pieces" in warnings[0]
+
+
 def test_a_hook_that_is_added_later_to_one_block_runs():
     models = compiled_and_plain()
     with counted_graphs("eager"):
