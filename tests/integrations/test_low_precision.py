@@ -73,13 +73,13 @@ def train_with_accelerate(stage):
     from accelerate import Accelerator, DeepSpeedPlugin, PartialState
     from accelerate.utils import AORecipeKwargs
 
-    wanted = train_plain(build(), [16] * 3)  # Later, stage 3 would shard this model too.
+    # Later, stage 3 would build them under zero.Init in bf16, which draws other weights.
+    model, wanted = build(), train_plain(build(), [16] * 3)
     PartialState(cpu=True)
     recipe = AORecipeKwargs()
     recipe.config = replace(recipe.config, emulate=True)
     plugin = DeepSpeedPlugin(zero_stage=stage, gradient_clipping=0.0, zero3_init_flag=False)
     accelerator = Accelerator(mixed_precision="fp8", kwargs_handlers=[recipe], deepspeed_plugin=plugin)
-    model = build()
     engine, _, _ = accelerator.prepare(model, sgd(model), DataLoader(range(4), 2))
     losses = []
     for _ in range(3):
