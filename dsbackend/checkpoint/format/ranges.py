@@ -51,6 +51,15 @@ class RangeReader:
             raise
         return done
 
+    def is_in_page_cache(self, path: Path) -> bool:
+        """Whether the kernel has kept the file's first byte. False where it cannot say, as on FUSE and at a URL."""
+        if is_remote(path) or not hasattr(os, "RWF_NOWAIT"):
+            return False
+        try:
+            return os.preadv(self._descriptor(path), [bytearray(1)], 0, os.RWF_NOWAIT) == 1
+        except OSError:
+            return False
+
     def close(self) -> None:
         _close_all(self._descriptors)
 

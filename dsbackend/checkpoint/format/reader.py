@@ -48,13 +48,19 @@ class Reader:
         self._cached.clear()
 
     def check_pieces(self, pieces: list[tuple[Array, Piece, str]], cache_bytes: int) -> None:
-        """Verify checksums in the order of the files. Up to `cache_bytes` stay in memory for the reads that follow."""
+        """Verify checksums in the order of the files. Up to `cache_bytes` stay in memory for the reads that follow.
+
+        Files that the kernel caches are left to it: reading them again costs far less than touching new memory.
+        """
         pieces = sorted(pieces, key=lambda entry: (str(getattr(entry[1].source, "path", "")), entry[1].offset))
         sizes = [self._checked_size(array, piece, what) for array, piece, what in pieces]
-        free = np.empty(min(sum(map(_aligned, sizes)), cache_bytes), np.uint8)  # One block gets huge pages.
+        files = {piece.source for _, piece, _ in pieces if isinstance(piece.source, File)}
+        in_kernel = {file for file in files if self._files.is_in_page_cache(file.path)}
+        # One block gets huge pages. Those that are never touched cost nothing.
+        free = np.empty(min(sum(map(_aligned, sizes)), cache_bytes), np.uint8)
         downloads = []
         for (array, piece, what), nbytes in zip(pieces, sizes, strict=True):
-            if nbytes > len(free):
+            if nbytes > len(free) or piece.source in in_kernel:
                 self.piece(array, piece, what)
                 continue
             if is_remote(getattr(piece.source, "path", None)):

@@ -169,7 +169,7 @@ def test_a_mount_without_fsync_works_and_passing_errors_are_retried(tmp_path):
     run_on_ranks(save_on_odd_mounts, tmp_path, world=1)
 
 
-def count_reads(path, headroom):
+def count_reads(path, headroom, in_page_cache):
     engine = Job(0).start(dsbackend)
     train(engine, range(1))
     engine.save_checkpoint(path)
@@ -177,6 +177,7 @@ def count_reads(path, headroom):
     pieces = [piece for t in open_checkpoint(path).tensors.values() for a in t.arrays.values() for piece in a.pieces]
     with (
         mock.patch("dsbackend.checkpoint.job.loading.host_headroom", return_value=headroom),
+        mock.patch("dsbackend.checkpoint.format.ranges.RangeReader.is_in_page_cache", return_value=in_page_cache),
         mock.patch("os.preadv", wraps=os.preadv) as read,
         mock.patch("os.open", wraps=os.open) as opened,
     ):
@@ -187,9 +188,11 @@ def count_reads(path, headroom):
     return {reads[piece.offset] for piece in pieces}
 
 
-@pytest.mark.parametrize(("headroom", "reads"), [(1 << 30, {1}), (8000, {1, 2})])
-def test_a_load_reads_again_only_what_it_has_no_room_for(headroom, reads, tmp_path):
-    assert run_on_ranks(count_reads, tmp_path, headroom, world=1) == [reads]
+@pytest.mark.parametrize(
+    ("headroom", "in_page_cache", "reads"), [(1 << 30, False, {1}), (8000, False, {1, 2}), (1 << 30, True, {2})]
+)
+def test_a_load_reads_again_only_what_the_kernel_caches_or_it_has_no_room_for(headroom, in_page_cache, reads, tmp_path):
+    assert run_on_ranks(count_reads, tmp_path, headroom, in_page_cache, world=1) == [reads]
 
 
 def lines_of_a_load(num_groups, path):
