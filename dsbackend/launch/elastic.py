@@ -21,7 +21,6 @@ from torch.distributed.elastic.agent.server.api import (
 )
 from torch.distributed.elastic.rendezvous import RendezvousParameters
 from torch.distributed.elastic.rendezvous.api import RendezvousError
-from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import C10dRendezvousBackend
 from torch.distributed.elastic.rendezvous.dynamic_rendezvous import create_handler
 
 from dsbackend.environment import FULL_WORLD_VARIABLE
@@ -30,6 +29,7 @@ from dsbackend.launch.failure import Failure, Outcome
 from dsbackend.launch.job import Job, NodeRanks
 from dsbackend.launch.membership import Membership
 from dsbackend.launch.pulse import Pulse
+from dsbackend.launch.rendezvous import CheckedBackend
 from dsbackend.launch.signals import Signals
 from dsbackend.launch.store import host_store, wait_for_node_0
 from dsbackend.log import logger
@@ -74,7 +74,7 @@ def run_elastic_node(job: Job, node_rank: int, port: int, signals: Signals, run_
         raise CommunicationError(f"{lost} ({str(error).splitlines()[0]})") from None
 
 
-class _Backend(C10dRendezvousBackend):
+class _Backend(CheckedBackend):
     """A node that waits for others reads the state once a second, which is its chance to obey a signal."""
 
     def __init__(self, store: Store, signals: Signals) -> None:
