@@ -61,7 +61,7 @@ def adam_step(
     common = (param, grad, out, grad_scale, noise_key(seed, step), keep_edits)
     step_size, root_scale = lr / correction1, 1 / math.sqrt(correction2)
     numbers = (step_size, beta1, beta2, eps, root_scale, shrink, l2)
-    if isinstance(exp_avg, Tensor) and isinstance(exp_avg_sq, Tensor):
+    if not isinstance(exp_avg, QuantizedMoment) and not isinstance(exp_avg_sq, QuantizedMoment):
         backend = _checked_backend(param, grad, out, grad_scale, exp_avg=exp_avg, exp_avg_sq=exp_avg_sq)
         backend.adam_step(*common, exp_avg, None, exp_avg_sq, None, *numbers)
     else:
@@ -249,7 +249,7 @@ def _corrections(beta1: float, beta2: float, step: int) -> tuple[float, float]:
 
 
 def _checked_moment(name: str, moment: Tensor | QuantizedMoment, param: Tensor) -> tuple[Tensor, Tensor]:
-    if isinstance(moment, Tensor) or moment.is_signed != (name == "exp_avg"):
+    if not isinstance(moment, QuantizedMoment) or moment.is_signed != (name == "exp_avg"):
         raise TypeError("If one moment is quantized, both must be, and only exp_avg has a sign.")
     for tensor, size in ((moment.codes, 1), (moment.exponents, BLOCK)):
         fits = tensor.numel() * size == param.numel() and tensor.is_contiguous()
