@@ -124,20 +124,6 @@ cpu_flash_attention_backward = torch.ops.aten._scaled_dot_product_flash_attentio
 CPU_FLASH_TAKES_GROUPED_HEADS = torch.__version__ >= "2.10"
 
 
-def has_varlen_flash_attention(query: Tensor) -> bool:
-    """Whether `varlen_flash_attention` takes this CUDA tensor. Before torch 2.7 its log-sum-exp has another shape."""
-    capability = torch.cuda.get_device_capability(query.device)
-    return (
-        torch.__version__ >= "2.7"
-        and not torch.version.hip
-        and torch.backends.cuda.is_flash_attention_available()
-        and torch.backends.cuda.flash_sdp_enabled()
-        and query.itemsize == 2
-        and capability >= (8, 0)
-        and query.shape[-1] <= (256 if capability in ((8, 0), (9, 0), (10, 0)) else 192)
-    )
-
-
 def varlen_flash_attention(
     query: Tensor, key: Tensor, value: Tensor, lengths: Sequence[Any], window: tuple[int, int], scale: float
 ) -> tuple[Tensor, Tensor]:

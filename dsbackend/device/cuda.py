@@ -46,6 +46,20 @@ def supports_fp8(device: torch.device) -> bool:
     return is_cuda(device) and torch.version.hip is None and torch.cuda.get_device_capability(device) >= (8, 9)
 
 
+def has_varlen_flash_attention(query: Tensor) -> bool:
+    """Whether torch's flash kernel takes this CUDA tensor. Before torch 2.7 its log-sum-exp has another shape."""
+    capability = torch.cuda.get_device_capability(query.device)
+    return (
+        torch.__version__ >= "2.7"
+        and not torch.version.hip
+        and torch.backends.cuda.is_flash_attention_available()
+        and torch.backends.cuda.flash_sdp_enabled()
+        and query.itemsize == 2
+        and capability >= (8, 0)
+        and query.shape[-1] <= (256 if capability in ((8, 0), (9, 0), (10, 0)) else 192)
+    )
+
+
 def push_nvtx_range(device: torch.device, message: str) -> None:
     if is_cuda(device):
         torch.cuda.nvtx.range_push(message)

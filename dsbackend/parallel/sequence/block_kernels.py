@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dsbackend import _torch_private as private
-from dsbackend.device.cuda import is_cuda
+from dsbackend.device.cuda import has_varlen_flash_attention, is_cuda
 from dsbackend.parallel.sequence.blocks import Block
 
 Tokens = slice | Tensor
@@ -59,7 +59,7 @@ def pick_kernel(query: Tensor, scores: Scores) -> type[Kernel]:
         return CpuFlash
     if not is_cuda(query.device) or query.dtype == torch.float64:
         return Unfused
-    return CudaFlash if private.has_varlen_flash_attention(query) else CudaEfficient
+    return CudaFlash if has_varlen_flash_attention(query) else CudaEfficient
 
 
 class CudaFlash(Kernel):
