@@ -241,11 +241,12 @@ def compiler_disabled(function: _FunctionT, recursive: bool = True) -> _Function
     # The compiler must neither inline `call` into its caller's graph, nor then compile it by itself.
     vars(call)["_torchdynamo_disable"] = True
     frames: Any = torch._C._dynamo.eval_frame
+    code = cast(Any, call).__code__
     if hasattr(frames, "set_code_exec_strategy"):
         strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
-        frames.set_code_exec_strategy(call.__code__, strategy)
+        frames.set_code_exec_strategy(code, strategy)
     else:  # torch 2.6
-        frames.skip_code(call.__code__)
+        frames.skip_code(code)
     return cast(_FunctionT, call)
 
 

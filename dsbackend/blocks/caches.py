@@ -36,7 +36,8 @@ class DefaultCache:
                 "This key-value cache is empty. With dsbackend.recompute or dsbackend.compile, a model in training "
                 "fills its cache only if asked to. Pass use_cache=True in the call that returned it."
             )
-        names = _argument_names(type(model))
+        kind: type = type(model)
+        names = _argument_names(kind)
         given = dict(zip(names, args, strict=False)) | kwargs
         is_asked = any(given.get(name) is not None for name in _CACHE_ARGUMENTS)
         if self._is_unasked or is_asked or not (model.training and torch.is_grad_enabled() and "use_cache" in names):

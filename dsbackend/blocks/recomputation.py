@@ -29,7 +29,7 @@ def with_inputs_on_host(inner: Forward, /, *args: Any, **kwargs: Any) -> Any:
 def recomputed(block: nn.Module, is_selective: bool, inner: Forward, /, *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return inner(*args, **kwargs)
-    options = {"context_fn": selective_contexts} if is_selective else {}
+    options: dict[str, Any] = {"context_fn": selective_contexts} if is_selective else {}
     if torch.compiler.is_compiling():
         return checkpoint(lambda: inner(*args, **kwargs), use_reentrant=False, **options)
     values = (*args, *kwargs.values())

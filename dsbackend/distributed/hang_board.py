@@ -37,7 +37,8 @@ class Board:
         return self._call(lambda store: store.compare_set("request", "", own)).decode()
 
     def answer(self, request: str, states: list[RankState]) -> None:
-        self._call(lambda store: store.append(request, "".join(f"{json.dumps(state)}\n" for state in states)))
+        lines = "".join(f"{json.dumps(state)}\n" for state in states)
+        self._call(lambda store: store.append(request, lines))  # type: ignore[attr-defined]
 
     def answers(self, request: str) -> list[RankState]:
         return [RankState(*json.loads(line)) for line in self._call(lambda store: store.get(request)).splitlines()]

@@ -21,7 +21,8 @@ def unwrap_torchao_weights(model: nn.Module, optimizer: Optimizer | None) -> Non
             if full_name(type(param)) == _WRAPPER:
                 inner = vars(param)["_tensor"]
                 weight = inner if isinstance(inner, nn.Parameter) else nn.Parameter(inner)
-                table[name] = plain.setdefault(param, weight.requires_grad_(param.requires_grad))
+                weight.requires_grad_(param.requires_grad)
+                table[name] = plain.setdefault(param, weight)
     if not (plain and optimizer):
         return
     held = {param for group in optimizer.param_groups for param in group["params"]}

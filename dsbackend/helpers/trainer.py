@@ -78,7 +78,9 @@ def _keeping_the_batch(trainer: Any, config: dict[str, Any], full_world: int) ->
     args = trainer.args
     given, micro, world = args.gradient_accumulation_steps, args.per_device_train_batch_size, args.world_size
     steps = accumulation_for(given * micro * full_world, micro, world)
-    sizes = {key: config[key] for key in ("gradient_accumulation_steps", "train_batch_size") if key in config}
+    sizes: dict[str, Any] = {
+        key: config[key] for key in ("gradient_accumulation_steps", "train_batch_size") if key in config
+    }
     args.gradient_accumulation_steps = config["gradient_accumulation_steps"] = steps
     if sizes.get("train_batch_size") == given * micro * full_world:
         # It was written for all hosts, and the Trainer has held it against the ranks that there are.

@@ -137,7 +137,8 @@ class _Agent(SimpleElasticAgent):
         self._backend.is_joining = False
         return {}
 
-    def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
+    def _monitor_workers(self, worker_group: Any) -> RunResult:
+        """The types of a `WorkerGroup` are those from before its rendezvous."""
         board, first = worker_group.store, worker_group.workers[0]
         if worker_group.group_rank == 0:
             self._num_attempts += 1

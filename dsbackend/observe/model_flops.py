@@ -84,7 +84,8 @@ def _num_experts(experts: nn.Module) -> int:
 def _text_config(model: nn.Module) -> Any:
     """That of the transformers model within, if there is one with attention."""
     for module in model.modules():
-        if hasattr(config := vars(module).get("config"), "get_text_config"):
+        config: Any = vars(module).get("config")
+        if hasattr(config, "get_text_config"):
             text = config.get_text_config()
             sizes = (getattr(text, name, None) for name in ("num_attention_heads", "hidden_size"))
             return text if all(isinstance(size, int) for size in sizes) else None

@@ -149,7 +149,8 @@ class PerformanceMeter:
             tflops = rate * self._flops.per_token(seq_len) / world.size / 1e12
             mfu = tflops / self._peak_tflops if self._peak_tflops else None
         peak_bytes = max(each.peak_bytes for each in ranks)
-        return Performance(rate, tflops, mfu, peak_bytes, *self._wait, self._stragglers.slowest)
+        wait_ms, wait_share = self._wait
+        return Performance(rate, tflops, mfu, peak_bytes, wait_ms, wait_share, self._stragglers.slowest)
 
 
 def _interval(config: Config) -> int:

@@ -44,11 +44,11 @@ class Stragglers:
         steady = [
             rank for rank, at in self._slow_at.items() if len(at) >= _MIN_REPORTS and update - at[0] >= _MIN_UPDATES
         ]
-        self.slowest = rank = max(steady, key=lead.__getitem__, default=None)
-        if rank is not None and rank not in self._named:
-            self._named.add(rank)
+        self.slowest = slowest = max(steady, key=lead.__getitem__, default=None)
+        if slowest is not None and slowest not in self._named:
+            self._named.add(slowest)
             logger.warning(
-                f"Rank {rank} is steadily slower than the rest: it works for {1000 * busy[rank]:.0f} ms of an update, "
-                f"against their {1000 * usual[rank]:.0f} ms, and they wait for it. Check its device's clock and "
-                "temperature, its data loading, and the length of its batches."
+                f"Rank {slowest} is steadily slower than the rest: it works for {1000 * busy[slowest]:.0f} ms of an "
+                f"update, against their {1000 * usual[slowest]:.0f} ms, and they wait for it. Check its device's clock "
+                "and temperature, its data loading, and the length of its batches."
             )
