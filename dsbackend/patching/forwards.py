@@ -15,6 +15,7 @@ from torch import nn
 
 from dsbackend._torch_private import forward_hooks, has_backward_hooks
 from dsbackend.errors import UsageError
+from dsbackend.patching.functions import wrap_function
 
 Forward = Callable[..., Any]
 Hook = TypeVar("Hook")
@@ -137,8 +138,25 @@ def _install(module: nn.Module, patches: Sequence[Patch]) -> None:
         vars(module)[_RECORDS] = records
     if patches:
         records[-1].install()
+        for name in ("set_use_kernels", "reset_kernels"):
+            wrap_function(f"transformers.modeling_utils:PreTrainedModel.{name}", _keeping_patches)
     elif old.foreign:
         module.forward = old.foreign
+
+
+def _keeping_patches(choose_kernels: Forward, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """With the `kernels` package, `train()` and `eval()` overwrite or remove the `forward` of norms and other layers.
+
+    What they leave there goes beneath the patches.
+    """
+    patched = [record for record in map(_record_of, model.modules()) if record.patches]
+    try:
+        return choose_kernels(model, *args, **kwargs)
+    finally:
+        for record in patched:
+            if _record_of(record.module) is not record:
+                vars(record.module)[_RECORDS] = vars(record.module)[_RECORDS][: record.index]
+                _install(record.module, record.patches)
 
 
 def _class_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

@@ -15,6 +15,7 @@ from dsbackend.config.tensor_parallel import TensorParallel
 from dsbackend.device.current import default_generator
 from dsbackend.parallel.tensor.auto.splitting import plan_model
 from dsbackend.parallel.tensor.shards import local_shard
+from dsbackend.patching.forwards import list_patches
 from dsbackend.sharding.spec import spec_of
 from tests.parallel.test_hugging_face import build
 from tests.support.integration_ranks import run_client
@@ -266,6 +267,23 @@ def take_gradients_from_autograd(stage):
 @pytest.mark.parametrize("stage", [0, 2, 3])
 def test_so_it_does_for_autograd_grad_and_for_hooks(stage):
     run_on_ranks(take_gradients_from_autograd, stage)
+
+
+def switch_modes_after_initialize(folder):
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    start(model)
+    patches = list_patches(model)
+    model.train().eval().train()
+    model.reset_kernels()
+    assert "model.layers.0.input_layernorm" in patches
+    assert list_patches(model) == patches
+
+
+def test_transformers_choice_of_kernels_keeps_a_norms_patched_forward(tmp_path):
+    build("llama").save_pretrained(tmp_path)
+    run_client(switch_modes_after_initialize, tmp_path)
 
 
 def under_autocast():
