@@ -194,6 +194,8 @@ class _CheapOperations(TorchFunctionMode):
                 args = (*args[:4], 0.0, *args[5:])
             else:
                 kwargs = kwargs | {"dropout_p": 0.0}
+        if function is torch.addmm and len(args) == 3 and args[2].numel() > _LARGE_NUMEL and not args[2].stride(0):
+            return self._probe.low_rank_linear(args[2].shape[0], args[2].shape[1], args[1])  # GPT-2's layers.
         if function in (F.linear, F.embedding) and len(args) > 1 and args[1].dim() == 2 and not args[1].stride(0):
             rows, columns = args[1].shape
             if function is F.linear:
