@@ -48,13 +48,19 @@ def measured(job: Job) -> int:
 
 
 def planned(job: Job, world: int) -> int:
-    from dsbackend.plan.choices import Choice, Planner
-    from dsbackend.plan.parallelism import Degrees, blocks_of_one_rank
+    from dsbackend.plan.hardware import KNOWN
+    from dsbackend.plan.job import Choice, Layout
+    from dsbackend.plan.job import Job as PlannedJob
+    from dsbackend.plan.models import Model
+    from dsbackend.plan.parallelism import Degrees
+    from dsbackend.plan.parts import Parts
+    from dsbackend.plan.pricing import Pricer
 
     with torch.device("meta"):
-        model = MODELS[job.model].build()
-    degrees = Degrees(world)
-    return Planner(blocks_of_one_rank(model, degrees), job.config(), degrees).row(Choice(job.stage)).costs.state
+        model = Model.of(MODELS[job.model].build())
+    plan = PlannedJob(job.config(), KNOWN["cpu"], world, sequence=0)
+    layout = Layout(Degrees(world), Choice(job.stage), micro_batch=1, steps=1)
+    return Pricer(plan, Parts(model, plan.config)).zero_costs(layout)[0].state
 
 
 def main() -> None:

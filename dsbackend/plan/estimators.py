@@ -8,13 +8,16 @@ from math import ceil
 import torch
 from torch import nn
 
+from dsbackend.config import load_config
 from dsbackend.errors import ConfigError
-from dsbackend.plan.choices import DEFAULT_CONFIG, Choice, Planner
+from dsbackend.plan.costs import memory_of
+from dsbackend.plan.footprint import Training, footprint_of
+from dsbackend.plan.job import DEFAULT_CONFIG, Choice, with_zero
 from dsbackend.plan.parallelism import Degrees
 from dsbackend.zero.attributes import full_numel
+from dsbackend.zero.policy import zero_policy
 from dsbackend.zero.units import Block, find_blocks
 
-_CONFIG = {**DEFAULT_CONFIG, "gradient_accumulation_steps": 2}
 _ASSUMED_LAYERS, _MAX_LAYERS = 64, 1024
 _FP32 = 4
 
@@ -146,10 +149,15 @@ class _Cluster:
         self._num_nodes = num_nodes
         self._host_factor = host_factor
         self._sizes = [sum(full_numel(param) for param in block.params) for block in blocks]
-        self._planner = Planner(blocks, _CONFIG, Degrees(gpus_per_node * num_nodes))
+        self._blocks = blocks
+        self._degrees = Degrees(gpus_per_node * num_nodes)
 
     def needs(self, choice: Choice, zero_init: bool) -> tuple[int, int]:
-        costs = self._planner.row(choice).costs
+        config = load_config(with_zero(DEFAULT_CONFIG, choice))
+        policy = zero_policy(config, self._degrees.data)
+        training = Training(config, policy, self._degrees.dims, num_states=2, accumulation_steps=2)
+        trained = {param: 0 for block in self._blocks for param in block.params if param.requires_grad}
+        costs = memory_of(footprint_of(self._blocks, trained, training), training)
         # Without zero.Init every rank first builds the whole model on the host.
         to_build = _FP32 * (max(self._sizes) if zero_init else sum(self._sizes))
         return int(max(costs.host, to_build) * self._gpus_per_node * self._host_factor), costs.state + costs.buffers

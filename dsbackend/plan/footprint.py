@@ -26,7 +26,9 @@ from dsbackend.zero.units import Block
 
 
 class BucketBytes(NamedTuple):
-    num_ranks: int  # That share it, or hold copies of it.
+    num_ranks: int  # That share it, or hold copies of it, within one shard group.
+    num_holders: int  # In all shard groups.
+    is_sharded: bool  # Whether its weights are.
     full: int  # All its weights.
     weights: int  # This rank's.
     weight_target: OffloadTarget
@@ -110,9 +112,9 @@ def _bucket_bytes(plan: BucketPlan, training: Training, state_target: OffloadTar
     full = layout.numel * plan.dtype.itemsize
     if plan.is_sharded:
         holders = policy.node_size if policy.node_size > 1 and num_holders == training.dims.size(DATA) else num_ranks
-        sizes = BucketBytes(num_ranks, full, full // holders, policy.weight_target)
+        sizes = BucketBytes(num_ranks, num_holders, True, full, full // holders, policy.weight_target)
     else:
-        sizes = BucketBytes(num_ranks, full, full, DEVICE)
+        sizes = BucketBytes(num_ranks, num_holders, False, full, full, DEVICE)
     if plan.role is Role.FROZEN:
         return sizes
 

@@ -1,13 +1,18 @@
 """A model without weights: from a Hugging Face config, or a typical decoder with a given number of parameters."""
 
 import re
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
 
 from dsbackend.errors import ConfigError
+from dsbackend.patching.blocks import repeated_blocks
+from dsbackend.patching.peft import adapters_of
+from dsbackend.patching.transformers import is_pretrained_model
 
 _COUNT = re.compile(r"([-+]?\d[\d,_]*\.?\d*(?:e[-+]?\d{1,2})?)\s*([kmbgt]?)", re.IGNORECASE)
 _GROUPED = re.compile(r"\d{1,3}(,\d{3})+")
@@ -15,15 +20,47 @@ _MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12
 _MIN_COUNT = 10**6
 _MAX_COUNT = 10**14
 _MAX_LAYERS = 2000
+_USUAL_SEQUENCE = 4096
 
 
-class Model(NamedTuple):
+@dataclass(frozen=True)
+class Model:
     module: nn.Module
     description: str
     hidden_size: int
-    vocabulary: int
+    head: nn.Module | None = None  # The layer that gives the logits of a vocabulary.
     experts_per_token: int = 1
-    config: Any = None  # Of transformers, for the text model. A model that stands for a count has none.
+    config: Any = None  # Of transformers, for the text model.
+    is_made_up: bool = False  # Whether it only stands for a count.
+    has_parallel_layers: bool = False  # Whether it stands for a model that is built from `dsbackend.parallel`.
+    packed: frozenset[nn.Parameter] = frozenset()  # The weights that the job will load in 4 bits.
+
+    @classmethod
+    def of(cls, module: nn.Module) -> "Model":
+        pretrained: Any = next(filter(is_pretrained_model, module.modules()), None)
+        if pretrained is None:
+            return cls(module, type(module).__name__, hidden_size=0)
+        text = pretrained.config.get_text_config()
+        per_token = getattr(text, "num_experts_per_tok", None) or getattr(text, "top_k_experts", None) or 1
+        hidden_size = getattr(text, "hidden_size", 0)
+        return cls(module, type(pretrained).__name__, hidden_size, pretrained.get_output_embeddings(), per_token, text)
+
+    @cached_property
+    def blocks(self) -> list[nn.Module]:
+        return repeated_blocks(self.module)
+
+    @property
+    def has_adapters(self) -> bool:
+        return any(adapters_of(module).lora_a for module in self.module.modules())
+
+    @property
+    def vocabulary(self) -> int:
+        return getattr(self.head, "out_features", 0)
+
+    @property
+    def usual_sequence(self) -> int:
+        """The length that is assumed where none is given."""
+        return min(getattr(self.config, "max_position_embeddings", None) or _USUAL_SEQUENCE, _USUAL_SEQUENCE)
 
 
 def load_model(name: str) -> Model:
@@ -59,7 +96,7 @@ def typical_decoder(count: int) -> Model:
         model.embedding = nn.Embedding(vocabulary, hidden)
         model.layers = nn.ModuleList(layer() for _ in range(layers))
         model.head = nn.Linear(hidden, vocabulary, bias=False)
-    return Model(model, f"a typical decoder of {layers} layers, {hidden} wide", hidden, vocabulary)
+    return Model(model, f"a typical decoder of {layers} layers, {hidden} wide", hidden, model.head, is_made_up=True)
 
 
 def _from_transformers(name: str) -> Model:
@@ -86,12 +123,4 @@ def _from_transformers(name: str) -> Model:
             f"Cannot read the model {name!r}. Give a folder with a config.json, a name on the Hugging Face hub, or a "
             f"parameter count such as 7B.\n{type(error).__name__}: {error}"
         ) from error
-    head = module.get_output_embeddings()
-    return Model(
-        module,
-        type(module).__name__,
-        getattr(text, "hidden_size", 0),
-        getattr(head, "out_features", 0),
-        getattr(text, "num_experts_per_tok", None) or 1,
-        text,
-    )
+    return Model.of(module)

@@ -3,61 +3,80 @@
 from collections.abc import Iterator
 
 import torch
+from torch import nn
 from torch.optim import Optimizer
 
 from dsbackend.config import Config
 from dsbackend.errors import ConfigError, UnsupportedError
+from dsbackend.optim.factory import build_optimizer
 from dsbackend.optim.rules import is_elementwise, rule_for
-from dsbackend.parallel.moe.auto import AutoExpertParallel
-from dsbackend.parallel.sequence.hugging_face import check_model_config
-from dsbackend.patching.transform import JobDescription
-from dsbackend.plan.models import Model
-from dsbackend.plan.parallelism import Degrees, is_layer
+from dsbackend.plan.job import Job, Layout
+from dsbackend.plan.parallelism import Degrees
+from dsbackend.plan.parts import Parts
+from dsbackend.sharding.degrees import check_node_size, count_shard_groups
+from dsbackend.zero.experts import check_expert_degree
 from dsbackend.zero.policy import optimizer_dtypes
-from dsbackend.zero.units import find_blocks
 
 
-def why_no_config(degrees: Degrees) -> str | None:
-    """Some degrees are chosen by how the model is built. A config alone would run such a model without them."""
-    if degrees.pipeline > 1 and max(degrees.tensor, degrees.sequence) > 1:
-        return (
-            "No config gives --pp together with tensor or sequence parallelism: a pipeline takes its degrees from the "
-            "topology of its PipelineModule. The table holds for one that is built from the layers in "
-            "dsbackend.parallel. For the model as it is, plan with only one of --pp, --tp and --sp."
-        )
-    if min(degrees.tensor, degrees.sequence) > 1:
-        return (
-            "No config gives tensor and sequence parallelism together. The table holds for a model that is built from "
-            "the layers in dsbackend.parallel. For the model as it is, plan with only one of --tp and --sp."
-        )
-    return None
-
-
-def duties_of_program(degrees: Degrees, is_checkpointed: bool) -> Iterator[str]:
+def duties_of_program(job: Job, parts: Parts, layout: Layout) -> Iterator[str]:
+    degrees = layout.degrees
     if degrees.pipeline > 1:
-        yield (
-            f"The program must pass a PipelineModule with num_stages={degrees.pipeline}, such as "
-            "dsbackend.pipe.from_causal_lm makes."
-        )
-    elif is_checkpointed:
+        kind = "DualPipeVModule" if layout.schedule == "dualpipev" else "PipelineModule"
+        maker = "such as dsbackend.pipe.from_causal_lm makes"
+        if not (parts.model.is_made_up or has_pipeline_plan(parts)):
+            maker = "of its own layers: dsbackend.pipe.from_causal_lm cannot cut this model"
+        yield f"The program must pass a {kind} with num_stages={degrees.pipeline}, {maker}."
+    elif job.recomputes_itself:
         yield "The program must switch on activation checkpointing, as with the Trainer's gradient_checkpointing."
-    if degrees.sequence > 1:
+    if degrees.sequence > 1 and degrees.pipeline == 1:
         yield f"The program must split each sequence over {degrees.sequence} ranks, as with Accelerate's sp_size."
+    if degrees.tensor > 1:
+        yield f"Each {degrees.tensor} neighbouring ranks must be given the same samples."
+        if parts.cuts(degrees.tensor).shards_logits:
+            yield "Each of them gets only its part of the logits. The model's own loss is the full one."
 
 
-def check_model_fits(model: Model, config: Config, degrees: Degrees) -> None:
-    """Refuse a model whose heads, experts or layers cannot be divided by these degrees."""
-    if config.expert_parallel.enabled:
-        AutoExpertParallel().plan(model.module, JobDescription(config, degrees.dims, torch.device("cpu")))
-    if degrees.sequence > 1 and model.config is not None:
-        check_model_config(model.config, degrees.sequence)
-    if degrees.pipeline > 1 and config.dsbackend.pipeline_schedule == "interleaved":
-        num_layers = sum(map(is_layer, find_blocks(model.module)))
-        if num_layers < 2 * degrees.pipeline:
-            raise ConfigError(
-                f"The interleaved schedule needs two layers for each of the {degrees.pipeline} stages, but this model "
-                f"has {num_layers}. Use fewer stages or another schedule."
-            )
+def check_has_config(parts: Parts, degrees: Degrees) -> None:
+    """Some degrees can be priced, but a config alone would not give them."""
+    is_combined = degrees.pipeline > 1 and degrees.tensor * degrees.sequence > 1
+    if is_combined and not (parts.model.is_made_up or has_pipeline_plan(parts)):
+        raise UnsupportedError(
+            "No config gives --pp together with --tp or --sp, because dsbackend.pipe.from_causal_lm cannot cut this "
+            "model. The figures hold for a pipeline that is built from the layers in dsbackend.parallel. For the model "
+            "as it is, leave --pp out."
+        )
+
+
+def check_replicas(config: Config, degrees: Degrees) -> None:
+    if config.data_parallel_size not in (None, degrees.replicas):
+        advice = f"With {degrees.gpus} GPUs and these degrees it should be {degrees.replicas}."
+        raise config.error("data_parallel_size", config.data_parallel_size, advice)
+
+
+def has_pipeline_plan(parts: Parts) -> bool:
+    try:
+        parts.check_pipeline()
+    except UnsupportedError:
+        return False
+    return True
+
+
+def check_degrees(parts: Parts, degrees: Degrees) -> None:
+    """Refuse degrees that do not divide the model."""
+    parts.cuts(degrees.tensor)
+    if degrees.sequence > 1:
+        parts.check_sequence(degrees.sequence)
+    if degrees.expert > 1:
+        if not parts.experts:
+            raise ConfigError(f"--ep is {degrees.expert}, but this model has no experts. Leave --ep out.")
+        check_expert_degree(degrees.expert, parts.num_experts, degrees.gpus // degrees.pipeline)
+
+
+def optimizer_of(config: Config) -> Optimizer | None:
+    if config.optimizer is None:
+        return None
+    param = nn.Parameter(torch.zeros(1, 1))
+    return build_optimizer(config.optimizer.type, config.optimizer.params, [param], {param: "weight"})
 
 
 def check_optimizer_fits(optimizer: Optimizer | None, config: Config, degrees: Degrees) -> None:
@@ -68,7 +87,7 @@ def check_optimizer_fits(optimizer: Optimizer | None, config: Config, degrees: D
     advice = "Use Adam, AdamW, Lion, Adagrad or SGD"
     if optimizer_dtypes(config).master:
         raise UnsupportedError(f"{name} cannot step 16-bit master weights. {advice}, or keep them in fp32.")
-    if config.expert_parallel.enabled and not is_elementwise(optimizer):
+    if (config.expert_parallel.enabled or degrees.expert > 1) and not is_elementwise(optimizer):
         raise UnsupportedError(f"{name} needs whole tensors, which expert_parallel cuts. {advice}, or no --ep.")
     if degrees.tensor > 1 and not is_elementwise(optimizer):
         raise UnsupportedError(f"{name} needs whole tensors, which tensor parallelism cuts. {advice}, or no --tp.")
@@ -77,8 +96,10 @@ def check_optimizer_fits(optimizer: Optimizer | None, config: Config, degrees: D
 def can_run(optimizer: Optimizer | None, config: Config, degrees: Degrees) -> bool:
     """Whether the engine takes this stage and offload. An optimizer that the config does not name counts as Adam."""
     zero = config.zero_optimization
-    node_size = max(zero.zero_hpz_partition_size, 1) if zero.stage == 3 else 1
-    if degrees.data % node_size:
+    try:
+        count_shard_groups(config, degrees.data)
+        node_size = check_node_size(config, degrees.data)
+    except ConfigError:
         return False
     if optimizer is None or rule_for(optimizer):
         return True

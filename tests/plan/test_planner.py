@@ -13,11 +13,16 @@ from dsbackend.config import load_config
 from dsbackend.errors import ConfigError
 from dsbackend.offload.disk import SwapFile
 from dsbackend.plan import estimators
-from dsbackend.plan.activations import Batch, activation_bytes
-from dsbackend.plan.choices import DEFAULT_CONFIG, Choice, Planner
-from dsbackend.plan.models import load_model
-from dsbackend.plan.parallelism import Degrees, blocks_of_one_rank
-from dsbackend.plan.tensor_parallel import tensor_cuts
+from dsbackend.plan.hardware import KNOWN
+from dsbackend.plan.job import DEFAULT_CONFIG, Choice, Layout, with_zero
+from dsbackend.plan.job import Job as PlannedJob
+from dsbackend.plan.layer_costs import layer_cost
+from dsbackend.plan.models import Model, load_model
+from dsbackend.plan.parallelism import Degrees
+from dsbackend.plan.parts import Parts
+from dsbackend.plan.pricing import Pricer
+from dsbackend.plan.request import Request
+from dsbackend.zero.local_sums import LocalSum
 from dsbackend_kernels import use_backend
 from tests.support.gpu_standin import checker
 from tests.support.jobs import Job, cross_entropy, train
@@ -40,10 +45,11 @@ def folder_of(config, tmp_path):
     return str(tmp_path)
 
 
-def planned(model, choice, config=DEFAULT_CONFIG, **degrees):
+def planned(model, choice, config=DEFAULT_CONFIG, steps=1, **degrees):
+    """ZeRO's memory and traffic."""
     degrees = Degrees(**degrees)
-    cuts = tensor_cuts(model, load_config(config).tensor_parallel, degrees.tensor)
-    return Planner(blocks_of_one_rank(model.module, degrees, cuts), config, degrees).row(choice)
+    job = PlannedJob(config, KNOWN["h100"], degrees.gpus, sequence=0)
+    return Pricer(job, Parts(model, job.config)).zero_costs(Layout(degrees, choice, 1, steps))
 
 
 def wide_model():
@@ -55,7 +61,7 @@ def live_storages():
     gc.collect()
     tensors = [value for value in gc.get_objects() if type(value) in (torch.Tensor, torch.nn.Parameter)]
     # The placeholder of a sharded gradient reports a storage of the full size, but has no memory.
-    tensors += [tensor.grad for tensor in tensors if tensor.is_leaf and type(tensor.grad) is torch.Tensor]
+    tensors += [tensor.grad for tensor in tensors if tensor.is_leaf and type(tensor.grad) in (torch.Tensor, LocalSum)]
     return {tensor.untyped_storage()._cdata: tensor for tensor in tensors if not tensor.is_meta}
 
 
@@ -64,9 +70,10 @@ def measure(job, choice, folder):
     """Every live tensor counts, wherever the engine keeps it. At stage 1 the peak is before the last backward."""
     from dsbackend.distributed import group as transport
 
-    config, degrees = job.config(choice.stage), Degrees(2)
-    row = Planner(blocks_of_one_rank(wide_model(), degrees), config, degrees, str(folder)).row(choice)
-    job = replace(job, zero=row.config["zero_optimization"])
+    config = job.config(choice.stage)
+    sizes, traffic = planned(Model.of(wide_model()), choice, config, job.accumulation, gpus=2)
+    want = sizes._asdict() | {"network_traffic": traffic.network, "bus_traffic": traffic.bus}
+    job = replace(job, zero=with_zero(config, choice, str(folder))["zero_optimization"])
     gc.freeze()  # What exists so far is then neither listed nor scanned.
     try:
         engine = job.start(choice.stage)
@@ -95,7 +102,7 @@ def measure(job, choice, folder):
     else:
         got["host"] = sum(nbytes for is_on_host, nbytes in sizes if is_on_host)
     engine.destroy()
-    return got, {name: getattr(row.costs, name) for name in got}
+    return got, {name: want[name] for name in got}
 
 
 @pytest.mark.parametrize(
@@ -112,9 +119,18 @@ def test_memory_and_traffic_are_those_of_a_live_engine(choice, accumulation, ext
     assert want == pytest.approx(got, rel=0.03, abs=30_000)  # Padding to disk blocks, and a few scalars.
 
 
-def test_activations_are_near_what_autograd_saves_for_a_llama(tmp_path):
-    model = load_model(folder_of(LLAMA, tmp_path))
-    real, saved = type(model.module)(model.module.config).bfloat16(), {}
+@pytest.mark.parametrize(
+    "config",
+    [LLAMA, {**LLAMA, "model_type": "qwen3", "architectures": None, "num_key_value_heads": 2}],
+    ids=["llama", "qwen3"],
+)
+@pytest.mark.parametrize("frozen", [(), ("model.embed_tokens", "model.layers.[01]")], ids=["trained", "frozen"])
+def test_activations_are_what_autograd_saves(config, frozen, tmp_path):
+    search = Request(tokens=64, freeze=frozen).search(folder_of(config, tmp_path), varies_layout=False)
+    planned_model = search.parts.model.module
+    real, saved = type(planned_model)(planned_model.config).bfloat16(), {}
+    for param, like in zip(real.parameters(), planned_model.parameters(), strict=True):
+        param.requires_grad = like.requires_grad
     weights = {param.data_ptr() for param in real.parameters()}
 
     def record(tensor):
@@ -123,18 +139,16 @@ def test_activations_are_near_what_autograd_saves_for_a_llama(tmp_path):
 
     tokens = torch.zeros(1, 64, dtype=torch.long)
     with torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor):
-        _loss = real(tokens, labels=tokens).loss
-    blocks = blocks_of_one_rank(model.module, Degrees())
-    estimate = activation_bytes(model, blocks, Batch(64), Degrees(), 2, {})
-    assert estimate == pytest.approx(sum(size for address, size in saved.items() if address not in weights), rel=0.15)
-    assert activation_bytes(model, blocks, Batch(64), Degrees(2, sequence=2), 2, {}) == estimate // 2
-    assert activation_bytes(model, blocks, Batch(64, is_checkpointed=True), Degrees(), 2, {}) < estimate / 2
+        _loss = real(tokens, labels=tokens, use_cache=False).loss
+    costs = [layer_cost(search.job, search.parts, part.kind, Degrees(), 1, "none", False) for part in search.parts.row]
+    wanted = sum(size for address, size in saved.items() if address not in weights)
+    assert sum(cost.saved for cost in costs) == pytest.approx(wanted, rel=0.05)
 
 
 @pytest.mark.parametrize("degree", ["tensor", "pipeline"])
 def test_model_parallelism_divides_the_state(degree):
     model = load_model("70B")
-    whole, part = planned(model, Choice(0)).costs.state, planned(model, Choice(0), gpus=4, **{degree: 4}).costs.state
+    whole, part = planned(model, Choice(0))[0].state, planned(model, Choice(0), gpus=4, **{degree: 4})[0].state
     assert whole == pytest.approx(16 * 70e9, rel=0.001)
     assert part == pytest.approx(whole / 4, rel=0.05)
 
@@ -142,7 +156,7 @@ def test_model_parallelism_divides_the_state(degree):
 def test_expert_parallelism_divides_the_experts_weights_but_not_their_sharded_state(tmp_path):
     model = load_model(folder_of(MIXTRAL, tmp_path))
     experts = sum(param.numel() for name, param in model.module.named_parameters() if "experts" in name)
-    whole, part = (planned(model, Choice(1), gpus=4, expert=degree).costs.state for degree in (1, 4))
+    whole, part = (planned(model, Choice(1), gpus=4, expert=degree)[0].state for degree in (1, 4))
     assert whole - part == pytest.approx(2 * experts * 3 / 4, rel=0.001)
 
 

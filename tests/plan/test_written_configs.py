@@ -9,12 +9,14 @@ import torch
 import torch.distributed as dist
 
 import dsbackend
-from dsbackend.config import load_config
 from dsbackend.errors import ConfigError, UnsupportedError
-from dsbackend.plan.choices import _CHOICES, DEFAULT_CONFIG, Limits, Planner
-from dsbackend.plan.models import load_model
-from dsbackend.plan.parallelism import Degrees, blocks_of_one_rank
-from dsbackend.plan.tensor_parallel import tensor_cuts
+from dsbackend.plan.hardware import KNOWN
+from dsbackend.plan.job import DEFAULT_CONFIG, Choice, with_zero
+from dsbackend.plan.job import Job as PlannedJob
+from dsbackend.plan.models import Model
+from dsbackend.plan.parts import Parts
+from dsbackend.plan.request import Request
+from dsbackend.plan.search import OFFLOADS, Fixed, Search
 from dsbackend.zero.attributes import full_shape
 from tests.plan.test_planner import LLAMA, MIXTRAL, folder_of, run_plan
 from tests.support.jobs import Job, TinyModel, train
@@ -43,7 +45,7 @@ def run_written(folder, num_stages):
     if num_stages > 1:
         engine.train_batch(iter([(tokens, tokens)] * 4))
     else:
-        engine.backward(engine(input_ids=tokens, labels=tokens).loss)
+        engine.backward(engine(input_ids=tokens, labels=tokens, position_ids=tokens).loss)
         engine.step()
     mesh = engine.mesh
     found = {
@@ -79,22 +81,16 @@ def test_the_engine_runs_the_config_as_planned(model, extra, options, ranks, tmp
     if ranks[2] > 1:
         assert found["pipeline"] == ("interleaved", 1) and "num_stages=2" in result.output
         return
-    planned = load_model(str(tmp_path))
-    cuts = tensor_cuts(planned, load_config(tmp_path / "out.json").tensor_parallel, ranks[1])
-    blocks = blocks_of_one_rank(planned.module, Degrees(2, ranks[1], expert=2 if "--ep" in options else 1), cuts)
-    assert found["numel"] == sum(param.numel() for block in blocks for param in block.params)
+    search = Request(str(tmp_path / "out.json"), gpus=2).search(str(tmp_path), varies_layout=False)
+    state = search.pricer.zero_costs(next(search.layouts())._replace(zero=Choice(0), steps=1))[0].state
+    assert state == pytest.approx(16 * found["numel"], rel=0.003)  # At stage 0, and but for padding.
 
 
 @pytest.mark.parametrize(
     ("model", "extra", "options", "way_out"),
     [
         ({**MIXTRAL, "num_local_experts": 4}, {}, ["--ep", 8], r"Use one of \[1, 2, 4\]"),
-        (LLAMA, {}, ["--tp", 2, "--pp", 2], "only one of"),
-        (LLAMA, {"tensor_parallel": {"autotp_size": 2}}, ["--pp", 2], "only one of"),
-        (LLAMA, {}, ["--sp", 2, "--pp", 2], "only one of"),
-        (LLAMA, {}, ["--tp", 2, "--sp", 2], "only one of"),
         (LLAMA, {}, ["--tp", 8], r"Use one of \[1, 2, 4\]"),
-        (LLAMA, {}, ["--sp", 8], r"Use one of \[1, 2, 4\]"),
         (LLAMA, {}, ["--pp", 4, "--schedule", "interleaved"], "fewer stages"),
         (LLAMA, LAMB, ["--tp", 2], "no --tp"),
         (LLAMA, {**LAMB, "bf16": {"enabled": True, "bf16_master_weights_and_grads": True}}, [], "in fp32"),
@@ -121,20 +117,21 @@ def test_automatic_offload_gives_way_to_the_planned_placement(tmp_path):
 
 
 def test_open_accumulation_is_planned_for_the_memory_that_accumulating_takes():
-    blocks = blocks_of_one_rank(load_model("10M").module, Degrees(2))
-    one, many, left_open = (
-        Planner(blocks, {**DEFAULT_CONFIG, "gradient_accumulation_steps": steps}, Degrees(2)).row(_CHOICES[2]).costs
+    searches = [
+        Request({**DEFAULT_CONFIG, "gradient_accumulation_steps": steps}, gpus=2).search("10M", varies_layout=False)
         for steps in (1, 8, "auto")
-    )
+    ]
+    one, many, left_open = (each.pricer.zero_costs(each.by_stage()[2].layout)[0] for each in searches)
     assert one.state < many.state == left_open.state
 
 
 def offered_and_accepted(extra, folder):
-    raw, degrees = {**DEFAULT_CONFIG, "log_level": "warning", **extra}, Degrees(dist.get_world_size())
-    planner = Planner(blocks_of_one_rank(TinyModel(), degrees), raw, degrees, str(folder))
+    raw = {**DEFAULT_CONFIG, "log_level": "warning", **extra}
+    planned = PlannedJob(raw, KNOWN["h100"], dist.get_world_size(), sequence=0)
+    search = Search(planned, Parts(Model.of(TinyModel()), planned.config), Fixed())
     accepted = []
-    for choice in _CHOICES:
-        job = replace(Job(), optimizer=lambda model: None, extra=planner._config_for(choice))
+    for choice in (*map(Choice, range(4)), *OFFLOADS):
+        job = replace(Job(), optimizer=lambda model: None, extra=with_zero(raw, choice, str(folder)))
         try:
             engine = job.start(choice.stage)
         except (ConfigError, UnsupportedError):
@@ -142,7 +139,7 @@ def offered_and_accepted(extra, folder):
         train(engine, job, steps=[0])
         engine.destroy()
         accepted.append(choice)
-    return [row.choice for row in planner.rows(Limits())], accepted
+    return [each.layout.zero for each in search.by_stage()], accepted
 
 
 @pytest.mark.parametrize(
