@@ -54,6 +54,17 @@ class Backend(Section):
     offload_budget: Bytes | None = honoured(
         None, 'Switches automatic offload on, with the device memory that it may fill: bytes, or a size like "40GiB".'
     )
+    layout: Annotated[Literal["auto"], AnyCase] | None = honoured(
+        None,
+        '"auto" chooses the stage, shard groups, expert parallelism, recomputation and offload that are not given.',
+        auto_is_value=True,
+    )
+    layout_sequence: Positive | None = honoured(
+        None, "The tokens in a sample, for that choice. By default the model's positions, up to 4,096."
+    )
+    layout_hardware: PathText | None = honoured(
+        None, "A name or a file, as for `dsbackend plan --hardware`. By default the known card most like the job's."
+    )
     optimizer_state: Annotated[Literal["8bit"], AnyCase] | None = honoured(
         None, '"8bit" keeps Adam\'s moments in 2.125 bytes a parameter, and not 8.'
     )

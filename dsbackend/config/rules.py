@@ -14,6 +14,7 @@ def contradictions(config: Config) -> Iterator[str]:
     yield from _precision(config)
     yield from _offload(config)
     yield from _recomputation(config)
+    yield from _layout(config)
     yield from _overlap(config)
 
 
@@ -74,6 +75,12 @@ def _recomputation(config: Config) -> Iterator[str]:
             yield fault("dsbackend.recompute_offload", True, advice)
         if 0 < options.recompute_share < 1:
             yield fault("dsbackend.recompute_share", options.recompute_share, advice)
+
+
+def _layout(config: Config) -> Iterator[str]:
+    for name in ("layout_sequence", "layout_hardware"):
+        if (value := getattr(config.dsbackend, name)) and not config.dsbackend.layout:
+            yield fault(f"dsbackend.{name}", value, 'It needs dsbackend.layout to be "auto".')
 
 
 def doubts(config: Config) -> Iterator[str]:

@@ -11,6 +11,7 @@ from torch import nn
 from dsbackend.config import load_config
 from dsbackend.config.unfilled import check_filled
 from dsbackend.distributed.startup import init_distributed
+from dsbackend.engine.auto_layout import with_chosen_layout
 from dsbackend.engine.data import DeepSpeedDataLoader
 from dsbackend.engine.engine import DeepSpeedEngine
 from dsbackend.engine.pipeline import PipelineEngine
@@ -80,6 +81,8 @@ def initialize(
     _reconcile_local_rank(args)
     engine_class: type[DeepSpeedEngine] = PipelineEngine if isinstance(model, PipelineModule) else DeepSpeedEngine
     with init_paused():
+        if settings.dsbackend.layout:
+            settings = with_chosen_layout(model, settings, optimizer, mpu)
         engine = engine_class(model, settings, optimizer, model_parameters, lr_scheduler, mpu)
     patch_clients(model)
     engine.collate_fn = collate_fn
