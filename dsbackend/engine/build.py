@@ -78,7 +78,7 @@ def build_parts(
         log_config_warnings(config)
     check_same_config(config, world)
     with control.fail_together(world, "find the weights of its model", CheckpointError):
-        open_pretrained(full_model_of(model), config.dsbackend.pretrained_path, logs=world.rank == 0)
+        open_pretrained(full_model_of(model), config.dsbackend.pretrained_path, world.rank == 0, {*model.parameters()})
     layout = choose_layout(model, config, mpu, world.device)
     mesh = layout.mesh
     plans = plan_transforms(model, JobDescription(config, mesh.dims, mesh.device, layout.sums_over_sequence))

@@ -6,7 +6,7 @@ range of them when ZeRO makes their buckets.
 
 import os
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Set
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -30,9 +30,12 @@ _KEY = "dsbackend.pretrained_path"
 
 
 @torch.no_grad()
-def open_pretrained(root: nn.Module, path: str | None, logs: bool) -> None:
-    """Prepare the transformers models in `root` that are on the meta device. `path` wins over a model's own folder."""
-    models = [model for model in _outermost_models(root) if any(map(_lacks_values, model.parameters()))]
+def open_pretrained(root: nn.Module, path: str | None, logs: bool, held: Set[Tensor]) -> None:
+    """Prepare the transformers models in `root` that are on the meta device. `path` wins over a model's own folder.
+
+    Only the parameters that this rank has `held` count, because a pipeline puts other stages' on the meta device.
+    """
+    models = [model for model in _outermost_models(root) if any(map(_lacks_values, held & {*model.parameters()}))]
     if path is not None and len(models) != 1 and not any(map(is_stored, root.parameters())):
         raise ConfigError(
             f"{_KEY} is for one transformers model on the meta device, and {type(root).__name__} has {len(models)}. "
