@@ -473,3 +473,47 @@ def test_the_compiler_has_our_settings_and_its_errors_for_a_graph_break():
         assert torch._dynamo.config.cache_size_limit == 99
         function()
     assert hasattr(torch._C._dynamo.eval_frame, "_set_lru_cache") or torch.__version__ < "2.10"
+
+
+def test_the_cuda_attention_operators_take_our_arguments():
+    """On the meta device. The ring's tests compare their values on a GPU."""
+    inputs = [torch.empty(8, 2, 16, dtype=torch.bfloat16, device="meta")] * 3
+    bounds = torch.empty(2, dtype=torch.int32, device="meta")
+    settings = ((bounds, bounds, 8, 8), (-1, 0), 1.0)
+    out, lse = private.varlen_flash_attention(*inputs, *settings)
+    grads = private.varlen_flash_attention_backward((out, *inputs, out, lse), *settings)
+    assert [each.shape for each in (out, *grads)] == [(8, 2, 16)] * 4
+
+    inputs = [torch.empty(1, 2, 8, 16, device="meta")] * 3
+    out, lse = private.efficient_attention(*inputs, None, True, 1.0)
+    grads = private.efficient_attention_backward((out, *inputs, out, lse), None, True, 1.0)
+    assert [each.shape for each in (lse, out, *grads)] == [(1, 2, 8), *[(1, 2, 8, 16)] * 4]
+
+
+def test_a_dispatch_mode_sees_each_operator():
+    seen = []
+
+    class Noting(private.TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            seen.append(operator)
+            return operator(*args, **kwargs or {})
+
+    x = torch.ones(2)
+    with Noting():
+        x.sin()
+    assert seen == [torch.ops.aten.sin.default]
+
+
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="It has no such setting.")
+def test_the_oldest_graph_that_fits_is_the_one_that_runs():
+    graphs, ran = [], []
+
+    def backend(graph, _inputs):
+        graphs.append(graph)
+        return lambda *args: ran.append(graphs.index(graph)) or graph(*args)
+
+    private.prefer_oldest_graph()
+    function = torch.compile(lambda x: x * 3, backend=backend)
+    for size in (2, 3, 2):  # The second graph fits every size.
+        function(torch.ones(size))
+    assert ran == [0, 1, 0]

@@ -32,5 +32,6 @@ def test_the_functions_set_it_even_if_there_is_a_process_group(monkeypatch, func
     monkeypatch.delitem(sys.modules, "deepspeed", raising=False)
     monkeypatch.setattr(torch.version, "hip", hip)
     monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr("dsbackend.distributed.startup.watch_for_hangs", lambda: None)
     getattr(dsbackend, function)()
     assert os.environ.get(VARIABLE) == expected

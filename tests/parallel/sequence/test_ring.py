@@ -217,7 +217,9 @@ def order_of_work():
     checker.reset()
     with (
         noting(Group, "send_and_receive", lambda _, _sends, _receives, label, _tag: f"send {label.split()[2]}"),
-        noting(Work, "wait", lambda work: work._label.startswith("ring") and f"wait {work._label.split()[2]}"),
+        noting(
+            Work, "wait", lambda work: " of ring" in work._name and f"wait {work._name.partition(' of ')[2].split()[2]}"
+        ),
         noting(CudaFlash, "forward", lambda *_: "attend"),
         noting(CudaFlash, "backward", lambda *_: "attend"),
     ):
