@@ -18,6 +18,7 @@ from dsbackend.distributed.group import Group
 from dsbackend.distributed.mesh import Mesh
 from dsbackend.plan.hardware import GIB, KNOWN, Hardware, Link, Rates, hardware_like
 from dsbackend.sharding.dims import ParallelDims
+from dsbackend_kernels.float8 import multiply_float8
 
 _LABEL = "the planner's measurement"
 _SECONDS = 0.25  # For each figure.
@@ -110,8 +111,7 @@ class _Timer:
     def fp8_rate(self) -> float:
         x = torch.randn(4096, 4096, device=self._device).to(torch.float8_e4m3fn)
         scale = torch.ones((), device=self._device)
-        product = torch.ops.aten._scaled_mm
-        return 2 * 4096**3 / self.seconds(lambda: product(x, x.T, scale, scale, out_dtype=torch.bfloat16)) / 1e12
+        return 2 * 4096**3 / self.seconds(lambda: multiply_float8(x, scale, x, scale, torch.bfloat16, False)) / 1e12
 
     def launch(self) -> float:
         """A forward's time for each operator, on tensors so small that only the host works. Backward takes as long."""

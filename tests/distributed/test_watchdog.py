@@ -72,7 +72,7 @@ def read_a_result(engine):
     total.item()
 
 
-def hang(pause, late_rank, meet, seconds=2.5):
+def hang(pause, late_rank, meet, seconds=4):
     engine = start(0.8)
     step(engine)
     meet(engine)

@@ -1,16 +1,15 @@
 """The kernels switched on by the config, at every ZeRO stage and under `engine.compile`, against plain torch."""
 
 import functools
-from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import dsbackend
-from dsbackend.log import logger
 from dsbackend.patching.forwards import list_patches
 from tests.fused.tiny_models import batch, tiny_model
+from tests.support.logs import captured_log
 from tests.support.ranks import DEVICE, Ranks, run_on_ranks
 
 STEPS, WORLD = 2, 2
@@ -76,9 +75,9 @@ def test_training_matches_plain_torch(family, stage):
 
 def start_up_log(selection):
     config = {"train_micro_batch_size_per_gpu": 2, "log_level": "info", "dsbackend": {"fused_kernels": selection}}
-    with mock.patch.object(logger, "info") as info:
+    with captured_log() as log:
         dsbackend.initialize(model=tiny_model("llama"), config=config)[0].destroy()
-    return "\n".join(call.args[0] for call in info.call_args_list)
+    return "\n".join(log)
 
 
 @pytest.mark.parametrize(
