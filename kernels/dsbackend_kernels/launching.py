@@ -8,53 +8,16 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
-from triton.compiler import CompiledKernel
 
 TILE = {"ROWS": 32, "COLUMNS": 128, "num_warps": 8}
 
-# Before Triton 3.3 a compiled kernel takes other arguments, and for AMD's GPUs it depends on the tensors' sizes too.
-_CAN_RELAUNCH = torch.version.hip is None and tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 3)
-_compiled: dict[tuple[Any, ...], tuple[Any, list[Any]]] = {}  # Each compiled kernel, and its constexpr arguments.
-
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
-    """Run `kernel` on the device of its first argument, which need not be the current one. Constexprs go by keyword.
-
-    Triton takes longer to find the compiled kernel than a small one takes to run, so later launches go straight to it.
-    """
+    """Run `kernel` on the device of its first argument, which need not be the current one."""
     if 0 in grid:
         return
-    traits, values = _specialization(args)
-    key = (kernel.fn, *traits, *options.items())
-    if (found := _compiled.get(key)) and (device := args[0].get_device()) == torch.cuda.current_device():
-        stream = triton.runtime.driver.active.get_current_stream(device)
-        found[0][(*grid, 1, 1)](*values, *found[1], stream=stream)
-        return
     with torch.cuda.device_of(args[0]):
-        compiled = kernel[grid](*args, **options)
-    if _CAN_RELAUNCH and isinstance(compiled, CompiledKernel):  # The interpreter compiles nothing.
-        assert not any(param.is_constexpr for param in kernel.params[: len(args)])
-        _compiled[key] = compiled, [options.get(param.name, param.default) for param in kernel.params[len(args) :]]
-
-
-def _specialization(args: tuple[Any, ...]) -> tuple[list[Any], list[Any]]:
-    """All that Triton compiles a kernel for in each argument, and the arguments with addresses in place of tensors."""
-    traits: list[Any] = []
-    values = []
-    for arg in args:
-        if type(arg) is int:
-            traits.append((arg == 1, arg % 16 == 0, -(2**31) <= arg < 2**31, arg < 2**63))
-        elif arg is None or isinstance(arg, float):
-            traits.append(type(arg))
-        elif isinstance(arg, Tensor):
-            values.append(address := arg.data_ptr())
-            traits.append((arg.dtype, arg.get_device(), address % 16 == 0))
-            continue
-        else:
-            traits.append(arg)
-        values.append(arg)
-    return traits, values
+        kernel[grid](*args, **options)
 
 
 def blocks(count: int, size: int) -> int:

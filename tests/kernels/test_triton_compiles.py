@@ -11,23 +11,14 @@ import pytest
 import dsbackend_kernels
 
 
-def run_without_interpreter(module, cache, *options):
-    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(cache)}
-    command = [sys.executable, "-m", f"tests.kernels.{module}", *options]
+@pytest.mark.parametrize("options", [[], pytest.param(["--all"], marks=pytest.mark.slow)], ids=["bf16", "all"])
+def test_every_kernel_compiles_for_sm_80_and_sm_90(options, tmp_path):
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-m", "tests.kernels.compile_for_gpu", *options]
     root = Path(__file__).parents[2]
     run = subprocess.run(command, env=environment, cwd=root, capture_output=True, text=True, timeout=1200)
     assert run.returncode == 0, run.stderr[-4000:]
-    return run
 
-
-@pytest.mark.slow
-def test_a_later_launch_gives_the_driver_what_triton_would(tmp_path):
-    assert int(run_without_interpreter("relaunch", tmp_path).stdout) > 0
-
-
-@pytest.mark.parametrize("options", [[], pytest.param(["--all"], marks=pytest.mark.slow)], ids=["bf16", "all"])
-def test_every_kernel_compiles_for_sm_80_and_sm_90(options, tmp_path):
-    run = run_without_interpreter("compile_for_gpu", tmp_path, *options)
     sources = "".join(path.read_text() for path in Path(dsbackend_kernels.__file__).parent.glob("*/gpu.py"))
     expected = {
         f"{name} {sm}" for name in re.findall(r"^def (_\w+_kernel)\(", sources, re.MULTILINE) for sm in (80, 90)
