@@ -1,6 +1,7 @@
 """`dsbackend.recompute` changes what a step keeps and how much it computes, and no result."""
 
 import copy
+import gc
 import pickle
 
 import pytest
@@ -256,6 +257,7 @@ def test_dropout_and_offloaded_inputs_on_a_gpu():
 def device_bytes_after_forward(**options):
     engine = start(build(num_hidden_layers=5), 0, **options)
     ids = tokens(64, device=DEVICE)
+    gc.collect()  # Or an earlier test's engine may be freed during the forward.
     before = torch.cuda.memory_allocated()
     hidden = engine.module.model(ids).last_hidden_state
     return torch.cuda.memory_allocated() - before, hidden.nbytes
