@@ -4,10 +4,12 @@ DSBACKEND_TEST_DEVICE picks the device: "cpu", "cuda", or "standin" for the stan
 also where they share a card, unless DSBACKEND_TEST_BACKEND is "gloo". DSBACKEND_TEST_DELAYS=1 delays their transfers.
 """
 
+import gc
 import multiprocessing
 import os
 import pickle
 import socket
+import sys
 import time
 import traceback
 from contextlib import ExitStack, contextmanager
@@ -107,6 +109,7 @@ def _serve(pipe, rank, world, port, timeout, device):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         backend = _select_gpu(rank, world) if DEVICE == "cuda" else "gloo"
         dist.init_process_group(backend, timeout=timedelta(seconds=timeout))
+    num_modules = len(sys.modules)
     while True:
         try:
             message = pipe.recv_bytes()
@@ -119,6 +122,11 @@ def _serve(pipe, rank, world, port, timeout, device):
             pipe.send_bytes(reply)
         except BaseException:
             pipe.send_bytes(pickle.dumps((False, traceback.format_exc())))
+        # Stage 3 asks the collector about kept views, which takes long over a library as large as transformers.
+        if timeout is not None and len(sys.modules) > num_modules + 100:
+            num_modules = len(sys.modules)
+            gc.collect()
+            gc.freeze()
 
 
 class Ranks:
