@@ -23,7 +23,7 @@ class _Record(BaseModel):
 class Link(_Record):
     gb_per_s: _Rate  # What one rank sends in a large collective.
     latency_us: _Amount  # For each step of a ring.
-    overlap: float = Field(0.85, ge=0, le=1)  # The share of a transfer that computation beside it can hide.
+    overlap: float = Field(default=0.85, ge=0, le=1)  # The share of a transfer that computation beside it can hide.
 
 
 class Rates(_Record):

@@ -4,6 +4,7 @@ import platform
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -105,7 +106,7 @@ class _Timer:
         traffic = 0 if self._is_gpu else 3 * (3 * x.nbytes + weight.nbytes) / bandwidth
         products = 6 * tokens * weight.numel() / max(seconds - traffic, seconds * _LOSS_OF_SPEED)
         heads = [self._random((1, tokens, width // size, size), dtype).transpose(1, 2) for _ in range(3)]
-        seconds = self._both_passes(lambda *each: F.scaled_dot_product_attention(*each, is_causal=True), *heads)
+        seconds = self._both_passes(partial(F.scaled_dot_product_attention, is_causal=True), *heads)
         return Rates(products=products / 1e12, attention=3.5 * 2 * tokens**2 * width / seconds / 1e12)
 
     def fp8_rate(self) -> float:
