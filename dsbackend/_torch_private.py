@@ -450,16 +450,19 @@ def default_store() -> Any:
     return dist.distributed_c10d._get_default_store()
 
 
-def unfinished_collectives() -> list[dict[str, Any]]:
-    """The flight recorder's entries for this rank's collectives that have not ended, oldest first.
+def dump_flight_recorders(with_entries: bool) -> list[dict[str, Any]]:
+    """NCCL's recorder, and since torch 2.8 gloo's. Without the entries, it makes no call to the device."""
+    names = ("_dump_nccl_trace_json", "_dump_fr_trace_json")
+    dumps = filter(None, (getattr(torch._C._distributed_c10d, name, None) for name in names))
+    return [json.loads(dump(with_entries, False)) for dump in dumps]
 
-    It waits for no device. Older releases of torch record nothing for gloo, and for NCCL only on request.
-    """
-    dumps = [
-        getattr(torch._C._distributed_c10d, name, None) for name in ("_dump_nccl_trace_json", "_dump_fr_trace_json")
-    ]
-    entries = [entry for dump in dumps if dump for entry in json.loads(dump(True, True)).get("entries", ())]
-    return [entry for entry in entries if not entry["retired"] and entry["state"] != "completed"]
+
+def count_collectives(group: dist.ProcessGroup | None) -> int | None:
+    """How many this rank has started in the group. Only the common backends count them."""
+    try:
+        return int(group._get_sequence_number_for_group()) if group else None
+    except RuntimeError:
+        return None
 
 
 def timeout_of(group: dist.ProcessGroup) -> timedelta:

@@ -42,17 +42,19 @@ def test_a_group_is_added_as_by_torchs_method():
     assert [(len(group["params"]), group["lr"]) for group in optimizer.param_groups] == [(1, 0.5)] * 2
 
 
-def list_unfinished_collectives():
+def record_a_collective():
     group = dist.new_group(backend="gloo")
-    work = dist.all_reduce(torch.ones(1), group=group, async_op=True) if dist.get_rank() == 0 else None
-    entries = [entry for entry in private.unfinished_collectives() if entry["process_group"][0] == group.group_name]
-    dist.barrier()
-    (work or dist.all_reduce(torch.ones(1), group=group, async_op=True)).wait()
-    return [(entry["profiling_name"], entry["collective_seq_id"]) for entry in entries]
+    before = private.count_collectives(group)
+    dist.all_reduce(torch.ones(1), group=group)
+    last = private.dump_flight_recorders(with_entries=True)[-1]["entries"][-1]
+    summary = private.dump_flight_recorders(with_entries=False)[-1]
+    assert (last["profiling_name"], last["process_group"][0]) == ("gloo:all_reduce", group.group_name)
+    assert "entries" not in summary and summary["pg_status"][str(last["pg_id"])]["last_enqueued_collective"] == "1"
+    return private.count_collectives(group) - before
 
 
-def test_the_flight_recorder_lists_a_collective_that_another_rank_has_not_joined():
-    assert run_on_ranks(list_unfinished_collectives) == [[("gloo:all_reduce", 1)], []]
+def test_a_collective_is_counted_and_is_in_the_flight_recorder():
+    assert run_on_ranks(record_a_collective) == [1, 1]
 
 
 def test_trees_are_walked_and_rebuilt():

@@ -8,8 +8,7 @@ import psutil
 
 from dsbackend.distributed.hang_report import format_report
 from dsbackend.distributed.local_ranks import LocalRank, local_ranks
-
-_ANSWER_SECONDS = 30
+from dsbackend.distributed.watchdog import answer_seconds
 
 
 @click.command()
@@ -32,7 +31,7 @@ def stacks(pid: int | None) -> None:
         raise click.ClickException(
             f"You have no rank on this host{'' if pid is None else f' that is process {pid} or was started by it'}. "
             "A rank can be asked once it has called `init_distributed` or `initialize`, in the same container, "
-            "unless DSBACKEND_HANG_SECONDS is 0."
+            "unless DSBACKEND_HANG_SECONDS is 0 or it cannot write to /tmp."
         )
 
 
@@ -44,7 +43,7 @@ def _is_within(rank: LocalRank, pid: int) -> bool:
 
 def _report(ranks: list[LocalRank]) -> str:
     speaker = next((rank for rank in ranks if not rank.is_silent), None)
-    if speaker and (report := speaker.ask(_ANSWER_SECONDS)):
+    if speaker and (report := speaker.ask(6 * answer_seconds(speaker.world_size))):
         return report
     states = [state for rank in ranks if (state := rank.state_if_silent())]
-    return f"No rank on this host can ask the others.\n{format_report(states, ranks[0].world_size)}"
+    return f"No rank on this host can ask the others.\n{format_report(states, (rank.rank for rank in ranks))}"

@@ -56,6 +56,7 @@ class Board:
             try:
                 result.set_result(action(self._open()))
             except (RuntimeError, OSError, ValueError) as error:  # The last means that the group has been destroyed.
+                self._connection = None  # torch would print a C++ stack at each use of a broken one.
                 result.set_exception(ConnectionError(error))
 
         self._caller = threading.Thread(target=call, name="dsbackend store", daemon=True)

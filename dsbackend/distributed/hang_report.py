@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import socket
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
@@ -33,6 +34,12 @@ class RankState(NamedTuple):
     remark: str = ""
 
 
+def describe_rank(rank: int, pid: int, stack: list[str], collective: str = "", remark: str = "") -> RankState:
+    """Of a rank on this host. Only the frames that a report shows are kept, since all ranks' pass through the store."""
+    frames = [_call_site(stack)] if collective else _shortened(stack)
+    return RankState(rank, socket.gethostname(), pid, frames, collective, remark)
+
+
 def parse_stack(dump: str, thread: int) -> list[str]:
     """From faulthandler's dump, the frames of the training `thread`, and of autograd's threads, which work for it.
 
@@ -58,16 +65,16 @@ def torch_collective_in(stack: list[str]) -> str:
     return f"torch.distributed.{outermost.rpartition(' in ')[2]}"
 
 
-def format_report(states: Iterable[RankState], world_size: int) -> str:
-    """Ranks that are in the same place share an entry."""
+def format_report(states: Iterable[RankState], asked: Iterable[int] = ()) -> str:
+    """Ranks that are in the same place share an entry. Those that were `asked` and have no state are named last."""
     by_rank = {state.rank: state for state in states}
     waiting: defaultdict[tuple[str, str], list[int]] = defaultdict(list)
     elsewhere: defaultdict[tuple[str, tuple[str, ...]], list[int]] = defaultdict(list)
     for rank, state in sorted(by_rank.items()):
         if state.collective:
-            waiting[state.collective, _call_site(state.stack)].append(rank)
+            waiting[state.collective, state.stack[-1]].append(rank)
         else:
-            elsewhere[state.remark, tuple(_shortened(state.stack))].append(rank)
+            elsewhere[state.remark, tuple(state.stack)].append(rank)
 
     lines = []
     for (collective, site), ranks in _rarest(waiting):
@@ -75,15 +82,17 @@ def format_report(states: Iterable[RankState], world_size: int) -> str:
     for (remark, stack), ranks in _rarest(elsewhere):
         first = by_rank[ranks[0]]
         what = ("has not arrived", "have not arrived") if waiting else ("is in no collective", "are in no collective")
-        process = f"{f'Rank {first.rank}' if len(ranks) > 1 else 'It'} is process {first.pid} on {first.host}"
-        lines.append(f"{_subject(ranks, *what)}. {process}{remark and ', and '}{remark}.")
+        example = f"Rank {first.rank}" if len(ranks) > 1 else "It"
+        process = f"{example} is process {first.pid} on {first.host}" + (f", and {remark}" if remark else "")
+        lines.append(f"{_subject(ranks, *what)}. {process}.")
         lines += [f"  {frame}" for frame in stack]
     for groups in (waiting, elsewhere):
         if left_out := [rank for ranks in sorted(groups.values(), key=len)[_MAX_GROUPS:] for rank in ranks]:
             lines.append(f"{_subject(left_out, 'is', 'are')} in yet other places.")
-    if silent := [rank for rank in range(world_size) if rank not in by_rank]:
+    if silent := [rank for rank in asked if rank not in by_rank]:
         lines.append(
-            f"{_subject(silent, 'does', 'do')} not answer. Run `dsbackend stacks` on that host, if it is still up."
+            f"{_subject(silent, 'does', 'do')} not answer, being lost, stuck in C code or busy with other collectives. "
+            "Run `dsbackend stacks` on that host, if it is still up."
         )
     return "\n".join(lines)
 

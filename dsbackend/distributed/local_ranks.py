@@ -13,16 +13,17 @@ import stat
 import sys
 import threading
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
-from dsbackend.distributed.hang_report import RankState, parse_stack
+from dsbackend.distributed.hang_report import RankState, describe_rank, parse_stack
 
 _DUMP_SIGNAL = signal.SIGURG  # A process without a handler ignores it.
-_SILENT_SECONDS = 3.0  # A rank's watchdog beats more often than this, unless it cannot run.
+# A watchdog that can run beats more often, even if the store is slow. The signal may crash a rank that runs Python.
+_SILENT_SECONDS = 8.0
 _DUMP_SECONDS = 0.5
 
 
@@ -49,10 +50,9 @@ class LocalRank(NamedTuple):
 
     @property
     def is_silent(self) -> bool:
-        return time.time() - self.path("json").stat().st_mtime > _SILENT_SECONDS
-
-    def state(self, stack: list[str], collective: str = "", remark: str = "") -> RankState:
-        return RankState(self.rank, socket.gethostname(), self.pid, stack, collective, remark)
+        with suppress(OSError):  # The rank has just ended.
+            return time.time() - self.path("json").stat().st_mtime > _SILENT_SECONDS
+        return False
 
     def state_if_silent(self) -> RankState | None:
         """Answer on behalf of a rank that cannot."""
@@ -60,15 +60,13 @@ class LocalRank(NamedTuple):
             if not self.is_silent:
                 return None
             if psutil.Process(self.pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
-                return self.state([], remark="is stopped by a signal or a debugger")
+                return describe_rank(self.rank, self.pid, [], remark="is stopped by a signal or a debugger")
             os.truncate(self.path("stack"), 0)
             os.kill(self.signal_target, _DUMP_SIGNAL)
             time.sleep(_DUMP_SECONDS)
-            return self.state(self.read_stack(), remark="is in C code that holds the GIL")
+            stack = parse_stack(self.path("stack").read_text(), self.training_thread)
+            return describe_rank(self.rank, self.pid, stack, remark="is in C code that holds the GIL")
         return None
-
-    def read_stack(self) -> list[str]:
-        return parse_stack(self.path("stack").read_text(), self.training_thread)
 
     def ask(self, seconds: float) -> str | None:
         """The report that this rank makes on its job, unless that takes too long."""
@@ -86,64 +84,85 @@ class LocalRank(NamedTuple):
 
 
 class Registration:
-    """This process's own files. The watchdog's thread makes it."""
+    """This process's own files. The watchdog's thread makes it.
+
+    No method raises. While /tmp is read-only or full the rank cannot be found, but it still reports a hang.
+    """
 
     def __init__(self, job: str, rank: int, world_size: int, training_thread: int) -> None:
         # Linux gives a signal to the thread whose id it is sent to. In another it might interrupt the program's call.
         target = threading.get_native_id() if sys.platform == "linux" else os.getpid()
         process = psutil.Process()
-        self.record = LocalRank(job, rank, world_size, process.pid, process.create_time(), training_thread, target)
-        _folder().mkdir(mode=0o700, exist_ok=True)
-        local_ranks()  # This checks the folder, and removes what killed ranks have left.
-        self._stack = self.record.path("stack").open("a")
-        self._write("json", json.dumps(self.record))
+        self._record = LocalRank(job, rank, world_size, process.pid, process.create_time(), training_thread, target)
+        self._is_published = False
+        self._files = ExitStack()
+        self.beat()
 
     @property
     def is_asked(self) -> bool:
-        return self.record.path("request").exists()
-
-    def handle_signal(self) -> None:
-        faulthandler.register(_DUMP_SIGNAL, self._stack, chain=True)
+        return self._is_published and os.path.exists(self._record.path("request"))
 
     def beat(self) -> None:
-        os.utime(self.record.path("json"))
+        """Show that this rank can answer. If a cleaner of /tmp has removed its files, make them again."""
+        try:
+            if self._is_published and _has_own_folder() and self._record.path("stack").exists():
+                os.utime(self._record.path("json"))
+            else:
+                self._publish()
+        except OSError:
+            self._is_published = False
 
-    def stack(self) -> list[str]:
-        self._stack.truncate(0)
-        faulthandler.dump_traceback(self._stack)
-        return self.record.read_stack()
+    def neighbours(self) -> list[LocalRank]:
+        """The job's other ranks on this host."""
+        with suppress(OSError):
+            return [each for each in local_ranks() if each.job == self._record.job and each.pid != self._record.pid]
+        return []
 
     def answer(self, report: str) -> None:
-        self.record.path("request").unlink(missing_ok=True)
-        self._write("report", report)
+        with suppress(OSError):
+            self._record.path("request").unlink(missing_ok=True)
+            self._record.path("new").write_text(report)
+            self._record.path("new").replace(self._record.path("report"))
 
     def close(self) -> None:
         faulthandler.unregister(_DUMP_SIGNAL)
-        self._stack.close()
-        self.record.remove_files()
+        with self._files, suppress(OSError):
+            if self._is_published:
+                self._record.remove_files()
 
-    def _write(self, suffix: str, text: str) -> None:
-        self.record.path("new").write_text(text)
-        self.record.path("new").replace(self.record.path(suffix))
+    def _publish(self) -> None:
+        _folder().mkdir(mode=0o700, exist_ok=True)
+        local_ranks()  # This checks the folder, and removes what killed ranks have left.
+        self._record.path("json").write_text(json.dumps(self._record))
+        stack = self._files.enter_context(self._record.path("stack").open("a"))
+        faulthandler.register(_DUMP_SIGNAL, stack, chain=True)
+        self._is_published = True
 
 
 def local_ranks() -> list[LocalRank]:
     """This user's live ranks on this host, of all jobs."""
-    folder = _folder()
-    if not os.path.lexists(folder):
+    if not _has_own_folder():
         return []
-    status = folder.lstat()
-    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid() or status.st_mode & 0o077:
-        raise PermissionError(f"{folder} is not a folder that only this user can enter. Remove it.")
     found = []
-    for path in folder.glob("*.json"):
-        with suppress(OSError, ValueError, TypeError):  # The rank has just ended, or runs another release.
+    for path in _folder().glob("*.json"):
+        with suppress(OSError, ValueError, TypeError):  # The rank is starting or ending, or runs another release.
             rank = LocalRank(*json.loads(path.read_text()))
             if rank.is_alive:
                 found.append(rank)
             elif rank.is_silent:  # Else it lives in a container with process ids of its own.
                 rank.remove_files()
     return sorted(found)
+
+
+def _has_own_folder() -> bool:
+    """Whether the folder exists. It raises if another user could have put files there."""
+    folder = _folder()
+    if not os.path.lexists(folder):
+        return False
+    status = folder.lstat()
+    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid() or status.st_mode & 0o077:
+        raise PermissionError(f"{folder} is not a folder that only this user can enter. Remove it.")
+    return True
 
 
 def _folder() -> Path:

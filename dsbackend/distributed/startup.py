@@ -7,6 +7,7 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from dsbackend.device.current import select_device
+from dsbackend.distributed import flight_recorder
 from dsbackend.distributed.watchdog import watch_for_hangs
 from dsbackend.environment import discover
 from dsbackend.errors import ConfigError, UsageError
@@ -59,6 +60,8 @@ def init_distributed(
     backend = dist_backend or dist.get_default_backend_for_device(device)
     timeout = timeout or _default_timeout()
     store, rank, world_size = _rendezvous(init_method or "env://", rank, world_size, timeout)
+    if "nccl" in backend:
+        flight_recorder.turn_on()
     dist.init_process_group(backend, store=store, timeout=timeout, rank=rank, world_size=world_size)
     watch_for_hangs()
 

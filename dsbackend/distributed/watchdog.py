@@ -1,26 +1,30 @@
 """A thread on each rank that reports a hang, long before the timeout. It only looks, and never ends or holds up a job.
 
 A rank that has waited in one collective for too long posts a request in the job's store, and logs the answers. Ranks
-look for requests only while they make no progress, so a healthy job sends nothing.
+look for requests only during a pause, so a job in full flow sends nothing.
 """
 
 import atexit
+import faulthandler
 import math
 import os
 import secrets
+import tempfile
 import threading
 import time
 import weakref
+from collections.abc import Container
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch.distributed as dist
 
-from dsbackend._torch_private import default_process_group, timeout_of, unfinished_collectives
-from dsbackend.device.current import device_in_use, module_of
+from dsbackend._torch_private import count_collectives, default_process_group, timeout_of
+from dsbackend.distributed import flight_recorder
+from dsbackend.distributed.flight_recorder import GroupStatus
 from dsbackend.distributed.hang_board import Board
-from dsbackend.distributed.hang_report import RankState, format_report, torch_collective_in
-from dsbackend.distributed.local_ranks import Registration, local_ranks
+from dsbackend.distributed.hang_report import RankState, describe_rank, format_report, parse_stack, torch_collective_in
+from dsbackend.distributed.local_ranks import Registration
 from dsbackend.distributed.waits import waits
 from dsbackend.errors import ConfigError
 from dsbackend.log import logger
@@ -28,9 +32,10 @@ from dsbackend.log import logger
 _ANSWER_SECONDS = 5.0
 _TICK_SECONDS = 0.5
 _IDLE_SECONDS = 2.0  # Without progress for so long, a rank looks for requests.
+_POLLS_PER_SECOND = 250  # Of all ranks together.
 _STOP_SECONDS = 10.0
 _DEFAULT_PATIENCE = 120.0
-_LOOKS = 4  # How often a rank looks at what it waits in, within its patience.
+_LOOKS = 8  # How often a rank looks at what it waits in, within its first patience.
 _AUTOMATIC = "automatic"
 
 _running: "Watchdog | None" = None
@@ -42,8 +47,11 @@ def watch_for_hangs() -> None:
     if _running and _running.is_current and _running.training_thread == threading.get_ident():
         return
     stop_watching()
-    if patience := _patience():
-        _running = Watchdog(patience)
+    try:
+        if patience := _patience():
+            _running = Watchdog(patience)
+    except RuntimeError as error:  # A program's own store or backend may lack what this needs.
+        logger.warning(f"Rank {dist.get_rank()} cannot report a hang: {error}")
 
 
 @atexit.register
@@ -52,6 +60,11 @@ def stop_watching() -> None:
     if _running:
         _running.stop()
     _running = None
+
+
+def answer_seconds(world_size: int) -> float:
+    """How long a request stays open."""
+    return _ANSWER_SECONDS + world_size / _POLLS_PER_SECOND
 
 
 def _patience() -> float:
@@ -63,13 +76,46 @@ def _patience() -> float:
     raise ConfigError(f'DSBACKEND_HANG_SECONDS is "{text}". It should be a number of seconds, or 0 for no reports.')
 
 
-@dataclass
-class _Stall:
-    """One wait that this rank has been seen in."""
+class Position(NamedTuple):
+    """How far a rank has come in its collectives, which include the program's own. It stands still in a hang."""
 
-    collective: str
-    since: float
-    is_reported: bool = False
+    collective: str  # The one that the host waits in.
+    counts: tuple[int | None, ...]
+    statuses: list[GroupStatus]
+
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self.collective) or any(status.is_pending for status in self.statuses)
+
+
+class Stall:
+    """Decides from a rank's positions when a report is due."""
+
+    def __init__(self, patience: float, timeout: float) -> None:
+        self.since = 0.0
+        self.is_reported = False
+        self._patience = patience
+        self._timeout = timeout
+        self._position: Position | None = None
+
+    def see(self, position: Position | None, now: float) -> None:
+        """None stands for progress."""
+        if position and position == self._position:
+            return
+        if self.is_reported:
+            # The pause was healthy and may well recur, as an evaluation on one rank does.
+            pause = now - self.since
+            self._patience = max(self._patience, min(2 * pause, (pause + self._timeout) / 2))
+        self._position = position
+        self.since = now
+        self.is_reported = False
+
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self._position and self._position.is_waiting)
+
+    def is_due(self, now: float) -> bool:
+        return self.is_waiting and not self.is_reported and now - self.since >= self._patience
 
 
 class Watchdog:
@@ -78,15 +124,13 @@ class Watchdog:
         self._world = weakref.ref(world)  # A destroyed group must be free to go, with its store.
         self._rank, self._size = world.rank(), world.size()
         self._pid = os.getpid()
-        self._device = device_in_use()
         self.training_thread = threading.get_ident()
-        self._patience = patience
-        self._max_patience = max(patience, timeout_of(world).total_seconds() / 2)
+        self._look_seconds = patience / _LOOKS
+        self._stall = Stall(patience, timeout_of(world).total_seconds())
         self._board = Board()
         self._count = waits.count
-        self._progressed_at = self._looked_at = time.monotonic()
-        self._stall: _Stall | None = None
-        self._asked = self._answered = ""  # The latest requests.
+        self._progressed_at = self._looked_at = self._polled_at = self._answered_at = time.monotonic()
+        self._answered = ""  # The latest request.
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name="dsbackend watchdog", daemon=True)
         self._thread.start()
@@ -101,133 +145,134 @@ class Watchdog:
             self._stopping.set()
             self._thread.join(_STOP_SECONDS)
 
+    def position(self) -> Position:
+        counts = (waits.count, count_collectives(self._world()))
+        return Position(_collective_on_host(self._stack()), counts, flight_recorder.statuses())
+
     def _run(self) -> None:
         try:
             self._own = Registration(self._board.job, self._rank, self._size, self.training_thread)
             with closing(self._own):
-                self._own.handle_signal()
                 while self._sleep(_TICK_SECONDS) and self.is_current:
-                    self._tick()
-        except OSError as error:
-            logger.warning(f"Rank {self._rank} cannot report a hang: {error}")
+                    self._tick(time.monotonic())
+        except Exception as error:
+            logger.warning(f"Rank {self._rank} cannot report a hang: {error!r}")
 
     def _sleep(self, seconds: float) -> bool:
         self._own.beat()
         return not self._stopping.wait(seconds)
 
-    def _tick(self) -> None:
-        now = time.monotonic()
+    def _tick(self, now: float) -> None:
         if self._count != waits.count:
             self._count = waits.count
-            self._progressed_at = self._looked_at = now
-            self._end_stall(now)
+            self._progressed_at = self._looked_at = self._polled_at = now
+            self._stall.see(None, now)
         is_idle = now - self._progressed_at >= _IDLE_SECONDS
         if self._own.is_asked:
             self._own.answer(self._report_on_request(is_idle))
-        if now - self._looked_at >= self._patience / _LOOKS:
-            self._look(now)
-        if not is_idle:
-            return
-        if self._size > 1:
-            self._poll()
-        stall = self._stall
-        if stall and not stall.is_reported and self._looked_at - stall.since >= self._patience:
-            self._report_hang(stall)
+        if is_idle and self._size > 1 and now - self._polled_at >= self._size / _POLLS_PER_SECOND:
+            self._polled_at = now
+            with suppress(ConnectionError):
+                self._answer(self._board.request())
+        if now - self._looked_at >= self._look_seconds:
+            self._look()
+            if is_idle and self._stall.is_due(now):
+                self._report_hang()
 
-    def _look(self, now: float) -> None:
-        """The program's own collectives do not count as waits, but the flight recorder numbers them."""
-        self._looked_at = now
-        collective = self._state().collective
-        if self._stall is None or self._stall.collective != collective:
-            self._end_stall(now)
-            self._stall = _Stall(collective, now) if collective else None
+    def _look(self) -> None:
+        self._looked_at = time.monotonic()
+        self._stall.see(self.position(), self._looked_at)
 
-    def _end_stall(self, now: float) -> None:
-        if self._stall and self._stall.is_reported:
-            # The pause was healthy and may well recur, as an evaluation on one rank does.
-            self._patience = min(max(self._patience, 2 * (now - self._stall.since)), self._max_patience)
-        self._stall = None
-
-    def _report_hang(self, stall: _Stall) -> None:
-        states = self._gather(_AUTOMATIC)
-        if states is None:  # Another rank is asking.
-            return
-        stall.is_reported = True
-        if self._count == waits.count and not self._stopping.is_set():
-            seconds = time.monotonic() - stall.since
-            head = f"The job has made no progress for {seconds:.0f} s. If this pause is expected, ignore this report."
-            logger.warning(f"{head}\n{format_report(states, self._size)}")
+    def _report_hang(self) -> None:
+        own, since = self._state(), self._stall.since
+        if own.collective and (report := self._gather(_AUTOMATIC, own)) and not self._stopping.is_set():
+            self._stall.is_reported = True
+            self._look()
+            if self._stall.since == since:  # An error, since the Trainer may hide the warnings of all ranks but one.
+                logger.error(
+                    f"The job has made no progress for {time.monotonic() - since:.0f} s. "
+                    f"If this pause is expected, ignore this report.\n{report}"
+                )
 
     def _report_on_request(self, is_idle: bool) -> str:
         if not is_idle:
             return f"The job is making progress: rank {self._rank} has just finished a collective."
-        while (states := self._gather("asked")) is None:
-            self._poll()
+        while (report := self._gather("asked", self._state())) is None:
             if not self._sleep(_TICK_SECONDS):
                 return "The job is ending."
         seconds = time.monotonic() - self._progressed_at
-        head = f"Rank {self._rank} has finished none of dsbackend's collectives for {seconds:.0f} s."
-        return f"{head}\n{format_report(states, self._size)}"
+        return f"Rank {self._rank} has finished none of dsbackend's collectives for {seconds:.0f} s.\n{report}"
 
-    def _gather(self, kind: str) -> list[RankState] | None:
-        """The states of all ranks that answer. None while another rank's request is open."""
-        self._asked = request = f"{kind} {secrets.token_hex(8)}"
-        states = [self._state()]
+    def _gather(self, kind: str, own: RankState) -> str | None:
+        """The report on all ranks. None if it is another rank's turn."""
         if self._size == 1:
-            return states
+            return format_report([own])
+        request = f"{kind} {secrets.token_hex(8)}"
         try:
-            if self._board.request(request) != request:
+            opened = self._board.request(request)
+            self._answer(opened)
+            if opened != request:
                 return None
-            self._answer(request)
-            deadline = time.monotonic() + _ANSWER_SECONDS
-            while len({state.rank for state in states}) < self._size and time.monotonic() < deadline:
-                if not self._sleep(_TICK_SECONDS):
-                    break
-                states = self._board.answers(request)
+            states = self._await_answers(request)
             self._board.withdraw(request)
+            return format_report(states, range(self._size))
         except ConnectionError:  # The rank that hosts the store may be the one at fault.
-            states += self._silent_neighbours()
-        return states
+            if kind == _AUTOMATIC and not self._speaks_for_host():
+                return None
+            report = format_report([own, *self._silent_neighbours()])
+            return f"{report}\nThe other ranks cannot be asked: the job's store, usually on rank 0, does not answer."
 
-    def _poll(self) -> None:
-        with suppress(ConnectionError):
-            request = self._board.request()
-            if request and request == self._asked:  # The store failed while this rank was asking.
-                self._board.withdraw(request)
-            else:
-                self._answer(request)
+    def _await_answers(self, request: str) -> list[RankState]:
+        states: dict[int, RankState] = {}
+        deadline = time.monotonic() + answer_seconds(self._size)
+        while len(states) < self._size and time.monotonic() < deadline and self._sleep(_TICK_SECONDS):
+            states |= {state.rank: state for state in self._board.answers(request)}
+            states |= {state.rank: state for state in self._silent_neighbours(known=states)}
+        return list(states.values())
 
     def _answer(self, request: str) -> None:
-        if not request or request == self._answered:
-            return
-        self._answered = request
-        if request.startswith(_AUTOMATIC):
-            self._look(time.monotonic())
-            if self._stall:
-                self._stall.is_reported = True
-        self._board.answer(request, [*self._silent_neighbours(), self._state()])
+        now = time.monotonic()
+        if request and request != self._answered:
+            self._answered, self._answered_at = request, now
+            silent = self._silent_neighbours() if self._speaks_for_host() else []
+            self._board.answer(request, [*silent, self._state()])
+            if request.startswith(_AUTOMATIC):
+                self._look()
+                self._stall.is_reported = self._stall.is_waiting
+        elif request and now - self._answered_at > 3 * answer_seconds(self._size):
+            self._board.withdraw(request)  # Its rank has been lost, and has reported nothing.
+            self._stall.is_reported &= not request.startswith(_AUTOMATIC)
 
-    def _silent_neighbours(self) -> list[RankState]:
+    def _speaks_for_host(self) -> bool:
         """Of a host's ranks that can answer, the first does so for those that cannot."""
-        ranks = [rank for rank in local_ranks() if rank.job == self._board.job and rank.rank != self._rank]
-        if any(rank.rank < self._rank and not rank.is_silent for rank in ranks):
-            return []
-        return [state for rank in ranks if self._sleep(0) and (state := rank.state_if_silent())]
+        return all(other.rank > self._rank or other.is_silent for other in self._own.neighbours())
+
+    def _silent_neighbours(self, known: Container[int] = ()) -> list[RankState]:
+        others = [other for other in self._own.neighbours() if other.rank not in known]
+        return [state for other in others if self._sleep(0) and (state := other.state_if_silent())]
 
     def _state(self) -> RankState:
-        stack = self._own.stack()
-        # Autograd's threads wait on behalf of the training thread. Ours, as in a background save, do not.
-        background = {thread.ident for thread in threading.enumerate() if thread.name.startswith("dsbackend")}
-        labels = (label for thread, label in waits.labels.copy().items() if thread not in background)
-        on_host = next(labels, "") or torch_collective_in(stack)
-        queued = self._oldest_unfinished()
-        return self._own.record.state(stack, f"{on_host} ({queued})" if on_host and queued else on_host or queued)
+        queued = ""
+        before = flight_recorder.statuses()
+        is_pending = any(status.is_pending for status in before)
+        if is_pending and self._sleep(_TICK_SECONDS) and flight_recorder.statuses() == before:
+            queued = flight_recorder.oldest_unfinished()
+        stack = self._stack()
+        on_host = _collective_on_host(stack)
+        collective = f"{on_host} ({queued})" if on_host and queued else on_host or queued
+        return describe_rank(self._rank, self._pid, stack, collective)
 
-    def _oldest_unfinished(self) -> str:
-        """On a GPU the host runs ahead of a collective that hangs, and stops only at its next wait for the device."""
-        if self._device.index is not None:
-            module_of(self._device).set_device(self._device)  # Else this thread would open a context on device 0.
-        for entry in unfinished_collectives():
-            number = entry["p2p_seq_id" if entry["is_p2p"] else "collective_seq_id"]
-            return f"{entry['profiling_name']} number {number} of process group {entry['process_group'][0]}"
-        return ""
+    def _stack(self) -> list[str]:
+        """faulthandler keeps no frame alive, and so no tensor. It needs a file, and /tmp may be read-only."""
+        has_memfd = hasattr(os, "memfd_create")
+        with open(os.memfd_create("stack"), "w+") if has_memfd else tempfile.TemporaryFile("w+") as file:
+            faulthandler.dump_traceback(file)
+            file.seek(0)
+            return parse_stack(file.read(), self.training_thread)
+
+
+def _collective_on_host(stack: list[str]) -> str:
+    # Autograd's threads wait on behalf of the training thread. Ours, as in a background save, do not.
+    background = {thread.ident for thread in threading.enumerate() if thread.name.startswith("dsbackend")}
+    labels = (label for thread, label in waits.labels.copy().items() if thread not in background)
+    return next(labels, "") or torch_collective_in(stack)
