@@ -5,6 +5,7 @@ is the median of the repeats on the slower rank.
 """
 
 import argparse
+import compileall
 import importlib
 import statistics
 import subprocess
@@ -13,6 +14,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -109,6 +111,14 @@ def time_call(call: Callable[[Calls], None]) -> float:
     return timed(lambda: call(_calls))
 
 
+def write_bytecode() -> None:
+    """pip does this for an installed package, but not for a checkout, which may then be compiled in every run."""
+    for package in (*LIBRARIES, "dsbackend_kernels"):
+        spec = find_spec(package)
+        assert spec and spec.origin, f"{package} is not installed."
+        compileall.compile_dir(Path(spec.origin).parent, quiet=2)
+
+
 def time_import(library: str) -> float:
     start = time.perf_counter()
     subprocess.run([sys.executable, "-c", f"from {library} import initialize"], check=True, capture_output=True)
@@ -140,6 +150,7 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default=default_device())
     parser.add_argument("--repeats", type=positive, default=3)
     options = parser.parse_args()
+    write_bytecode()
     turns = [{library: time_import(library) for library in LIBRARIES} for _ in range(options.repeats)]
     rows = [row_of("", "import", {library: [turn[library] for turn in turns] for library in LIBRARIES})]
     for name in MODELS:

@@ -4,6 +4,7 @@ It installs only what is missing, and returns at once when nothing has changed s
 """
 
 import argparse
+import compileall
 from importlib import metadata
 from pathlib import Path
 
@@ -38,12 +39,19 @@ def install_dsbackend() -> None:
         VENV.build_kernels()
 
 
+def write_bytecode() -> None:
+    """Under PYTHONDONTWRITEBYTECODE, every rank and command would otherwise compile the checkout anew."""
+    for folder in ("dsbackend", "kernels", "compat", "tests/support"):
+        compileall.compile_dir(ROOT / folder, quiet=2)
+
+
 def set_up(profile: str) -> None:
     if not VENV.python.exists():
         create_venv()
     extras = development_requirements() if profile == "dev" else ["setuptools", "transformers", "accelerate"]
     VENV.install_packages(profile, [*dependencies(), *extras], TESTED_TORCH)
     install_dsbackend()
+    write_bytecode()
 
 
 def main() -> None:
