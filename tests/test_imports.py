@@ -1,4 +1,4 @@
-"""A job pays for no heavy package that it does not use."""
+"""A job pays for no heavy package, and no feature of ours, that it does not use."""
 
 import subprocess
 import sys
@@ -18,6 +18,8 @@ import torch
 
 HEAVY = {"torch._dynamo", "torch._inductor", "torch.distributed.tensor", "torch.utils.tensorboard", "sympy", "triton"}
 HEAVY |= {"torchao", "transformers", "peft", "bitsandbytes", "wandb", "fsspec"}
+HEAVY |= {f"dsbackend.{name}" for name in ("plan.search", "engine.pipeline", "fp8.transform", "launch", "cli")}
+HEAVY |= {f"dsbackend.parallel.{name}" for name in ("moe", "sequence", "tensor.layers", "tensor.auto.splitting")}
 
 
 class Tripwire:
@@ -39,7 +41,7 @@ assert not HEAVY & set(sys.modules)
 """
 
 
-def test_importing_initializing_and_training_load_neither_the_compiler_nor_optional_packages(monkeypatch):
+def test_importing_initializing_and_training_load_neither_the_compiler_nor_optional_features(monkeypatch):
     monkeypatch.setenv("DS_ACCELERATOR", "cpu")
     monkeypatch.setenv("MASTER_PORT", str(free_port()))
     job = subprocess.run([sys.executable, "-c", JOB], capture_output=True, text=True, timeout=120)

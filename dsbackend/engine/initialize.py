@@ -11,10 +11,8 @@ from torch import nn
 from dsbackend.config import load_config
 from dsbackend.config.unfilled import check_filled
 from dsbackend.distributed.startup import init_distributed
-from dsbackend.engine.auto_layout import with_chosen_layout
 from dsbackend.engine.data import DeepSpeedDataLoader
 from dsbackend.engine.engine import DeepSpeedEngine
-from dsbackend.engine.pipeline import PipelineEngine
 from dsbackend.engine.preemption import check_preemption_dir
 from dsbackend.errors import ConfigError
 from dsbackend.optim.sharded import DeepSpeedOptimizer
@@ -79,11 +77,12 @@ def initialize(
         settings = settings.model_copy(update=dict(degrees))
     init_distributed(distributed_port=distributed_port, dist_init_required=dist_init_required)
     _reconcile_local_rank(args)
-    engine_class: type[DeepSpeedEngine] = PipelineEngine if isinstance(model, PipelineModule) else DeepSpeedEngine
     with init_paused():
         if settings.dsbackend.layout:
+            from dsbackend.engine.auto_layout import with_chosen_layout  # Other jobs need not load the planner.
+
             settings = with_chosen_layout(model, settings, optimizer, mpu)
-        engine = engine_class(model, settings, optimizer, model_parameters, lr_scheduler, mpu)
+        engine = _engine_class(model)(model, settings, optimizer, model_parameters, lr_scheduler, mpu)
     patch_clients(model)
     engine.collate_fn = collate_fn
     if engine.optimizer:
@@ -109,6 +108,14 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentPa
     group.add_argument("--deepscale", action="store_true", help="an old name of --deepspeed")
     group.add_argument("--deepscale_config", help="an old name of --deepspeed_config")
     return parser
+
+
+def _engine_class(model: nn.Module) -> type[DeepSpeedEngine]:
+    if not isinstance(model, PipelineModule):
+        return DeepSpeedEngine
+    from dsbackend.engine.pipeline import PipelineEngine  # Other jobs need not load the pipeline's executor.
+
+    return PipelineEngine
 
 
 def _config_source(args: Any, config: Any) -> Any:

@@ -17,6 +17,8 @@ from dsbackend.errors import UnsupportedError
 Function = TypeVar("Function")
 
 IGNORE_INDEX = -100  # The label of a token that has no loss.
+# Sequence parallelism sets it on a model's modules. It is False if they run on the gathered sequence.
+IS_SPLIT = "_ds_is_split"
 _CAUSAL_LOSS = "transformers.loss.loss_utils.ForCausalLMLoss"
 
 # The attributes by which attention modules reshape their activations.

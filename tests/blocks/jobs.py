@@ -9,20 +9,16 @@ import torch
 from torch.nn.utils import parameters_to_vector
 
 import dsbackend
-from dsbackend.blocks.transform import RepeatedBlocks
 from dsbackend.config import load_config
-from dsbackend.fp8.transform import QuantizedProducts
-from dsbackend.fused.transform import FusedKernels
 from dsbackend.log import logger
 from dsbackend.patching.transform import JobDescription
 from dsbackend.sharding.dims import ParallelDims
-from dsbackend.transforms import TRANSFORMS, apply_transforms
+from dsbackend.transforms import apply_transforms, plan_transforms
 from dsbackend.utils import safe_get_full_fp32_param
 from tests.support.ranks import DEVICE
 
 VOCABULARY = 48
 FP8 = {"quantization": {"subchannel": {"enabled": True}}}
-_WITHOUT_RANKS = (QuantizedProducts, FusedKernels, RepeatedBlocks)
 # A gradient in e5m2 errs by 5%, and it passes through several products. A missing or wrong one would err by 100%.
 FP8_ERROR = 0.15
 _SIZES = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4, "vocab_size": VOCABULARY}
@@ -69,9 +65,7 @@ def transformed(model, sections=None, **options):
     """The model as `initialize` would change it, without an engine. `options` are those of the dsbackend section."""
     config = load_config({"train_batch_size": 1, "dsbackend": options, **(sections or {})})
     job = JobDescription(config, ParallelDims.of(1), torch.device("cpu"))
-    plans = [
-        (each, plan) for each in TRANSFORMS if isinstance(each, _WITHOUT_RANKS) and (plan := each.plan(model, job))
-    ]
+    plans = plan_transforms(model, job)
     apply_transforms(model, plans, SimpleNamespace(world=SimpleNamespace(rank=0)), None)
     return model
 

@@ -1,7 +1,5 @@
 """`dsbackend.compile` gives all blocks one graph for all lengths."""
 
-import subprocess
-import sys
 from contextlib import contextmanager
 from functools import partial
 from unittest import mock
@@ -214,17 +212,6 @@ def test_blocks_that_fill_a_cache_run_uncompiled():
 def test_all_fused_kernels_leave_compiled_blocks_to_the_compiler():
     patches = list_patches(transformed(build(), compile=True, fused_kernels=True))
     assert [name for name, owners in patches.items() if "fused kernels" in owners] == ["", "model.norm"]
-
-
-@slow
-def test_importing_the_transforms_imports_neither_the_compiler_nor_torchao():
-    """Other modules mark functions for the compiler, which imports it. That mark does nothing here."""
-    program = (
-        "import sys, torch; torch.compiler.disable = lambda function=None, **_: function or (lambda given: given); "
-        "import dsbackend.transforms; "
-        "assert not {'torch._dynamo', 'torchao'} & set(sys.modules)"
-    )
-    subprocess.run([sys.executable, "-c", program], check=True, timeout=120)
 
 
 def train_in_bf16():

@@ -15,11 +15,16 @@ from dsbackend.parallel.mpu import ModelParallelUnit, initialize_model_parallel
 from dsbackend.parallel.sequence.full_attention import SINKS, Attention, FullSequence, MaskedAttention
 from dsbackend.parallel.sequence.layer import to_heads, to_sequence
 from dsbackend.parallel.sequence.ring import choose_ring_size, own_heads, register_flop_formulas, ring_attention
-from dsbackend.patching.transformers import attention_implementation, eager_attention, is_portable, supports_sdpa
+from dsbackend.patching.transformers import (
+    IS_SPLIT,
+    attention_implementation,
+    eager_attention,
+    is_portable,
+    supports_sdpa,
+)
 
 # An attribute of the `position_ids` of a model that `initialize` has prepared, or else a keyword for its attention.
 FULL_SEQUENCE = "_ds_full_sequence"
-IS_SPLIT = "_ds_is_split"  # On that model's modules. It is False if they run on the gathered sequence.
 # In any other kind of layer, tokens meet outside the attention function or by a mask that it is not told of.
 _LAYER_TYPES = {"full_attention", "sliding_attention", "attention", "moe", "dense", "sparse"}
 

@@ -11,8 +11,7 @@ from dsbackend import parallel
 from dsbackend.device.current import select_device
 from dsbackend.errors import ConfigError, UnsupportedError, UsageError
 from dsbackend.parallel.sequence import UlyssesSPAttentionHF
-from dsbackend.parallel.sequence.hugging_face import IS_SPLIT
-from dsbackend.patching.transformers import attention_functions, next_tokens
+from dsbackend.patching.transformers import IS_SPLIT, attention_functions, next_tokens
 from tests.parallel.test_hugging_face import GROUPED, SIZES, TOKENS
 from tests.support.families import padded_batch, tiny_model
 from tests.support.integration_ranks import arguments, auto_config, run_client, run_client_on_gpu, use_redirect_offline
