@@ -174,7 +174,7 @@ class DeepSpeedEngine(StateMethods, nn.Module):
         if updates:
             self._update(accumulation.steps if accumulation.is_managed else accumulation.num_backwards, lr_kwargs)
         else:
-            self.runtime.hide_grads()
+            self.runtime.accumulated.hide()
             self.tput_timer.stop()
         accumulation.count_step(updates)
         self._after_step(updates)

@@ -298,7 +298,7 @@ class PipelineEngine(DeepSpeedEngine):
             executor.run(programs[self.stage_id])
             has_run_out = batch.has_any_run_out(world, call, own_feed)
         if has_run_out:
-            self.runtime.discard_gradients()
+            self.runtime.accumulated.discard()
             batch.raise_exhausted(world, call, count, own_feed)
         return executor
 

@@ -35,7 +35,7 @@ class _Trained(NamedTuple):
 
     @property
     def gradient_is_local(self) -> bool:
-        return self.optimizer.runtime.has_unreduced or self.shard.gradient.is_exposed_as_grad
+        return self.optimizer.runtime.accumulated.has_unreduced or self.shard.gradient.is_exposed_as_grad
 
     @property
     def grads(self) -> ParamGrads:

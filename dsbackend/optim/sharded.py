@@ -204,7 +204,7 @@ class ShardedOptimizer(DeepSpeedOptimizer, Optimizer):
             self._update_weights()
         self.skips.end_step(self.has_updated)
         mark_as_stepped(self._inner)
-        self.runtime.discard_gradients()
+        self.runtime.accumulated.discard()
         run_post_hooks(self, self._inner, self.runtime, has_stepped=not self.overflow)
         torch.clear_autocast_cache()  # An autocast around the training loop would go on using the old weights.
         return loss
@@ -354,7 +354,7 @@ class ShardedOptimizer(DeepSpeedOptimizer, Optimizer):
         if factor is not None:
             runtime.grads.table.forget()
             if not control.all_reduce_flags(runtime.mesh.data, are_kept, 1, call):
-                runtime.discard_gradients()
+                runtime.accumulated.discard()
 
     def _update_weights(self) -> None:
         runtime = self.runtime
@@ -389,7 +389,7 @@ class ShardedOptimizer(DeepSpeedOptimizer, Optimizer):
         """The gradients' unscaled norm, and the factor that unscales and clips them."""
         unscale = 1 / (self.loss_scaler.cur_scale * self.runtime.accumulation.pending_divisor())
         self.runtime.weights_will_change()
-        norm = self.runtime.gradient_norm().mul_(unscale)
+        norm = self.runtime.accumulated.norm().mul_(unscale)
         return norm, gradient_factor(norm, unscale, self.clip_grad)
 
     @torch.no_grad()

@@ -32,8 +32,8 @@ from dsbackend.distributed.group import Group
 from dsbackend.distributed.mesh import Mesh
 from dsbackend.errors import UsageError
 from dsbackend.sharding.spec import spec_of
+from dsbackend.zero.accumulated import AccumulatedGradients
 from dsbackend.zero.bucket import sharded_slot_of, slot_of
-from dsbackend.zero.gradient import Gradient
 from dsbackend.zero.tensor_hooks import remove_hooks, weak_hook
 
 _LABEL = "the gradients of parameters outside the optimizer"
@@ -42,8 +42,7 @@ _all: weakref.WeakValueDictionary[int, "OutsideGradients"] = weakref.WeakValueDi
 
 
 class _Runtime(Protocol):
-    gradients: list[Gradient]
-    has_unreduced: bool
+    accumulated: AccumulatedGradients
     is_stepping: bool
 
     def show_sum_so_far(self) -> None: ...
@@ -83,7 +82,7 @@ class OutsideGradients:
         self._loss_scale = loss_scale
         self.has_arrivals = False
         self._rescale(self._kept, -1)
-        gradients = runtime.gradients if (runtime := self._runtime()) else ()
+        gradients = runtime.accumulated.gradients if (runtime := self._runtime()) else ()
         self._unused = {param for gradient in gradients if not gradient.is_trained for param in gradient.bucket.params}
         if wanted or self._unused:
             _watch_optimizers()
@@ -129,7 +128,7 @@ class OutsideGradients:
         if not stepped.isdisjoint(self._kept):
             self.average()
         due = stepped & self._unused
-        if due and runtime.has_unreduced:
+        if due and runtime.accumulated.has_unreduced:
             runtime.show_sum_so_far()
         if runtime.is_stepping and any(param.grad is None for param in due):
             raise UsageError(
@@ -157,7 +156,7 @@ class OutsideGradients:
         """Returns the parameters that require a gradient now. Their hooks notice a backward that reaches only them."""
         runtime, model = self._runtime(), self._model()
         if self._is_stale and runtime is not None and model is not None:
-            reduced = {param for gradient in runtime.gradients for param in gradient.bucket.params}
+            reduced = {param for gradient in runtime.accumulated.gradients for param in gradient.bucket.params}
             self.params = [param for param in model.parameters() if param not in reduced]
             self._module_ids = set(map(id, model.modules()))
             self._is_stale = False

@@ -99,7 +99,7 @@ class ReplicatedRuntime(Runtime):
 
     def _finish_reductions(self) -> None:
         super()._finish_reductions()
-        if self.has_unreduced:
+        if self.accumulated.has_unreduced:
             self._reduce(self._order)
         for gradient in self.gradients:
             gradient.reclaim_grad()
@@ -126,16 +126,20 @@ class ReplicatedRuntime(Runtime):
         due = [index for index in self._order if backward.must_reduce(self.gradients[index])]
         self._progress = _Progress(backward, is_reducing, due, missing=self._sizes.copy())
         for gradient in self.gradients:
-            if is_reducing and not self.has_unreduced and gradient.is_exposed_as_grad:
+            if is_reducing and not self.accumulated.has_unreduced and gradient.is_exposed_as_grad:
                 gradient.reclaim_grad()  # Or the sum so far would be rounded again on its way through the ranks.
                 self._progress.reclaimed.append(gradient)
-            elif self.has_unreduced or gradient.is_exposed_as_grad:
+            elif self.accumulated.has_unreduced or gradient.is_exposed_as_grad:
                 gradient.prepare_to_accumulate(is_reducing)
 
     def _notice_backward_late(self, gradient: Gradient, param: Tensor) -> None:
         """The forward did not go through the engine, so the first sign of its backward is an accumulated gradient."""
-        self.has_unreduced |= gradient.is_exposed_as_grad  # It has been added to the reduced gradient.
-        arrival = None if self.has_unreduced or self._is_accumulating else self.grads.take_arrival(param)
+        self.accumulated.has_unreduced |= gradient.is_exposed_as_grad  # It has been added to the reduced gradient.
+        arrival = (
+            None
+            if self.accumulated.has_unreduced or self.accumulated.is_accumulating
+            else self.grads.take_arrival(param)
+        )
         self.notice_backward()
         if arrival is not None:
             param.grad = arrival
@@ -159,7 +163,7 @@ class ReplicatedRuntime(Runtime):
                 break
             progress.waiting.discard(first)
             progress.sent.add(first)
-            self._reductions.start(self.gradients[first])
+            self.accumulated.reductions.start(self.gradients[first])
 
     def _end_backward(self, backward: BackwardPass) -> None:
         progress = self._progress
@@ -168,10 +172,10 @@ class ReplicatedRuntime(Runtime):
                 gradient.expose_as_grad()
             return
         if not progress.is_reducing:
-            self.has_unreduced = True
+            self.accumulated.has_unreduced = True
             return
         for index in progress.due[len(progress.sent) :]:
-            self._reductions.start(self.gradients[index])
+            self.accumulated.reductions.start(self.gradients[index])
         ours = sum(1 << index for index, gradient in enumerate(self.gradients) if gradient.has_unreduced)
         late = control.checked_all_reduce_flags(self.mesh.data, self.qualified("backward"), ours, len(self.gradients))
         self._reduce([index for index in self._order if late >> index & 1])
@@ -180,9 +184,9 @@ class ReplicatedRuntime(Runtime):
 
     def _reduce(self, indices: Sequence[int]) -> None:
         for index in indices:
-            self._reductions.start(self.gradients[index])
-        self._reductions.finish()
-        self.has_unreduced = False
+            self.accumulated.reductions.start(self.gradients[index])
+        self.accumulated.reductions.finish()
+        self.accumulated.has_unreduced = False
 
     def _learn_order(self) -> None:
         ours = self._progress.completed if self.mesh.data.rank == 0 else None

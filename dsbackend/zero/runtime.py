@@ -2,37 +2,32 @@
 
 import weakref
 from abc import ABC, abstractmethod
-from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from itertools import chain, count
+from itertools import count
 from typing import Any, ClassVar, Protocol
 
 from torch import Tensor, nn
-from torch.distributed import ProcessGroup
 from torch.utils.hooks import RemovableHandle
 
 from dsbackend._torch_private import call_at_end_of_backward
 from dsbackend.device.memory import Memory
 from dsbackend.distributed import control
 from dsbackend.distributed.backends import trim_shm_channels
-from dsbackend.distributed.group import Work
 from dsbackend.distributed.mesh import Mesh
 from dsbackend.errors import UsageError
-from dsbackend.preemption import notice
+from dsbackend.zero.accumulated import AccumulatedGradients
 from dsbackend.zero.accumulation import Accumulation
 from dsbackend.zero.bucket import Bucket
+from dsbackend.zero.engine_number import EngineNumber
 from dsbackend.zero.gradient import Gradient
 from dsbackend.zero.gradient_clipping import call_before_clipping
 from dsbackend.zero.gradients_outside import OutsideGradients
-from dsbackend.zero.local_sums import LocalSum
 from dsbackend.zero.param_grads import ParamGrads
 from dsbackend.zero.passes import ActiveChunk, BackwardPass, Pass, Phase
 from dsbackend.zero.policy import Policy
-from dsbackend.zero.reductions import Reductions
+from dsbackend.zero.sharing import share_in_turn
 from dsbackend.zero.tensor_hooks import remove_hooks
-
-_MAX_GATHERS_IN_FLIGHT = 2
 
 
 class ModuleHooks(Protocol):
@@ -55,7 +50,6 @@ class Runtime(ABC):
 
     _open: ClassVar[weakref.WeakValueDictionary[int, "Runtime"]] = weakref.WeakValueDictionary()
     _serials: ClassVar = count()
-    _num_made: ClassVar[weakref.WeakKeyDictionary[ProcessGroup, int]] = weakref.WeakKeyDictionary()  # In each job.
 
     def __init__(
         self,
@@ -67,16 +61,15 @@ class Runtime(ABC):
         policy: Policy,
     ) -> None:
         self.buckets = list(buckets)
-        self.gradients = list(gradients)
         self.mesh = mesh
         self.memory = memory
         self.accumulation = accumulation
-        self.grads = ParamGrads(self.gradients, mesh, accumulation)
+        self._number = EngineNumber(mesh.world.process_group)
+        self.accumulated = AccumulatedGradients(
+            gradients, mesh, accumulation, policy.reduce_numel, self._number.qualified
+        )
         self._outside = OutsideGradients(None, self, mesh, 1.0)
         self.phase = Phase.IDLE
-        self.has_unreduced = False  # Whether a backward has left its gradients in `param.grad`, on all ranks.
-        self._is_accumulating = False  # Whether a backward that has not ended may have left some there.
-        self._is_norm_current = False
         self.is_stepping = False  # Whether the optimizer has taken the gradients. Its own code may clip them too.
         self._pass = Pass()  # The one that is running, or else the last.
         self._forward_only: ActiveChunk | None = None
@@ -84,25 +77,23 @@ class Runtime(ABC):
         self._on_close: list[weakref.WeakMethod[Callable[[], None]]] = []
         self._before_forward: Callable[[], Callable[[], None] | None] = lambda: None  # A weak reference.
         self._module_hooks: ModuleHooks | None = None
-        self._reductions = Reductions(policy.reduce_numel)
         self._handles: list[RemovableHandle] = []
         self._remove_hooks = weakref.finalize(self, remove_hooks, self._handles)
         for bucket in buckets:
             bucket.runtime = weakref.ref(self)
         self._open[next(self._serials)] = self
         call_before_clipping(Runtime.before_clipping)
-        # Every rank calls `initialize`, so all give an engine the same number.
-        job = mesh.world.process_group
-        self._number = self._num_made[job] = self._num_made.get(job, 0) + 1
 
     @property
-    def has_siblings(self) -> bool:
-        """Whether the job has made another engine. Those that are gone count, as ranks free them at different times."""
-        return self._num_made[self.mesh.world.process_group] > 1
+    def gradients(self) -> list[Gradient]:
+        return self.accumulated.gradients
+
+    @property
+    def grads(self) -> ParamGrads:
+        return self.accumulated.grads
 
     def qualified(self, call: str) -> str:
-        """A call's name for the ranks to compare. Two engines of one model would otherwise pass for each other."""
-        return f"{call} (engine {self._number})" if self.has_siblings else call
+        return self._number.qualified(call)
 
     @property
     def in_backward(self) -> bool:
@@ -157,11 +148,11 @@ class Runtime(ABC):
         self._end()
 
     def run_backward(self, loss: Tensor, **options: Any) -> None:
-        self._take_back_grads(for_backward=True)
+        self.accumulated.take_back(for_backward=True)
         # Autograd says which nodes it will run only while it is running, so a hook on the loss asks.
         with self.backward(self.accumulation.is_last_backward), loss.register_hook(self._on_loss_reached):
             loss.backward(**options)
-        self._watch_local_sums()
+        self.accumulated.watch_local_sums()
 
     def watch_outputs(self, outputs: Any) -> None:  # noqa: B027
         """The engine's forward has returned these."""
@@ -179,15 +170,15 @@ class Runtime(ABC):
                     for param in reversed(params):
                         adders[param]()
             if is_reducing and backward.must_reduce(gradient):
-                self._reductions.start(gradient)
-        self._reductions.finish()
-        self.has_unreduced = not is_reducing
+                self.accumulated.reductions.start(gradient)
+        self.accumulated.reductions.finish()
+        self.accumulated.has_unreduced = not is_reducing
 
     def notice_backward(self) -> None:
         """Begin a pass if user code has called `loss.backward()` itself. Hooks call this from within autograd."""
         if self.phase is not Phase.IDLE:
             return
-        self._take_back_grads(for_backward=True)
+        self.accumulated.take_back(for_backward=True)
         is_secondary = any(other.in_backward for other in self._open.values())
         if not is_secondary:
             call_at_end_of_backward(_FinalCallback(self))
@@ -196,72 +187,40 @@ class Runtime(ABC):
     def wait_for_reductions(self) -> None:
         """Finish what is under way, so that the gradient shards are complete. Every rank calls it."""
         self.check_open()
-        self._take_back_grads()
+        self.accumulated.take_back()
         self._finish_reductions()
         if self.grads.assigned:
-            self._reduce_assigned()
-        self._reductions.exchange_between_groups(self.gradients)
+            self.accumulated.reduce_assigned()
+        self.accumulated.reductions.exchange_between_groups(self.gradients)
         self.grads.put_back()
 
     def show_sum_so_far(self) -> None:
         """Reduce now, and fill `param.grad` as after a window's last backward. Every rank calls it."""
-        is_due = self._is_sum_hidden or any(gradient.is_exposed_as_grad for gradient in self.gradients)
+        is_due = self._is_sum_hidden or self.accumulated.is_exposed
         self.wait_for_reductions()
         if is_due:
-            self._take_back_grads()
+            self.accumulated.take_back()
             self.grads.show()
-
-    def hide_grads(self) -> None:
-        """`step` has counted a micro-batch. What clears `param.grad` before the next one must not lose it."""
-        LocalSum.release()
-        if self.grads.is_shown:
-            self._take_back_grads()
 
     def prepare_step(self) -> bool:
         """Bring all gradients into the shards. Every rank calls it. Returns whether there are any."""
         self.check_open()
-        self._take_back_grads()
+        self.accumulated.take_back()
         self.grads.release()
         self.is_stepping = True
         self._finish_reductions()
-        has_changed = self.grads.table.is_edited or self._is_accumulating
-        flags = self.grads.has_gradients | has_changed << 1 | bool(self.grads.assigned) << 2
-        flags |= notice.is_caught << 3  # See Note [Agreeing on a preemption].
-        flags = control.checked_all_reduce_flags(self.mesh.world, self.qualified("the optimizer's step"), flags, 4)
-        notice.is_agreed = bool(flags & 8)
-        if flags & 4:
-            self._reduce_assigned()
-        self._reductions.exchange_between_groups(self.gradients)
-        self.grads.skip_missing()
-        self._is_norm_current = not flags & 2
-        return bool(flags & 1)
-
-    def gradient_norm(self) -> Tensor:
-        """The 2-norm of the model's gradient as it is in the shards. Every rank calls it once, after `prepare_step`."""
-        return self.grads.table.global_norm(self._is_norm_current)
+        return self.accumulated.agree_on_step()
 
     def zero_grad(self, set_to_none: bool = True) -> bool:
         """Discard the gradients so far. False if they are kept: see Note [zero_grad in a window]."""
-        if self.is_closed:
-            return True
-        if self.accumulation.has_only_counted:
-            return False
-        had_gradients = self.grads.has_gradients
-        self.accumulation.discard_backwards(can_refuse=True)
-        if set_to_none or not had_gradients:
-            self._clear(self.gradients)
-            return True
-        if not self.grads.is_shown and not any(each.is_exposed_as_grad for each in self.gradients if each.is_trained):
-            self._clear(self.gradients)
-        self.grads.zero()
-        return True
+        return self.is_closed or self.accumulated.zero(set_to_none)
 
     def prepare_to_regroup(self, buckets: Collection[Bucket]) -> None:
         """Every rank calls it between passes, before new buckets take over the parameters of these."""
-        self._take_back_grads()
+        self.accumulated.take_back()
         self._finish_reductions()
         if self.grads.assigned:
-            self._reduce_assigned()
+            self.accumulated.reduce_assigned()
         self.grads.release()
 
     def replace_buckets(
@@ -269,20 +228,13 @@ class Runtime(ABC):
     ) -> None:
         """Go on with these in place of `old`. The other buckets keep their gradients, and the new get `param.grad`."""
         self.buckets = [*(bucket for bucket in self.buckets if bucket not in old), *buckets]
-        self.gradients = [*(gradient for gradient in self.gradients if gradient.bucket not in old), *gradients]
-        self.grads = ParamGrads(self.gradients, self.mesh, self.accumulation)
+        self.accumulated.replace([*(gradient for gradient in self.gradients if gradient.bucket not in old), *gradients])
         self._outside.hand_over({param for gradient in gradients for param in gradient.bucket.params})
         for bucket in buckets:
             bucket.runtime = weakref.ref(self)
         remove_hooks(self._handles)
         self._watch_buckets()
-        for gradient in gradients if self.accumulation.num_backwards else ():
-            params = gradient.bucket.params
-            ours = sum(1 << position for position, param in enumerate(params) if param.grad is not None)
-            found = control.all_reduce_flags(self.mesh.data, ours, len(params), "the gradients of new parameters")
-            gradient.skipped = {position for position in range(len(params)) if not found >> position & 1}
-            self._reductions.start(gradient)
-        self._reductions.finish()
+        self.accumulated.reduce_new(gradients)
 
     def user_pass(self, name: str) -> AbstractContextManager[None]:
         """Wrap user code that every rank runs, and that may use any weight outside a forward."""
@@ -314,10 +266,6 @@ class Runtime(ABC):
         for _ in share_in_turn(updated):
             pass
 
-    def discard_gradients(self) -> None:
-        self._clear(self.gradients)
-        self.accumulation.restart()
-
     def trim(self) -> None:
         """Free the memory that is kept only for reuse."""
         self.memory.trim()
@@ -347,23 +295,15 @@ class Runtime(ABC):
         for reference in self._on_close:
             if callback := reference():
                 callback()
-        self.grads.discard()
-        for gradient in self.gradients:
-            gradient.clear()
+        self.accumulated.close()
         self.buckets = []
-        self.gradients = []
         self._outside.close()
-        self.grads = ParamGrads([], self.mesh, self.accumulation)
         self.memory.pool.limit = 0
         self.trim()
 
     @property
     def _is_sum_hidden(self) -> bool:
-        """Whether there have been backwards, and `param.grad` is not their mean over the ranks. All ranks agree."""
-        if self.phase is not Phase.IDLE or self.is_stepping or self.grads.is_shown:
-            return False
-        is_exposed = any(gradient.is_exposed_as_grad for gradient in self.gradients) and not self.has_unreduced
-        return self.accumulation.num_backwards > 0 and not is_exposed
+        return self.phase is Phase.IDLE and not self.is_stepping and self.accumulated.is_hidden
 
     @classmethod
     def before_clipping(cls, params: Sequence[Tensor]) -> None:
@@ -374,61 +314,9 @@ class Runtime(ABC):
                 control.checked_barrier(runtime.mesh.data, runtime.qualified("a clip of the gradients"), advice)
                 runtime.show_sum_so_far()
 
-    def _watch_local_sums(self) -> None:
-        """A loop that has put off the reduction itself, as by `no_sync`, gets what it would under DDP."""
-        if self.has_unreduced and self.accumulation.may_step_next and self.mesh.data.size > 1:
-            LocalSum.watch(chain.from_iterable(gradient.bucket.params for gradient in self.gradients))
-
-    def _clear(self, gradients: Sequence[Gradient]) -> None:
-        LocalSum.release()
-        self._reductions.finish()
-        self.grads.discard()
-        for gradient in gradients:
-            gradient.clear()
-        self.has_unreduced = self._is_accumulating = False
-
     def _finish_reductions(self) -> None:
-        self._reductions.finish()
+        self.accumulated.reductions.finish()
         self._outside.average()
-
-    def _take_back_grads(self, for_backward: bool = False) -> None:
-        """See Note [Changes to param.grad]. It does nothing while autograd's own gradients are there."""
-        LocalSum.release()
-        if not (self.has_unreduced or self._is_accumulating) and self.grads.take_back():
-            self._clear([gradient for gradient in self.gradients if gradient.is_trained])
-            self.accumulation.discard_backwards(can_refuse=False)
-        if for_backward:
-            self.accumulation.check_backward()
-            self._is_accumulating = True
-
-    def _reduce_assigned(self) -> None:
-        queued = self.grads.queue_assigned()
-        if self.has_unreduced:
-            return
-        ours = sum(1 << index for index, gradient in enumerate(self.gradients) if gradient in queued)
-        call = self.qualified("the reduction of assigned gradients")
-        flagged = control.checked_all_reduce_flags(self.mesh.data, call, ours, len(self.gradients))
-        for index, gradient in enumerate(self.gradients):
-            if flagged >> index & 1:
-                self._reductions.start(gradient)
-        self._reductions.finish()
-
-    def _show_grads(self, has_gradients: bool, is_last: bool) -> None:
-        self._is_accumulating = False
-        if not has_gradients:
-            self.grads.put_back()
-            return
-        if self.grads.assigned:
-            self._reduce_assigned()
-        self.grads.note_backward()
-        if self.accumulation.may_step_next and (is_last or not self.accumulation.is_managed):
-            self._reductions.exchange_between_groups(self.gradients)
-        if self.has_unreduced or any(gradient.awaits_exchange for gradient in self.gradients):
-            return
-        if self.accumulation.may_step_next:
-            self.grads.show()
-        else:
-            self.grads.expose()
 
     def _on_loss_reached(self, _grad: Tensor) -> None:
         for runtime in list(self._open.values()):
@@ -441,7 +329,7 @@ class Runtime(ABC):
 
     def _begin(self, backward: BackwardPass) -> None:
         self.phase = self.phase.move_to(Phase.BACKWARD)
-        self._is_accumulating = True
+        self.accumulated.is_accumulating = True
         self.is_stepping = False
         self._pass = backward
         self._outside.begin_backward(self.accumulation.loss_scale_of(backward.is_direct))
@@ -458,12 +346,12 @@ class Runtime(ABC):
                         scaled_by=None if participants[0][1].is_direct else self.accumulation
                     )
                     runtime._outside.note_arrival()
-                runtime._show_grads(has_gradients, backward.is_last)
+                runtime.accumulated.after_backward(has_gradients, backward.is_last)
         finally:
             self._leave_backward()
         for runtime, backward in participants:
             is_own = backward.has_gradients or not backward.is_direct
-            is_due = not runtime.has_unreduced if is_own else runtime._outside.has_arrivals
+            is_due = not runtime.accumulated.has_unreduced if is_own else runtime._outside.has_arrivals
             if is_due:
                 runtime._outside.average()
 
@@ -500,23 +388,6 @@ class Runtime(ABC):
         return nullcontext()
 
 
-def share_in_turn(updated: Iterable[Bucket]) -> Iterator[Bucket]:
-    """Send each bucket's new weights to its replicas while the next is updated. Yields it when they have arrived."""
-    in_flight: deque[tuple[Bucket, Work]] = deque()
-    for bucket in updated:
-        if (work := bucket.share_update()) is None:
-            yield bucket
-            continue
-        in_flight.append((bucket, work))
-        if len(in_flight) > _MAX_GATHERS_IN_FLIGHT:
-            oldest, work = in_flight.popleft()
-            work.wait()
-            yield oldest
-    for bucket, work in in_flight:
-        work.wait()
-        yield bucket
-
-
 class _FinalCallback:
     """Ends a pass when autograd has finished. If backward fails, autograd drops it without calling it."""
 
@@ -527,7 +398,7 @@ class _FinalCallback:
         runtime, self._runtime = self._runtime, None
         if runtime:
             runtime._end()
-            runtime._watch_local_sums()
+            runtime.accumulated.watch_local_sums()
 
     def __del__(self) -> None:
         if self._runtime:

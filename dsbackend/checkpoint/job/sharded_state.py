@@ -169,7 +169,7 @@ class ShardedStateDict:
         `saved` describes the checkpoint's optimizer state, or is None to leave the optimizer's as it is. State that it
         lacks starts afresh. Gradients so far are discarded.
         """
-        self._runtime.discard_gradients()
+        self._runtime.accumulated.discard()
         for bucket in self._runtime.buckets:
             with ExitStack() as stack:
                 states = self._open(bucket, stack, write=True)

@@ -22,7 +22,8 @@ from dsbackend.zero.accumulation import Accumulation
 from dsbackend.zero.bucket import Bucket, sharded_slot_of
 from dsbackend.zero.passes import BackwardPass, Pass, Phase
 from dsbackend.zero.policy import Policy
-from dsbackend.zero.runtime import Runtime, share_in_turn
+from dsbackend.zero.runtime import Runtime
+from dsbackend.zero.sharing import share_in_turn
 from dsbackend.zero.stage3.backward_hooks import Call
 from dsbackend.zero.stage3.evicted import bring_back, evict, is_evicted
 from dsbackend.zero.stage3.next_pass import NextPass
@@ -209,9 +210,9 @@ class ShardedRuntime(Runtime):
 
     def _finish_reductions(self) -> None:
         self._finish_pass()
-        for gradient in self.gradients if self.has_unreduced else ():
-            self._reductions.start(gradient)
-        self.has_unreduced = False
+        for gradient in self.gradients if self.accumulated.has_unreduced else ():
+            self.accumulated.reductions.start(gradient)
+        self.accumulated.has_unreduced = False
         super()._finish_reductions()
 
     def _is_reducing(self, running: Pass) -> bool:
@@ -285,10 +286,10 @@ class ShardedRuntime(Runtime):
 
     def reduce(self, unit: int) -> bool:
         gradients = self.units[unit].gradients
-        self._take_back_grads(for_backward=True)  # A forward reduces too, if it has run a backward of its own.
+        self.accumulated.take_back(for_backward=True)  # A forward reduces too, if it has run a backward of its own.
         had_any = any(gradient.has_unreduced for gradient in gradients)
         self._has_reduced |= had_any
-        self._reductions.start(*gradients)
+        self.accumulated.reductions.start(*gradients)
         return had_any
 
     def _begin_pass(self, new: Pass, name: str, is_caching: bool) -> None:
@@ -298,7 +299,7 @@ class ShardedRuntime(Runtime):
         if self._is_first_pass:
             self._first_pass = name
             self._is_first_pass = False
-        if self.has_siblings:
+        if self._number.has_siblings:
             # The check at the end of the pass would come after the ranks had exchanged shards of different models.
             control.checked_barrier(self.mesh.data, self.qualified(name), SAME_CALLS_ADVICE)
         prefetched = self._next_pass.take(self._orders[name, self._last_pass], self.qualified(name))
@@ -316,7 +317,7 @@ class ShardedRuntime(Runtime):
             outstanding, self._outstanding = self._outstanding, tuple
             with without_subclass_dispatch():
                 cursor.finish(outstanding)
-            self._reductions.finish()
+            self.accumulated.reductions.finish()
 
     def _unreduced(self, finished: Pass) -> Iterator[Entry]:
         if finished.has_gradients and self._is_reducing(finished):
@@ -331,7 +332,7 @@ class ShardedRuntime(Runtime):
         self._has_reduced = False
         name = "a coalesced backward" if self.accumulation.is_coalescing else "backward"
         self._begin_pass(backward, "a partial backward" if backward.is_partial else name, not backward.is_last)
-        for gradient in self.gradients if self.has_unreduced else ():
+        for gradient in self.gradients if self.accumulated.has_unreduced else ():
             gradient.prepare_to_accumulate(is_reducing=False)
         for unit in self._held_units:
             self.acquire(unit, HELD)
@@ -340,7 +341,7 @@ class ShardedRuntime(Runtime):
         self._residency.release_all(BACKWARD if backward.builds_graph else BACKWARD | HELD)
         self._finish_pass()
         if self.accumulation.is_coalescing:
-            self.has_unreduced = True
+            self.accumulated.has_unreduced = True
         else:
             backward.has_gradients = self._has_reduced  # A parameter's hook also runs for `autograd.grad`.
         for bucket in self._reshaped:
@@ -353,7 +354,7 @@ class ShardedRuntime(Runtime):
     def _before_gradient(self, tag: int, position: int, grad: Tensor | None) -> None:
         if not self.in_backward:
             self.notice_backward()
-            self._take_back_grads(for_backward=True)  # For a backward within a forward, which begins no pass.
+            self.accumulated.take_back(for_backward=True)  # For a backward within a forward, which begins no pass.
         self._pass.has_gradients = True
         bucket = self._bucket_by_tag[tag]
         if bucket.is_unsharded or grad is None or position in bucket.gather_counts:
