@@ -32,6 +32,11 @@ def count_flops(model: nn.Module, tensor_size: int = 1) -> ModelFlops:
     return ModelFlops(_count_weights(model, _top_k(config), tensor_size), 12 * _attention_width(model, config))
 
 
+def has_two_sequences(model: nn.Module) -> bool:
+    """An encoder-decoder's operations depend on two lengths, so no count for a token is right."""
+    return any(getattr(vars(module).get("config"), "is_encoder_decoder", False) for module in model.modules())
+
+
 def _attention_width(module: nn.Module, config: Any) -> int:
     """The heads times their size, summed over the layers. transformers' layers are known by the name of their class."""
     if isinstance(module, nn.MultiheadAttention):
@@ -40,6 +45,8 @@ def _attention_width(module: nn.Module, config: Any) -> int:
     if within or config is None or not type(module).__name__.endswith("Attention"):
         return within
     heads = config.num_attention_heads
+    if getattr(config, "qk_nope_head_dim", None):  # In latent attention, keys are wider than values.
+        return heads * (config.qk_nope_head_dim + config.qk_rope_head_dim + config.v_head_dim) // 2
     return heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
 
 

@@ -17,7 +17,7 @@ from dsbackend.device.memory import memory_for
 from dsbackend.device.peak_rates import peak_tflops
 from dsbackend.distributed import control
 from dsbackend.distributed.mesh import Mesh
-from dsbackend.observe.model_flops import ModelFlops, count_flops
+from dsbackend.observe.model_flops import ModelFlops, count_flops, has_two_sequences
 from dsbackend.observe.stragglers import Stragglers
 from dsbackend.observe.units import size_to_string
 from dsbackend.observe.wait_timer import Sample, WaitTimer
@@ -51,7 +51,9 @@ class Performance(NamedTuple):
     def describe(self) -> str:
         parts = []
         if self.tokens_per_second is not None:
-            parts.append(f"tokens/s={self.tokens_per_second:.0f}, TFLOP/s/device={self.tflops_per_device:.4g}")
+            parts.append(f"tokens/s={self.tokens_per_second:.0f}")
+        if self.tflops_per_device is not None:
+            parts.append(f"TFLOP/s/device={self.tflops_per_device:.4g}")
         if self.mfu is not None:
             parts.append(f"MFU={self.mfu:.1%}")
         parts.append(f"peak_memory={size_to_string(self.peak_memory_bytes)}")
@@ -80,6 +82,7 @@ class PerformanceMeter:
         self._interval: int = intervals[0]  # `steps_per_print` may differ between the ranks.
         by_stage = dict(zip(stages, flops, strict=True))
         self._flops = ModelFlops(*map(sum, zip(*by_stage.values(), strict=True)))
+        self._knows_flops = not has_two_sequences(model)
         self._stragglers = Stragglers(stages)
 
         self._timer = WaitTimer(mesh.device)
@@ -142,9 +145,10 @@ class PerformanceMeter:
             self._wait = (1000 * waiting, waiting / fmean(sample.seconds for sample in timed.values()))
             self._stragglers.compare(timed, self._updates)
 
-        rate = tflops = mfu = None
-        if tokens := sum(each.tokens for each in ranks):
-            rate = tokens / seconds
+        tokens = sum(each.tokens for each in ranks)
+        rate = tokens / seconds or None
+        tflops = mfu = None
+        if rate and self._knows_flops:
             seq_len = sum(each.token_pairs for each in ranks) / tokens * self._sequence_parts
             tflops = rate * self._flops.per_token(seq_len) / world.size / 1e12
             mfu = tflops / self._peak_tflops if self._peak_tflops else None

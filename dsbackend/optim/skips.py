@@ -49,7 +49,8 @@ class Skips:
         self._traced: dict[Tensor, Tensor] = {}  # By parameter, a number that is NaN if a gradient was not finite.
 
     def record_loss(self, loss: Tensor) -> None:
-        self._losses.append(loss.detach())
+        # The program may go on to sum the loss over the ranks in place, which hides the rank at fault.
+        self._losses.append(loss.detach().clone() if self._incurable else loss.detach())
 
     def end_step(self, has_updated: bool) -> None:
         self.steps_taken += 1
@@ -79,8 +80,9 @@ class Skips:
 
         self._incurable += has_bad_loss or not scaler.can_fall
         if 0 < self.limit <= self._incurable:
+            self._incurable = 0  # The program may catch the error, and go back to a checkpoint.
             raise DivergenceError(
-                f"{self._incurable} steps in a row have been skipped, and no lower loss scale can cure that. "
+                f"{self.limit} steps in a row have been skipped, and no lower loss scale can cure that. "
                 f"{message} Check the data and the learning rate, or raise dsbackend.max_skipped_steps."
             )
         tried = scaler.cur_scale

@@ -121,7 +121,7 @@ def test_the_report_adds_no_wait_for_the_device():
         assert host_syncs == 12  # One in each step, for the gradient norm.
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral", "deepseek_v3"])
 def test_the_count_equals_what_torch_measures(family):
     model = tiny_model(family, attn_implementation="eager", experts_implementation="eager")
     tokens = torch.randint(model.config.vocab_size, (BATCH, LENGTH))
@@ -163,6 +163,25 @@ def test_ranks_that_share_a_batch_count_it_once(axis):
     (log, expected, rate), _ = run_client(operations_for_a_token, axis)
     assert figure(log[-1], "tokens/s") == pytest.approx(rate, rel=0.3)
     assert 2e12 * figure(log[-1], "TFLOP/s/device") / figure(log[-1], "tokens/s") == pytest.approx(expected, rel=0.01)
+
+
+def train_encoder_decoder():
+    from transformers import T5Config, T5ForConditionalGeneration
+
+    sizes = T5Config(vocab_size=VOCAB, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2, decoder_start_token_id=0)
+    config = config_for(steps_per_print=2, dsbackend={"peak_tflops": 1})
+    engine = dsbackend.initialize(model=T5ForConditionalGeneration(sizes), config=config)[0]
+    tokens = torch.ones(BATCH, LENGTH, dtype=torch.int64)
+    with captured_log() as log:
+        for _ in range(2):
+            engine.backward(engine(input_ids=tokens, labels=tokens[:, :2].clone()).loss)
+            engine.step()
+    return log
+
+
+def test_an_encoder_decoder_has_a_rate_but_no_mfu():
+    log, _ = run_client(train_encoder_decoder)
+    assert re.fullmatch(r"step=2, tokens/s=\d+, peak_memory=.*", log[-1])
 
 
 def run_trainer(folder):

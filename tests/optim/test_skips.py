@@ -86,6 +86,26 @@ def test_the_limit_is_20_unless_it_is_turned_off():
     assert (len(log), error) == (21, None)
 
 
+def diverge_twice_with_a_summed_loss():
+    engine = dsbackend.initialize(model=nn.Sequential(*layers()), config=config_for(2, 3))[0]
+    errors = {}
+    for attempt in range(6):
+        loss = engine(torch.ones(1, 4, device=engine.device)).sum() * (torch.nan if dist.get_rank() else 1)
+        engine.backward(loss)
+        dist.all_reduce(loss.detach())
+        try:
+            engine.step()
+        except DivergenceError as error:
+            errors[attempt] = str(error)
+    return errors
+
+
+def test_a_caught_error_starts_the_count_again_and_a_summed_loss_does_not_hide_the_rank():
+    for errors in run_on_ranks(diverge_twice_with_a_summed_loss):
+        assert list(errors) == [2, 5]
+        assert all("The loss is not finite on rank 1." in error for error in errors.values())
+
+
 def train_pipeline():
     module = PipelineModule(layers(), num_stages=2, loss_fn=lambda output, target: (output * target).sum())
     engine = dsbackend.initialize(model=module, config=config_for(1, 1))[0]
