@@ -109,6 +109,16 @@ def swap_storage_memory(first: Tensor, second: Tensor) -> None:
     first.untyped_storage()._swap_data_ptr_(second.untyped_storage())  # type: ignore[attr-defined]
 
 
+def alias_storage_memory(tensor: Tensor, source: Tensor) -> None:
+    """Free the memory of a tensor's storage, which then shows the contiguous `source`, until it is swapped again.
+
+    The storage of `source` must not be resized meanwhile.
+    """
+    start = int(source.storage_offset()) * source.itemsize
+    part = source.untyped_storage()[start : start + source.nbytes]
+    tensor.untyped_storage()._swap_data_ptr_(part)  # type: ignore[attr-defined]
+
+
 def set_storage_error(tensor: Tensor, message: str | None) -> None:
     """Have every read of a storage without memory raise `message`, or with None no longer, if `CAN_GUARD_STORAGE`."""
     if CAN_GUARD_STORAGE and message is None:
@@ -187,6 +197,20 @@ def preserve_version_counters(tensors: Sequence[Tensor]) -> AbstractContextManag
 def sequence_number_of(node: Node) -> int:
     """Nodes that a thread makes later have higher numbers."""
     return node._sequence_nr()
+
+
+def saved_tensors_of(node: Node) -> list[Tensor]:
+    """What a node has saved for backward, without running an unpack hook. Older releases of torch show nothing."""
+    try:
+        fields = [getattr(node, name) for name in _saved_fields(type(node))]
+    except RuntimeError:  # Its backward has run.
+        return []
+    return [data for saved in tree_leaves(fields) if isinstance(data := getattr(saved, "data", None), Tensor)]
+
+
+@cache
+def _saved_fields(node_type: type) -> list[str]:
+    return [name for name in dir(node_type) if name.startswith("_raw_saved_")]
 
 
 def call_at_end_of_backward(callback: Callable[[], None]) -> None:

@@ -178,6 +178,27 @@ def test_storages_swap_their_memory_where_torch_can():
         assert full.untyped_storage().nbytes() == 0
 
 
+def test_a_storage_can_show_a_part_of_another():
+    if private.CAN_SWAP_STORAGE_MEMORY:
+        full, part = torch.arange(8.0), torch.zeros(4)
+        view, alone = part[2:], private.storage_use_count(full)
+        private.alias_storage_memory(part, full[4:])
+        full.neg_()
+        private.swap_storage_memory(part.clone(), part)
+        full.zero_()
+        assert view.tolist() == [-6, -7]
+        assert private.storage_use_count(full) == alone
+
+
+def test_a_node_shows_the_tensors_that_it_has_saved():
+    view = torch.ones(2, 2, requires_grad=True).t()
+    loss = (product := torch.ones(2, 2, requires_grad=True) @ view).sum()
+    if hasattr(torch._C._autograd.SavedTensor, "data"):
+        assert any(saved is view for saved in private.saved_tensors_of(product.grad_fn))
+    loss.backward()
+    assert private.saved_tensors_of(product.grad_fn) == []
+
+
 def test_nodes_are_numbered_in_order():
     first = private.next_sequence_number()
     early = torch.ones(1, requires_grad=True).exp()
