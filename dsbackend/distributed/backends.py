@@ -40,6 +40,7 @@ class Collectives:
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         self.group, self.rank, self.size = group, group.rank(), group.size()
         self.is_nccl = uses_nccl(group, device)
+        self.matches_tags = not self.is_nccl
 
     def all_gather(self, full: Tensor, shard: Tensor, tag: int) -> Wait:
         return _all_gather(full, shard, group=self.group, async_op=True).wait
@@ -110,6 +111,7 @@ class SingleRank(Collectives):
 
     def __init__(self) -> None:
         self.rank, self.size = 0, 1
+        self.matches_tags = True
 
     def all_gather(self, full: Tensor, shard: Tensor, tag: int) -> Wait:
         return self._assign(full, shard)

@@ -88,6 +88,11 @@ class Group:
             raise UsageError("This job has no such group. Ask after `initialize`, with a degree above 1 in the config.")
         return self._process_group
 
+    @property
+    def matches_tags(self) -> bool:
+        """Whether sends and receives pair up by their tags. NCCL's run one at a time, and pair up by their order."""
+        return self._backend.matches_tags
+
     @classmethod
     def world(cls, device: torch.device) -> "Group":
         """The group of all ranks. Every rank makes it before any other group."""
