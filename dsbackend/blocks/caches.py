@@ -5,6 +5,7 @@ A block indexes the cache with its own number, so with one the compiler would ma
 
 import copy
 import inspect
+from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
@@ -63,7 +64,9 @@ def _is_left_empty(value: object) -> bool:
 
 
 def is_cache(value: object) -> bool:
-    return not isinstance(value, torch.Tensor | tuple | int | None) and comes_from(value, "transformers.cache_utils")
+    """The mapping in which some models' layers pass keys on within one forward is not a cache."""
+    is_plain = isinstance(value, torch.Tensor | tuple | int | Mapping | None)
+    return not is_plain and comes_from(value, "transformers.cache_utils")
 
 
 def has_cache(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
