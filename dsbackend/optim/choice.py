@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 
-import torch
 from torch.nn import Parameter
 from torch.optim import Optimizer
 
@@ -24,13 +23,13 @@ from dsbackend.zero.policy import OptimizerDtypes, Policy
 def choose_update(optimizer: Optimizer, policy: Policy, dtypes: OptimizerDtypes, mesh: Mesh) -> Update:
     """Every rank calls it. The update has no shards yet."""
     rule = rule_for(optimizer)
-    if dtypes.state is torch.uint8 and not isinstance(rule, AdamRule):
+    if dtypes.quantizes_state and not isinstance(rule, AdamRule):
         raise UnsupportedError(
             f'dsbackend.optimizer_state "8bit" needs Adam or AdamW without amsgrad, and not '
             f"{type(optimizer).__name__}. Remove the key, or change the optimizer."
         )
     if rule:
-        return KernelUpdate(optimizer, rule, dtypes.state)
+        return KernelUpdate(optimizer, rule, dtypes)
     check_without_kernel(optimizer, policy, dtypes)
     if is_elementwise(optimizer):
         return SliceUpdate(optimizer)

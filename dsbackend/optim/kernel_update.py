@@ -23,6 +23,7 @@ from dsbackend.optim.state_edits import LazyState, Snapshot, State, address_of
 from dsbackend.optim.state_shard import StateShard, as_plain
 from dsbackend.optim.state_view import StateView
 from dsbackend.optim.update import Update
+from dsbackend.zero.policy import OptimizerDtypes
 
 
 class _View(NamedTuple):
@@ -44,10 +45,10 @@ class KernelUpdate(Update):
 
     makes_own_state = False
 
-    def __init__(self, optimizer: Optimizer, rule: Rule, state_dtype: torch.dtype | None) -> None:
+    def __init__(self, optimizer: Optimizer, rule: Rule, dtypes: OptimizerDtypes) -> None:
         super().__init__(optimizer)
         self.rule = rule
-        self._state_dtype = state_dtype
+        self._dtypes = dtypes
         self._steps = torch.zeros(0, dtype=torch.float32, device="cpu")  # For each parameter, through all shards.
         self._indices: dict[OptimizerShard, slice] = {}  # Where a shard's parameters are in `_steps`.
         self._is_updated: list[bool] = []  # Which of them the last `apply` has updated.
@@ -244,9 +245,7 @@ class KernelUpdate(Update):
         wanted = dict.fromkeys(name for group in shard.distinct_groups for name in self.rule.state_names(groups[group]))
         missing = [name for name in wanted if name not in shard.state]
         for name in missing:
-            dtype = torch.promote_types(shard.master_dtype, torch.float32)
-            dtype = dtype if dtype.is_complex else self._state_dtype or dtype
-            buffer = shard.add_state(name, dtype)
+            buffer = shard.add_state(name, self._dtypes)
             for group, part in shard.group_segments:
                 if value := self.rule.initial_value(name, groups[group]):
                     with buffer.opened(write=True) as flat:

@@ -15,10 +15,11 @@ from dsbackend._torch_private import without_subclass_dispatch
 from dsbackend.device.memory import as_real
 from dsbackend.device.targets import OffloadTarget, Tier
 from dsbackend.offload.buffer import Buffer
-from dsbackend.optim.state_buffers import is_quantized, state_numel
+from dsbackend.optim.state_buffers import is_quantized, state_storage
 from dsbackend.sharding.layout import Span
 from dsbackend.zero.checksum import checksum
 from dsbackend.zero.gradient import Gradient
+from dsbackend.zero.policy import OptimizerDtypes
 
 _ALL = slice(None)
 _requires_grad = attrgetter("requires_grad")
@@ -82,9 +83,10 @@ class OptimizerShard:
     def span(self, position: int) -> Span:
         return self.bucket.layout.overlap(position, self.bucket.state_range)
 
-    def add_state(self, name: str, dtype: torch.dtype) -> Buffer:
+    def add_state(self, name: str, dtypes: OptimizerDtypes) -> Buffer:
         """A new state buffer, full of zeros."""
-        self.state[name] = Buffer.zeros(self.bucket.memory, state_numel(self.numel, dtype), dtype, self.target)
+        numel, dtype = state_storage(self.numel, self.master_dtype, dtypes)
+        self.state[name] = Buffer.zeros(self.bucket.memory, numel, dtype, self.target)
         return self.state[name]
 
     def move(self, target: OffloadTarget) -> None:

@@ -8,15 +8,22 @@ from torch import Tensor
 
 from dsbackend.device.memory import as_real
 from dsbackend.offload.buffer import Buffer
+from dsbackend.zero.policy import OptimizerDtypes
 from dsbackend_kernels.optimizers.moments import QuantizedMoment
+
+
+def state_storage(num_values: int, master_dtype: torch.dtype, dtypes: OptimizerDtypes) -> tuple[int, torch.dtype]:
+    """The size and the dtype of the buffer for one kind of state. Complex state is never narrowed."""
+    wide = torch.promote_types(master_dtype, torch.float32)
+    if wide.is_complex:
+        return num_values, wide
+    if dtypes.quantizes_state:
+        return QuantizedMoment.nbytes(num_values), torch.uint8
+    return num_values, dtypes.state or wide
 
 
 def is_quantized(buffer: Buffer | Tensor) -> bool:
     return buffer.dtype is torch.uint8
-
-
-def state_numel(num_values: int, dtype: torch.dtype | None) -> int:
-    return QuantizedMoment.nbytes(num_values) if dtype is torch.uint8 else num_values
 
 
 def dtype_of_values(buffer: Buffer) -> torch.dtype:
@@ -25,7 +32,10 @@ def dtype_of_values(buffer: Buffer) -> torch.dtype:
 
 @contextmanager
 def opened_values(buffers: Mapping[str, Buffer], name: str, write: bool = False) -> Iterator[Tensor]:
-    """Like `Buffer.opened`. Quantized values are a copy, which is quantized again after a `write`."""
+    """Like `Buffer.opened`. Quantized values are a copy, which is quantized again after a `write`.
+
+    That leaves other parameters' values as they were: each has blocks of its own, and a value keeps its code.
+    """
     with buffers[name].opened(write=write) as flat:
         values = _moment(name, flat).dequantize() if is_quantized(flat) else flat
         yield values

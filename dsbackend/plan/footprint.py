@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from dsbackend.config import Config
 from dsbackend.device.targets import DEVICE, OffloadTarget, Tier
 from dsbackend.optim.rules import rule_for
-from dsbackend.optim.state_buffers import state_numel
+from dsbackend.optim.state_buffers import state_storage
 from dsbackend.sharding.degrees import shard_group_size
 from dsbackend.sharding.dims import DATA, ParallelDims
 from dsbackend.sharding.layout import FlatLayout
@@ -135,7 +135,8 @@ def _bucket_bytes(plan: BucketPlan, training: Training, state_target: OffloadTar
     wide = torch.promote_types(plan.dtype, torch.float32)
     master = plan.dtype if plan.dtype == dtypes.master else wide
     has_master = master != plan.dtype or state_target.tier is not sizes.weight_target.tier
-    state = state_numel(layout.shard_numel, dtypes.state) * (dtypes.state or wide).itemsize
+    state_numel, state_dtype = state_storage(layout.shard_numel, master, dtypes)
+    state = state_numel * state_dtype.itemsize
     optimizer = layout.shard_numel * master.itemsize * has_master + training.num_states * state
     updated = layout.shard_numel * plan.dtype.itemsize
     return sizes._replace(updated=updated, optimizer=optimizer, state_target=state_target)

@@ -99,7 +99,8 @@ class OptimizerDtypes:
     """None stands for fp32, or the parameter's dtype if that is wider."""
 
     master: torch.dtype | None = None
-    state: torch.dtype | None = None  # uint8 stands for the bytes of a `QuantizedMoment`.
+    state: torch.dtype | None = None
+    quantizes_state: bool = False  # Whether Adam's moments are kept in 8 bits, whatever `state` says.
 
 
 def zero_policy(config: Config, num_data_ranks: int, gradient_divisor: int | None = None) -> Policy:
@@ -125,12 +126,13 @@ def zero_policy(config: Config, num_data_ranks: int, gradient_divisor: int | Non
 
 
 def optimizer_dtypes(config: Config) -> OptimizerDtypes:
-    state = torch.uint8 if config.dsbackend.optimizer_state == "8bit" else None
+    master = state = None
     if config.fp16.enabled and config.fp16.fp16_master_weights_and_grads:
-        return OptimizerDtypes(torch.float16, state)
-    if config.bf16.enabled and config.bf16.bf16_master_weights_and_grads:
-        return OptimizerDtypes(torch.bfloat16, state or (torch.bfloat16 if config.bf16.bf16_optimizer_states else None))
-    return OptimizerDtypes(state=state)
+        master = torch.float16
+    elif config.bf16.enabled and config.bf16.bf16_master_weights_and_grads:
+        master = torch.bfloat16
+        state = torch.bfloat16 if config.bf16.bf16_optimizer_states else None
+    return OptimizerDtypes(master, state, quantizes_state=config.dsbackend.optimizer_state == "8bit")
 
 
 def dtype_named(name: str | None) -> torch.dtype | None:

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from dsbackend.errors import CheckpointError, UnsupportedError
-from dsbackend.utils import safe_get_full_optimizer_state
+from dsbackend.utils import safe_get_full_optimizer_state, safe_set_full_optimizer_state
 from tests.support.jobs import VOCABULARY, Job, TinyModel, distance, sgd, train, with_plain_torch
 from tests.support.ranks import run_on_gpu, run_on_ranks
 
@@ -79,6 +79,28 @@ def with_a_reset_moment(job):
 def test_an_edit_to_the_state_takes_effect():
     first, second = run_on_ranks(with_a_reset_moment, Job(extra=EIGHT_BITS))[0]
     assert not first.any() and second.all()
+
+
+def moments_around_edits(job):
+    """The gradients span 60 powers of ten. The new values would wipe out any others that shared their blocks."""
+    engine = job.start(2)
+    for param in engine.parameters():
+        scales = torch.logspace(-45, 15, param.numel())[torch.randperm(param.numel())].view_as(param)
+        param.register_hook(scales.to(param).mul)
+    train(engine, job)
+    edited = engine.blocks[1].norm.weight
+    index = 2 * [param is edited for param in engine.parameters()].index(True)
+    want = moments(engine)
+    want[index].fill_(2.0**100)
+    want[index + 1].fill_(2.0**100)
+    engine.optimizer.state[edited]["exp_avg"].fill_(2.0**100)
+    safe_set_full_optimizer_state(edited, torch.full_like(edited, 2.0**100), "exp_avg_sq")
+    return moments(engine), want
+
+
+def test_an_edit_changes_no_bit_of_another_parameters_state():
+    got, want = run_on_ranks(moments_around_edits, Job(steps=2, extra=EIGHT_BITS))[0]
+    torch.testing.assert_close(got, want, rtol=0, atol=0)
 
 
 def start_with_sgd():
