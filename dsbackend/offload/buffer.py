@@ -1,6 +1,6 @@
 """A flat tensor that may be offloaded. The code that uses it is the same for the device, the host and the disk."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 
@@ -29,6 +29,7 @@ class Buffer:
         self.target = memory.resolve(target)
         self.tensor = tensor  # The contents. For the disk, only while they are being read or are open.
         self.is_offloaded = False  # Whether it belongs on the device, and is on the host for a while.
+        self.pending_update: Callable[[], None] | None = None  # Its wait. See Note [Updates in the background].
         self._copy: Copy | None = None  # The last copy between `tensor` and the device.
         self._upload: Tensor | None = None  # Its target, if it is a prefetch.
         self._extent: Extent | None = None
@@ -77,16 +78,21 @@ class Buffer:
             self._leave_memory()
 
     def wait(self) -> None:
-        """Block until no copy to or from the device is under way."""
+        """Block until neither an update nor a copy to or from the device is under way."""
+        self.wait_for_update()
         self._drop_upload()
         if self._copy:
             self._copy.wait_on_host()
             self._copy = None
 
+    def wait_for_update(self) -> None:
+        if self.pending_update:
+            self.pending_update()
+
     def prefetch_to_device(self) -> None:
         if self._extent:
             self.prefetch()
-        elif not self.on_device and self._upload is None:
+        elif not self.on_device and self._upload is None and not self.pending_update:
             self._start_upload()
 
     def to_device(self) -> Tensor:
@@ -171,6 +177,7 @@ class Buffer:
         self._upload = None
 
     def _in_memory(self, read: bool) -> Tensor:
+        self.wait_for_update()
         if read:
             self.prefetch()
         elif self._extent and self.tensor is None:
