@@ -166,10 +166,16 @@ class Bucket:
     @property
     def may_have_aliases(self) -> bool:
         """Whether anything but the bucket and its parameters could read or write this rank's weights unnoticed."""
+        return not self.weights.on_device or self.has_aliases
+
+    @property
+    def has_aliases(self) -> bool:
+        """Like `may_have_aliases`, but weights on the host are examined too."""
         weights = self.weights.tensor
-        if weights is None or not self.weights.on_device:
+        if weights is None:
             return True
-        num_own = len(self._ds_tensors) + (0 if self.is_sharded else len(self.views) + len(self.params))
+        num_own = len(self._ds_tensors) + (len(self.views) if self.is_own_shard or not self.is_sharded else 0)
+        num_own += 0 if self.is_sharded else len(self.params)
         # Each `ds_tensor` is also an attribute of its parameter.
         is_held = count_references(self._ds_tensors) > len(self._ds_tensors) + len(self.wrappers)
         return is_held or count_tensors_on_storage(weights) != num_own
@@ -329,6 +335,7 @@ class Bucket:
 
     def to_unsharded(self) -> None:
         """Make the parameters views of the gathered weights."""
+        self.weights.wait_for_update()
         self._unsharded.wait()
         self.is_unsharded = True
         for position, view in enumerate(self.views):
@@ -382,6 +389,7 @@ class Bucket:
 
     def before_shard_access(self) -> None:
         """User code is about to use `ds_tensor`, and may write to it. Weights that stay gathered would go stale."""
+        self.weights.wait_for_update()
         runtime = self.runtime()
         if runtime and not runtime.in_pass and self.buffer_state is not BufferState.FREED:
             runtime.drop_gathered()

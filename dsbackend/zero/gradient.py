@@ -73,6 +73,12 @@ class Gradient:
         return not self.is_shown and any(param.grad is not None for param in self.bucket.params)
 
     @property
+    def buffer(self) -> Buffer:
+        """The one that `opened` has opened."""
+        assert self._shard is not None
+        return self._shard
+
+    @property
     def most_shard_bytes(self) -> int:
         """The size of the reduced shard once several terms have been added."""
         return self.bucket.layout.shard_numel * self._sum_dtype.itemsize
