@@ -408,8 +408,6 @@ def _collect_state(module: nn.Module, state: Any, prefix: str) -> None:
 
 # Optimizers and schedulers.
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-
 OPTIMIZER_UPDATE_METHODS = ("step", "_init_group")  # A subclass changes the update by overriding one of these.
 
 
@@ -435,7 +433,7 @@ def without_step_hooks(*optimizers: Optimizer) -> Iterator[None]:
             table.update(hooks)
 
 
-def runs_own_step_hooks(step: _Function) -> _Function:
+def runs_own_step_hooks(step: _FunctionT) -> _FunctionT:
     """Keep torch from wrapping this `step` method in the code that runs the hooks."""
     step.hooked = True  # type: ignore[attr-defined]
     return step

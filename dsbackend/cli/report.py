@@ -23,7 +23,7 @@ def report(hide_operator_status: bool) -> None:
     facts = {
         "dsbackend": f"{__version__} ({Path(__file__).parents[1]})",
         "DeepSpeed API": DEEPSPEED_VERSION,
-        **_swap_facts(),
+        **_redirect_facts(),
         "Python": f"{platform.python_version()} ({sys.executable})",
         "Platform": platform.platform(),
         **_torch_facts(),
@@ -35,7 +35,7 @@ def report(hide_operator_status: bool) -> None:
         click.echo(f"{name:<{width}}  {fact}")
 
 
-def _swap_facts() -> dict[str, str]:
+def _redirect_facts() -> dict[str, str]:
     spec = find_spec("deepspeed")
     is_on = spec is not None and spec.origin is not None and compat_folder() in Path(spec.origin).resolve().parents
     return {

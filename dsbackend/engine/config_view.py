@@ -13,6 +13,7 @@ from dsbackend.config.section import keys_of
 from dsbackend.config.zero import ZeroOptimization
 from dsbackend.errors import UsageError
 from dsbackend.log import logger
+from dsbackend.observe.output import global_rank
 
 _PATHS = {
     "_param_dict": "raw",
@@ -103,7 +104,7 @@ class DeepSpeedConfig(_ReadOnly):
             train_micro_batch_size_per_gpu=micro,
             gradient_accumulation_steps=accumulation,
             world_size=total // (micro * accumulation),
-            global_rank=dist.get_rank() if dist.is_initialized() else 0,
+            global_rank=global_rank(),
             zero_config=DeepSpeedZeroConfig.of(settings),
             zero_enabled=settings.zero_optimization.stage > 0,
             optimizer_name=optimizer.type.lower() if optimizer else None,

@@ -10,12 +10,12 @@ from typing import Any, TypeVar
 
 import numpy
 import torch
-import torch.distributed as dist
 
 from dsbackend._torch_private import tree_map_only
 from dsbackend.accelerator import get_accelerator
 from dsbackend.errors import UsageError
 from dsbackend.observe.memory import memory_usage
+from dsbackend.observe.output import global_rank
 from dsbackend.zero.attributes import ZeroParamStatus
 
 T = TypeVar("T")
@@ -62,7 +62,7 @@ def memory_status(msg: str, print_rank: int = -1, reset_max: bool = False) -> No
         print_rank: The rank that prints, where -1 stands for all.
         reset_max: Whether to reset the GPU's peak first.
     """
-    if print_rank in (-1, rank := _rank()):
+    if print_rank in (-1, rank := global_rank()):
         if reset_max:
             get_accelerator().reset_peak_memory_stats()
         print(f"Rank {rank}: {msg}: {memory_usage()}")
@@ -70,7 +70,7 @@ def memory_status(msg: str, print_rank: int = -1, reset_max: bool = False) -> No
 
 def get_ma_status() -> int:
     """Return the bytes that rank 0 has allocated on its GPU. Other ranks get 0."""
-    return 0 if _rank() else get_accelerator().memory_allocated()
+    return 0 if global_rank() else get_accelerator().memory_allocated()
 
 
 def has_inf_or_nan(x: torch.Tensor) -> torch.Tensor:
@@ -166,7 +166,3 @@ def required_torch_version(min_version: object = None, max_version: object = Non
         return [int(part) for part in f"{version}.0".split(".")[:2]]
 
     return release(min_version or 0) <= release(torch.__version__) <= release(max_version or torch.__version__)
-
-
-def _rank() -> int:
-    return dist.get_rank() if dist.is_initialized() else 0

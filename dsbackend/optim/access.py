@@ -18,6 +18,7 @@ from dsbackend.sharding.layout import Span
 from dsbackend.zero.bucket import sharded_slot_of, slot_of
 from dsbackend.zero.gathered import GatheredParameters
 from dsbackend.zero.param_grads import ParamGrads
+from dsbackend_kernels.operators import widened
 
 
 class _Trained(NamedTuple):
@@ -246,8 +247,7 @@ def safe_set_local_grad(param: Tensor, value: Tensor) -> None:
         value: The new values of that range.
     """
     trained = _require(param)
-    wide = value.reshape(-1).to(torch.promote_types(value.dtype, torch.float32))
-    trained.grads.replace(trained.index_in_grads, wide / trained.optimizer.cur_scale)
+    trained.grads.replace(trained.index_in_grads, widened(value.reshape(-1)) / trained.optimizer.cur_scale)
 
 
 def safe_set_full_grad(param: Tensor, value: Tensor) -> None:

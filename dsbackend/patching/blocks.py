@@ -4,7 +4,7 @@ from collections import Counter
 
 from torch import nn
 
-from dsbackend.patching.transformers import full_name
+from dsbackend.patching.transformers import derives_from
 
 _TRANSFORMERS_BLOCK = "transformers.modeling_layers.GradientCheckpointingLayer"
 
@@ -15,7 +15,7 @@ def repeated_blocks(model: nn.Module) -> list[nn.Module]:
     kinds = Counter(map(type, model.children()))
     blocks: list[nn.Module] = []
     for child in model.children():
-        if _TRANSFORMERS_BLOCK in map(full_name, type(child).__mro__):
+        if derives_from(child, _TRANSFORMERS_BLOCK):
             blocks.append(child)
             continue
         inner = repeated_blocks(child)

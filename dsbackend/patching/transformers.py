@@ -34,6 +34,11 @@ def full_name(kind: object) -> str:
     return f"{getattr(kind, '__module__', '')}.{getattr(kind, '__name__', '')}"
 
 
+def derives_from(value: object, class_name: str) -> bool:
+    """`isinstance`, for a class that is given by its `full_name`."""
+    return class_name in map(full_name, type(value).__mro__)
+
+
 def comes_from(value: object, module_name: str) -> bool:
     """Whether its class, or a base of that, is defined in the given module or package."""
     return any(f"{kind.__module__}.".startswith(f"{module_name}.") for kind in type(value).__mro__)
@@ -45,7 +50,7 @@ def is_conv1d(module: nn.Module) -> bool:
 
 
 def is_pretrained_model(module: nn.Module) -> bool:
-    return any(full_name(kind) == "transformers.modeling_utils.PreTrainedModel" for kind in type(module).__mro__)
+    return derives_from(module, "transformers.modeling_utils.PreTrainedModel")
 
 
 def is_config(value: object) -> bool:

@@ -19,10 +19,10 @@ from dsbackend.plan.models import Model
 
 @dataclass
 class Cuts:
-    """Into how many parts things are divided. What is not listed is whole on every rank."""
+    """Into how many parts things are divided. What is not listed is replicated."""
 
-    outputs: dict[nn.Parameter, int] = field(default_factory=dict)  # Weights, along their outputs,
-    inputs: dict[nn.Parameter, int] = field(default_factory=dict)  # or their inputs.
+    outputs: dict[nn.Parameter, int] = field(default_factory=dict)  # The weights that are cut along their outputs.
+    inputs: dict[nn.Parameter, int] = field(default_factory=dict)  # Those that are cut along their inputs.
     activations: dict[nn.Module, int] = field(default_factory=dict)  # The work and tensors of a module's own code.
     on_sequence: set[nn.Module] = field(default_factory=set)  # The blocks whose inputs are shards of the sequence.
     # By module, the elements of a token that its forward and backward each all-reduce, and that they all-gather.

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from dsbackend.device.current import fork_generators
 from dsbackend.device.pages import release_free_heap
 from dsbackend.distributed.group import Group
 from dsbackend.distributed.mesh import Mesh
@@ -113,6 +114,6 @@ def _spread_experts(module: nn.Module, owner: nn.Module) -> Iterator[tuple[nn.Mo
 def _own_seed(device: torch.device) -> Iterator[None]:
     """Ranks usually share a seed, with which they would all draw the same experts."""
     seed = int(torch.randint(1 << 31, (), device="cpu")) + dist.get_rank()
-    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+    with fork_generators(device):
         torch.manual_seed(seed)
         yield

@@ -56,18 +56,18 @@ def run_demo_script(programs, folder):
     """Offline, on its small model. Returns what `ds_report` says."""
     shutil.copytree(ROOT / "examples/trainer", folder / "example")
     variables = {"HF_HUB_OFFLINE": 1, "HF_HOME": folder / "hub", "PATH": "/usr/bin:/bin"}
-    swap = [programs / "dsbackend", "exec"]
+    redirected = [programs / "dsbackend", "exec"]
     script = ["example/train.py", "--deepspeed", "example/ds_config.json", "--output_dir", "saved", "--max_steps", 20]
-    output = succeed([*swap, "deepspeed", "--num_gpus", 2, *script], folder, **variables)
+    output = succeed([*redirected, "deepspeed", "--num_gpus", 2, *script], folder, **variables)
     assert "Training a small fresh model instead" in output
     before, after = map(float, re.search(r"held-out text: (\S+) before, (\S+) after", output).groups())
     assert after < before - 0.5
 
-    # Without the swap: the saved model needs nothing of ours.
+    # Without the redirect: the saved model needs nothing of ours.
     assert "says: If a class defines" in succeed(
         [programs / "python", "example/generate.py", "saved"], folder, **variables
     )
-    report = succeed([*swap, "ds_report"], folder, **variables)
+    report = succeed([*redirected, "ds_report"], folder, **variables)
     assert re.search(r"Real DeepSpeed +not installed", report)
     assert str(folder / "venv") in report.splitlines()[0]
     return report

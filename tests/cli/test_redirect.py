@@ -1,4 +1,4 @@
-"""The swap, `dsbackend exec`, and the command group."""
+"""The import redirect, `dsbackend exec`, and the command group."""
 
 import signal
 import sys
@@ -80,7 +80,7 @@ def test_help_and_exec_do_not_wait_for_torch(tmp_path):
         assert "torch" not in imported
 
 
-def test_ds_report_under_the_swap(tmp_path, other_deepspeed):
+def test_ds_report_under_the_redirect(tmp_path, other_deepspeed):
     status, output = run_command([*EXEC, "ds_report"], tmp_path, PYTHONPATH=other_deepspeed)
     facts = {name: fact.strip() for name, _, fact in (line.partition("  ") for line in output.splitlines())}
     assert status == 0, output

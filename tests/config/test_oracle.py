@@ -10,7 +10,7 @@ import pytest
 from dsbackend.config import Config, load_config
 from dsbackend.config.section import Status, all_keys
 
-# In a process of its own, so that the real package never meets the swap.
+# In a process of its own, so that the real package never meets the import redirect.
 DUMP_DEFAULTS = """
 import json
 from deepspeed.runtime.config import DeepSpeedConfig

@@ -13,6 +13,7 @@ from dsbackend.errors import ConfigError, UnsupportedError
 from dsbackend.pipe import LayerSpec, PipelineModule, PipeModelDataParallelTopology
 from tests.docs.pages import tables
 from tests.support import parallel_jobs as jobs
+from tests.support.pipeline_jobs import loss_fn
 from tests.support.ranks import run_on_ranks
 
 SPLITTING = {"Pipeline", "Tensor, automatic", "Tensor, layers", "Sequence"}  # Each has a degree of 2 here.
@@ -62,10 +63,6 @@ def layer_specs(shape, job=None, mpu=None):
     return [LayerSpec(Layer, seed, make) for seed, make in enumerate([first, block, block, last])]
 
 
-def loss_of(logits, labels):
-    return nn.functional.cross_entropy(logits.float().flatten(0, 1), labels.flatten())
-
-
 def job_for(features):
     def degree(name):
         return 2 if name in features else 1
@@ -110,7 +107,7 @@ def start(features, folder):
             topology = PipeModelDataParallelTopology(
                 2, job.tensor, torch.distributed.get_world_size() // 2 // job.tensor
             )
-            model = PipelineModule(specs, topology=topology, loss_fn=loss_of, partition_method="uniform")
+            model = PipelineModule(specs, topology=topology, loss_fn=loss_fn, partition_method="uniform")
         else:
             model = nn.Sequential(*(spec.build() for spec in specs))
     options = {"optimizer": optimizer_for(features, model), "config": config_for(features, job, folder), "mpu": mpu}
@@ -132,7 +129,7 @@ def train(features, folder):
             else:
                 for batch in batches:
                     ids, labels = (tensor.chunk(sequence.size, 1)[sequence.rank] for tensor in batch)
-                    engine.backward(loss_of(engine(ids), labels) / sequence.size)
+                    engine.backward(loss_fn(engine(ids), labels) / sequence.size)
                     engine.step()
             norms.append(engine.get_global_grad_norm().item())
         engine.destroy()
@@ -148,7 +145,7 @@ def train_plain(features, num_replicas):
     for step in range(3):
         batches = [jobs.batch(step, micro, rank) for micro in range(jobs.ACCUMULATION) for rank in range(num_replicas)]
         optimizer.zero_grad()
-        (sum(loss_of(model(ids), labels) for ids, labels in batches) / len(batches)).backward()
+        (sum(loss_fn(model(ids), labels) for ids, labels in batches) / len(batches)).backward()
         norms.append(nn.utils.clip_grad_norm_(model.parameters(), jobs.CLIP).item())
         optimizer.step()
     return norms

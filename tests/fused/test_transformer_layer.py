@@ -72,7 +72,7 @@ def test_what_it_cannot_do_is_refused():
         DeepSpeedTransformerLayer(DeepSpeedTransformerConfig(**SETTINGS))(torch.ones(1, 2, 12), encoder_hidden_states=1)
 
 
-def test_it_is_in_ops_without_the_swap_too():
+def test_it_is_in_ops_without_the_redirect_too():
     assert dsbackend.ops.transformer.DeepSpeedTransformerLayer is dsbackend.DeepSpeedTransformerLayer
     assert dsbackend.ops.DeepSpeedTransformerConfig is dsbackend.DeepSpeedTransformerConfig
 

@@ -1,7 +1,7 @@
-"""Ranks that run client libraries under the swap, and what the client tests share.
+"""Ranks that run client libraries under the import redirect, and what the client tests share.
 
 The oracle for a client's trainer is the same trainer on the same ranks with no config, which is torch's DDP.
-Clients are imported inside the functions that run on the ranks, after the swap.
+Clients are imported inside the functions that run on the ranks, after the redirect is installed.
 """
 
 import gc
@@ -12,7 +12,7 @@ import torch
 from tests.support.ranks import DEVICE, GPU, run_on_pool, use_redirect
 
 VOCAB = 67  # Odd, so that shards need padding.
-PAD, EOS = 0, 1
+EOS = 1
 # With a large eps Adam is sensitive to the scale of the gradients, so a wrong average shows.
 ADAM = {"lr": 1e-2, "betas": (0.8, 0.95), "eps": 1e-3, "weight_decay": 0.0}
 

@@ -27,7 +27,7 @@ def use_real_deepspeed():
 
     import deepspeed
 
-    assert not hasattr(deepspeed, "__dsbackend__"), "the swap is already imported in this process"
+    assert not hasattr(deepspeed, "__dsbackend__"), "our `deepspeed` is already imported in this process"
     deepspeed.utils.logger.setLevel(logging.ERROR)
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # Falls back to gloo, with nothing to compile.
     deepspeed.get_accelerator().is_fp16_supported = lambda: True  # torch emulates it where the CPU has none.

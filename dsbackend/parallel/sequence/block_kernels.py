@@ -16,6 +16,7 @@ from torch import Tensor
 from dsbackend import _torch_private as private
 from dsbackend.device.cuda import has_varlen_flash_attention, is_cuda
 from dsbackend.parallel.sequence.blocks import Block
+from dsbackend_kernels.operators import widened
 
 Tokens = slice | Tensor
 _MASKED_QUERIES = 256  # A call that needs a mask takes this many queries, so that the mask stays small.
@@ -220,10 +221,6 @@ class Unfused(_OneBlock):
         generator = torch.Generator(logits.device).manual_seed(seed)
         kept = torch.empty_like(logits).bernoulli_(1 - scores.dropout, generator=generator)
         return kept.div_(1 - scores.dropout) if scores.dropout < 1 else kept
-
-
-def widened(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 def with_common_head_size(*tensors: Tensor) -> list[Tensor]:
