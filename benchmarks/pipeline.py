@@ -1,10 +1,13 @@
 """A pipeline's step on dsbackend, the real DeepSpeed and torch.distributed.pipelining, side by side.
 
     python -m benchmarks.pipeline            step times, and each schedule's idle share beside its timeline's
-    python -m benchmarks.pipeline --link 100 --model long-llama --traces 0   the same on a throttled link
+    python -m benchmarks.pipeline --traffic 0.5 1 2 --model long-llama   step times on throttled links
     python -m benchmarks.pipeline --memory   peak memory against the number of micro-batches
 
 All run the same layers, cut alike, in bf16 with fp32 master weights, AdamW and clipping. They take turns.
+
+`--traffic 1` slows the link until a step's activations and gradients take as long to cross it as the first schedule's
+step takes on a fast link. Both directions share the rate.
 """
 
 import argparse
@@ -12,8 +15,8 @@ import os
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
@@ -29,6 +32,7 @@ from benchmarks.harness.models import MODELS
 from benchmarks.harness.ranks import DEADLINE, current_device, default_device, pinned_ranks
 from dsbackend.parallel.pipeline.schedules import NAMES, Action, build_schedule
 from dsbackend.parallel.pipeline.timeline import simulate
+from tests.support.ranks import Ranks
 
 STAGES = 2
 Step = Callable[[list[Tensor]], Tensor | None]  # Takes a batch's tokens, and returns its loss on the last stage.
@@ -189,9 +193,8 @@ def idle_shares(row: Row, traces: list[list[list[tuple[Action, float, float]]]])
     }
 
 
-def compare_times(rows: list[Row], options: argparse.Namespace) -> list[dict[str, object]]:
-    times: dict[Row, list[float]] = defaultdict(list)
-    traces = defaultdict(list)
+@contextmanager
+def _warm_ranks(rows: list[Row], options: argparse.Namespace) -> Iterator[dict[Row, Ranks]]:
     with ExitStack() as stack:
         ranks = {
             row: stack.enter_context(pinned_ranks(STAGES, options.device, verbose=options.verbose)) for row in rows
@@ -199,9 +202,21 @@ def compare_times(rows: list[Row], options: argparse.Namespace) -> list[dict[str
         for row in rows:
             ranks[row].run(_build, row, deadline=DEADLINE)
             ranks[row].run(_time_step, deadline=DEADLINE)
-        for _ in range(options.steps):
-            for row in rows:
-                times[row].append(max(ranks[row].run(_time_step, deadline=DEADLINE)))
+        yield ranks
+
+
+def _time_in_turns(ranks: dict[Row, Ranks], steps: int) -> dict[Row, list[float]]:
+    times: dict[Row, list[float]] = defaultdict(list)
+    for _ in range(steps):
+        for row, own in ranks.items():
+            times[row].append(max(own.run(_time_step, deadline=DEADLINE)))
+    return times
+
+
+def compare_times(rows: list[Row], options: argparse.Namespace) -> list[dict[str, object]]:
+    traces = defaultdict(list)
+    with _warm_ranks(rows, options) as ranks:
+        times = _time_in_turns(ranks, options.steps)
         losses = {row: ranks[row].run(_last_loss)[-1] for row in rows}
         for row in [row for row in rows if row.contender == "dsbackend"] * options.traces:
             traces[row].append(ranks[row].run(_trace_step, deadline=DEADLINE))
@@ -216,6 +231,28 @@ def compare_times(rows: list[Row], options: argparse.Namespace) -> list[dict[str
         }
         for row in rows
     ]
+
+
+def compare_links(rows: list[Row], options: argparse.Namespace) -> list[dict[str, object]]:
+    """A line of median step times for the fast link, and one for each share of `--traffic`."""
+    model = MODELS[options.model]
+    hidden_states = model.tokens * model.settings["hidden_size"] * torch.bfloat16.itemsize
+    megabits = 2 * (STAGES - 1) * options.micro_batches * hidden_states * 8 / 1e6
+
+    def line(rate: int | None, times: dict[Row, list[float]]) -> dict[str, object]:
+        traffic = f"{1000 * megabits / rate:.0f}" if rate else ""
+        steps = {f"{row.contender}, {row.schedule}": f"{1000 * statistics.median(times[row]):.0f}" for row in rows}
+        return {"Mbit/s": rate or "no limit", "traffic (ms)": traffic, **steps}
+
+    link.set_rate(None)
+    with _warm_ranks(rows, options) as ranks:
+        fast = _time_in_turns(ranks, options.steps)
+        table = [line(None, fast)]
+        for share in options.traffic:
+            rate = max(round(megabits / (share * statistics.median(fast[rows[0]]))), 1)
+            link.set_rate(rate)
+            table.append(line(rate, _time_in_turns(ranks, options.steps)))
+    return table
 
 
 def compare_memory(options: argparse.Namespace) -> list[dict[str, object]]:
@@ -239,17 +276,25 @@ def main() -> None:
     parser.add_argument("--micro-batches", type=int, default=8)
     parser.add_argument("--steps", type=int, default=7, help="steps to time, after one that warms up")
     parser.add_argument("--traces", type=int, default=3, help="more steps, in which idle time is measured")
-    parser.add_argument("--memory", action="store_true")
+    instead = parser.add_mutually_exclusive_group()
+    instead.add_argument("--memory", action="store_true")
+    instead.add_argument("--traffic", nargs="+", type=float, metavar="SHARE", help="of a step on a fast link")
     parser.add_argument("--device", choices=["cpu", "cuda"], default=default_device())
     parser.add_argument("--verbose", action="store_true", help="show what the ranks print")
-    link.add_argument(parser)
     options = parser.parse_args()
-    link.throttle(options.link)
-    if options.link:
-        os.environ["DSBACKEND_TRANSPORT"] = link.TRANSPORT
+    if options.traffic:
+        if min(options.traffic) <= 0 or options.device != "cpu":
+            parser.error("--traffic takes shares above 0, and needs --device cpu")
+        link.throttle(1)  # This enters the namespace. The rates are set later.
+        os.environ.setdefault("DSBACKEND_TRANSPORT", link.TRANSPORT)
     pairs = [*(("dsbackend", name) for name in options.schedules), *((peer, "1f1b") for peer in options.peers)]
     rows = [Row(*pair, options.model, options.micro_batches) for pair in pairs]
-    print(report.table(compare_memory(options)) if options.memory else report.table(compare_times(rows, options), 2))
+    if options.memory:
+        print(report.table(compare_memory(options)))
+    elif options.traffic:
+        print(report.table(compare_links(rows, options)))
+    else:
+        print(report.table(compare_times(rows, options), 2))
     print(report.hardware(options.device))
 
 
