@@ -30,6 +30,7 @@ class Mesh:
         self.device = device
         self.world = Group.world(device)
         self._groups = dict(given or {})
+        self._duplicates: list[Group] = []
         self.data = self[DATA]  # The ranks with this rank's part of the model, over which ZeRO shards.
         self._named = [self[name] for name in ("pp", "dp", "sp", "tp", *dims.resolve("tp"))]
 
@@ -53,9 +54,14 @@ class Mesh:
             return self.world
         return _group_of(self.dims.groups(axis), self.world)
 
+    def make_duplicate(self, axis: Axis) -> Group:
+        """The same ranks on a second communicator, with a queue of its own. See Note [Making groups]."""
+        self._duplicates.append(_group_of(self.dims.groups(axis), self.world, is_duplicate=True))
+        return self._duplicates[-1]
+
     def groups(self) -> list[Group]:
         """Each group of several ranks that this mesh has given out, once. Those of the named axes come first."""
-        return _distinct(self.world, self.data, *self._named, *self._groups.values())
+        return _distinct(self.world, self.data, *self._named, *self._groups.values(), *self._duplicates)
 
     def connect(self) -> None:
         """Call `Group.connect` on the groups of the named axes, whoever made them. Every rank calls it."""
@@ -96,12 +102,13 @@ def _distinct(*groups: Group) -> list[Group]:
     return list({group.process_group: group for group in groups if group.size > 1}.values())
 
 
-def _group_of(partition: Sequence[Sequence[int]], world: Group) -> Group:
+def _group_of(partition: Sequence[Sequence[int]], world: Group, is_duplicate: bool = False) -> Group:
     """Communicators are costly and never freed, so equal partitions of the ranks share theirs."""
     made = _process_groups.setdefault(world.process_group, {})
-    key = tuple(sorted(tuple(ranks) for ranks in partition))
+    parts = tuple(sorted(tuple(ranks) for ranks in partition))
+    key = parts, is_duplicate
     if key not in made:
-        made[key], _ = dist.new_subgroups_by_enumeration([list(ranks) for ranks in key], timeout=job_timeout())
+        made[key], _ = dist.new_subgroups_by_enumeration([list(ranks) for ranks in parts], timeout=job_timeout())
         Group(made[key], world.device).connect()
     return Group(made[key], world.device)
 

@@ -21,9 +21,9 @@ from dsbackend.parallel.pipeline.backward_weight import BackwardWeights
 from dsbackend.parallel.pipeline.checker import check
 from dsbackend.parallel.pipeline.executor import Executor, Stage
 from dsbackend.parallel.pipeline.feed import Feed
-from dsbackend.parallel.pipeline.links import Links, ShapeCache
+from dsbackend.parallel.pipeline.links import Directions, Links, ShapeCache
 from dsbackend.parallel.pipeline.module import PipelineModule
-from dsbackend.parallel.pipeline.program import Step, build_programs
+from dsbackend.parallel.pipeline.program import Step, build_programs, receiving_early
 from dsbackend.parallel.pipeline.repartition import as_groups, repartition
 from dsbackend.parallel.pipeline.schedules import DEFAULT_INTERLEAVING, build_schedule, round_robin
 from dsbackend.parallel.pipeline.stage import drop_other_stages, split_data_axis
@@ -63,6 +63,7 @@ class PipelineEngine(DeepSpeedEngine):
         split_data_axis(model, config)
         schedule = _choose_schedule(model, config)
         grid.pipeline.connect()  # Cutting the layers anew sends them between stages.
+        directions = Directions.of(grid)  # Before the model takes up the device's memory.
         parameters: list[Any] = list(model.parameters() if model_parameters is None else model_parameters)
         if schedule == "interleaved" and len(model.chunks) == 1:
             is_built = hasattr(optimizer, "param_groups")
@@ -80,6 +81,7 @@ class PipelineEngine(DeepSpeedEngine):
         if not config.pipeline.use_reentrant:
             model.activation_checkpoint_func = non_reentrant_checkpoint
         self.grid = grid
+        self._directions = directions
         self.pipeline_schedule = schedule
         self.num_stages = model.num_stages
         self.stage_id = model.stage_id
@@ -281,7 +283,8 @@ class PipelineEngine(DeepSpeedEngine):
         feed = Feed(iterator, self.batch_fn, self.device)
         fault: Exception | None = None
         try:
-            programs = _programs(self.pipeline_schedule, self.num_stages, count, len(module.chunks), is_training)
+            sizes = self.num_stages, count, len(module.chunks)
+            programs = _programs(self.pipeline_schedule, *sizes, is_training, self.grid.pipeline.matches_tags)
         except ConfigError as error:  # The count may be wrong on this rank alone, as when its data is empty.
             fault = error
         if self._reads_data and iterator is None and self.batch_fn is None:
@@ -293,7 +296,7 @@ class PipelineEngine(DeepSpeedEngine):
         readers = self.mesh["pp", "sp", "tp"] if module.cut else self.mesh["pp"]
         batch.agree_to_start(world, readers, call, count, own_feed, fault)
 
-        executor = Executor(self._stage(), Links(self.grid.pipeline, self._shape_caches[call]), feed, **options)
+        executor = Executor(self._stage(), Links(self._directions, self._shape_caches[call]), feed, **options)
         with batch.ending_all_ranks(self.runtime, lambda: executor.action, self.stage_id), self._memory_advice:
             executor.run(programs[self.stage_id])
             has_run_out = batch.has_any_run_out(world, call, own_feed)
@@ -328,12 +331,14 @@ class PipelineEngine(DeepSpeedEngine):
 
 
 @lru_cache(maxsize=16)
-def _programs(name: str, num_stages: int, count: int, chunks_per_stage: int, is_training: bool) -> list[list[Step]]:
+def _programs(
+    name: str, num_stages: int, count: int, chunks_per_stage: int, is_training: bool, matches_tags: bool
+) -> list[list[Step]]:
     schedule = build_schedule(name, num_stages, count, chunks_per_stage)
     schedule = schedule if is_training else schedule.forward_only()
     programs = build_programs(schedule)
     check(schedule, programs, is_training)
-    return programs
+    return [receiving_early(program) for program in programs] if matches_tags else programs
 
 
 def _choose_schedule(model: PipelineModule, config: Config) -> str:

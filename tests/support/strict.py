@@ -53,6 +53,8 @@ def _was_used_by_an_earlier_test(group):
 class _StrictBackend:
     """The real operation runs on private copies, and its result arrives only in the wait."""
 
+    matches_tags = False
+
     def __init__(self, log, group, device):
         self._log, self._group, self._ranks = log, group, dist.get_process_group_ranks(group)
         self._real = backends.SingleRank() if group.size() == 1 else backends.Collectives(group, device)

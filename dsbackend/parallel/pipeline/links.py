@@ -9,6 +9,7 @@ receive with a dummy send, and the activation follows as a `LATE_ACTIVATION`.
 
 from collections import defaultdict, deque
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +19,7 @@ from dsbackend.distributed.backends import Wait
 from dsbackend.distributed.group import Group, Work
 from dsbackend.parallel.pipeline.packing import Description, packed_size
 from dsbackend.parallel.pipeline.program import Message, MessageKind, Receive, Send
+from dsbackend.parallel.pipeline.topology import PipelineParallelGrid
 
 _MAX_SENDS_IN_FLIGHT = 4
 
@@ -48,11 +50,36 @@ class ShapeCache:
         self._seen = defaultdict(set)
 
 
+class Directions(NamedTuple):
+    """The groups that carry messages to later stages and to earlier ones. Both have the pipeline's ranks.
+
+    In 1F1B's steady state two stages send to each other at the same moment, and each waits for the other's message. One
+    NCCL communicator would run those transfers one after the other, so there each direction gets its own.
+
+    Two communicators cannot deadlock here. Every stage still launches its transfers in the one order of program.py,
+    which the checker proves safe even if each must end before the next starts. A second queue only lets some start
+    sooner.
+    """
+
+    to_later: Group
+    to_earlier: Group
+
+    @classmethod
+    def of(cls, grid: PipelineParallelGrid) -> "Directions":
+        """Every rank calls it."""
+        group = grid.pipeline
+        return cls(group, group if group.size == 1 or group.matches_tags else grid.mesh.make_duplicate("pp"))
+
+    def between(self, source: int, target: int) -> Group:
+        return self.to_later if source < target else self.to_earlier
+
+
 class Links:
     """One batch's messages. Between two chunks on the same stage, `put` and `take` hand a buffer over directly."""
 
-    def __init__(self, group: Group, shape_cache: ShapeCache) -> None:
-        self._group = group
+    def __init__(self, directions: Directions, shape_cache: ShapeCache) -> None:
+        self._directions = directions
+        self._group = directions.to_later
         self._shape_cache = shape_cache
         self._buffers: dict[Message, Tensor] = {}
         self._descriptions: dict[Message, Description] = {}
@@ -80,9 +107,8 @@ class Links:
             self._start_send(message, self._buffers.pop(message), peer)
             return
         if message.kind is MessageKind.LATE_ACTIVATION:
-            message = message._replace(kind=MessageKind.ACTIVATION)
-            if message in self._buffers:
-                self._start_send(message, self._buffers.pop(message), peer)
+            if (buffer := self._buffers.pop(_content(message), None)) is not None:
+                self._start_send(message, buffer, peer)
             return
         text = self._descriptions.pop(message).to_bytes()
         self._metadata_sends.append(
@@ -97,7 +123,7 @@ class Links:
         self._start_receive(step.message, size, step.peer)
 
     def receive_activation(self, step: Receive) -> None:
-        message = step.message._replace(kind=MessageKind.ACTIVATION)
+        message = _content(step.message)
         peer = step.peer
         expected = self._shape_cache.expected(message.link)
         if step.message.kind is MessageKind.ACTIVATION:
@@ -111,7 +137,7 @@ class Links:
         self._shape_cache.record(message.link, size)
         if size != expected:
             self.take(message)
-            self._start_receive(message, size, peer)
+            self._start_receive(step.message, size, peer)
 
     def finish(self) -> None:
         for transfer in self._sends:
@@ -122,17 +148,25 @@ class Links:
 
     def _start_send(self, message: Message, buffer: Tensor, peer: int) -> None:
         if buffer.numel():
-            self._sends.append(self._group.send_and_receive([(buffer, peer)], [], _label(message), _tag(message)))
+            group = self._directions.between(self._group.rank, peer)
+            self._sends.append(group.send_and_receive([(buffer, peer)], [], _label(message), _tag(message)))
         if len(self._sends) > _MAX_SENDS_IN_FLIGHT:
             self._sends.popleft().wait()
 
     def _start_receive(self, message: Message, size: int, peer: int) -> None:
-        buffer = self._buffers[message] = self._new_buffer(size)
+        buffer = self._buffers[_content(message)] = self._new_buffer(size)
         if size:
-            self._receives[message] = self._group.send_and_receive([], [(buffer, peer)], _label(message), _tag(message))
+            group = self._directions.between(peer, self._group.rank)
+            transfer = group.send_and_receive([], [(buffer, peer)], _label(message), _tag(message))
+            self._receives[_content(message)] = transfer
 
     def _new_buffer(self, size: int) -> Tensor:
         return torch.empty(size, dtype=torch.uint8, device=self._group.device)
+
+
+def _content(message: Message) -> Message:
+    """A late activation takes the place of the one that was expected."""
+    return message._replace(kind=MessageKind.ACTIVATION) if message.kind is MessageKind.LATE_ACTIVATION else message
 
 
 def _label(message: Message) -> str:
@@ -141,4 +175,4 @@ def _label(message: Message) -> str:
 
 
 def _tag(message: Message) -> int:
-    return 2 * message.link + (message.kind is MessageKind.GRADIENT)
+    return len(MessageKind) * message.link + message.kind.value

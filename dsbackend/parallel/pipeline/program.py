@@ -6,6 +6,7 @@ on the schedule's timeline, and each stage takes its own steps in that order. A 
 that is running when its message is made, and overlaps it.
 """
 
+from collections.abc import Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -70,3 +71,28 @@ def build_programs(schedule: Schedule) -> list[list[Step]]:
         if kind in (Kind.BACKWARD, Kind.BACKWARD_INPUT) and chunk > 0:
             transfer(after, Message(MessageKind.GRADIENT, chunk - 1, micro_batch), chunk, chunk - 1)
     return [[step for _, step in sorted(own, key=lambda pair: pair[0])] for own in ordered]
+
+
+def receiving_early(program: Sequence[Step]) -> list[Step]:
+    """The program with each receive moved up, to before the wait for the previous message of its kind and link.
+
+    Gloo sends nothing until the receiver says that it is ready, and on a slow link that word queues behind the
+    receiver's own sends. So a stage says it a whole micro-batch ahead, for one more buffer. Only a transport that
+    matches messages by their tags allows this, because the two ends no longer post them in one order.
+    """
+    places = {step: index for index, step in enumerate(program)}
+
+    def place(step: Step) -> float:
+        if not isinstance(step, Receive) or step.message.kind is MessageKind.LATE_ACTIVATION:
+            return places[step]
+        kind, link, micro_batch = step.message
+        if kind is MessageKind.ACTIVATION:
+            previous = Receive(Message(MessageKind.LATE_ACTIVATION, link, micro_batch - 1), step.peer)
+            earliest = places.get(previous, 0) - 0.5
+        else:
+            backwards = (Action(each, link, micro_batch - 1) for each in (Kind.BACKWARD, Kind.BACKWARD_INPUT))
+            has_size = places[Action(Kind.FORWARD, link, micro_batch)] + 0.5
+            earliest = max(has_size, *(places.get(action, 0) - 0.5 for action in backwards))
+        return min(earliest, places[step])
+
+    return sorted(program, key=place)

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from collections import defaultdict, deque
 
 import pytest
 from hypothesis import given, settings
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 
 from dsbackend.errors import ConfigError
 from dsbackend.parallel.pipeline.checker import check
-from dsbackend.parallel.pipeline.program import MessageKind, Receive, Send, build_programs
+from dsbackend.parallel.pipeline.program import MessageKind, Receive, Send, build_programs, receiving_early
 from dsbackend.parallel.pipeline.schedules import NAMES, Action, Kind, build_schedule
 from dsbackend.parallel.pipeline.timeline import draw, peak_activations, simulate
 
@@ -61,6 +62,42 @@ def test_a_receive_is_posted_an_action_ahead_of_its_use():
     for index in range(1, 8):
         posted = program.index(Receive((MessageKind.ACTIVATION, 0, index), 0))
         assert posted < program.index(Action(Kind.BACKWARD, 1, index - 1))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_early_receives_keep_their_order_and_hold_few_buffers(name):
+    for program in build_programs(build_schedule(name, 3, 7)):
+        early = receiving_early(program)
+        assert [step for step in early if not is_early(step)] == [step for step in program if not is_early(step)]
+        assert most_posted(early) <= max(most_posted(program), 2)
+
+
+def most_posted(program):
+    """The most receives of one kind and link that are not used yet. Actions must use them in the order posted."""
+    posted, most = defaultdict(deque), 0
+    for step in program:
+        if is_early(step):
+            kind, link, index = step.message
+            posted[kind, link].append(index)
+            most = max(most, len(posted[kind, link]))
+        elif isinstance(step, Action) and step.kind is not Kind.BACKWARD_WEIGHT:
+            is_forward = step.kind is Kind.FORWARD
+            key = (MessageKind.ACTIVATION, step.chunk - 1) if is_forward else (MessageKind.GRADIENT, step.chunk)
+            assert key not in posted or posted[key].popleft() == step.micro_batch
+    assert not any(posted.values())
+    return most
+
+
+def is_early(step):
+    return isinstance(step, Receive) and step.message.kind is not MessageKind.LATE_ACTIVATION
+
+
+def test_a_stage_asks_for_a_gradient_before_its_next_activation_fills_the_link():
+    first, last = map(receiving_early, build_programs(build_schedule("1f1b", 2, 8)))
+    for index in range(1, 7):
+        gradient, activation = (MessageKind.GRADIENT, 0, index), (MessageKind.ACTIVATION, 0, index + 1)
+        assert first.index(Receive(gradient, 1)) < first.index(Action(Kind.BACKWARD, 0, index - 1))
+        assert last.index(Receive(activation, 0)) < last.index(Action(Kind.FORWARD, 1, index))
 
 
 def test_the_checker_finds_a_missing_and_a_repeated_action():

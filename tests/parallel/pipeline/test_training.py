@@ -1,7 +1,9 @@
 """Losses, gradient norms and weights against one process of plain PyTorch, on the strict transport."""
 
 import weakref
+from collections import defaultdict
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from torch.nn.functional import mse_loss
 
 import dsbackend
 from dsbackend import parallel
+from dsbackend.distributed.group import Group
 from dsbackend.parallel.pipeline.schedules import NAMES, build_schedule
 from dsbackend.parallel.pipeline.timeline import peak_activations
 from dsbackend.pipe import LayerSpec, PipelineModule, PipeModelDataParallelTopology
@@ -48,6 +51,31 @@ def test_shapes_change_within_and_between_batches(schedule, is_strict):
     # The sizes settle, surprise the receiver in the middle of a batch, settle again and then change for good.
     lengths = ((5,), (5,), (5, 40, 5, 1), (9,), (9,), (30,))
     check(Job(schedule, lengths=lengths, steps=6, is_strict=is_strict))
+
+
+@pytest.mark.parametrize("schedule", ["interleaved", "zero_bubble"])
+def test_early_receives_of_changing_shapes_on_four_stages(schedule):
+    check(Job(schedule, 4, 5, lengths=((5,), (5,), (5, 40, 5, 1)), steps=3, is_strict=False))
+
+
+def groups_by_direction():
+    found, original = defaultdict(set), Group.send_and_receive
+
+    def watched(group, sends, receives, *args):
+        [(_, peer)] = sends or receives
+        found[(peer > group.rank) == bool(sends)].add(group.process_group.group_name)
+        return original(group, sends, receives, *args)
+
+    with mock.patch.object(Group, "send_and_receive", watched):
+        on_pipeline(Job(steps=1))
+    return found[True], found[False]
+
+
+def test_the_two_directions_do_not_share_a_communicator_that_runs_in_order():
+    (to_later, to_earlier), of_second_stage = run_on_ranks(groups_by_direction)
+    assert len(to_later) == len(to_earlier) == 1
+    assert to_later != to_earlier
+    assert of_second_stage == (to_later, to_earlier)
 
 
 @pytest.mark.parametrize(("schedule", "zero"), [("1f1b", 0), ("zero_bubble", 3), ("interleaved", 3)])
