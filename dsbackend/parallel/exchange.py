@@ -74,25 +74,52 @@ def gather_and_multiply(
     return full, products
 
 
-def multiply_and_reduce(full: Tensor, exchange: Exchange | None, multiply: Multiply, num_chunks: int) -> Tensor:
-    """The sum of the ranks' products. Each chunk of tokens travels while the later ones are multiplied."""
-    if exchange and exchange.dim is None and 1 < num_chunks <= full.shape[:-1].numel():
-        parts = full.flatten(0, -2).tensor_split(num_chunks)
-        pending = [start_reduce(multiply(part)[0], exchange) for part in parts]
-        return torch.cat([each.wait() for each in pending]).unflatten(0, full.shape[:-1])
+def multiply_and_reduce(
+    fulls: Sequence[Tensor], exchange: Exchange | None, multiply: Multiply, num_chunks: int
+) -> Tensor:
+    """The sum of the ranks' products. Each chunk of the tensors' tokens travels while the later ones are multiplied."""
+    tokens = fulls[0].shape[:-1]
+    if exchange and exchange.dim is None and 1 < num_chunks <= tokens.numel():
+        by_chunk = zip(*(full.flatten(0, -2).tensor_split(num_chunks) for full in fulls), strict=True)
+        pending = [start_reduce(multiply(*parts)[0], exchange) for parts in by_chunk]
+        return torch.cat([each.wait() for each in pending]).unflatten(0, tokens)
     chunks = []
-    if exchange and exchange.dim is not None and (exchange.sizes or not full.shape[exchange.dim] % exchange.group.size):
-        dim = exchange.dim
-        chunks = _chunks(exchange, part_sizes(full.shape[dim], exchange.group.size), num_chunks)
+    if exchange and exchange.dim is not None and num_chunks > 1:
+        dim, size = exchange.dim, exchange.group.size
+        if exchange.sizes or not fulls[0].shape[dim] % size:
+            chunks = _chunks(exchange, part_sizes(fulls[0].shape[dim], size), num_chunks)
     if not chunks:
-        return start_reduce(multiply(full)[0], exchange).wait()
+        return start_reduce(multiply(*fulls)[0], exchange).wait()
     assert exchange is not None
-    parts = full.split([size for of_rank in zip(*chunks, strict=True) for size in of_rank], dim)
-    pending = [
-        start_reduce(multiply(torch.cat(parts[index :: len(chunks)], dim))[0], exchange._replace(sizes=sizes))
-        for index, sizes in enumerate(chunks)
-    ]
+    cut = [full.split([size for of_rank in zip(*chunks, strict=True) for size in of_rank], dim) for full in fulls]
+    pending = []
+    for index, sizes in enumerate(chunks):
+        (terms,) = multiply(*(torch.cat(parts[index :: len(chunks)], dim) for parts in cut))
+        pending.append(start_reduce(terms, exchange._replace(sizes=sizes)))
     return torch.cat([each.wait() for each in pending], dim)
+
+
+def gather_multiply_and_reduce(
+    shard: Tensor, inputs: Exchange | None, multiply: Multiply, outputs: Exchange, num_chunks: int
+) -> Tensor:
+    """On a grid, each chunk of tokens is multiplied while the later ones arrive and the earlier ones leave."""
+    if inputs is None:
+        return multiply_and_reduce([shard], outputs, multiply, num_chunks)
+    assert inputs.dim is not None
+    assert outputs.dim is not None
+    # The longest dimension of tokens becomes two: the ranks' shards, which the collectives join or part, and the tokens
+    # within a shard, which can be cut anywhere.
+    dim = max(range(shard.dim() - 1), key=shard.size, default=0)
+    num_shards = outputs.group.size if outputs.dim == dim != inputs.dim else 1
+    length, remainder = divmod(shard.shape[dim], num_shards)
+    if min(num_chunks, length) < 2 or remainder:
+        return start_reduce(multiply(start_gather(shard, inputs).wait())[0], outputs).wait()
+    inputs = inputs._replace(dim=inputs.dim + (inputs.dim > dim))
+    outputs = outputs._replace(dim=outputs.dim + (outputs.dim > dim))
+    parts = shard.unflatten(dim, (num_shards, length)).tensor_split(min(num_chunks, length), dim + 1)
+    arriving = [start_gather(part, inputs) for part in parts]
+    leaving = [start_reduce(multiply(each.wait())[0], outputs) for each in arriving]
+    return torch.cat([each.wait() for each in leaving], dim + 1).flatten(dim, dim + 1)
 
 
 def _chunks(exchange: Exchange, equal_sizes: Sequence[int], num_chunks: int) -> list[tuple[int, ...]]:

@@ -14,7 +14,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dsbackend._torch_private import gradient_hooks, version_of
-from dsbackend.parallel.exchange import Exchange, gather_and_multiply, multiply_and_reduce, start_gather, start_reduce
+from dsbackend.parallel.collectives import Pending
+from dsbackend.parallel.exchange import (
+    Exchange,
+    gather_and_multiply,
+    gather_multiply_and_reduce,
+    multiply_and_reduce,
+    start_gather,
+    start_reduce,
+)
 from dsbackend.patching.forwards import is_skippable
 
 _DEFERRAL = "_ds_deferral"
@@ -214,8 +222,7 @@ class _Linear(torch.autograd.Function):
             return [use.product(tokens, weight, bias) for use, weight, bias in parts]
 
         if exchanges.outputs:
-            x = start_gather(x, exchanges.inputs).wait()
-            outputs = [multiply_and_reduce(x, exchanges.outputs, multiply, options.num_chunks)]
+            outputs = [gather_multiply_and_reduce(x, exchanges.inputs, multiply, exchanges.outputs, options.num_chunks)]
         else:
             x, outputs = gather_and_multiply(x, exchanges.inputs, multiply, options.num_chunks)
         results = tuple(tensor.detach() for tensor in (x, *outputs))  # A view would forbid in-place operations on it.
@@ -235,18 +242,26 @@ class _Linear(torch.autograd.Function):
         weights = _full_weights(shards, options) if needs_x else []
         gathering = start_gather(x.to(shards[0].dtype), exchanges.inputs) if x is not None and given else None
 
-        def multiply(*of_layers: Tensor) -> list[Tensor]:
-            parts = zip(given, of_layers, strict=True)
-            return [options.uses[index].product.grad_input(grad, weights[index]) for index, grad in parts if needs_x]
+        def multiply(*tokens: Tensor) -> list[Tensor]:
+            """This rank's term of the input's gradient, from the layers' gradients and then the gathered input's."""
+            if not needs_x:
+                return []
+            parts = zip(given, tokens, strict=False)
+            terms = [options.uses[index].product.grad_input(grad, weights[index]) for index, grad in parts]
+            # The reduction may overwrite the sum, so that must not be a gradient which we were given.
+            return [reduce(Tensor.add_, [*terms, *tokens[len(terms) :]]) if terms else tokens[0].clone()]
 
+        num_chunks = options.num_chunks if needs_x and not torch.is_grad_enabled() else 1
+        reducing = None
         if exchanges.outputs and given:
-            num_chunks = options.num_chunks if needs_x and not torch.is_grad_enabled() else 1
             given[0], terms = gather_and_multiply(given[0], exchanges.outputs, multiply, num_chunks)
-        else:
-            terms = multiply(*given.values())
-        if needs_x and grad_gathered is not None:
-            terms.append(grad_gathered if terms else grad_gathered.clone())  # The reduction may overwrite it.
-        reducing = start_reduce(reduce(Tensor.add_, terms), exchanges.inputs) if terms else None
+            reducing = start_reduce(terms[0], exchanges.inputs) if terms else None
+        elif needs_x and (tokens := [grad for grad in (*grads, grad_gathered) if grad is not None]):
+            if num_chunks > 1 and given and not any(needs[i] and not _is_deferring(options.uses[i]) for i in given):
+                # No weight's gradient follows, behind which the reduction could hide.
+                reducing = Pending.done(multiply_and_reduce(tokens, exchanges.inputs, multiply, num_chunks))
+            else:
+                reducing = start_reduce(multiply(*tokens)[0], exchanges.inputs)
 
         grad_params: list[Tensor | None] = [None] * (2 * count)
         x = gathering.wait() if gathering else None
@@ -261,6 +276,10 @@ class _Linear(torch.autograd.Function):
 def _full_weights(shards: Sequence[Tensor], options: _Options) -> list[Tensor]:
     weights = [start_gather(shard, options.exchanges.weights).wait() for shard in shards]
     return [weight.T for weight in weights] if options.is_transposed else weights
+
+
+def _is_deferring(use: _Use) -> bool:
+    return use.deferral is not None and use.deferral.products is not None
 
 
 def _weight_gradient(use: _Use, grad: Tensor, x: Tensor, options: _Options) -> Tensor | None:
