@@ -17,6 +17,7 @@ import dsbackend
 from benchmarks.tensor_grids import Shape, count_alone, count_block
 from dsbackend import parallel
 from dsbackend.errors import ConfigError, UnsupportedError, UsageError
+from dsbackend.parallel.linear import set_num_chunks
 from dsbackend.parallel.pipeline.backward_weight import BackwardWeights
 from dsbackend.parallel.tensor.grid import grid_degrees
 from dsbackend.parallel.tensor.shards import local_shard
@@ -253,6 +254,29 @@ def test_layers_of_any_width_match_torch(layout):
     run_on_ranks(layers_of_odd_widths, layout, world=layout.size)
 
 
+def chunked_layers(shape, sequence_dim):
+    Layout("2d", 4).start()
+    models, options = [], {"sequence_dim": sequence_dim}
+    column, row = (partial(kind, **options) for kind in (parallel.ColumnParallelLinear, parallel.RowParallelLinear))
+    for first, second in ((column, row), (nn.Linear, nn.Linear)):
+        torch.manual_seed(0)
+        models.append(nn.Sequential(first(5, 7), nn.Tanh(), second(7, 3)))
+    split, plain = models
+    for layer in split:
+        set_num_chunks(layer, 4)
+    x = torch.randn(*shape, 5, requires_grad=True)
+    outputs = parallel.gather_hidden(split(parallel.split_hidden(x, sequence_dim)), sequence_dim), plain(x)
+    parallel.use_mpu(None)
+    torch.testing.assert_close(*((y, torch.autograd.grad(y.sin().sum(), x)) for y in outputs))
+
+
+@pytest.mark.parametrize(
+    ("shape", "sequence_dim"), [((2, 10), 1), ((10, 2), 1), ((10, 2), 0), ((2, 2), 1), ((2, 5), None), ((10,), None)]
+)
+def test_chunks_keep_the_order_of_the_tokens(shape, sequence_dim):
+    run_on_ranks(chunked_layers, shape, sequence_dim, world=4)
+
+
 def test_a_size_that_makes_no_grid_is_refused_with_those_that_do():
     for arguments, message in {
         (8, "2d", None): r"q x q ranks.*\[4, 9, 16\]",
@@ -278,6 +302,15 @@ def misuse_a_grid():
         parallel.mark_sequence_sharded(nn.LayerNorm(4))
     with pytest.raises(ConfigError, match="does not divide the 3 heads"):
         parallel.ColumnParallelLinear(4, 6, head_size=2)
+    with pytest.raises(ConfigError, match="Count from the first dimension"):
+        parallel.RowParallelLinear(4, 4, sequence_dim=-3)
+    head = parallel.ColumnParallelLinear(4, 6, sequence_dim=0)
+    logits = head(parallel.split_hidden(torch.ones(LENGTH, 4, 4), 0))
+    with pytest.raises(UsageError, match="different orders"):
+        parallel.vocab_parallel_cross_entropy(logits.flatten(0, 1), ids.T.flatten())
+    Layout("2.5d", 4, depth=4).start()
+    with pytest.raises(IndexError, match="id 9 is outside"):
+        parallel.VocabParallelEmbedding(8, 4)(ids.index_fill(0, torch.tensor(0), 9))
     with pytest.raises(ConfigError, match="mpu that they were built with"):
         dsbackend.initialize(model=model, config=config_for(0), mpu=Layout("1d", 4).start())
     parallel.use_mpu(None)

@@ -20,8 +20,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from math import isqrt
 from typing import NamedTuple
+from weakref import WeakSet
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from dsbackend.distributed.group import Group
 from dsbackend.distributed.mesh import Mesh, current_mesh
@@ -96,7 +97,14 @@ class Grid(NamedTuple):
 
     def token_dim(self, sequence_dim: int | None) -> int | None:
         """The dimension of the hidden states that the rows shard."""
-        return 0 if sequence_dim is None and not self.is_1d else sequence_dim
+        if self.is_1d:
+            return sequence_dim
+        if sequence_dim is not None and sequence_dim < 0:
+            raise ConfigError(
+                f"sequence_dim is {sequence_dim}, which does not tell a grid whether the batch comes before the "
+                "sequence. Count from the first dimension: 1 if it does, and 0 if the sequence comes first."
+            )
+        return sequence_dim or 0
 
     def spec(self, shape: Sequence[int], depth: Placement, rows: Placement | None, columns: Placement) -> ShardingSpec:
         # Depth comes last, because it cuts what the columns leave.
@@ -139,6 +147,9 @@ class Grid(NamedTuple):
 def batch_dim_of(sequence_dim: int | None) -> int:
     return 1 if sequence_dim == 0 else 0
 
+
+# Those that were built on a grid with `sequence_dim=0`. Their tokens, once flattened, are not in the batch's order.
+sequence_first_layers: WeakSet[nn.Module] = WeakSet()
 
 _ONE_RANK = Grid(*(GridAxis(name, None) for name in (COPYING_DEPTH, ROWS, COLUMNS)))
 

@@ -19,7 +19,7 @@ from dsbackend.distributed.group import Group
 from dsbackend.errors import ConfigError, UnsupportedError
 from dsbackend.parallel.groups import job_mesh, tensor_group
 from dsbackend.parallel.linear import Exchanges, linear
-from dsbackend.parallel.tensor.grid import batch_dim_of, current_grid
+from dsbackend.parallel.tensor.grid import batch_dim_of, current_grid, sequence_first_layers
 from dsbackend.parallel.tensor.losses import class_counts
 from dsbackend.parallel.tensor.shards import local_shard, record_ranks, record_spec
 from dsbackend.sharding.dims import check_degree
@@ -40,6 +40,8 @@ class ParallelLayer(nn.Module):
         self._token_dim, self._batch_dim = self.grid.token_dim(sequence_dim), batch_dim_of(sequence_dim)
         if self.group:
             record_ranks(self, self.group)
+        if sequence_dim == 0 and not self.grid.is_1d:
+            sequence_first_layers.add(self)
 
     def _register_shard(self, name: str, full: Tensor | None, spec: ShardingSpec) -> None:
         """Register this rank's part of `full`."""
@@ -188,6 +190,10 @@ class VocabParallelEmbedding(ParallelLayer):
 
     def forward(self, ids: Tensor) -> Tensor:
         self.grid.check_batch(ids, self._batch_dim)
+        can_check = ids.is_cpu and not torch.compiler.is_compiling()
+        if self.grid.depth.group and can_check and len(wrong := ids[(ids < 0) | (ids >= self.num_embeddings)]):
+            # The look-up would fail only at the depth that has this sample, and leave the others waiting.
+            raise IndexError(f"The id {int(wrong[0])} is outside the {self.num_embeddings} embeddings.")
         ids = self.grid.depth.split(ids, self._batch_dim)
         weights = self.grid.weight_exchange(1, self.embedding_dim)
         table = self.weight if weights is None else weights.gather(self.weight)

@@ -11,7 +11,7 @@ from dsbackend.distributed import control
 from dsbackend.distributed.group import Group
 from dsbackend.errors import ConfigError, UsageError
 from dsbackend.parallel.collectives import gather_along
-from dsbackend.parallel.tensor.grid import current_grid
+from dsbackend.parallel.tensor.grid import current_grid, sequence_first_layers
 from dsbackend.sharding.layout import part_sizes
 
 
@@ -23,7 +23,7 @@ def vocab_parallel_cross_entropy(
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
     reduction: str = "mean",
-    batch_dim: int = 0,
+    batch_dim: int | None = None,
 ) -> Tensor:
     """torch's `cross_entropy`, in fp32, of logits whose classes are sharded over the tensor-parallel ranks.
 
@@ -34,7 +34,8 @@ def vocab_parallel_cross_entropy(
         ignore_index: The label of a token that has no loss.
         label_smoothing: As in torch.
         reduction: "mean", "sum" or "none".
-        batch_dim: The labels' batch dimension. On a grid the logits have only some samples, and the labels all.
+        batch_dim: The labels' batch dimension, by default 0. On a grid the logits have only some samples, and the
+            labels all.
 
     Returns:
         The loss, which is the same on every rank.
@@ -46,6 +47,12 @@ def vocab_parallel_cross_entropy(
     if grid.is_1d:
         losses = token_losses(logits, labels, group, sizes, ignore_index, label_smoothing)
     else:
+        if batch_dim is None and labels.dim() == 1 and sequence_first_layers:
+            raise UsageError(
+                "On a grid with sequence_dim=0, flattened logits and labels are in different orders. Give them "
+                "unflattened, with batch_dim=1. If there is one label for each sample, pass batch_dim=0."
+            )
+        batch_dim = batch_dim or 0
         _find_out_of_range(labels, sum(sizes), ignore_index)  # So that every rank raises.
         own = token_losses(logits, grid.split_batch(labels, batch_dim), group, sizes, ignore_index, label_smoothing)
         losses = grid.gather_batch(own, batch_dim)
