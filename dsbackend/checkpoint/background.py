@@ -1,10 +1,12 @@
 """The one save that this process may have under way."""
 
 import atexit
+import concurrent.futures.thread  # noqa: F401  It registers its exit hook, which must precede ours.
 import os
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 
 from dsbackend.errors import CheckpointError
 from dsbackend.log import logger
@@ -40,15 +42,29 @@ def start(work: Callable[[], None], what: str) -> None:
     _pending.start()
 
 
+def _join() -> bool:
+    """Whether there was a save to wait for. A forked worker has its record, but not its thread."""
+    if _pending is None or _pending.process != os.getpid():
+        return False
+    _pending.join()
+    return True
+
+
 def wait() -> None:
     """Return once no save is under way. Raises if the last one failed, once."""
     global _pending
-    if _pending is None or _pending.process != os.getpid():  # A forked worker has the record but not the thread.
+    if not _join():
         return
-    _pending.join()
+    assert _pending is not None
     save, _pending = _pending, None
     if save.failure:
         raise CheckpointError(f"The background save of {save.what} failed: {save.failure}") from save.failure
+
+
+# At exit Python closes all thread pools before it joins threads, and the clients of object stores need such a pool. A
+# hook that is registered after that of the pools runs before it. `atexit` would be too late.
+with suppress(RuntimeError):  # The exit has begun already.
+    threading._register_atexit(_join)  # type: ignore[attr-defined]
 
 
 @atexit.register

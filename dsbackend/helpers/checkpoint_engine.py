@@ -4,13 +4,12 @@ The engine's checkpoints do not go through it. open-instruct replaces `load` onl
 objects, and ours need no unpickling.
 """
 
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from dsbackend.checkpoint.format import storage
-from dsbackend.checkpoint.sources import PathLike
+from dsbackend.checkpoint.format.paths import PathLike, as_path
 
 
 class TorchCheckpointEngine:
@@ -30,7 +29,7 @@ class TorchCheckpointEngine:
             state_dict: What `torch.save` takes.
             path: The file.
         """
-        with storage.replacing(Path(path)) as temporary:
+        with storage.replacing(as_path(path)) as temporary:
             torch.save(state_dict, temporary)
 
     def load(self, path: PathLike, map_location: Any = None) -> Any:
@@ -43,4 +42,5 @@ class TorchCheckpointEngine:
         Returns:
             What was saved.
         """
-        return torch.load(path, map_location=map_location, weights_only=True)
+        with storage.on_local_disk(as_path(path)) as local:
+            return torch.load(local, map_location=map_location, weights_only=True)

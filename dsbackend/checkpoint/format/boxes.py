@@ -11,6 +11,11 @@ from dsbackend.sharding.layout import Box, Shape
 MAX_PIECE_BYTES = 16 << 20
 
 
+def aligned(nbytes: int) -> int:
+    """The room that a piece takes in a block of memory, where the next must start at a cache line."""
+    return -(-nbytes // 64) * 64
+
+
 def cut(box: Box, itemsize: int) -> Iterator[Box]:
     """Cut a box into parts of at most MAX_PIECE_BYTES that follow each other in row-major order."""
     limit = max(MAX_PIECE_BYTES // itemsize, 1)

@@ -40,8 +40,17 @@ def itemsize(name: str) -> int:
     return _NUMPY[name].itemsize
 
 
+def name_of(torch_dtype: object) -> str:
+    return str(torch_dtype).removeprefix("torch.")
+
+
+def is_storable(torch_dtype: object) -> bool:
+    return name_of(torch_dtype) in _NUMPY
+
+
 def dtype_name(torch_dtype: object, tensor_name: str) -> str:
-    name = str(torch_dtype).removeprefix("torch.")
+    """Like `name_of`, for a tensor that is to be stored."""
+    name = name_of(torch_dtype)
     if name not in _NUMPY:
         raise CheckpointError(
             f"{tensor_name!r} has dtype {name}, which safetensors cannot store. Use one of: {', '.join(_NUMPY)}."

@@ -17,6 +17,7 @@ When nodes have their own disks, all finish a step before any starts the next. S
 every node has at least staged it.
 """
 
+import errno
 import re
 import secrets
 from collections import defaultdict
@@ -158,7 +159,8 @@ def discard_unfinished(folder: Path, save_id: str) -> None:
 def delete_saves(folder: Path) -> None:
     """The manifests go first, so that what a kill leaves never passes for a checkpoint."""
     saves = _other_saves(folder, "")
-    storage.delete(path(folder, save) for save in saves for path in (pending_path, staged_path))
+    for path in (pending_path, staged_path):
+        storage.delete(path(folder, save) for save in saves)
     storage.delete([folder / manifest.NAME])
     _delete_dead_saves(folder, saves)
 
@@ -207,7 +209,9 @@ def _saved_at(path: Path) -> int:
     """It is 0 for a manifest that is missing or cut short."""
     try:
         return manifest.read_head(path).saved_at
-    except CheckpointError:
+    except CheckpointError as error:
+        if isinstance(error.__cause__, OSError) and error.__cause__.errno != errno.ENOENT:
+            raise  # One that cannot be read just now may be the newest.
         return 0
 
 

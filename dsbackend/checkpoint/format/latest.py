@@ -9,7 +9,7 @@ import secrets
 from contextlib import suppress
 from pathlib import Path
 
-from dsbackend.checkpoint.format import folder, lfs, storage
+from dsbackend.checkpoint.format import folder, lfs, ranges, storage
 from dsbackend.errors import CheckpointError
 from dsbackend.log import logger
 
@@ -32,7 +32,7 @@ def read(directory: Path, *names: str) -> str | None:
         if path.is_file():
             lfs.refuse_pointer(path)
             try:
-                tag = path.read_text(encoding="utf-8-sig").strip()
+                tag = ranges.read_bytes(path).decode("utf-8-sig").strip()
             except (OSError, UnicodeError) as error:
                 raise CheckpointError(f"Cannot read {path} as UTF-8 text: {error}. Name the tag yourself.") from error
             if not folder.stays_inside(tag):
@@ -78,7 +78,7 @@ def _current(directory: Path) -> Path:
     path = directory / folder.LATEST
     for _, size, hidden in sorted(_hidden_files(directory), reverse=True):
         try:
-            content, written = hidden.read_bytes(), hidden.stat().st_mtime_ns
+            content, written = ranges.read_bytes(hidden), hidden.stat().st_mtime_ns
         except OSError:
             if hidden.exists():
                 raise

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from xxhash import xxh3_64_hexdigest as checksum
 
-from dsbackend.checkpoint.format import boxes, lfs, values
+from dsbackend.checkpoint.format import boxes, lfs, ranges, values
 from dsbackend.checkpoint.format.contents import (
     BUFFER,
     WEIGHT,
@@ -130,7 +130,7 @@ def read_head(path: Path) -> Head:
 
 def read(path: Path) -> Checkpoint:
     try:
-        return loads(path.read_bytes(), path)
+        return loads(ranges.read_bytes(path), path)
     except OSError as error:
         raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from error
 
@@ -156,9 +156,7 @@ def loads(text: bytes, path: Path) -> Checkpoint:
     except (ValueError, KeyError, TypeError, IndexError, AttributeError, RecursionError) as error:
         lfs.refuse_pointer(path)
         cause = f"it lacks or misuses {error}" if isinstance(error, KeyError) else str(error)
-        raise CheckpointError(
-            f"{path} is damaged or was altered: {cause}. Restore it from a copy, or use another checkpoint."
-        ) from error
+        raise CheckpointError(f"{path} is damaged or was altered: {cause}. {ranges.RESTORE}") from error
     return checkpoint
 
 

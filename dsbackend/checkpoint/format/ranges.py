@@ -14,6 +14,11 @@ _MAX_OPEN_FILES = 1024
 RESTORE = "Restore it from a copy, or use another checkpoint."
 
 
+def read_bytes(path: Path) -> bytes:
+    """A whole file. A `RemotePath` retries by itself."""
+    return path.read_bytes() if is_remote(path) else retrying(path.read_bytes, path)
+
+
 class RangeReader:
     """Reads parts of files. It keeps the last ones open, because on a network file system each open is a round trip."""
 

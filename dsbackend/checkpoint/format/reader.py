@@ -2,7 +2,6 @@
 
 import zlib
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from xxhash import xxh3_64_hexdigest as checksum
@@ -11,10 +10,9 @@ from dsbackend.checkpoint.format import boxes, dtypes, lfs
 from dsbackend.checkpoint.format.contents import Array, File, Piece, some
 from dsbackend.checkpoint.format.paths import is_remote
 from dsbackend.checkpoint.format.ranges import RESTORE, RangeReader, check_unchanged
+from dsbackend.checkpoint.format.remote import for_each
 from dsbackend.errors import CheckpointError
 from dsbackend.sharding.layout import Box
-
-_REQUESTS_IN_FLIGHT = 8  # One connection to an object store gives a fraction of the link's speed.
 
 
 def locate(array: Array, box: Box, what: str) -> Iterator[tuple[Piece, list[Box]]]:
@@ -57,19 +55,23 @@ class Reader:
         files = {piece.source for _, piece, _ in pieces if isinstance(piece.source, File)}
         in_kernel = {file for file in files if self._files.is_in_page_cache(file.path)}
         # One block gets huge pages. Those that are never touched cost nothing.
-        free = np.empty(min(sum(map(_aligned, sizes)), cache_bytes), np.uint8)
+        free = np.empty(min(sum(map(boxes.aligned, sizes)), cache_bytes), np.uint8)
         downloads = []
         for (array, piece, what), nbytes in zip(pieces, sizes, strict=True):
-            if nbytes > len(free) or piece.source in in_kernel:
-                self.piece(array, piece, what)
-                continue
+            if nbytes <= len(free) and piece.source not in in_kernel:
+                self._cached[piece], free = free[:nbytes], free[boxes.aligned(nbytes) :]
             if is_remote(getattr(piece.source, "path", None)):
-                downloads.append((free[:nbytes].data, piece, what))
+                downloads.append((piece, nbytes, what))
+            elif piece in self._cached:
+                self._fill(self._cached[piece].data, piece, what)
             else:
-                self._fill(free[:nbytes].data, piece, what)
-            self._cached[piece], free = free[:nbytes], free[_aligned(nbytes) :]
-        with ThreadPoolExecutor(_REQUESTS_IN_FLIGHT) as pool:
-            list(pool.map(lambda download: self._fill(*download), downloads))
+                self.piece(array, piece, what)
+
+        def download(entry: tuple[Piece, int, str]) -> None:
+            piece, nbytes, what = entry
+            self._fill((self._cached[piece] if piece in self._cached else np.empty(nbytes, np.uint8)).data, piece, what)
+
+        for_each(download, downloads, in_parallel=True)
 
     def read(self, array: Array, what: str, box: Box | None = None, out: np.ndarray | None = None) -> np.ndarray:
         """The values of `box` (by default all). `out` must have the array's dtype."""
@@ -110,24 +112,29 @@ class Reader:
     def check_files(self, files: Iterable[File]) -> None:
         """Check sizes and headers, and name all the files that are missing at once."""
         unchecked = [file for file in dict.fromkeys(files) if file not in self._checked]
-        if missing := sorted({str(file.path) for file in unchecked if not file.path.is_file()}):
+        paths = list({file.path for file in unchecked})
+        at_url = any(map(is_remote, paths))
+        found = for_each(lambda path: path.is_file(), paths, at_url)
+        if missing := sorted(str(path) for path, is_there in zip(paths, found, strict=True) if not is_there):
             raise CheckpointError(
                 f"The checkpoint is missing {some(missing)}. If nodes saved to their own disks, copy their files "
                 "into one folder. If another save has just replaced this tag, load again. Otherwise restore what is "
                 "missing, or use another checkpoint."
             )
-        for file in unchecked:
-            status = file.path.stat()
-            check_unchanged(file.path, file.mtime_ns, status)
-            if (size := status.st_size) != file.size:
-                lfs.refuse_pointer(file.path)
-                cause = "cut short" if size < file.size else "replaced or added to"
-                raise CheckpointError(f"{file.path} has {size:,} bytes, not {file.size:,}: it was {cause}. {RESTORE}")
-            if file.header_checksum is not None and not self._has_own_header(file):
-                raise CheckpointError(f"{file.path} belongs to another save, or its header was altered. {RESTORE}")
-            if self._check_members:
-                check_member(file)
-            self._checked.add(file)
+        for_each(self._check_file, unchecked, at_url)
+
+    def _check_file(self, file: File) -> None:
+        status = file.path.stat()
+        check_unchanged(file.path, file.mtime_ns, status)
+        if (size := status.st_size) != file.size:
+            lfs.refuse_pointer(file.path)
+            cause = "cut short" if size < file.size else "replaced or added to"
+            raise CheckpointError(f"{file.path} has {size:,} bytes, not {file.size:,}: it was {cause}. {RESTORE}")
+        if file.header_checksum is not None and not self._has_own_header(file):
+            raise CheckpointError(f"{file.path} belongs to another save, or its header was altered. {RESTORE}")
+        if self._check_members:
+            check_member(file)
+        self._checked.add(file)
 
     def _has_own_header(self, file: File) -> bool:
         if not 0 <= file.header_size <= file.size:
@@ -185,7 +192,3 @@ def crc32(file: File, offset: int, size: int) -> int:
         files.read_into(buffer[: size - done], file.path, offset + done, file.mtime_ns)
         crc = zlib.crc32(buffer[: size - done], crc)
     return crc
-
-
-def _aligned(nbytes: int) -> int:
-    return -(-nbytes // 64) * 64

@@ -9,7 +9,8 @@ import fnmatch
 import io
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -20,11 +21,17 @@ from dsbackend.checkpoint.format.retries import retrying
 from dsbackend.errors import CheckpointError
 
 T = TypeVar("T")
+Item = TypeVar("Item")
 
 _PART_BYTES, _MAX_PARTS = 32 << 20, 9000  # S3 takes 10,000 parts.
+_REQUESTS_IN_FLIGHT = 8  # One connection to an object store gives a fraction of the link's speed.
+# s3fs reports these as lasting errors, although they mean that an upload was damaged or lost on its way.
+_PASSING_CODES = {"BadDigest", "IncompleteBody", "XAmzContentSHA256Mismatch", "NoSuchUpload"}
 _LASTING = {errno.EINVAL, errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EISDIR, errno.ENOTDIR}
 _SECRET_NAME = re.compile("key|secret|token|password|credential|connection_string", re.IGNORECASE)
-_SECRET_TEXT = re.compile(r"(?<=header value ).*|(?<=Credential=)\S+|(?<=Signature=)\S+|(?<=\?)\w[\w-]*=\S+")
+_SECRET_TEXT = re.compile(
+    r"(?<=header value ).*|(?<=Credential=)\S+|(?<=Signature=)\S+|(?<=\?)\w[\w-]*=\S+|(?<=://)[^/\s]*:[^/\s]*(?=@)"
+)
 
 
 class RemoteError(CheckpointError, OSError):
@@ -102,12 +109,16 @@ class RemotePath:
         return self._kind() == "link"
 
     def stat(self) -> Status:
-        def status(fs: Any, key: str) -> Status:
+        def modified(fs: Any, key: str) -> int:
             with suppress(NotImplementedError):
-                return Status(fs.size(key), round(fs.modified(key).timestamp() * 1e9))
-            return Status(fs.size(key), 0)
+                return round(fs.modified(key).timestamp() * 1e9)
+            return 0
 
-        return self._call(status)
+        return Status(self._size(), self._call(modified))
+
+    def is_on_object_store(self) -> bool:
+        """There a file appears whole or not at all, and no folders exist. Its client is an asynchronous one."""
+        return bool(self._locate()[0].async_impl)
 
     def iterdir(self) -> Iterator["RemotePath"]:
         """A folder that does not exist is empty, because an object store does not tell the two apart."""
@@ -127,6 +138,9 @@ class RemotePath:
                 elif not slash or entry.is_dir():
                     yield entry
 
+    def _size(self) -> int:
+        return self._call(lambda fs, key: fs.size(key))
+
     def _kind(self) -> str | None:
         return self._call_if_there(lambda fs, key: fs.info(key)["type"])
 
@@ -135,25 +149,23 @@ class RemotePath:
     def read_bytes(self) -> bytes:
         return self._call(lambda fs, key: fs.cat_file(key))
 
-    def read_text(self, encoding: str) -> str:
-        return self.read_bytes().decode(encoding)
-
     def read_range(self, start: int, stop: int) -> bytes:
         """One request for exactly these bytes. Several threads may call it at once."""
         return self._call(lambda fs, key: fs.cat_file(key, start=start, end=stop)) if start < stop else b""
 
     def open(self, mode: str) -> IO[bytes]:
         assert mode == "rb"
-        return io.BufferedReader(_RangeStream(self, self._call(lambda fs, key: fs.size(key))))
+        return io.BufferedReader(_RangeStream(self, self._size()))
 
     # Writing
 
     def mkdir(self, parents: bool, exist_ok: bool) -> None:
-        # The clients of object stores are the asynchronous ones. They have no folders, and would create a bucket.
-        self._call(lambda fs, key: fs.async_impl or fs.makedirs(key, exist_ok=exist_ok))
+        if not self.is_on_object_store():  # Its client would create a bucket.
+            self._call(lambda fs, key: fs.makedirs(key, exist_ok=exist_ok))
 
     def rmdir(self) -> None:
-        self._call(lambda fs, key: fs.async_impl or fs.rmdir(key))
+        if not self.is_on_object_store():
+            self._call(lambda fs, key: fs.rmdir(key))
 
     def unlink(self) -> None:
         self._call(lambda fs, key: fs.rm_file(key))
@@ -161,6 +173,8 @@ class RemotePath:
     @contextmanager
     def uploading(self, nbytes: int) -> Iterator[Callable[[memoryview], object]]:
         """Give a function that appends. It holds one part in memory, and aborts the upload if the block raises."""
+        if "?" in str(self.path):
+            raise RemoteError(errno.EINVAL, "a client may take what follows '?' for a version", str(self))
         fs, key = self._locate()
         stream = self._once(lambda: fs.open(key, "wb", block_size=max(_PART_BYTES, nbytes // _MAX_PARTS)))
         try:
@@ -171,6 +185,10 @@ class RemotePath:
                 stream.discard()
             with suppress(AttributeError):
                 stream.closed = True  # Or else collecting it would complete the upload.
+            if not fs.async_impl:  # What was written so far is a file already.
+                with suppress(Exception):
+                    stream.close()
+                    fs.rm_file(key)
             raise
 
     # Calling fsspec
@@ -179,7 +197,9 @@ class RemotePath:
         def locate() -> tuple[Any, str]:
             from fsspec.core import url_to_fs  # torch depends on fsspec, but only URLs should pay for the import.
 
-            return url_to_fs(str(self))
+            # It is not given the path, where it would take "::" for a chain of URLs.
+            fs, root = url_to_fs(f"{self.anchor}/")
+            return fs, f"{root.rstrip('/')}{self.path}"
 
         return self._once(locate)
 
@@ -209,9 +229,15 @@ class RemotePath:
     def _cause(self, error: Exception) -> str:
         if isinstance(error, ImportError) and self.anchor.startswith("s3"):
             return "s3fs is not installed. Run `pip install 'dsbackend[s3]'`"
-        if isinstance(error, FileNotFoundError) and "bucket does not" not in str(error):
+        if isinstance(error, FileNotFoundError) and not _is_missing_bucket(error):
             return os.strerror(errno.ENOENT)
         return str(getattr(error, "strerror", None) or error).rstrip(".") or type(error).__name__
+
+
+def for_each(request: Callable[[Item], T], items: Iterable[Item], in_parallel: bool) -> list[T]:
+    """Make a request for each item. Once one has failed, no more are begun."""
+    with ThreadPoolExecutor(_REQUESTS_IN_FLIGHT) as pool:
+        return list(pool.map(request, items) if in_parallel else map(request, items))
 
 
 class _RangeStream(io.RawIOBase):
@@ -239,7 +265,16 @@ class _RangeStream(io.RawIOBase):
         return len(data)
 
 
+def _is_missing_bucket(error: Exception) -> bool:
+    return bool(re.search("(bucket|container) does not exist", str(error)))
+
+
 def _errno_of(error: Exception) -> int:
+    response = getattr(error.__cause__, "response", None)
+    if isinstance(response, dict) and response.get("Error", {}).get("Code") in _PASSING_CODES:
+        return errno.EIO
+    if _is_missing_bucket(error):  # It must not pass for a folder that the first save will create.
+        return errno.ENODEV
     if isinstance(error, FileNotFoundError):
         return errno.ENOENT
     if isinstance(error, PermissionError) or "Credential" in type(error).__name__:

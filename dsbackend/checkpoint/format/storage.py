@@ -10,15 +10,16 @@ import secrets
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
+from dsbackend.checkpoint.format import page_cache
 from dsbackend.checkpoint.format.boxes import MAX_PIECE_BYTES
 from dsbackend.checkpoint.format.paths import is_remote
 from dsbackend.checkpoint.format.ranges import RangeReader
-from dsbackend.checkpoint.format.remote import RemoteError, RemotePath
-from dsbackend.checkpoint.format.retries import retrying
+from dsbackend.checkpoint.format.remote import RemoteError, RemotePath, for_each
+from dsbackend.checkpoint.format.retries import may_pass, retrying
 from dsbackend.errors import CheckpointError
 
 T = TypeVar("T")
@@ -74,10 +75,10 @@ def make_folder(path: Path) -> None:
 
 
 def create(path: Path, fill: Callable[[Append], T], nbytes: int, mode: int = 0o666) -> T:
-    """Write a file of about `nbytes`. `fill` appends its content, and is called anew after an error that may pass."""
+    """Write a file of `nbytes`. `fill` appends its content, and is called anew after an error that may pass."""
 
     def attempt() -> T:
-        with path.uploading(nbytes) if isinstance(path, RemotePath) else _appending(path, mode) as append:
+        with path.uploading(nbytes) if isinstance(path, RemotePath) else _appending(path, nbytes, mode) as append:
             return fill(append)
 
     with writing(path):
@@ -85,14 +86,18 @@ def create(path: Path, fill: Callable[[Append], T], nbytes: int, mode: int = 0o6
 
 
 @contextmanager
-def _appending(path: Path, mode: int) -> Iterator[Append]:
+def _appending(path: Path, nbytes: int, mode: int) -> Iterator[Append]:
     def append(data: memoryview) -> None:
         while data:
-            data = data[os.writev(descriptor, [data]) :]
+            count = os.writev(descriptor, [data])
+            write_back.after_write(descriptor, count)
+            data = data[count:]
 
+    write_back = page_cache.WriteBack()
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode)
     try:
         try:
+            page_cache.reserve(descriptor, nbytes)
             yield append
             _fsync(descriptor)
         finally:
@@ -108,13 +113,18 @@ def write(path: Path, data: bytes, mode: int = 0o666) -> None:
 
 def touch(path: Path) -> None:
     """Create an empty file, unless there is one. Several ranks may do so at once."""
-    with writing(path):
-        if is_remote(path):
-            if not path.exists():
-                write(path, b"")
+
+    def attempt() -> None:
+        if not isinstance(path, RemotePath):
+            path.open("xb").close()
             return
+        with path.uploading(0):
+            pass
+
+    with writing(path):
         try:
-            retrying(lambda: path.open("xb").close(), path)
+            if not (is_remote(path) and path.exists()):
+                retrying(attempt, path)
         except OSError:
             if not path.exists():
                 raise
@@ -141,8 +151,18 @@ def copy(source: Path, target: Path, mode: int = 0o666) -> None:
     reader = RangeReader()
     if not is_remote(target):
         delete([target])
-    create(target, fill, nbytes, mode)
-    reader.close()
+    with closing(reader):
+        create(target, fill, nbytes, mode)
+
+
+def copy_tree(source: Path, target: Path) -> None:
+    """Copy a file, or a folder with all that is in it."""
+    if source.is_file():
+        copy(source, target)
+        return
+    make_folder(target)
+    for path in source.iterdir():
+        copy_tree(path, target / path.name)
 
 
 def rename(source: Path, target: Path) -> bool:
@@ -200,9 +220,18 @@ def link(sources: Iterable[Path], folder: Path) -> None:
 
 
 def delete(paths: Iterable[Path]) -> None:
-    for path in paths:
-        with suppress(OSError):  # The next save tries again.
+    """In any order. What cannot be deleted stays, and the next save tries again."""
+
+    def unlink(path: Path) -> None:
+        try:
             path.unlink()
+        except OSError as error:
+            if is_remote(path) and may_pass(error):  # The store is down, and every other file would wait as long.
+                raise
+
+    paths = list(paths)
+    with suppress(OSError):
+        for_each(unlink, paths, in_parallel=any(map(is_remote, paths)))
 
 
 def delete_empty_folder(folder: Path) -> None:
@@ -215,11 +244,10 @@ def delete_folder(folder: Path) -> None:
         shutil.rmtree(folder, ignore_errors=True)
         return
     with suppress(OSError):
-        for path in folder.iterdir():
-            if path.is_dir():
-                delete_folder(path)
-            else:
-                delete([path])
+        entries = {path: path.is_dir() for path in folder.iterdir()}
+        delete(path for path, is_folder in entries.items() if not is_folder)
+        for path in filter(entries.get, entries):
+            delete_folder(path)
     delete_empty_folder(folder)
 
 
@@ -227,11 +255,12 @@ def delete_folder(folder: Path) -> None:
 def replacing(path: Path) -> Iterator[Path]:
     """Give a local path to write in any way. It takes the place of `path`, unless the block raises.
 
-    That is one step, except on a mount without rename. There a kill may leave the new file under a hidden name.
+    That is one step with rename and on an object store. Elsewhere a kill may leave the new file under a hidden name.
     """
     hidden = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     with writing(path):
         if can_rewrite(path.parent):
+            page_cache.evict(path)
             try:
                 yield hidden
                 sync(hidden)
@@ -243,7 +272,7 @@ def replacing(path: Path) -> Iterator[Path]:
             return
         with tempfile.TemporaryDirectory(prefix="dsbackend-") as scratch:
             yield (local := Path(scratch, path.name))
-            if is_remote(path) or not path.exists():
+            if (isinstance(path, RemotePath) and path.is_on_object_store()) or not path.exists():
                 copy(local, path)
             else:
                 copy(local, hidden)
@@ -273,6 +302,7 @@ class RangeWriter:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._descriptor: int | None = None
+        self._write_back = page_cache.WriteBack()
 
     def write(self, data: memoryview, offset: int) -> None:
         with writing(self._path):
@@ -281,6 +311,7 @@ class RangeWriter:
             done = 0
             while done < len(data):
                 done += os.pwrite(self._descriptor, data[done:], offset + done)
+            self._write_back.after_write(self._descriptor, done)
 
     def close(self) -> None:
         descriptor, self._descriptor = self._descriptor, None

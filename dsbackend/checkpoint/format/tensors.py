@@ -37,9 +37,9 @@ def as_dense(buffers: dict[str, torch.Tensor]) -> dict[str, SavedTensor]:
     """safetensors holds only dense tensors, so sparse and quantized buffers become such, in memory."""
     converted = {}
     for name, buffer in buffers.items():
-        dtype = "float32" if buffer.is_quantized else str(buffer.dtype).removeprefix("torch.")
+        dtype = "float32" if buffer.is_quantized else dtypes.name_of(buffer.dtype)
         is_huge = buffer.layout is not torch.strided and buffer.numel() * buffer.element_size() > _MAX_DENSIFIED_BYTES
-        if is_huge or dtype not in dtypes.SAFETENSORS_CODES:
+        if is_huge or not dtypes.is_storable(dtype):
             cause = "it is too large to be made dense" if is_huge else f"safetensors has no {dtype}"
             logger.warning(f"The buffer {name!r} is left out, because {cause}.")
             continue
@@ -52,7 +52,7 @@ def as_dense(buffers: dict[str, torch.Tensor]) -> dict[str, SavedTensor]:
 
 def fits_in_shards(tensor: torch.Tensor) -> bool:
     """A sparse tensor does not, nor one of a dtype that safetensors lacks."""
-    return tensor.layout is torch.strided and str(tensor.dtype).removeprefix("torch.") in dtypes.SAFETENSORS_CODES
+    return tensor.layout is torch.strided and dtypes.is_storable(tensor.dtype)
 
 
 def clone_tensors_for_torch_save(item: Any, device: torch.device | str = "cpu") -> Any:

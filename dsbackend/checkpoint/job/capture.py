@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from dsbackend.optim.update import is_step
 
 # A rank keeps its own buffers if their values differ from those of its pipeline stage's first rank.
 _BUFFER_VALUES, _STAGE = "buffer values", "pipeline stage"
+_CREDENTIAL = re.compile(r"api_?key|access_key|password|secret|(^|(auth|access|session|hf|hub)_)token$", re.IGNORECASE)
 
 
 class Capture:
@@ -134,7 +136,7 @@ class Capture:
         job = state.counters | {
             "micro_steps": state.accumulation.micro_steps,
             "ranks": state.layout,
-            "config": state.config.raw,
+            "config": _without_credentials(state.config.raw),
             "window_position": state.accumulation.position if self._accumulation else 0,
         }
         if self._accumulation:
@@ -161,6 +163,13 @@ class Capture:
         if buffers := self._tensors.recorded_buffers():
             job["recorded_buffers"] = list(buffers)
         return values.plain(job)
+
+
+def _without_credentials(config: Any) -> Any:
+    """Checkpoints get published, and a config may hold the key of a monitor."""
+    if not isinstance(config, Mapping):
+        return config
+    return {key: _without_credentials(value) for key, value in config.items() if not _CREDENTIAL.search(str(key))}
 
 
 def _adapter_config(config: Any) -> dict[str, Any]:

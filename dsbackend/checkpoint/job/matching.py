@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from dsbackend.checkpoint.format import dtypes
 from dsbackend.checkpoint.format.contents import (
     FROZEN,
     GRADIENT,
@@ -130,7 +131,7 @@ class Match:
             return
         tensor = self.saved[name]
         arrays = self.state_arrays(name, _state_roles(state)) if optimizer else {}
-        weight = tensor.weights_for(str(state.info.dtype).removeprefix("torch."))
+        weight = tensor.weights_for(dtypes.name_of(state.info.dtype))
         if GRADIENT in tensor.arrays:
             arrays[GRADIENT] = tensor.arrays[GRADIENT]
         arrays[MASTER] = tensor.best if masters else weight

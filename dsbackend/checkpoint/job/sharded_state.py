@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from xxhash import xxh3_64_hexdigest
 
 from dsbackend._torch_private import own_buffers, tree_map_only
+from dsbackend.checkpoint.format import dtypes
 from dsbackend.checkpoint.format.contents import (
     BUFFER,
     FROZEN,
@@ -188,7 +189,7 @@ class ShardedStateDict:
         """After `to_load`, and used like it. What is filled in is multiplied by `factor`."""
         for shard in (shard for shard in self._update.shards if _holds_sum(shard.gradient, self._runtime.mesh)):
             states = [TensorState(self._infos[param]) for param in shard.bucket.params]
-            own_dtype = str(shard.gradient.shard_dtype).removeprefix("torch.")
+            own_dtype = dtypes.name_of(shard.gradient.shard_dtype)
             flat = shard.gradient.read(widened=factor != 1 or any(saved_dtype(s.info) != own_dtype for s in states))
             _add_shard(states, GRADIENT, shard, flat)
             yield states

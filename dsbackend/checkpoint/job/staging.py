@@ -70,7 +70,7 @@ class SnapshotMemory:
 
     def tensors(self, wanted: list[tuple[Shape, str]]) -> list[torch.Tensor]:
         """A tensor of each shape and dtype."""
-        sizes = [-(-prod(shape) * dtypes.itemsize(dtype) // 64) * 64 for shape, dtype in wanted]
+        sizes = [boxes.aligned(prod(shape) * dtypes.itemsize(dtype)) for shape, dtype in wanted]
         self.reserve(sum(sizes))
         blocks = zip(self._bytes[: sum(sizes)].split(sizes), wanted, strict=True)
         return [block.view(getattr(torch, dtype))[: prod(shape)].view(shape) for block, (shape, dtype) in blocks]

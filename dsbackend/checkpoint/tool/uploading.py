@@ -24,7 +24,7 @@ def upload(source: Path, out: Path, old: list[str], new: list[str]) -> None:
 
     spare = out / f".dsbackend-{secrets.token_hex(4)}.partial"
     try:
-        _copy(source, spare)
+        storage.copy_tree(source, spare)
     except BaseException:
         storage.delete_folder(spare)
         raise
@@ -33,6 +33,8 @@ def upload(source: Path, out: Path, old: list[str], new: list[str]) -> None:
             for path in (out / name for name in reversed(old)):
                 if path.is_dir():
                     storage.delete_folder(path)
+                    if path.exists():  # Its files would mix with the new ones.
+                        raise CheckpointError(f"Cannot delete {path}. Allow deletion there, or choose another path.")
                 else:
                     path.unlink()
             _put(source, out, new, tags)
@@ -48,7 +50,7 @@ def _put(source: Path, out: Path, names: list[str], tags: list[str]) -> None:
         elif tags and name == folder.LATEST:
             latest.publish(out, tags[0])
         else:
-            _copy(source / name, out / name)
+            storage.copy_tree(source / name, out / name)
 
 
 def _commit(source: Path, target: Path) -> None:
@@ -57,18 +59,9 @@ def _commit(source: Path, target: Path) -> None:
     try:
         for path in source.iterdir():
             if path.name != manifest.NAME:
-                _copy(path, target / path.name)
+                storage.copy_tree(path, target / path.name)
         folder.stage(target, save_id, (source / manifest.NAME).read_bytes())
     except BaseException:
         folder.discard(target, save_id)
         raise
     folder.delete_replaced(target, save_id, folder.commit(target, save_id))
-
-
-def _copy(source: Path, target: Path) -> None:
-    if source.is_file():
-        storage.copy(source, target)
-        return
-    storage.make_folder(target)
-    for path in source.iterdir():
-        _copy(path, target / path.name)
