@@ -6,12 +6,12 @@ from typing import Any
 from torch import Tensor
 
 from dsbackend.checkpoint.format.contents import COUNTERS
-from dsbackend.checkpoint.job import loading, saving
+from dsbackend.checkpoint.format.paths import PathLike
+from dsbackend.checkpoint.job import loading, saving, weights_file
 from dsbackend.checkpoint.job.consolidation import full_state_dict
 from dsbackend.checkpoint.job.context import CheckpointContext
 from dsbackend.checkpoint.job.restore import LoadOptions
 from dsbackend.checkpoint.job.state import TrainState
-from dsbackend.checkpoint.sources import PathLike
 from dsbackend.engine.accessors import Accessors
 from dsbackend.engine.data import DeepSpeedDataLoader
 from dsbackend.engine.full_parameters import full_parameters
@@ -131,7 +131,7 @@ class StateMethods(Accessors):
         Returns:
             True. A save that fails raises on all ranks.
         """
-        saving.save_weights(self._train_state(), save_dir, save_filename, exclude_frozen_parameters)
+        weights_file.save_weights(self._train_state(), save_dir, save_filename, exclude_frozen_parameters)
         return True
 
     save_fp16_model = save_16bit_model

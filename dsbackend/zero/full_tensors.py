@@ -29,8 +29,8 @@ class _Part(NamedTuple):
 
 
 @dataclass
-class _Entry:
-    """One full tensor. Every rank has the same list of these."""
+class FullTensor:
+    """What one full tensor is made of. Every rank has the same list of these."""
 
     names: list[str]
     shape: Shape
@@ -57,8 +57,8 @@ def full_tensors(
     """
     control.checked_barrier(mesh.world, call)
     local = {aliases[0]: tensor for tensor, aliases in names.items()}
-    waiting = deque(_list_entries(names, mesh, call))
-    started: deque[tuple[_Entry, Wait]] = deque()
+    waiting = deque(list_full_tensors(names, mesh, call))
+    started: deque[tuple[FullTensor, Wait]] = deque()
     started_numel = 0
     try:
         while waiting or started:
@@ -77,12 +77,13 @@ def full_tensors(
         raise
 
 
-def _list_entries(names: Mapping[Tensor, list[str]], mesh: Mesh, call: str) -> list[_Entry]:
+def list_full_tensors(names: Mapping[Tensor, list[str]], mesh: Mesh, call: str) -> list[FullTensor]:
+    """What `full_tensors` yields for these arguments, without the values. Every rank calls it."""
     own = [_describe(tensor, aliases, mesh) for tensor, aliases in names.items() if _is_source(tensor, mesh)]
-    entries: dict[str, _Entry] = {}
+    entries: dict[str, FullTensor] = {}
     for rank, listing in enumerate(control.all_gather_json(mesh.world, own, call)):
         for aliases, shape, dtype, ranges, is_everywhere in listing:
-            entry = entries.setdefault(aliases[0], _Entry(aliases, tuple(shape), getattr(torch, dtype)))
+            entry = entries.setdefault(aliases[0], FullTensor(aliases, tuple(shape), getattr(torch, dtype)))
             if not is_everywhere:
                 shard = TensorShard(entry.shape, tuple(tuple(map(tuple, each)) for each in ranges)) if ranges else None
                 entry.parts.append(_Part(rank, shard))
@@ -108,7 +109,7 @@ def _describe(tensor: Tensor, names: list[str], mesh: Mesh) -> list[Any]:
     ]
 
 
-def _start(entry: _Entry, wait_for_local: Wait | None, mesh: Mesh) -> Wait:
+def _start(entry: FullTensor, wait_for_local: Wait | None, mesh: Mesh) -> Wait:
     if not entry.parts:
         assert wait_for_local is not None
         return wait_for_local

@@ -7,6 +7,7 @@ import os
 import re
 import struct
 import zipfile
+import zlib
 from collections.abc import Iterable
 from contextlib import closing
 from pathlib import Path
@@ -131,9 +132,12 @@ class ArchiveWriter:
         self.path = path
         self._placeholders: dict[int, torch.Tensor] = {}
         self._offsets: dict[int, int] = {}
+        self._writer = RangeWriter(path)
+        # By a storage's offset, the size and checksum of what was written from its start without a gap.
+        self._in_order: dict[int, tuple[int, int]] = {}
 
     def tensor(self, shape: Shape, dtype: str) -> torch.Tensor:
-        tensor = torch.empty(shape, dtype=getattr(torch, dtype))  # Never touched, so it takes no memory.
+        tensor = torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")  # Untouched, it takes no memory.
         self._placeholders[tensor.untyped_storage().data_ptr()] = tensor
         return tensor
 
@@ -150,12 +154,12 @@ class ArchiveWriter:
             if storage.data_ptr() in self._placeholders:
                 self._offsets[storage.data_ptr()] = members[number].offset
             else:
-                self._write(torch.empty(0, dtype=torch.uint8).set_(storage).numpy().data, members[number].offset)
+                self._write(torch.empty(0, dtype=torch.uint8).set_(storage).numpy().data, members[number].offset, 0)
 
     def fill(self, placeholder: torch.Tensor, at: int, values: np.ndarray) -> None:
         if values.size:
-            offset = self._offsets[placeholder.untyped_storage().data_ptr()] + at * placeholder.element_size()
-            self._write(dtypes.bytes_of(values), offset)
+            start = self._offsets[placeholder.untyped_storage().data_ptr()]
+            self._write(dtypes.bytes_of(values), start, at * placeholder.element_size())
 
     def finish(self) -> None:
         """Put the checksums of what was filled in into the zip's directory."""
@@ -165,7 +169,8 @@ class ArchiveWriter:
             position = archive.start_dir
             for entry in archive.infolist():
                 member = members[entry.filename]
-                crc = struct.pack("<I", crc32(file, member.offset, member.size))
+                size, known = self._in_order.get(member.offset, (0, 0))
+                crc = struct.pack("<I", known if size == member.size else crc32(file, member.offset, member.size))
                 os.pwrite(stream.fileno(), crc, position + _DIRECTORY_CRC_AT)
                 if entry.flag_bits & _HAS_DESCRIPTOR:
                     os.pwrite(stream.fileno(), crc, member.offset + member.size + _DESCRIPTOR_CRC_AT)
@@ -174,9 +179,11 @@ class ArchiveWriter:
                 lengths = struct.unpack("<3H", os.pread(stream.fileno(), 6, position + _DIRECTORY_LENGTHS_AT))
                 position += _DIRECTORY_ENTRY_SIZE + sum(lengths)
 
-    def _write(self, data: memoryview, offset: int) -> None:
-        with closing(RangeWriter(self.path)) as writer:
-            writer.write(data, offset)
+    def _write(self, data: memoryview, start: int, at: int) -> None:
+        size, crc = self._in_order.get(start, (0, 0))
+        self._in_order[start] = (size + len(data), zlib.crc32(data, crc)) if at == size else (-1, 0)
+        with closing(self._writer):  # An export has more files than a process may keep open.
+            self._writer.write(data, start + at)
 
 
 def _members(path: Path) -> dict[str, ZipMember]:

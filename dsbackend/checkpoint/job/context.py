@@ -23,6 +23,8 @@ class CheckpointContext:
         self.rng = RngStates(runtime.mesh.device)
         self.snapshot = SnapshotMemory(runtime.memory)
         self.last_folders: list[Path] = []  # Where the last checkpoint that was saved or loaded may be, best first.
+        self.last_shard: Path | None = None  # The last that this rank wrote.
+        self.directories: set[Path] = set()  # Those that hold the tags which were saved with `keep_checkpoints`.
         self.deferred: list[Callable[[], None]] = []  # What a load leaves until user code has restored its own state.
         if saves_in_background and not self.is_offloaded_to_disk:
             self.snapshot.reserve(self._bytes_to_write())  # Otherwise the allocation would stall the first save.

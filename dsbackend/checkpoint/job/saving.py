@@ -1,4 +1,4 @@
-"""Saving from a running job. Every rank calls these functions.
+"""Saving from a running job. Every rank calls `save`.
 
 Whatever can fail on one rank alone runs inside a step of a `CollectiveCall`, so that it fails on all.
 """
@@ -11,17 +11,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.torch
-import torch
 
 from dsbackend.checkpoint import background
-from dsbackend.checkpoint.format import folder, storage
+from dsbackend.checkpoint.format import folder, page_cache, storage
 from dsbackend.checkpoint.format.contents import Checkpoint, Piece, Record
-from dsbackend.checkpoint.format.paths import PathLike, as_path
+from dsbackend.checkpoint.format.paths import PathLike, as_path, is_remote
 from dsbackend.checkpoint.format.records import Packed
 from dsbackend.checkpoint.format.shards import ShardWriter, WriteItem
 from dsbackend.checkpoint.job.capture import Capture
-from dsbackend.checkpoint.job.consolidation import full_state_dict
 from dsbackend.checkpoint.job.save_plan import SavePlan, plan_save
 from dsbackend.checkpoint.job.sharded_state import reduce_gradients
 from dsbackend.checkpoint.job.staging import SnapshotMemory, Staging, copy_to_host
@@ -47,7 +44,7 @@ def save(state: TrainState, save_dir: PathLike, tag: str, options: SaveOptions) 
     """Write a checkpoint to `save_dir/tag`. With `async_checkpoint` it returns once the state has been copied."""
     call = state.begin_call("save_checkpoint")
     config = state.config.checkpoint
-    _check_save_dir(call, save_dir)
+    check_save_dir(call, save_dir)
     tag, save_id = call.run(lambda: tag, partial(_choose_tag, validation=config.tag_validation))
 
     # Describe what this rank holds.
@@ -61,16 +58,24 @@ def save(state: TrainState, save_dir: PathLike, tag: str, options: SaveOptions) 
     transaction = Transaction(call, as_path(save_dir), tag, save_id)
     transaction.begin(paths_may_differ=config.use_node_local_storage)
     plan = plan_save(transaction, capture.metadata, capture.fingerprints(options.client_state_per_rank))
+    _warn_of_misuse(state, transaction.folder)
     in_background, kept_copy = _prepare_background(state, transaction)
 
     # Write and commit.
+    superseded, state.context.last_shard = state.context.last_shard, transaction.shard_path
+
     def collect() -> tuple[dict[str, Packed], Values]:
         values = _snapshot(capture, plan, state.context.snapshot) if in_background else _stream(capture, plan)
         return capture.records(plan.replicas), values
 
     records, values = run_locally(transaction.run, collect)
     lists_all = state.mesh.data.rank == 0
-    write_shard = partial(_write_shard, transaction, plan, capture.description, records, values, lists_all)
+
+    def write_shard() -> Checkpoint:
+        if superseded:
+            page_cache.evict(superseded)
+        return _write_shard(transaction, plan, capture.description, records, values, lists_all)
+
     commit = partial(transaction.commit, write_shard, options.save_latest, state.config.dsbackend.keep_checkpoints)
     if in_background:
         background.start(commit, str(transaction.folder))
@@ -79,15 +84,7 @@ def save(state: TrainState, save_dir: PathLike, tag: str, options: SaveOptions) 
     state.context.last_folders = [transaction.folder, kept_copy] if kept_copy else [transaction.folder]
 
 
-def save_weights(state: TrainState, save_dir: PathLike, filename: str, exclude_frozen: bool) -> None:
-    """Write the model's full state dict as one file, which is safetensors if its name says so."""
-    call = state.begin_call("save_16bit_model")
-    _check_save_dir(call, save_dir)  # The all-gather would give a lone caller a less helpful error.
-    state_dict = full_state_dict(state.module, state.mesh, exclude_frozen)
-    call.run(lambda: None if state_dict is None else _write_state_dict(state_dict, as_path(save_dir) / filename))
-
-
-def _check_save_dir(call: CollectiveCall, path: PathLike) -> None:
+def check_save_dir(call: CollectiveCall, path: PathLike) -> None:
     def check() -> None:
         as_path(path, "save_dir")
         if not str(path).strip():
@@ -111,6 +108,23 @@ def _choose_tag(tags: list[str], validation: str) -> list[tuple[str, str]]:
             logger.warning(f"{problem} All will use rank 0's.")
     folder.check_tag(tags[0])
     return [(tags[0], folder.new_save_id())] * len(tags)
+
+
+def _warn_of_misuse(state: TrainState, tag_folder: Path) -> None:
+    """Clients such as Accelerate and Lightning give each save its own directory, and write local files into it."""
+    directory = tag_folder.parent
+    if (keep := state.config.dsbackend.keep_checkpoints) and directory not in state.context.directories:
+        state.context.directories.add(directory)
+        if len(state.context.directories) == keep + 2:  # One more may be for the best checkpoint.
+            state.warn(
+                f"dsbackend.keep_checkpoints counts the tags of one directory, but this job has saved into {keep + 2}, "
+                f"the last being {directory}. To have old checkpoints deleted, save them all into one."
+            )
+    if is_remote(directory) and (stray := next(filter(Path.is_file, Path(str(directory)).glob("*")), None)):
+        state.warn(
+            f"{stray.absolute()} is on this machine and not in {directory}: the code that wrote it took the URL for "
+            "a local path. If a resume needs that file, put its content into client_state, or save to a mount."
+        )
 
 
 def _prepare_background(state: TrainState, transaction: Transaction) -> tuple[bool, Path | None]:
@@ -177,19 +191,3 @@ def _write_shard(
     tensors = {n: t for n, t in description.tensors.items() if n in written or t.scalars or t.record or 0 in t.shape}
     groups = [replace(g, params=[name for name in g.params if name in tensors]) for g in description.groups]
     return replace(description, job={}, tensors=tensors, groups=[group for group in groups if group.params])
-
-
-def _write_state_dict(state_dict: dict[str, Any], path: Path) -> None:
-    storage.make_folder(path.parent)
-    with storage.replacing(path) as temporary:
-        if path.suffix != ".safetensors":
-            with temporary.open("wb") as stream:
-                torch.save(state_dict, stream)
-            return
-        tensors = {}
-        seen = set()
-        for name, value in state_dict.items():
-            if isinstance(value, torch.Tensor):  # The format has no ties, so each further name gets a copy.
-                tensors[name] = value.contiguous().clone() if value.data_ptr() in seen else value.contiguous()
-                seen.add(value.data_ptr())
-        safetensors.torch.save_file(tensors, temporary, {"format": "pt"})

@@ -1,6 +1,10 @@
 """Whole weights come from the modules, with every name of a tied one."""
 
+import copy
 import pickle
+import weakref
+import zipfile
+from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +14,8 @@ from torch import nn
 
 import dsbackend
 from dsbackend import checkpoint
-from dsbackend.errors import UsageError
+from dsbackend.checkpoint.job import weights_file
+from dsbackend.errors import CheckpointError, UsageError
 from dsbackend.parallel.pipeline.huggingface import from_causal_lm
 from dsbackend.parallel.pipeline.module import PipelineModule
 from tests.checkpoint.jobs import Job, Model, weights_of
@@ -152,7 +157,54 @@ def save_16bit(path):
     assert engine.save_16bit_model(path, "model.safetensors")
     for written in (torch.load(path / "pytorch_model.bin"), load_file(path / "model.safetensors")):
         torch.testing.assert_close(written, weights_of(dsbackend, engine), rtol=0, atol=0)
+    mapped = torch.load(path / "pytorch_model.bin", mmap=True)
+    assert list(mapped) == list(engine.module.state_dict())
+    assert mapped["head.weight"].data_ptr() == mapped["embed.weight"].data_ptr()
+    with zipfile.ZipFile(path / "pytorch_model.bin") as archive:
+        assert archive.testzip() is None
+
+    before = {file: file.read_bytes() for file in path.iterdir()}
+    for name in ("pytorch_model.bin", "model.safetensors"):
+        with (
+            mock.patch("os.pwrite", side_effect=OSError(28, "No space left")),
+            pytest.raises(CheckpointError, match=r"rank 0.*No space left"),
+        ):
+            engine.save_16bit_model(path, name)
+    assert {file: file.read_bytes() for file in path.iterdir()} == before
+    dist.barrier()
+
+    seen, as_listed = [], weights_file._as_listed
+
+    def count_alive(values, listed):
+        assert not any(earlier() is not None for earlier in seen)
+        seen.append(weakref.ref(values))
+        return as_listed(values, listed)
+
+    with mock.patch.object(weights_file, "_as_listed", count_alive):
+        engine.save_16bit_model(path)
+    assert seen or dist.get_rank()
 
 
 def test_save_16bit_model_always_writes(tmp_path):
     run_on_ranks(save_16bit, tmp_path / "new")
+
+
+class WithExtraState(nn.Linear):
+    def get_extra_state(self):
+        return {"scale": torch.ones(2)}
+
+
+def save_odd_values(path):
+    buffers = {"empty": torch.ones(0, 3), "strided": torch.arange(6).view(2, 3).t(), "sparse": torch.eye(3).to_sparse()}
+    for kind, names in [(nn.Linear, ["empty", "strided"]), (nn.Linear, ["sparse"]), (WithExtraState, [])]:
+        torch.manual_seed(0)
+        model = kind(3, 3)
+        for name in names:
+            model.register_buffer(name, buffers[name])
+        expected = copy.deepcopy(model.state_dict())
+        Job(3).start(dsbackend, model).save_16bit_model(path)
+        torch.testing.assert_close(torch.load(path / "pytorch_model.bin"), dict(expected), rtol=0, atol=0)
+
+
+def test_save_16bit_model_keeps_odd_buffers_and_extra_state(tmp_path):
+    run_on_ranks(save_odd_values, tmp_path)

@@ -6,11 +6,12 @@ import shutil
 from unittest import mock
 
 import pytest
+import torch
 
 import dsbackend
 from dsbackend import checkpoint
 from dsbackend.checkpoint import background
-from dsbackend.checkpoint.format import folder
+from dsbackend.checkpoint.format import folder, pruning
 from dsbackend.errors import CheckpointError
 from tests.checkpoint.jobs import Job, by_rank_0
 from tests.support.ranks import run_on_ranks
@@ -81,3 +82,29 @@ def save_among_other_files(path):
 
 def test_only_our_files_go_and_only_after_a_whole_save(tmp_path):
     run_on_ranks(save_among_other_files, tmp_path, world=1)
+
+
+def save_two_models(path):
+    actor = start(2)
+    critic = Job(2, extra={"dsbackend": {"keep_checkpoints": 1}}).start(dsbackend, torch.nn.Linear(2, 1))
+    for step in range(3):
+        actor.save_checkpoint(path, f"actor{step}")
+        critic.save_checkpoint(path, f"critic{step}")
+    assert tags(path) == {"actor1", "actor2", "critic2"}
+
+    damaged = path / "actor2/manifest.json"
+    damaged.write_bytes(damaged.read_bytes()[:-100])
+    pruning._weights_hash.cache_clear()  # As in the next job.
+    actor.save_checkpoint(path, "actor3")
+    assert checkpoint.verify(path, tag="actor1")["ok"]
+
+    with mock.patch("dsbackend.checkpoint.job.state.logger") as logger:
+        for step in range(4):
+            critic.save_checkpoint(path / f"step{step}")
+    ((warning,), _), *others = logger.warning.call_args_list
+    assert "counts the tags of one directory" in warning
+    assert not others
+
+
+def test_only_good_checkpoints_of_the_same_model_count(tmp_path):
+    run_on_ranks(save_two_models, tmp_path, world=1)

@@ -1,6 +1,7 @@
 """Saves and loads against the storage: other writers, deleted checkpoints, mounts that refuse calls, and the cost."""
 
 import errno
+import io
 import os
 import shutil
 import sys
@@ -16,7 +17,7 @@ import torch.distributed as dist
 
 import dsbackend
 from dsbackend import checkpoint
-from dsbackend.checkpoint.format import folder, retries
+from dsbackend.checkpoint.format import folder, page_cache, retries, storage
 from dsbackend.checkpoint.job import saving
 from dsbackend.checkpoint.sources import open_checkpoint
 from dsbackend.errors import CheckpointError
@@ -162,6 +163,9 @@ def save_on_odd_mounts(path):
             engine.save_checkpoint(path, client_state={"tries": 2})
         with failing_at("preadv", 3, errno.ESTALE):
             assert engine.load_checkpoint(path)[1]["tries"] == 2
+        effects = chain([refusal(errno.ESTALE)], repeat(mock.DEFAULT))
+        with mock.patch("io.open", wraps=io.open, side_effect=effects):
+            assert engine.load_checkpoint(path)[1]["tries"] == 2
     assert checkpoint.verify(path)["ok"]
 
 
@@ -234,3 +238,25 @@ def save_through_the_snapshot(path):
 @pytest.mark.gpu
 def test_a_background_save_copies_into_pinned_memory(tmp_path):
     run_on_gpu(save_through_the_snapshot, tmp_path)
+
+
+def save_twice(path):
+    engine = Job(0).start(dsbackend)
+    engine.save_checkpoint(path, "first")
+    evicted = []
+    with mock.patch("os.posix_fadvise", side_effect=lambda file, *_: evicted.append(os.fstat(file).st_ino)):
+        engine.save_checkpoint(path, "second")
+    assert evicted == [shard.stat().st_ino for shard in path.glob("first/shard-*")]
+
+
+def test_a_save_takes_over_the_page_cache_of_the_one_before(tmp_path):
+    run_on_ranks(save_twice, tmp_path, world=1)
+
+
+def test_the_disk_starts_on_a_large_file_before_it_is_whole(tmp_path):
+    path, megabyte, sizes = tmp_path / "file", memoryview(os.urandom(1 << 20)), []
+    with mock.patch.object(page_cache, "_libc", wraps=page_cache._libc) as libc:
+        libc.sync_file_range.side_effect = lambda *_: sizes.append(path.stat().st_size) or mock.DEFAULT
+        storage.create(path, lambda append: [append(megabyte) for _ in range(17)], 17 << 20)
+    assert sizes == [8 << 20, 16 << 20]  # So reserving the blocks does not change the size either.
+    assert path.read_bytes() == bytes(megabyte) * 17

@@ -28,6 +28,7 @@ class S3Server:
         logging.getLogger("werkzeug").setLevel(logging.ERROR)
         self.requests = []
         self.fails = lambda request: False
+        self.code = "InternalError"
         self._app = create_backend_app("s3")
         self._server = make_server("127.0.0.1", 0, self._serve, threaded=True)
         self.endpoint = f"http://127.0.0.1:{self._server.port}"
@@ -39,8 +40,11 @@ class S3Server:
         if not self.fails(request):
             return self._app(environ, respond)
         environ["wsgi.input"].read(int(environ.get("CONTENT_LENGTH") or 0))
-        respond("500 Internal Server Error", [("Content-Type", "application/xml")])
-        return [f"<Error><Code>InternalError</Code><Message>Try again, {KEY}</Message></Error>".encode()]
+        respond(
+            "500 Internal Server Error" if self.code == "InternalError" else "400 Bad Request",
+            [("Content-Type", "application/xml")],
+        )
+        return [f"<Error><Code>{self.code}</Code><Message>Try again, {KEY}</Message></Error>".encode()]
 
     def close(self):
         self._server.shutdown()

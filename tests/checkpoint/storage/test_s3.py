@@ -1,10 +1,15 @@
 """Saves, loads and the tool at URLs, against an S3 server on the loopback."""
 
+import io
 import itertools
 import os
 import secrets
+import subprocess
+import sys
 import traceback
+from argparse import Namespace
 from functools import partial
+from pathlib import Path
 from unittest import mock
 
 import fsspec
@@ -16,10 +21,11 @@ from safetensors.torch import load, load_file, save_file
 import dsbackend
 from dsbackend import checkpoint
 from dsbackend.checkpoint import background
-from dsbackend.checkpoint.format import remote, storage
+from dsbackend.checkpoint.format import latest, remote, storage
 from dsbackend.checkpoint.format.paths import as_path
 from dsbackend.cli import main
 from dsbackend.errors import CheckpointError
+from dsbackend.helpers import universal
 from tests.checkpoint.jobs import Job, plain_run, train, weights_of
 from tests.checkpoint.storage import s3_server
 from tests.checkpoint.stored_jobs import DATA
@@ -41,6 +47,7 @@ def server(running):
     running.requests.clear()
     yield running
     running.fails = lambda request: False
+    running.code = "InternalError"
 
 
 @pytest.fixture
@@ -177,6 +184,8 @@ def test_missing_credentials_and_buckets_are_named(server, s3, tmp_path):
     with pytest.raises(CheckpointError, match="bucket does not exist"):
         checkpoint.split(DATA / "zero0_fp32", "s3://no-such-bucket/run", 1)
     assert not s3.exists("no-such-bucket")
+    with pytest.raises(CheckpointError, match="bucket does not exist"):  # A job must not start afresh.
+        latest.read(as_path("s3://no-such-bucket/run"), "latest")
 
     with mock.patch.dict(os.environ), mock.patch.dict(fsspec.config.conf["s3"], skip_instance_cache=True):
         del os.environ["AWS_ACCESS_KEY_ID"], os.environ["AWS_SECRET_ACCESS_KEY"]
@@ -224,3 +233,99 @@ def test_a_failed_upload_leaves_the_earlier_output(server, s3, url):
     with pytest.raises(CheckpointError, match="Try again"):
         checkpoint.merge(DATA / "zero0_fp32", url, dtype="bf16", max_shard_size=250, overwrite=True)
     assert s3.cat(url, recursive=True, on_error="omit") == before
+
+
+def test_odd_names_are_plain_keys(s3, url):
+    for name in ["a::b", "loss=0.5 [best]*", "é#1+%20"]:
+        storage.write(path := as_path(url) / name / "file", name.encode())
+        assert s3.cat_file(f"{url}/{name}/file") == path.read_bytes() == name.encode()
+        assert list(path.parent.iterdir()) == [path]
+        storage.delete_folder(path.parent)
+    with pytest.raises(CheckpointError, match="for a version"):
+        storage.write(as_path(url) / "a?versionId=1" / "file", b"")
+    assert not s3.find(url)
+
+
+def test_a_url_never_passes_for_a_local_path_or_another_bucket():
+    for given in (" s3://bucket/run\n", "S3://bucket/run", Path("s3://bucket/run")):
+        assert str(as_path(given)) == "s3://bucket/run"
+    assert str(as_path(Path("hdfs://node:8020/run"))) == "hdfs://node:8020/run"
+    assert as_path("trial:/run") == Path("trial:/run")
+    assert as_path("file://localhost/run") == Path("/run")
+    with pytest.raises(CheckpointError, match="names no bucket"):
+        as_path("s3:///run")
+
+
+def test_a_password_in_the_endpoint_is_not_repeated():
+    def fail(*_, **__):
+        raise ConnectionError('Could not connect to "http://me:hidden@127.0.0.1:9/bucket"')
+
+    with mock.patch("fsspec.core.url_to_fs", fail), pytest.raises(CheckpointError, match=r"http://\*\*\*@127"):
+        as_path("memory://run").is_on_object_store()
+
+
+def test_an_upload_that_was_damaged_on_its_way_is_retried(server, s3, url):
+    puts = itertools.count()
+    server.code, server.fails = "BadDigest", lambda request: request.method == "PUT" and next(puts) == 0
+    storage.write(as_path(url), b"whole")
+    assert s3.cat_file(url) == b"whole"
+
+
+def test_deleting_gives_up_once_the_store_is_down(server, url):
+    server.fails = lambda request: True
+    storage.delete(as_path(url) / str(number) for number in range(500))
+    assert len({request.path for request in server.requests}) < 50
+
+
+def test_a_failed_replacement_keeps_the_file_where_writes_are_in_place(url):
+    path = as_path(url.replace("s3", "memory", 1)) / "weights"
+    storage.write(path, b"old")
+    with (
+        mock.patch("fsspec.implementations.memory.MemoryFile.write", side_effect=OSError(28, "No space")),
+        pytest.raises(CheckpointError, match="No space"),
+        storage.replacing(path) as local,
+    ):
+        local.write_bytes(b"new")
+    assert [file.read_bytes() for file in path.parent.iterdir()] == [b"old"]
+
+
+def test_a_universal_copy_may_go_to_a_url(url):
+    (tag,) = (DATA / "zero0_fp32").glob("*/")
+    universal.main(Namespace(input_folder=tag, output_folder=f"{url}/copy"))
+    assert checkpoint.verify(url)["ok"]
+
+
+def save_beside_local_files(url, path):
+    """As Accelerate does, which takes the URL for a path."""
+    engine = Job(3, extra={"comet": {"enabled": False, "api_key": "dummy-key"}}).start(dsbackend)
+    with mock.patch("dsbackend.checkpoint.job.state.logger") as logger, pytest.MonkeyPatch.context() as patch:
+        patch.chdir(path)
+        os.makedirs(url, exist_ok=True)
+        Path(url, "scheduler.bin").touch()
+        engine.save_checkpoint(url)
+    engine.save_16bit_model(url)
+    return str(logger.warning.call_args), weights_of(dsbackend, engine)
+
+
+def test_files_that_stay_local_are_named_and_keys_stay_out_of_the_manifest(ranks, s3, url, tmp_path):
+    (warning, weights), _ = ranks.run(save_beside_local_files, url, tmp_path)
+    assert "scheduler.bin is on this machine" in warning
+    assert b"dummy-" not in s3.cat_file(f"{url}/global_step0/manifest.json")
+    torch.testing.assert_close(torch.load(io.BytesIO(s3.cat_file(f"{url}/pytorch_model.bin"))), weights)
+
+
+LAST_SAVE = """
+import sys, time
+from dsbackend.checkpoint import background
+from dsbackend.checkpoint.format import paths, retries, storage
+retries.DELAYS = []
+background.start(lambda: (time.sleep(0.1), storage.write(paths.as_path(sys.argv[1]), b"last")), "it")
+"""
+
+
+@pytest.mark.slow
+def test_a_background_upload_goes_on_while_python_exits(server, s3, url):
+    """The client looks a host's name up in a thread pool."""
+    by_name = {"AWS_ENDPOINT_URL": server.endpoint.replace("127.0.0.1", "localhost"), "no_proxy": "localhost"}
+    subprocess.run([sys.executable, "-c", LAST_SAVE, url], env=os.environ | by_name, check=True, timeout=60)
+    assert s3.cat_file(url) == b"last"
