@@ -15,6 +15,7 @@ from transformers import TrainerCallback
 
 from dsbackend.checkpoint.format import latest
 from dsbackend.checkpoint.format.folder import LATEST
+from dsbackend.checkpoint.format.paths import as_path, is_remote
 from dsbackend.engine.elastic_batch import accumulation_for
 from dsbackend.engine.preemption import KEY, exit_for_requeue
 from dsbackend.environment import FULL_WORLD_VARIABLE, full_world_size
@@ -27,6 +28,7 @@ def train_resumably(train: Callable[..., Any], trainer: Any, *args: Any, **kwarg
     """Stands in for `Trainer.train`."""
     config = trainer.accelerator.state.deepspeed_plugin.deepspeed_config
     section = config.get("dsbackend")
+    _check_storage(trainer.args.output_dir, section)
     has_folder = isinstance(section, dict) and section.get("preemption_dir")
     is_restart = full_world_size() and os.environ.get("TORCHELASTIC_RESTART_COUNT") != "0"
     if (has_folder or is_restart) and (last := _last_checkpoint(trainer.args.output_dir)):
@@ -39,6 +41,19 @@ def train_resumably(train: Callable[..., Any], trainer: Any, *args: Any, **kwarg
         if full_world := full_world_size():
             stack.enter_context(_keeping_the_batch(trainer, config, full_world))
         return train(trainer, *args, **kwargs)
+
+
+def _check_storage(output_dir: str, section: object) -> None:
+    if is_remote(as_path(output_dir, "output_dir")):
+        raise ConfigError(
+            f"output_dir is {output_dir}, but the Trainer writes its own state only to local paths, so no checkpoint "
+            "there could resume. Mount the storage, and name a folder on the mount."
+        )
+    if isinstance(section, dict) and section.get("keep_checkpoints"):
+        raise ConfigError(
+            "dsbackend.keep_checkpoints counts the tags of one directory, but the Trainer gives each save its own. "
+            "Set save_total_limit in its place."
+        )
 
 
 class _SaveWhenWarned(TrainerCallback):
