@@ -1,8 +1,10 @@
 """How much of its traffic a step hides, on a link so slow that the traffic takes as long as a step on a fast one.
 
     python -m benchmarks.slow_link
+    python -m benchmarks.slow_link --model deep-llama --transports tcp
 
-A ratio of 1 would be perfect overlap, and 2 none. The same ranks take turns on the two links.
+A ratio of 1 would be perfect overlap, and 2 none. The same ranks take turns on the two links. The "torch" transport
+makes the calls that GPUs get, but gloo's reduce-scatter sends twice NCCL's bytes. The "tcp" transport sends NCCL's.
 """
 
 import argparse
@@ -22,27 +24,18 @@ from benchmarks.harness.ranks import DEADLINE, current_device, pinned_ranks
 from tests.support.ranks import Ranks
 
 RANKS = 2
-TURNS = 2
+TURNS = 3
 _OVERLAP = {"dsbackend": {"overlap_param_gather": True}}
-
 
 _train: Callable[[], object]  # On a rank.
 
 
-def _build(job: Job) -> int:
-    """Returns the bytes that all ranks together send in a step."""
-    from dsbackend.distributed.group import listeners
-
+def _build(job: Job) -> None:
     global _train
     model = MODELS[job.model]
     batches = [model.batch(0, dist.get_rank(), current_device())]
     _train = partial(on_dsbackend(model.build(), job), batches)
-    _train()
-    sizes: list[int] = []
-    listeners.append(lambda _operation, nbytes, _ranks, _seconds: sizes.append(nbytes))
-    _train()
-    listeners.pop()
-    return sum(sizes) * (RANKS - 1)  # Each sends (ranks - 1) / ranks of a collective's full buffer.
+    _time_steps(2)
 
 
 def _time_steps(count: int) -> list[float]:
@@ -56,8 +49,11 @@ def _time_steps(count: int) -> list[float]:
 
 def row_of(ranks: Ranks, job: Job, steps: int) -> dict[str, object]:
     link.set_rate(None)
-    megabits = ranks.run(_build, job, deadline=DEADLINE)[0] * 8 / 1e6
-    rate = round(megabits / statistics.median(ranks.run(_time_steps, steps, deadline=DEADLINE)[0]))
+    ranks.run(_build, job, deadline=DEADLINE)
+    before = link.bytes_sent()
+    first = ranks.run(_time_steps, steps, deadline=DEADLINE)[0]
+    megabits = (link.bytes_sent() - before) * 8 / 1e6 / (steps + 1)
+    rate = round(megabits / statistics.median(first))
     times: dict[int | None, list[float]] = {rate: [], None: []}
     for _ in range(TURNS):
         for each, seconds in times.items():
@@ -65,6 +61,7 @@ def row_of(ranks: Ranks, job: Job, steps: int) -> dict[str, object]:
             seconds += ranks.run(_time_steps, steps, deadline=DEADLINE)[0]
     slow, fast = map(statistics.median, times.values())
     return {
+        "transport": job.transport,
         "stage": job.stage,
         "contender": job.label,
         "Mbit/s": rate,
@@ -75,22 +72,28 @@ def row_of(ranks: Ranks, job: Job, steps: int) -> dict[str, object]:
     }
 
 
+def jobs_of(model: str, transport: str) -> list[Job]:
+    job = partial(Job, model, "dsbackend", transport=transport)
+    return [
+        job(2),
+        job(2, sections=_OVERLAP, variant="overlap_param_gather"),
+        job(3),
+        job(3, zero={"stage3_max_reuse_distance": 0}, variant="reuse distance 0"),
+    ]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", choices=MODELS, default="qwen2")
-    parser.add_argument("--steps", type=positive, default=5, help="steps to time in each turn on a link")
+    parser.add_argument("--transports", nargs="+", choices=["torch", "tcp"], default=["torch", "tcp"])
+    parser.add_argument("--steps", type=positive, default=4, help="steps to time in each turn on a link")
     options = parser.parse_args()
     link.throttle(1)  # This enters the namespace. Each row sets its own rates.
-    jobs = [
-        Job(options.model, "dsbackend", 2, transport=link.TRANSPORT),
-        Job(options.model, "dsbackend", 2, sections=_OVERLAP, variant="overlap_param_gather", transport=link.TRANSPORT),
-        Job(options.model, "dsbackend", 3, transport=link.TRANSPORT),
-    ]
     rows = []
-    for job in jobs:
+    for job in (job for transport in options.transports for job in jobs_of(options.model, transport)):
         with pinned_ranks(RANKS) as ranks:
             rows.append(row_of(ranks, job, options.steps))
-    print(report.table(rows, 2))
+    print(report.table(rows, 3))
     print(report.hardware("cpu"))
 
 

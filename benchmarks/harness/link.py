@@ -14,6 +14,8 @@ import shutil
 import subprocess
 import sys
 
+import psutil
+
 from benchmarks.harness.arguments import positive
 
 # Its collectives send as many bytes as NCCL's. Gloo's own reduce-scatter is a whole all-reduce.
@@ -40,6 +42,11 @@ def set_rate(megabits: int | None) -> None:
         raise RuntimeError("Call `throttle` first. This would change the machine's own loopback.")
     queue = ["pfifo", "limit", "100000"] if megabits is None else ["tbf", "rate", f"{megabits}mbit", *_QUEUE.split()]
     subprocess.run(["tc", "qdisc", "replace", "dev", "lo", "root", *queue], check=True)
+
+
+def bytes_sent() -> int:
+    """By all ranks so far, with the packets' headers."""
+    return int(psutil.net_io_counters(pernic=True)["lo"].bytes_sent)
 
 
 def throttle(megabits: int | None) -> None:
