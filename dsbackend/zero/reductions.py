@@ -25,12 +25,16 @@ class Reductions:
 
     def start(self, *gradients: Gradient) -> None:
         """Gradients that are given together do not wait for each other."""
-        numel = sum(gradient.bucket.layout.numel for gradient in gradients)
-        while self._queue and not self._has_room_for(numel):
-            self._finish_oldest()
+        self.make_room_for(*gradients)
         for gradient in gradients:
             self._queue.append((gradient, gradient.start_reduction()))
             self._numel += gradient.bucket.layout.numel
+
+    def make_room_for(self, *gradients: Gradient) -> None:
+        """The first half of `start`. One rank may call it alone, if these are the next to start."""
+        numel = sum(gradient.bucket.layout.numel for gradient in gradients)
+        while self._queue and not self._has_room_for(numel):
+            self._finish_oldest()
 
     def finish(self) -> None:
         while self._queue:
