@@ -40,6 +40,7 @@ nav:
   - Reference:
       - config.md
       - api.md
+      - glossary.md
       - differences.md
       - checkpoint-format.md
       - performance.md
