@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from dsbackend._torch_private import compiler_disabled
 from dsbackend.distributed.group import Group
 from dsbackend.parallel import collectives
 from dsbackend.parallel.linear import as_matrix
@@ -39,7 +40,7 @@ class ParallelLayerNorm(ParallelLayer):
     def forward(self, x: Tensor) -> Tensor:
         if (group := self.grid.columns.group) is None:
             return F.layer_norm(x, (self.num_features,), self.weight, self.bias, self.eps)
-        return _ShardedNorm.apply(x, self.weight, self.bias, group, self.num_features, self.eps, True)
+        return _sharded_norm(x, self.weight, self.bias, group, self.num_features, self.eps, True)
 
 
 class ParallelRMSNorm(ParallelLayer):
@@ -61,7 +62,13 @@ class ParallelRMSNorm(ParallelLayer):
     def forward(self, x: Tensor) -> Tensor:
         if (group := self.grid.columns.group) is None:
             return F.rms_norm(x, (self.num_features,), self.weight, self.eps)
-        return _ShardedNorm.apply(x, self.weight, None, group, self.num_features, self.eps, False)
+        return _sharded_norm(x, self.weight, None, group, self.num_features, self.eps, False)
+
+
+@compiler_disabled
+def _sharded_norm(*args: Any) -> Tensor:
+    """The compiler would trace into the group's own code. See Note [Compiling collectives]."""
+    return _ShardedNorm.apply(*args)
 
 
 class _ShardedNorm(torch.autograd.Function):
