@@ -61,10 +61,20 @@ def _offload(config: Config) -> Iterator[str]:
 
 
 def _overlap(config: Config) -> Iterator[str]:
-    stage = config.zero_optimization.stage
-    if config.dsbackend.overlap_param_gather and stage in (0, 3) and "zero_optimization.stage" not in config.auto_keys:
-        why = "Stage 3 always overlaps its all-gathers." if stage else "Stage 0 gathers no weights."
-        yield fault("dsbackend.overlap_param_gather", True, f"It needs ZeRO stage 1 or 2. {why}")
+    zero, options = config.zero_optimization, config.dsbackend
+    keys = ("stage", "offload_optimizer.device")
+    if not options.overlap_param_gather or any(f"zero_optimization.{key}" in config.auto_keys for key in keys):
+        return
+    is_automatic = zero.offload_optimizer.device == "none" and (options.offload or options.offload_budget)
+    if zero.stage in (0, 3) and not (zero.offload_optimizer.device == "cpu" or is_automatic):
+        why = "Stage 3 always overlaps its all-gathers." if zero.stage else "Stage 0 gathers no weights."
+        advice = f'It needs ZeRO stage 1 or 2, or offload_optimizer on "cpu". {why}'
+        yield fault("dsbackend.overlap_param_gather", True, advice)
+    elif zero.stage == 3 and (zero.offload_param.device == "nvme" or zero.zero_hpz_partition_size > 1):
+        advice = (
+            'With offload_param on "nvme" or with zero_hpz_partition_size, `step` must wait for the host\'s update.'
+        )
+        yield fault("dsbackend.overlap_param_gather", True, advice)
 
 
 def _recomputation(config: Config) -> Iterator[str]:

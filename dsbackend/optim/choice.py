@@ -29,7 +29,7 @@ def choose_update(optimizer: Optimizer, policy: Policy, dtypes: OptimizerDtypes,
             f"{type(optimizer).__name__}. Remove the key, or change the optimizer."
         )
     if rule:
-        return KernelUpdate(optimizer, rule, dtypes)
+        return KernelUpdate(optimizer, rule, dtypes, in_background=policy.overlaps_param_gather)
     check_without_kernel(optimizer, policy, dtypes)
     if is_elementwise(optimizer):
         return SliceUpdate(optimizer)
@@ -52,6 +52,11 @@ def check_without_kernel(optimizer: Optimizer, policy: Policy, dtypes: Optimizer
     name = type(optimizer).__name__
     if dtypes.master:
         raise UnsupportedError(f"16-bit master weights need Adam, AdamW, Lion, Adagrad or SGD, and not {name}.")
+    if policy.overlaps_param_gather and policy.stage in (0, 3):
+        raise UnsupportedError(
+            f"At stage {policy.stage}, dsbackend.overlap_param_gather needs Adam, AdamW, Lion, Adagrad or SGD, and not "
+            f"{name}. Remove the key, or change the optimizer."
+        )
     if policy.state_target.tier is Tier.DISK and policy.offloaded_share:
         raise UnsupportedError(
             f'{name} keeps its own state, which cannot be offloaded to nvme. Offload it to "cpu", or use Adam, AdamW, '

@@ -1,8 +1,9 @@
 """Rules: an optimizer's update as one kernel call, on any slice of its parameters, with the caller's state."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,20 +14,21 @@ from dsbackend.errors import UsageError
 
 ParamGroup = dict[str, Any]
 State = Mapping[str, Any]  # Tensors, or for Adam also `QuantizedMoment`s.
+Kernel = Callable[[], None]  # With all of its arguments.
 
 
 class Rule(ABC):
-    """Reads the hyperparameters from the group on every call, because schedulers change them there."""
+    """Reads the hyperparameters from the group in every `bind`, because schedulers change them there."""
 
     @abstractmethod
     def state_names(self, group: ParamGroup) -> tuple[str, ...]:
-        """The state tensors, each of the parameter's size, that `apply` needs."""
+        """The state tensors, each of the parameter's size, that the kernel needs."""
 
     def initial_value(self, name: str, group: ParamGroup) -> float:
         """What fills a state tensor before the first step."""
         return 0.0
 
-    def apply(
+    def bind(
         self,
         group: ParamGroup,
         step: int,
@@ -38,17 +40,17 @@ class Rule(ABC):
         out: Tensor | None = None,
         seed: int = 0,
         keep_edits: bool = False,
-    ) -> None:
-        """Update `param` and `state` in place. `step` counts from 1; the options are the kernels'."""
+    ) -> Kernel:
+        """The call that updates `param` and `state` in place. `step` counts from 1; the options are the kernels'."""
         if group.get("maximize"):
             grad_scale = grad.new_full((), -1, dtype=torch.float32) if grad_scale is None else -grad_scale
         lr, weight_decay = float(group["lr"]), float(group["weight_decay"])
         options = {"grad_scale": grad_scale, "out": out, "seed": seed, "keep_edits": keep_edits}
-        self._call(group, step, param, grad, state, lr=lr, weight_decay=weight_decay, **options)
+        return self._bind(group, step, param, grad, state, lr=lr, weight_decay=weight_decay, **options)
 
     @abstractmethod
-    def _call(self, group: ParamGroup, step: int, param: Tensor, grad: Tensor, state: State, **common: Any) -> None:
-        """Call the kernel. `common` holds the arguments that all of them take."""
+    def _bind(self, group: ParamGroup, step: int, param: Tensor, grad: Tensor, state: State, **common: Any) -> Kernel:
+        """`common` holds the arguments that all kernels take."""
 
 
 @dataclass(frozen=True)
@@ -59,8 +61,9 @@ class AdamRule(Rule):
     def state_names(self, group: ParamGroup) -> tuple[str, ...]:
         return ("exp_avg", "exp_avg_sq")
 
-    def _call(self, group: ParamGroup, step: int, param: Tensor, grad: Tensor, state: State, **common: Any) -> None:
-        kernels.adam_step(
+    def _bind(self, group: ParamGroup, step: int, param: Tensor, grad: Tensor, state: State, **common: Any) -> Kernel:
+        return partial(
+            kernels.adam_step,
             param,
             grad,
             state["exp_avg"],
@@ -80,9 +83,11 @@ class LionRule(Rule):
     def state_names(self, group: ParamGroup) -> tuple[str, ...]:
         return ("exp_avg",)
 
-    def _call(self, group: ParamGroup, step: int, param: Tensor, grad: Tensor, state: State, **common: Any) -> None:
+    def _bind(self, group: ParamGroup, step: int, param: Tensor, grad: Tensor, state: State, **common: Any) -> Kernel:
         beta1, beta2 = group["betas"]
-        kernels.lion_step(param, grad, state["exp_avg"], beta1=float(beta1), beta2=float(beta2), **common)
+        return partial(
+            kernels.lion_step, param, grad, state["exp_avg"], beta1=float(beta1), beta2=float(beta2), **common
+        )
 
 
 @dataclass(frozen=True)
@@ -95,9 +100,9 @@ class AdagradRule(Rule):
     def initial_value(self, name: str, group: ParamGroup) -> float:
         return group.get("initial_accumulator_value", 0.0)
 
-    def _call(self, group: ParamGroup, step: int, param: Tensor, grad: Tensor, state: State, **common: Any) -> None:
+    def _bind(self, group: ParamGroup, step: int, param: Tensor, grad: Tensor, state: State, **common: Any) -> Kernel:
         common["lr"] /= 1 + (step - 1) * group.get("lr_decay", 0.0)
-        kernels.adagrad_step(param, grad, state[self.state_name], eps=group["eps"], **common)
+        return partial(kernels.adagrad_step, param, grad, state[self.state_name], eps=group["eps"], **common)
 
 
 @dataclass(frozen=True)
@@ -105,13 +110,14 @@ class SgdRule(Rule):
     def state_names(self, group: ParamGroup) -> tuple[str, ...]:
         return ("momentum_buffer",) if group["momentum"] else ()
 
-    def _call(self, group: ParamGroup, step: int, param: Tensor, grad: Tensor, state: State, **common: Any) -> None:
+    def _bind(self, group: ParamGroup, step: int, param: Tensor, grad: Tensor, state: State, **common: Any) -> Kernel:
         if group["momentum"] and "momentum_buffer" not in state:
             raise UsageError(
                 f"SGD's momentum is now {group['momentum']}, but it was 0 when the optimizer's state was allocated. "
                 "Build SGD with a momentum above 0 if a scheduler is going to change it."
             )
-        kernels.sgd_step(
+        return partial(
+            kernels.sgd_step,
             param,
             grad,
             state.get("momentum_buffer"),

@@ -3,9 +3,9 @@
 import weakref
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
-from itertools import zip_longest
+from itertools import chain, zip_longest
 from typing import NamedTuple
 
 import torch
@@ -16,7 +16,8 @@ from dsbackend.device.memory import as_real
 from dsbackend.device.targets import Tier
 from dsbackend.errors import UsageError
 from dsbackend.offload.buffer import Buffer
-from dsbackend.optim.kernel_rules import Rule
+from dsbackend.optim.background_update import BackgroundUpdates, can_run_in_background, run_in_turn
+from dsbackend.optim.kernel_rules import Kernel, Rule
 from dsbackend.optim.shard import OptimizerShard, take_in_edits
 from dsbackend.optim.state_buffers import for_kernel, opened_values, read_values
 from dsbackend.optim.state_edits import LazyState, Snapshot, State, address_of
@@ -45,10 +46,13 @@ class KernelUpdate(Update):
 
     makes_own_state = False
 
-    def __init__(self, optimizer: Optimizer, rule: Rule, dtypes: OptimizerDtypes) -> None:
+    def __init__(self, optimizer: Optimizer, rule: Rule, dtypes: OptimizerDtypes, in_background: bool) -> None:
+        """With `in_background`, `apply` does not wait for the host's kernels. See Note [Updates in the background]."""
         super().__init__(optimizer)
         self.rule = rule
         self._dtypes = dtypes
+        self._in_background = in_background
+        self._background = BackgroundUpdates()
         self._steps = torch.zeros(0, dtype=torch.float32, device="cpu")  # For each parameter, through all shards.
         self._indices: dict[OptimizerShard, slice] = {}  # Where a shard's parameters are in `_steps`.
         self._is_updated: list[bool] = []  # Which of them the last `apply` has updated.
@@ -71,26 +75,40 @@ class KernelUpdate(Update):
         self.after_move()
 
     def _apply(self, factor: Tensor) -> Iterator[OptimizerShard]:
+        self._background.wait()
         self._follow_state()
         take_in_edits([shard for shard in self.shards if not shard.updates_weights_in_place])
-        self._is_updated = []
+        is_updated = {shard: shard.which_to_update() for shard in self.shards}
+        self._is_updated = list(chain.from_iterable(is_updated.values()))
         steps = self._steps.tolist()
         # The host's copy comes first, while the device has no updates queued to wait for.
         factors = {device: factor.to(device) for device in {shard.compute_device for shard in self.shards}}
+
+        def opened(shard: OptimizerShard) -> AbstractContextManager[list[Kernel]]:
+            if self._allocate_state(shard):  # A scheduler may have switched momentum on.
+                self._show_state(shard)
+            shard.bucket.notice_edits()
+            return self._opened(shard, factors[shard.compute_device], steps[self._indices[shard]], is_updated[shard])
+
+        in_background = dict.fromkeys(filter(can_run_in_background, self.shards) if self._in_background else ())
+        for shard in in_background:
+            self._background.start(shard, opened(shard), self._state_views(shard))
         for shard, following in zip_longest(self.shards, self.shards[1:]):
-            shard.prefetch()
-            if following:
-                following.prefetch()
-            is_updated = shard.which_to_update()
-            self._is_updated += is_updated
-            self._update(shard, factors[shard.compute_device], steps[self._indices[shard]], is_updated)
+            if shard not in in_background:
+                shard.prefetch()
+                if following:
+                    following.prefetch()
+                with opened(shard) as kernels:
+                    run_in_turn(kernels)
             yield shard
+        self._background.wait_for_aliased()
 
     def count_step(self) -> None:
         self._steps += 1 if all(self._is_updated) else torch.tensor(self._is_updated, device="cpu")
 
     @contextmanager
     def opened_state(self, shard: OptimizerShard, write: bool = False) -> Iterator[list[State]]:
+        self._background.wait()
         if self._take_in_state(shard):  # This shard's alone, since a save or a load opens them all in turn.
             self._show_state(shard)
         steps = self._steps[self._indices[shard]]
@@ -113,6 +131,7 @@ class KernelUpdate(Update):
     @torch.inference_mode(False)
     @torch.no_grad()
     def after_move(self) -> None:
+        self._background.wait()
         self._snapshot = Snapshot({}, [])  # Each replaced view is freed as soon as it has been dealt with.
         for shard in self.shards:
             self._take_in_state(shard)
@@ -122,6 +141,7 @@ class KernelUpdate(Update):
         self._snapshot = Snapshot(self.optimizer.state, [self._steps, *(flat for flat in buffers if flat is not None)])
 
     def close(self) -> None:
+        self._background.close()
         super().close()
         self._indices.clear()
         self._views.clear()
@@ -252,10 +272,15 @@ class KernelUpdate(Update):
                         as_real(flat[part]).fill_(value)
         return bool(missing)
 
-    def _update(self, shard: OptimizerShard, factor: Tensor, steps: list[float], is_updated: list[bool]) -> None:
-        if self._allocate_state(shard):  # A scheduler may have switched momentum on.
-            self._show_state(shard)
-        shard.bucket.notice_edits()
+    def _state_views(self, shard: OptimizerShard) -> list[Tensor]:
+        entries = (self._views[param] for param in shard.bucket.params)
+        return [view.tensor for views in entries for name, view in views.items() if name != "step"]
+
+    @contextmanager
+    def _opened(
+        self, shard: OptimizerShard, factor: Tensor, steps: list[float], is_updated: list[bool]
+    ) -> Iterator[list[Kernel]]:
+        """The calls that update the shard. Once they have run, the exit sends the new weights where they belong."""
         is_in_place = shard.updates_weights_in_place
         with ExitStack() as stack:
             grad = stack.enter_context(shard.gradient.opened())
@@ -267,9 +292,10 @@ class KernelUpdate(Update):
                 weights.copy_(master)
             # Ranks with copies of a weight must round it alike, and their buckets may have other labels.
             label = shard.gradient.spec.tie or shard.bucket.tag
+            kernels = []
             for group, count, part in _segments_to_update(shard, steps, is_updated):
                 step = int(count) + 1
-                self.rule.apply(
+                kernel = self.rule.bind(
                     self.optimizer.param_groups[group],
                     step,
                     as_real(master[part]),
@@ -280,6 +306,8 @@ class KernelUpdate(Update):
                     seed=zlib.crc32(f"{step} {label} {shard.bucket.state_range.start + part.start}".encode()),
                     keep_edits=is_in_place,
                 )
+                kernels.append(kernel)
+            yield kernels
 
 
 def _segments_to_update(

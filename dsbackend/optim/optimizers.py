@@ -86,7 +86,7 @@ class TensorwiseOptimizer(Optimizer):
         state = {name: self._state(param, name, rule.initial_value(name, group)) for name in names}
         step = self._count_step(param)
         with _contiguous(param) as dense:
-            rule.apply(group, step, dense, grad.contiguous(), state, seed=step)
+            rule.bind(group, step, dense, grad.contiguous(), state, seed=step)()
 
 
 class ElementwiseOptimizer(TensorwiseOptimizer):

@@ -263,7 +263,7 @@ class ShardedOptimizer(DeepSpeedOptimizer, Optimizer):
             with self.update.opened_state(shard) as states, shard.opened_master() as master:
                 own_states = zip(shard.bucket.params, states, strict=True)
                 state |= {numbers[param]: dict(own) for param, own in own_states if param in numbers}
-                masters.append(master if shard.has_master else None)
+                masters.append(master.detach() if shard.has_master else None)  # A view, which an update can notice.
         return {
             "state": state,
             "param_groups": [{**group, "params": [numbers[p] for p in group["params"]]} for group in self.param_groups],

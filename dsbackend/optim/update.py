@@ -41,7 +41,7 @@ class Update(ABC):
         """Update these too, from whatever state the optimizer has for them. Call it after any change to the groups."""
 
     def apply(self, factor: Tensor) -> Iterator[OptimizerShard]:
-        """Update with the gradients times `factor`, and yield each shard once its weights are written."""
+        """Update with the gradients times `factor`, and yield each shard once its `weights` give the new values."""
         if self.is_offloaded:
             self.reload()
         if on_disk := [shard for shard in self.shards if shard.target.tier is Tier.DISK]:

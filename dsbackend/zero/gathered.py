@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from dsbackend.distributed import control
 from dsbackend.errors import UnsupportedError, UsageError
 from dsbackend.log import logger
-from dsbackend.zero.bucket import Bucket, Slot, sharded_slot_of, stage3_slot_of
+from dsbackend.zero.bucket import Bucket, Slot, sharded_slot_of, slot_of, stage3_slot_of
 from dsbackend.zero.checksum import checksum
 from dsbackend.zero.memory_layouts import TIE_ADVICE, sharing_a_start
 from dsbackend.zero.own_copies import broadcast_edit, drop_own_copies, gather_own_copies
@@ -94,6 +94,8 @@ class GatheredParameters:
         enabled: bool = True,
     ) -> None:
         given = () if params is None or not enabled else [params] if isinstance(params, Tensor) else params
+        given = list(given)
+        self._unsharded = [slot.bucket for slot in map(slot_of, given) if slot and not slot.bucket.is_sharded]
         # Sorted, because a list made from a set has another order on each rank.
         parts = {part for param in filter(stage3_slot_of, given) for part in parts_of(param)}
         self._params: list[Any] = sorted(filter(stage3_slot_of, parts), key=attrgetter("ds_id"))
@@ -103,6 +105,8 @@ class GatheredParameters:
     @torch.inference_mode(False)
     @torch.no_grad()
     def __enter__(self) -> None:
+        for bucket in self._unsharded:
+            bucket.wait_for_weights()  # One rank may then use them alone. See Note [Overlapped parameter gathers].
         for param in self._params:
             bucket = param._ds_slot.bucket
             if (

@@ -1,13 +1,14 @@
-"""`overlap_param_gather`: at stages 1 and 2, the new weights arrive during the next forward.
+"""`overlap_param_gather`: below stage 3, the new weights arrive during the next forward.
 
 Note [Overlapped parameter gathers]: `step` returns with each bucket's all-gather in flight. Until that has been waited
 for, the class of its parameters is a subclass that waits before any use of their values. Calling a block or reading
 `module.weight` waits too, so that compiled code and extensions meet only plain parameters. A view that was made earlier
-runs no code of ours, so a bucket whose storage has one is waited for within the step. No wait needs another rank.
+runs no code of ours, so a bucket whose storage has one is waited for within the step. No wait needs another rank,
+unless the host is still updating the bucket: then its all-gather has yet to start, and waits in a `GatherQueue`.
 """
 
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import cache, partial
 from typing import Any
@@ -17,9 +18,11 @@ from torch import Tensor, nn
 
 from dsbackend._torch_private import compiler_disabled, tree_leaves, without_subclass_dispatch
 from dsbackend.distributed.deferred import DeferredWork
-from dsbackend.distributed.group import Work
 from dsbackend.errors import CommunicationError
+from dsbackend.sharding.dims import DATA
+from dsbackend.sharding.spec import spec_of
 from dsbackend.zero.bucket import Bucket, slot_of
+from dsbackend.zero.gather_queue import GatherQueue
 from dsbackend.zero.module_hooks import Handle, ModuleHook, watch_parameters
 from dsbackend.zero.partitioned import parameter_type
 from dsbackend.zero.units import find_blocks
@@ -51,6 +54,9 @@ class ParamGathers:
     def __init__(self, model: nn.Module) -> None:
         self._model = weakref.ref(model)
         self._started: list[Bucket] = []
+        self._queue = GatherQueue(partial(_start_gather, self._started))
+        # Ranks that run different layers would start the all-gathers on different sides of an MoE layer's all-to-all.
+        self._has_spread_experts = any(spec_of(param).zero_axis != DATA for param in model.parameters())
         self._handles: list[Handle] = []
         # The other ranks may still need this rank's messages when its program ends.
         weakref.finalize(self, _wait_at_the_end, self._started)
@@ -58,14 +64,18 @@ class ParamGathers:
     def start(self, updated: Iterable[Bucket]) -> None:
         aliased = []
         for bucket in updated:
-            may_have_aliases = bucket.may_have_aliases
-            if work := bucket.share_update():
-                _guard(bucket, work)
-                self._started.append(bucket)
-                aliased += [bucket] if may_have_aliases else []
+            if bucket.may_have_aliases:
+                aliased.append(bucket)
+            if bucket.weights.pending_update and not (self._has_spread_experts and bucket.sharding.splits_state):
+                self._queue.add(bucket)
+                _guard(bucket, partial(_leave_queue, self._queue, weakref.proxy(bucket)))
+            else:
+                _start_gather(self._started, bucket)
+        self._queue.end_step(needs_all=any(bucket in self._queue for bucket in aliased))
         _wait_for_buckets(aliased)
 
     def wait(self) -> None:
+        self._queue.start_all()
         _wait_for_buckets(self._started)
 
     def install(self) -> None:
@@ -87,13 +97,18 @@ class ParamGathers:
         if root.never_partitioned:  # TorchScript takes no hooks, and calls no `__torch_function__`.
             hook = ModuleHook(partial(_before_forward, list(root.never_partitioned)))
             self._handles.append(model.register_forward_pre_hook(hook, prepend=True))
+        if not isinstance(model, torch.jit.ScriptModule):
+            queue = self._queue
+            begin, end = ModuleHook(lambda *_: queue.begin_forward()), ModuleHook(lambda *_: queue.start_all())
+            self._handles.append(model.register_forward_pre_hook(begin, prepend=True))
+            self._handles.append(model.register_forward_hook(end, always_call=True))
 
     def uninstall(self) -> None:
         while self._handles:
             self._handles.pop().remove()
 
     def unwind(self) -> None:
-        """These hooks keep no state between a module's call and its return."""
+        """What an interrupted forward has left in the queue starts, in order, when it is needed."""
 
 
 @cache
@@ -103,14 +118,32 @@ def _gathering_type(plain: type) -> type:
     return type(plain.__name__, (Gathering, plain), {**namespace, "__new__": lambda _, *a, **k: plain(*a, **k)})
 
 
-def _guard(bucket: Bucket, work: Work) -> None:
-    bucket.pending_gather = partial(_finish, weakref.proxy(bucket), DeferredWork(work, bucket.memory.device))
-    for param in bucket.params:
-        param.__class__ = _gathering_type(type(param))
+def _start_gather(started: list[Bucket], bucket: Bucket) -> None:
+    bucket.weights.wait_for_update()
+    if work := bucket.share_update():
+        _guard(bucket, partial(_finish, weakref.proxy(bucket), DeferredWork(work, bucket.memory.device)))
+        started.append(bucket)
+    elif bucket.pending_gather:
+        _unguard(bucket)
+
+
+def _leave_queue(queue: GatherQueue, bucket: Bucket) -> None:
+    queue.start_through(bucket)
+    bucket.wait_for_weights()
 
 
 def _finish(bucket: Bucket, work: DeferredWork) -> None:
     work.wait()
+    _unguard(bucket)
+
+
+def _guard(bucket: Bucket, wait: Callable[[], None]) -> None:
+    bucket.pending_gather = wait
+    for param in bucket.params:
+        param.__class__ = _gathering_type(parameter_type(param))
+
+
+def _unguard(bucket: Bucket) -> None:
     bucket.pending_gather = None
     for param in bucket.params:
         param.__class__ = parameter_type(param)

@@ -60,7 +60,9 @@ def test_a_rule_does_what_the_optimizers_own_step_does(kind, options):
     flat, out = weights().detach(), torch.empty(SIZE, dtype=torch.bfloat16, device=DEVICE)
     state = {name: torch.full_like(flat, rule.initial_value(name, group)) for name in rule.state_names(group)}
     for step, grad in enumerate(gradients(), start=1):
-        rule.apply(group, step, flat, grad * 4, state, grad_scale=torch.tensor(0.25, device=DEVICE), out=out, seed=step)
+        rule.bind(
+            group, step, flat, grad * 4, state, grad_scale=torch.tensor(0.25, device=DEVICE), out=out, seed=step
+        )()
         group["lr"] *= 0.9
 
     torch.testing.assert_close(flat, expected)
@@ -143,4 +145,4 @@ def test_momentum_that_appears_after_the_state_was_allocated_is_an_error():
     (group,) = optimizer.param_groups
     group["momentum"] = 0.9
     with pytest.raises(UsageError, match=r"momentum is now 0\.9"):
-        rule_for(optimizer).apply(group, 1, weights().detach(), gradients()[0], {})
+        rule_for(optimizer).bind(group, 1, weights().detach(), gradients()[0], {})
