@@ -277,6 +277,10 @@ def _signals_for(messages: Sequence[Message]) -> list[Message]:
     return [(torch.zeros(1, device="cpu"), peer) for tensor, peer in messages if tensor.nbytes > _SMALL_BYTES]
 
 
+def has_shm_channel(group: dist.ProcessGroup) -> bool:
+    return _shm_channels.get(group) is not None
+
+
 def trim_shm_channels() -> None:
     for channel in filter(None, _shm_channels.values()):
         channel.trim()

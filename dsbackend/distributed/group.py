@@ -93,6 +93,11 @@ class Group:
         """Whether sends and receives pair up by their tags. NCCL's run one at a time, and pair up by their order."""
         return self._backend.matches_tags
 
+    @property
+    def uses_shared_memory(self) -> bool:
+        """Then a receiver copies its message when it waits for it, so nothing travels beside the computation."""
+        return self._process_group is not None and backends.has_shm_channel(self._process_group)
+
     @classmethod
     def world(cls, device: torch.device) -> "Group":
         """The group of all ranks. Every rank makes it before any other group."""

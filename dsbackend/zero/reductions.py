@@ -13,8 +13,8 @@ _MAX_COUNT = 64
 class Reductions:
     """At most `max_numel` elements are in flight, or else one unit's.
 
-    Each holds a full buffer until it is waited for. So within that limit, the oldest is waited for once it has had
-    time to finish, which is when backward has made as many elements again.
+    Each holds a full buffer until it is waited for. So within that limit, the largest of this backward is given the
+    time in which backward makes as many elements again. Those that queue up behind it may then use the same room.
     """
 
     def __init__(self, max_numel: int) -> None:
@@ -22,6 +22,7 @@ class Reductions:
         self._queue: deque[tuple[Gradient, PendingReduction]] = deque()
         self._across_nodes: deque[tuple[Gradient, PendingReduction]] = deque()  # With hpZ, the second reductions.
         self._numel = 0
+        self._largest_numel = 0  # Since the queue was last finished.
 
     def start(self, *gradients: Gradient) -> None:
         """Gradients that are given together do not wait for each other."""
@@ -29,6 +30,7 @@ class Reductions:
         for gradient in gradients:
             self._queue.append((gradient, gradient.start_reduction()))
             self._numel += gradient.bucket.layout.numel
+            self._largest_numel = max(self._largest_numel, gradient.bucket.layout.numel)
 
     def make_room_for(self, *gradients: Gradient) -> None:
         """The first half of `start`. One rank may call it alone, if these are the next to start."""
@@ -40,6 +42,7 @@ class Reductions:
         while self._queue:
             self._finish_oldest()
         self._finish_across_nodes(keep=0)
+        self._largest_numel = 0
 
     def exchange_between_groups(self, gradients: Sequence[Gradient]) -> None:
         """Average the shards that have new terms over the shard groups. See Note [Shard groups]."""
@@ -57,7 +60,7 @@ class Reductions:
         total = self._numel + numel
         if total > self._max_numel or len(self._queue) >= _MAX_COUNT:
             return False
-        return len(self._queue) == 1 or total <= max(_SMALL_NUMEL, 2 * self._queue[0][0].bucket.layout.numel)
+        return len(self._queue) == 1 or total <= max(_SMALL_NUMEL, 2 * self._largest_numel)
 
     def _finish_oldest(self) -> None:
         gradient, pending = self._queue.popleft()

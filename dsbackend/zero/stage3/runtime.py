@@ -35,8 +35,10 @@ _PARTITIONED_ADVICE = (
     "At ZeRO stage 3 it was partitioned when a custom autograd function took it. Read it as `module.weight` during the "
     "model's forward, or call deepspeed.zero.register_external_parameter(reader, weight)."
 )
-# Weights that a CPU gathers further ahead than this have left its cache by the time that they are used.
-_MAX_CPU_PREFETCH_NUMEL = 8_000_000
+# Weights that go into shared memory further ahead than this have left the CPU's cache before they are used.
+_MAX_SHM_PREFETCH_NUMEL = 8_000_000
+# The step waits for what it prefetches, so any more would hold up the first unit's forward.
+_UNITS_PREFETCHED_IN_STEP = 2
 
 
 class ShardedRuntime(Runtime):
@@ -53,8 +55,8 @@ class ShardedRuntime(Runtime):
         self.calls: deque[Call] = deque(maxlen=16 * len(units))  # The units' calls since the last backward.
         self._cache_numel = policy.cache_numel
         self._prefetch_numel = policy.prefetch_numel
-        if memory.host_is_device:
-            self._prefetch_numel = min(self._prefetch_numel, _MAX_CPU_PREFETCH_NUMEL)
+        if mesh.data.uses_shared_memory:
+            self._prefetch_numel = min(self._prefetch_numel, _MAX_SHM_PREFETCH_NUMEL)
         self._cursor: OrderCursor | None = None
         self._outstanding: Callable[[], Iterable[Entry]] = tuple  # What the cursor's pass has yet to reduce.
         self._next_pass = NextPass(self.units, mesh.data, self.unreserve)
@@ -231,9 +233,14 @@ class ShardedRuntime(Runtime):
         stale = {gradient.bucket for gradient in self.gradients if gradient.is_trained}
         self._residency.is_caching = False
         with self._next_pass.prefetching(self._new_cursor(self._first_pass, after="")) as cursor:
+
+            def is_due(unit: int) -> bool:
+                has_room = len(cursor.reserved_units) < _UNITS_PREFETCHED_IN_STEP
+                return has_room and stale.isdisjoint(self.units[unit].sharded_buckets)
+
             for bucket in share_in_turn(updated):
                 stale.discard(bucket)
-                cursor.prefetch_before_pass(lambda unit: stale.isdisjoint(self.units[unit].sharded_buckets))
+                cursor.prefetch_before_pass(is_due)
 
     def drop_gathered(self) -> None:
         self._next_pass.cancel()

@@ -1,6 +1,7 @@
 """What stage 3 gathers ahead or keeps from one pass for the next, and how much it has in flight."""
 
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch.distributed as dist
 import dsbackend
 from dsbackend.zero.bucket import BufferState
 from dsbackend.zero.gradient import Gradient
+from dsbackend.zero.reductions import Reductions
 from tests.support.jobs import Job, cross_entropy, train, whole_weights
 from tests.support.ranks import run_on_ranks, run_on_standin
 
@@ -40,6 +42,11 @@ def gathered_after_each_call(job):
 def test_each_pass_finds_its_first_units_gathered():
     found = run_on_standin(gathered_after_each_call, replace(JOB, accumulation=2))[0]
     assert found == [[0, 3], [0, 1], [0, 3], [], [0, 1]]
+
+
+def test_the_step_waits_for_two_units_however_many_may_be_prefetched():
+    job = Job(zero={**JOB.zero, "stage3_prefetch_bucket_size": 10**6})
+    assert run_on_ranks(gathered_after_each_call, job)[0][-1] == [0, 1]
 
 
 @pytest.mark.parametrize("job", [WITHOUT_PREFETCH, WITHOUT_CACHE])
@@ -120,3 +127,17 @@ def most_reductions_in_flight(stage, size):
 @pytest.mark.parametrize(("stage", "size", "most"), [(2, 1, 1), (3, 1, 1), (3, 10**8, 4)])
 def test_reduce_bucket_size_bounds_the_reductions_in_flight(stage, size, most):
     assert run_on_ranks(most_reductions_in_flight, stage, size)[0] == most
+
+
+def test_blocks_queue_up_in_the_room_that_the_output_layer_took():
+    def millions_in_flight(sizes):
+        started = []
+        for size in sizes:
+            started.append(Mock(**{"bucket.layout.numel": size * 10**6, "finish_reduction.return_value": None}))
+            reductions.start(started[-1])
+            yield sum(each.bucket.layout.numel // 10**6 for each in started if not each.finish_reduction.called)
+        reductions.finish()
+
+    reductions = Reductions(max_numel=10**9)
+    assert list(millions_in_flight([20, *[10] * 6])) == [20, 30, 40, 30, 40, 40, 40]
+    assert list(millions_in_flight([10] * 4)) == [10, 20, 20, 20]
