@@ -27,7 +27,6 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils import _python_dispatch, _pytree
 from torch.utils._foreach_utils import _foreach_supported_types
-from torch.utils.data._utils import signal_handling
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 _TensorT = TypeVar("_TensorT", bound=Tensor)
@@ -500,12 +499,6 @@ def call_when_initialized(device_module: ModuleType, callback: Callable[[], None
 DataLoaderIterator = _BaseDataLoaderIter  # The base class of what `iter(loader)` returns.
 
 
-def call_in_new_loader_workers(callback: Callable[[], None]) -> None:
-    """Have every DataLoader worker that this process forks call back, just after it has set its signal handlers."""
-    set_handlers = signal_handling._set_worker_signal_handlers
-
-    def set_handlers_and_call_back() -> None:
-        set_handlers()
-        callback()
-
-    signal_handling._set_worker_signal_handlers = set_handlers_and_call_back
+def is_loader_worker_loop(function: object) -> bool:
+    """Whether this is what a DataLoader's worker process runs, in torch or in torchdata's copy of it."""
+    return getattr(function, "__name__", "") == "_worker_loop" and function.__module__.startswith("torch")

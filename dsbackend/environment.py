@@ -254,3 +254,11 @@ def _integer(variable: str) -> int | None:
 def full_world_size() -> int | None:
     """Under `dsbackend run --min_nodes`, the ranks that the job has when no host is missing."""
     return int(os.environ.get(FULL_WORLD_VARIABLE, 0)) or None
+
+
+def address_towards(peer: str) -> str:
+    """This machine's address on the route to `peer`. Raises `OSError` if there is none."""
+    family, kind, _, _, address = socket.getaddrinfo(peer, 1, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, kind) as probe:
+        probe.connect(address)  # It only looks the route up, and sends nothing.
+        return str(probe.getsockname()[0])

@@ -1,7 +1,6 @@
 """Each private name of torch behaves as the library expects. A new release of torch that changes one fails here."""
 
 import copy
-import os
 import warnings
 from datetime import timedelta
 from unittest import mock
@@ -12,7 +11,6 @@ import torch.distributed as dist
 from torch import nn
 from torch.autograd import forward_ad
 from torch.utils.data import DataLoader
-from torch.utils.data._utils import signal_handling
 from torch.utils.flop_counter import FlopCounterMode
 
 from dsbackend import _torch_private as private
@@ -426,15 +424,15 @@ def test_a_subclass_can_ask_for_foreach_calls():
     assert torch._foreach_norm in calls
 
 
-def test_loader_workers_call_back(monkeypatch):
-    monkeypatch.setattr(signal_handling, "_set_worker_signal_handlers", signal_handling._set_worker_signal_handlers)
-    callers = []
-    private.call_in_new_loader_workers(lambda: callers.append(os.getpid()))
-    loader = DataLoader(
-        [0], num_workers=1, collate_fn=lambda _: callers == [os.getpid()], multiprocessing_context="fork"
-    )
-    assert list(loader) == [True]
-    assert not callers
+def test_a_loaders_worker_is_known_by_its_target(monkeypatch):
+    def refuse(process):
+        raise LookupError(process._target)
+
+    monkeypatch.setattr("multiprocessing.process.BaseProcess.start", refuse)
+    with pytest.raises(LookupError) as raised:
+        iter(DataLoader([0], num_workers=1))
+    assert private.is_loader_worker_loop(*raised.value.args)
+    assert not private.is_loader_worker_loop(print)
 
 
 def test_a_loaders_iterator_knows_its_length():

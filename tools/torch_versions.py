@@ -33,7 +33,7 @@ SELECTION = [
     "tests/kernels/test_triton_compiles.py",
     "tests/observe/test_flops.py",
     "tests/integrations/test_trainer.py::test_train_evaluate_save_and_resume",
-    "tests/launch/test_run.py::test_ranks_get_their_place_their_arguments_and_the_swap",
+    "tests/launch/test_run.py::test_ranks_get_their_place_their_arguments_and_the_redirect",
     "tests/launch/test_run.py::test_a_port_that_is_taken_is_named",
 ]
 

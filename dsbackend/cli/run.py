@@ -61,6 +61,11 @@ def _count(context: click.Context, option: click.Parameter, number: int | None) 
     help=f"With --min_nodes: seconds until a silent host counts as lost.  [default: {DEFAULT_HEARTBEAT_TIMEOUT}]",
 )
 @click.option(
+    "--rendezvous_dir",
+    metavar="FOLDER",
+    help="With --min_nodes: shared storage, through which another host takes over from the first.  [default: .]",
+)
+@click.option(
     "--shutdown_timeout",
     type=click.IntRange(0),
     default=DEFAULT_SHUTDOWN_TIMEOUT,
@@ -104,14 +109,18 @@ def run(**given: Any) -> None:
         max_restarts=flags.max_restarts,
         min_nodes=flags.min_nodes,
         heartbeat_timeout=flags.heartbeat_timeout or DEFAULT_HEARTBEAT_TIMEOUT,
+        rendezvous_dir=os.path.expanduser(flags.rendezvous_dir or "."),
         shutdown_timeout=flags.shutdown_timeout,
         bind_cores=flags.bind_cores_to_rank or bool(flags.bind_core_list),
         cores=resources.read_core_list(flags.bind_core_list) if flags.bind_core_list else None,
         log_folder=None if flags.enable_each_rank_log == "None" else flags.enable_each_rank_log,
         log_level=flags.log_level,
     )
-    if flags.heartbeat_timeout and not job.min_nodes:
-        raise ConfigError("--heartbeat_timeout needs --min_nodes. Any other job ends when it loses a host.")
+    for name in ("heartbeat_timeout", "rendezvous_dir"):
+        if given[name] and not job.min_nodes:
+            raise ConfigError(f"--{name} needs --min_nodes. Any other job ends when it loses a host.")
+    if "://" in job.rendezvous_dir:
+        raise ConfigError("--rendezvous_dir is a URL, but it must be a folder on a file system that all hosts mount.")
     if job.min_nodes and job.min_nodes > len(job.nodes):
         raise ConfigError(f"--min_nodes is {job.min_nodes}, but the job has only {len(job.nodes)} host(s). Lower it.")
     is_alone = len(job.nodes) == 1

@@ -13,7 +13,7 @@ from dsbackend._torch_private import default_process_group, timeout_of
 from dsbackend.device.node import counted_shares
 from dsbackend.distributed.failure import explained
 from dsbackend.distributed.node_share import gather_node_share
-from dsbackend.environment import local_world_size
+from dsbackend.environment import address_towards, local_world_size
 from dsbackend.errors import CommunicationError
 
 _MAX_EAGER_RANKS = 64  # Beyond, a socket from each rank to every other would take too long and too many files.
@@ -84,10 +84,7 @@ def _interface_to_other_ranks(num_ranks: int) -> str | None:
     """The interface on the way to the first node. If that is this node's loopback, the default route's."""
     is_one_node = local_world_size() == num_ranks
     with suppress(OSError, KeyError):
-        family, kind, _, _, address = socket.getaddrinfo(os.environ["MASTER_ADDR"], 1, type=socket.SOCK_DGRAM)[0]
-        with socket.socket(family, kind) as probe:
-            probe.connect(address)  # It only looks the route up, and sends nothing.
-            own = probe.getsockname()[0]
+        own = address_towards(os.environ["MASTER_ADDR"])
         if is_one_node or not _is_loopback(own):
             named = psutil.net_if_addrs().items()
             return next((name for name, entries in named if own in [entry.address for entry in entries]), None)

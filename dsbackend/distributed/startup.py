@@ -8,11 +8,11 @@ import torch.distributed as dist
 
 from dsbackend.device.current import select_device
 from dsbackend.distributed import flight_recorder
+from dsbackend.distributed.loader_workers import shield_loader_workers
 from dsbackend.distributed.watchdog import watch_for_hangs
 from dsbackend.environment import discover
 from dsbackend.errors import ConfigError, UsageError
 from dsbackend.nccl import order_nccl_launches
-from dsbackend.preemption import shield_loader_workers
 
 # The connections that this process has made to each store, by host, port and number of ranks.
 _connections: defaultdict[tuple[str, int, int], list[dist.TCPStore]] = defaultdict(list)

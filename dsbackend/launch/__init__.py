@@ -11,6 +11,8 @@ ports         keeps the master port for this job
 coordination  what a node needs to know of the others
 store         how several nodes tell each other that
 elastic       the same for --min_nodes, where torch's elastic agent gathers the nodes that are there
+rendezvous    where that agent keeps its state
+lease         which of those nodes leads: it hosts the rendezvous, and decides for all
 membership    which of them are still in an attempt, and what follows it
 pulse         how they notice that one has gone silent
 process       one rank's process, seen from the launcher

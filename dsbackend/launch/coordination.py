@@ -20,7 +20,7 @@ class Coordinator:
 
     def join(self) -> NodeRanks | None:
         """Wait until every node is ready for the next attempt. None if a signal has stopped the job first."""
-        return None if self.signals.stop else NodeRanks(0, self.num_ranks, self.master_port, 0, 1)
+        return None if self.signals.stop else NodeRanks(0, self.num_ranks, self.job.master_addr, self.master_port, 0, 1)
 
     def failure_elsewhere(self) -> Failure | None:
         """Asked while the ranks run. A signal that has stopped another node is added to this node's `signals`."""

@@ -24,6 +24,8 @@ class Job:
     max_restarts: int = 0
     min_nodes: int | None = None  # None: the job needs all of its nodes.
     heartbeat_timeout: float = DEFAULT_HEARTBEAT_TIMEOUT  # With `min_nodes`: seconds until a silent node is lost.
+    rendezvous_dir: str = "."  # With `min_nodes`: where the nodes settle which of them leads.
+    is_relaunch: bool = False  # With `min_nodes` and ssh: this node has been started before.
     shutdown_timeout: float = DEFAULT_SHUTDOWN_TIMEOUT  # Seconds from SIGTERM to SIGKILL.
     bind_cores: bool = False
     cores: list[int] | None = None  # Those to share out; None means all.
@@ -48,6 +50,7 @@ class NodeRanks(NamedTuple):
 
     first_rank: int
     world_size: int
+    master_addr: str
     master_port: int
     node_rank: int  # Among the nodes that take part.
     num_nodes: int

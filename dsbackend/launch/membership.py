@@ -1,6 +1,7 @@
-"""One attempt of an elastic job: which nodes are still in it, and what follows it. Node 0 decides for all."""
+"""One attempt of an elastic job: which nodes are still in it, and what follows it. The leader decides for all."""
 
 import json
+import signal
 import time
 from collections.abc import Callable
 from typing import NamedTuple
@@ -23,10 +24,11 @@ _LOOK_SECONDS = 0.25
 class Verdict(NamedTuple):
     exit_status: int | None = None  # None if there is another attempt.
     is_restart: bool = False  # Whether that one counts towards --max_restarts.
+    needs_leader: bool = False  # Whether the leader has left, so that the job must find another.
 
 
 class Membership(Coordinator):
-    """`board` holds this attempt's keys. Nodes are numbered by their place in the attempt."""
+    """`board` holds this attempt's keys. Nodes are numbered by their place in the attempt, and the leader is 0."""
 
     def __init__(
         self,
@@ -36,13 +38,16 @@ class Membership(Coordinator):
         *,
         ranks: NodeRanks,
         attempt: int,
+        store: Store,
         board: Store,
         pulse: Pulse,
         count_waiting: Callable[[], int],
     ) -> None:
         super().__init__(job, node_rank, ranks.master_port, signals)
         self._ranks = ranks
+        self._is_leader = ranks.node_rank == 0
         self._attempt = attempt
+        self._store = store
         self._board = board
         self._pulse = pulse
         self._count_waiting = count_waiting
@@ -61,9 +66,9 @@ class Membership(Coordinator):
         if self.kill_at == 0:  # Ranks that were killed for a lost node have not finished, and are not to blame.
             own = Failure("A host", 1, time.time(), "It was lost.")
         self._post(own)
-        if self.node_rank == 0:
+        if self._is_leader:
             verdict = self._decide(may_restart)
-            self._board.set("verdict", json.dumps(verdict))
+            self._board.set("verdict", json.dumps(Verdict(needs_leader=True) if verdict.needs_leader else verdict))
             if verdict.exit_status is not None:  # The store ends with this process.
                 others = self._ranks.num_nodes - 1 - len(self._lost)
                 wait_until(lambda: self._board.add("gone", 0) >= others, _GOODBYE_SECONDS)
@@ -95,14 +100,16 @@ class Membership(Coordinator):
         if failure and may_restart and not (outcome.stop or failure.is_preemption):
             logger.warning("Starting every rank again.")
             return Verdict(is_restart=True)
-        return Verdict(outcome.exit_status)
+        # SIGTERM takes away only the hosts that get it.
+        others_remain = sum(map(self._has_left, range(1, self._ranks.num_nodes))) < len(self.job.nodes) - 1
+        return Verdict(outcome.exit_status, needs_leader=outcome.stop == signal.SIGTERM and others_remain)
 
     def _follow_nodes(self) -> None:
         """Stop this node's ranks if the nodes change: at once if one is lost, and otherwise with time to save."""
         if time.monotonic() < self._looked_at + _LOOK_SECONDS:
             return
         self._looked_at = time.monotonic()
-        if self.node_rank == 0:
+        if self._is_leader:
             self._look_at_nodes()
         elif self._board.check(["stop"]) and not self.signals.stop:
             self.signals.receive(int(self._board.get("stop")))
@@ -113,10 +120,10 @@ class Membership(Coordinator):
             self.kill_at = self.signals.ask_ranks_to_end()
 
     def _look_at_nodes(self) -> None:
-        if self.signals.stop:
+        if self.signals.stop and self.signals.stop != signal.SIGTERM:
             self._board.set("stop", str(self.signals.stop))
         for node in set(range(1, self._ranks.num_nodes)) - self._lost:
-            if self._pulse.is_silent(self._pulse_key(node)) and not self._has_left(node):
+            if self._pulse.is_silent(self._store, self._pulse_key(node)) and not self._has_left(node):
                 self._lost.add(node)
                 self._board.set("lost", "")
                 name = self._board.get(f"name/{node}").decode() if self._board.check([f"name/{node}"]) else "a host"
@@ -154,7 +161,7 @@ class Membership(Coordinator):
         self._board.set(f"outcome/{self._ranks.node_rank}", text)
         if own:
             self._board.set("failed", text)
-        elif self.signals.stop and self.node_rank > 0:  # The other nodes' ranks cannot go on without these.
+        elif self.signals.stop:  # The other nodes' ranks cannot go on without these.
             self._board.set("regroup", "")
 
     def _read(self, key: str) -> Outcome:

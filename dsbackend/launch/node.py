@@ -99,6 +99,7 @@ class _LocalNode:
             **dict.fromkeys(["CROSS_RANK", "GROUP_RANK"], str(node_ranks.node_rank)),
             **dict.fromkeys(["CROSS_SIZE", "GROUP_WORLD_SIZE"], str(node_ranks.num_nodes)),
             "LOCAL_RANK": str(local_rank),
+            "MASTER_ADDR": node_ranks.master_addr,
             "MASTER_PORT": str(node_ranks.master_port),
             "TORCHELASTIC_RESTART_COUNT": str(attempt),
         }
@@ -147,7 +148,6 @@ def _node_variables(job: Job, node_rank: int) -> dict[str, str]:
     node = job.nodes[node_rank]
     variables = {
         **dict.fromkeys(["LOCAL_SIZE", "LOCAL_WORLD_SIZE"], str(len(node.slots))),
-        "MASTER_ADDR": job.master_addr,
         "ROLE_NAME": "rank",
         "TORCHELASTIC_MAX_RESTARTS": str(job.max_restarts),
         "TORCHELASTIC_RUN_ID": "dsbackend",

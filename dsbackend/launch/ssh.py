@@ -2,33 +2,39 @@
 
 The job travels as a line of JSON on ssh's standard input, so no shell reads the user's arguments and no process list
 shows their variables. The pipe then stays open and carries signals, a number to a line. When it closes, for whatever
-reason, the node stops its ranks.
+reason, the node stops its ranks. An elastic job would outlive a launching machine that has lost power, so its pipes
+also carry a heartbeat of empty lines.
 """
 
 import contextlib
 import math
 import os
+import select
 import shlex
-import signal
 import subprocess
 import sys
 import threading
 import time
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 
 from dsbackend.errors import CommunicationError, ConfigError, DsbackendError
 from dsbackend.launch.devices import inherit_devices
+from dsbackend.launch.failure import Outcome
 from dsbackend.launch.job import NODE_STOP_SECONDS, POLL_SECONDS, Job
 from dsbackend.launch.node import run_node
 from dsbackend.launch.signals import Signals
 from dsbackend.log import logger
-from dsbackend.preemption import PREEMPTION_SIGNALS, REQUEUE_STATUS
+from dsbackend.preemption import REQUEUE_STATUS, WARNING_SIGNALS, ignore_preemption
 
 _SSH_FAILED = 255
-_RANK_GAVE_255 = 199  # What a node exits with in place of ssh's own status. No shell or signal gives this one.
-_SETTLE_SECONDS = 2  # Nodes that have agreed on a failure exit at about the same time, and node 0 reports it.
+_START_FAILED = (1, 2, 126, 127)  # What a shell or Python gives if it cannot start a node.
+_SILENT_HEARTBEATS = 3  # After this many --heartbeat_timeout, a node gives its launcher up.
+_SETTLE_SECONDS = 2  # Nodes that have agreed on a failure exit at about the same time, and one reports it.
 # Python itself may need these in order to start and to find dsbackend.
 _START_VARIABLES = ("LD_LIBRARY_PATH", "PYTHONHOME", "PYTHONPATH")
+
+_Processes = dict[str, subprocess.Popen[bytes]]  # The ssh of each host.
 
 
 @dataclass(frozen=True)
@@ -50,7 +56,8 @@ class Ssh:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE if capture else None,
                 start_new_session=True,  # Ctrl-C must not cut the connection before the ranks have stopped.
-                preexec_fn=None if capture else _ignore_preemption,
+                # Nor must a scheduler that signals every process. ssh leaves alone the signals that it finds ignored.
+                preexec_fn=None if capture else ignore_preemption,
             )
         except FileNotFoundError:
             raise ConfigError("There is no ssh on PATH. Install it, or start each node with --no_ssh.") from None
@@ -73,59 +80,106 @@ class Ssh:
         return " && ".join(map(shlex.join, steps))
 
 
-def _ignore_preemption() -> None:
-    """A scheduler that signals every process must not cut the connection while the ranks save. ssh respects this."""
-    for number in PREEMPTION_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
-
-
 def run_over_ssh(job: Job, ssh: Ssh, signals: Signals) -> int:
     """Run every node to the job's end, and return the exit status."""
-    processes: dict[str, subprocess.Popen[bytes]] = {}
-    start_at = dict.fromkeys(range(len(job.nodes)), 0.0)  # By node. An elastic job keeps trying those that have ended.
+    processes: _Processes = {}
     try:
-        while time.monotonic() < signals.kill_at + NODE_STOP_SECONDS:
-            for node_rank in [node_rank for node_rank, due in start_at.items() if due <= time.monotonic()]:
-                host = job.nodes[node_rank].name
-                processes[host] = ssh.start(host, ssh.node_command(job, node_rank))
-                _tell({host: processes[host]}, job.to_json())
-                del start_at[node_rank]
-            for number, _ in signals.take():
-                _tell(processes, str(int(number)))
-            for node_rank, node in enumerate(job.nodes if job.min_nodes else []):
-                if node_rank > 0 and node.name in processes and processes[node.name].poll() is not None:
-                    _stop({node.name: processes.pop(node.name)})
-                    start_at[node_rank] = math.inf if signals.stop else time.monotonic() + job.heartbeat_timeout / 2
-            needed = [node.name for node in (job.nodes[:1] if job.min_nodes else job.nodes)]
-            statuses = {host: processes[host].poll() for host in needed}
-            for host, status in statuses.items():
-                if status:
-                    _wait_for(processes, _SETTLE_SECONDS)
-                    if status != REQUEUE_STATUS and not (signals.stop and status == 128 + signals.stop):
-                        logger.error("%s", _unreachable(host) if status == _SSH_FAILED else _ended(processes))
-                    return _node_status(status)
-            if None not in statuses.values():
-                break
-            time.sleep(POLL_SECONDS)
-        return 128 + signals.stop if signals.stop else 0
+        for node_rank, node in enumerate(job.nodes):
+            processes[node.name] = _start_node(job, ssh, node_rank)
+        if job.min_nodes:
+            return _supervise_elastic(job, ssh, processes, signals)
+        return _supervise(job, processes, signals)
     finally:
         _stop(processes)
 
 
-def _tell(processes: dict[str, subprocess.Popen[bytes]], line: str) -> None:
-    for process in processes.values():
+def _start_node(job: Job, ssh: Ssh, node_rank: int) -> subprocess.Popen[bytes]:
+    process = ssh.start(job.nodes[node_rank].name, ssh.node_command(job, node_rank))
+    _tell([process], job.to_json())
+    return process
+
+
+def _polls(processes: _Processes, signals: Signals) -> Iterator[dict[str, int]]:
+    """Pass signals on until the nodes' time is up. Yields the return codes of those that have ended."""
+    while time.monotonic() < signals.kill_at + NODE_STOP_SECONDS:
+        for number, _ in signals.take():
+            _tell(processes.values(), str(int(number)))
+        yield {host: code for host, process in processes.items() if (code := process.poll()) is not None}
+        time.sleep(POLL_SECONDS)
+
+
+def _supervise(job: Job, processes: _Processes, signals: Signals) -> int:
+    for ended in _polls(processes, signals):
+        for host, code in ended.items():
+            if code:
+                return _report(job, processes, host, signals)
+        if len(ended) == len(processes):
+            break
+    return Outcome(stop=signals.stop).exit_status
+
+
+def _supervise_elastic(job: Job, ssh: Ssh, processes: _Processes, signals: Signals) -> int:
+    """Keep starting the nodes that are gone, until one exits with the job's status."""
+    start_at: dict[int, float] = {}
+    relaunched: set[int] = set()
+    beat_at = 0.0
+    for ended in _polls(processes, signals):
+        now = time.monotonic()
+        if now >= beat_at:
+            beat_at = now + 1
+            _tell(processes.values(), "")
+        finished = [host for host, code in ended.items() if code >= 0 and code not in _stand_ins(job)]
+        if signals.stop:  # Each node then exits by itself. One that had no ranks knows nothing of a save.
+            if len(ended) < len(processes):
+                continue
+            if not (finished := [host for host in finished if ended[host] != 128 + signals.stop]):
+                break
+        if finished:
+            return _report(job, processes, finished[0], signals)
+        for node_rank, node in enumerate(job.nodes):
+            if node.name in ended:
+                if node_rank == 0 and 0 not in relaunched and ended[node.name] in _START_FAILED:
+                    return _report(job, processes, node.name, signals)
+                _stop({node.name: processes.pop(node.name)})
+                start_at[node_rank] = now + job.heartbeat_timeout / 2
+            elif now >= start_at.get(node_rank, math.inf):
+                del start_at[node_rank]
+                relaunched.add(node_rank)
+                processes[node.name] = _start_node(replace(job, is_relaunch=True), ssh, node_rank)
+    return Outcome(stop=signals.stop).exit_status
+
+
+def _report(job: Job, processes: _Processes, host: str, signals: Signals) -> int:
+    """The job's status is that of this host's node."""
+    _wait_for(processes, _SETTLE_SECONDS)
+    code = processes[host].returncode
+    if code == _SSH_FAILED:
+        logger.error("%s", _unreachable(host))
+    elif code not in (0, REQUEUE_STATUS, Outcome(stop=signals.stop).exit_status):
+        ended = [f"{name} ({_status(job, each.returncode)})" for name, each in processes.items() if each.returncode]
+        logger.error("The job failed. Hosts and their exit statuses: %s.", ", ".join(ended))
+    return _status(job, code)
+
+
+def _stand_ins(job: Job) -> dict[int, int]:
+    """What a node exits with in place of a status that would mean that it is gone. No shell or signal gives these."""
+    statuses = [_SSH_FAILED, *(_START_FAILED if job.min_nodes else ())]
+    return {status: 199 - index for index, status in enumerate(statuses)}
+
+
+def _status(job: Job, returncode: int) -> int:
+    statuses = {stand_in: status for status, stand_in in _stand_ins(job).items()}
+    return statuses.get(returncode, returncode) if returncode >= 0 else 128 - returncode
+
+
+def _tell(processes: Iterable[subprocess.Popen[bytes]], line: str) -> None:
+    for process in processes:
         with contextlib.suppress(BrokenPipeError):  # Its exit status says why.
             process.stdin.write(f"{line}\n".encode())  # type: ignore[union-attr]
             process.stdin.flush()  # type: ignore[union-attr]
 
 
-def _node_status(returncode: int) -> int:
-    if returncode == _RANK_GAVE_255:
-        return 255
-    return returncode if returncode > 0 else 128 - returncode
-
-
-def _stop(processes: dict[str, subprocess.Popen[bytes]]) -> None:
+def _stop(processes: _Processes) -> None:
     for process in processes.values():
         with contextlib.suppress(BrokenPipeError):
             process.stdin.close()  # type: ignore[union-attr]
@@ -137,16 +191,11 @@ def _stop(processes: dict[str, subprocess.Popen[bytes]]) -> None:
             process.wait()
 
 
-def _wait_for(processes: dict[str, subprocess.Popen[bytes]], seconds: float) -> None:
+def _wait_for(processes: _Processes, seconds: float) -> None:
     deadline = time.monotonic() + seconds
     for process in processes.values():
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(max(deadline - time.monotonic(), 0))
-
-
-def _ended(processes: dict[str, subprocess.Popen[bytes]]) -> str:
-    ended = [f"{host} ({_node_status(code)})" for host, process in processes.items() if (code := process.returncode)]
-    return f"The job failed. Hosts and their exit statuses: {', '.join(ended)}."
 
 
 def _unreachable(host: str) -> str:
@@ -164,10 +213,20 @@ def _serve(node_rank: int) -> int:
         return 1
     job = Job.from_json(line)
     signals = Signals(job.shutdown_timeout)
+    is_told_to_stop = threading.Event()
 
     def listen() -> None:
-        for number in lifeline:
-            signals.receive(int(number))
+        silence = 0  # It is added up, so that the time for which a scheduler suspends the job does not count.
+        while not job.min_nodes or silence < _SILENT_HEARTBEATS * job.heartbeat_timeout:
+            silence += 1
+            if select.select([lifeline], [], [], 1)[0]:
+                silence = 0
+                if not (line := lifeline.readline()):
+                    break
+                if line.strip():
+                    if int(line) not in WARNING_SIGNALS:
+                        is_told_to_stop.set()
+                    signals.receive(int(line))
         signals.abort()
 
     inherit_devices(job.launching_host, job.launching_devices)
@@ -178,7 +237,9 @@ def _serve(node_rank: int) -> int:
         except DsbackendError as error:
             logger.error("%s: %s", job.nodes[node_rank].name, error)
             return 1
-    return _RANK_GAVE_255 if status == _SSH_FAILED else status
+    if job.min_nodes and signals.stop and not is_told_to_stop.is_set():  # The host has left, and the job goes on.
+        return _SSH_FAILED
+    return _stand_ins(job).get(status, status)
 
 
 if __name__ == "__main__":

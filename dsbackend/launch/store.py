@@ -18,7 +18,6 @@ from dsbackend.errors import CommunicationError
 from dsbackend.launch.coordination import Coordinator
 from dsbackend.launch.failure import Failure, Outcome, first_of
 from dsbackend.launch.job import NODE_STOP_SECONDS, POLL_SECONDS, NodeRanks
-from dsbackend.launch.signals import Signals
 
 JOIN_SECONDS = 900
 _ANSWER_SECONDS = 60
@@ -60,7 +59,8 @@ class StoreCoordinator(Coordinator):
                 return None
             # Without a hostfile, each node has counted only its own GPUs.
             counts = [int(count) for count in self._board.multi_get(self._keys("joined"))]
-        return NodeRanks(sum(counts[: self.node_rank]), sum(counts), self.master_port, self.node_rank, len(counts))
+        master = self.job.master_addr, self.master_port
+        return NodeRanks(sum(counts[: self.node_rank]), sum(counts), *master, self.node_rank, len(counts))
 
     def failure_elsewhere(self) -> Failure | None:
         if not self._has_lost_store:
@@ -101,7 +101,9 @@ class StoreCoordinator(Coordinator):
         address = self.job.master_addr
         port = self.master_port
         timeout = timedelta(seconds=_ANSWER_SECONDS)
-        if not wait_for_node_0(address, port, self.signals):
+        if not wait_until(lambda: self.signals.stop or is_listening(address, port), JOIN_SECONDS, interval=0.5):
+            raise node_0_is_unreachable(address, port)
+        if self.signals.stop:
             return False
         try:
             own_port = int(TCPStore(address, port, timeout=timeout).get(_PORT_KEY))
@@ -164,16 +166,13 @@ def host_store(address: str, port: int) -> TCPStore:
         ) from None
 
 
-def wait_for_node_0(address: str, port: int, signals: Signals) -> bool:
-    """False if a signal came first."""
-    if not wait_until(lambda: signals.stop or _is_listening(address, port), JOIN_SECONDS, interval=0.5):
-        raise CommunicationError(
-            f"Cannot reach node 0 at {address}:{port} after {JOIN_SECONDS} s. Check --master_addr and --master_port."
-        )
-    return not signals.stop
+def node_0_is_unreachable(address: str, port: int) -> CommunicationError:
+    return CommunicationError(
+        f"Cannot reach node 0 at {address}:{port} after {JOIN_SECONDS} s. Check --master_addr and --master_port."
+    )
 
 
-def _is_listening(address: str, port: int) -> bool:
+def is_listening(address: str, port: int) -> bool:
     with suppress(OSError), socket.create_connection((address, port), timeout=5):
         return True
     return False

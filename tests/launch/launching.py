@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.support.commands import DSBACKEND
+from tests.support.commands import DSBACKEND, wait_until
 from tests.support.ranks import free_port
 
 PROGRAMS = Path(__file__).with_name("rank_programs.py")
@@ -32,6 +32,12 @@ def run_on_pretend_hosts(folder):
     (folder / "hosts").write_text("".join(f"{host} slots=1\n" for host in HOSTS))
     flags = ["--hostfile", "hosts", "--master_addr", "127.0.0.1", "--master_port", free_port()]
     return ["env", f"PATH={folder}:{os.environ['PATH']}", f"HOME={folder}", *RUN, *flags]
+
+
+def ranks_of_attempt(folder, attempt, count):
+    """Wait until these ranks of `hold_a_lock` run, and return what each has left."""
+    wait_until(lambda: len(list(folder.glob(f"attempt {attempt} rank *.json"))) == count, deadline=90)
+    return left_by(folder, f"attempt {attempt} rank ", count)
 
 
 def signal_every_process(launcher, number):

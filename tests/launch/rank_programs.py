@@ -1,8 +1,10 @@
 """What the launcher's tests run on each rank: `rank_programs.py --local_rank=N NAME ARGUMENTS...`."""
 
 import atexit
+import fcntl
 import itertools
 import json
+import multiprocessing
 import os
 import signal
 import socket
@@ -107,19 +109,21 @@ def meet_elsewhere(port):
     leave(f"rank{RANK}.json", [total.item() for total in TOTALS])
 
 
-def save_when_warned(status="0", *options):
+def save_when_warned(status="0", *start_methods):
     """Rank 0 takes longer to save. A child stands for a process that the save needs."""
     caught = []
     for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, lambda number, frame: caught.append(number))
     batches = itertools.repeat(None)
-    if "loader" in options:
+    if start_methods:
         import deepspeed
         from torch.utils.data import DataLoader
 
         deepspeed.init_distributed()
-        batches = iter(DataLoader(range(10**6), num_workers=1))
+        loaders = [DataLoader(range(10**6), num_workers=1, multiprocessing_context=each) for each in start_methods]
+        batches = zip(*loaders, strict=True)
         next(batches)
+        batches = zip(batches, loaders[-1], strict=True)  # This worker is still starting when the signal comes.
     child = subprocess.Popen(["sleep", "120"], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     leave(f"pids{RANK}.json", [os.getpid(), child.pid])
     while not (caught or Path("enough").exists()):
@@ -127,9 +131,33 @@ def save_when_warned(status="0", *options):
     for _ in range(10 if RANK == 0 else 1):
         next(batches)
         time.sleep(0.1)
+    for method in start_methods:  # Only loaders' workers are shielded.
+        helper = multiprocessing.get_context(method).Process(target=exit_if_blocked)
+        helper.start()
+        helper.join()
+        assert helper.exitcode == 0
     leave(f"rank{RANK}.json", {"caught": caught, "child_lives": child.poll() is None})
     child.kill()
     sys.exit(int(status))
+
+
+def exit_if_blocked():
+    sys.exit(len(signal.pthread_sigmask(signal.SIG_BLOCK, [])))
+
+
+def hold_a_lock():
+    """Stands for a job that writes checkpoints: a second one that runs at the same time finds the file locked."""
+    attempt = os.environ["TORCHELASTIC_RESTART_COUNT"]
+    with open("lock", "a") as lock:
+        if RANK == 0:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                Path("split").touch()
+        place = {name: os.environ[name] for name in ("WORLD_SIZE", "MASTER_ADDR")}
+        leave(f"attempt {attempt} rank {RANK}.json", {**place, "pid": os.getpid()})
+        while not Path("enough").exists():
+            time.sleep(0.05)
 
 
 def ignore_signals():

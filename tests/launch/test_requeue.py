@@ -3,14 +3,15 @@
 import contextlib
 import os
 import sys
-from signal import SIGTERM, SIGUSR1
+from signal import SIGSTOP, SIGTERM, SIGUSR1
 
+import psutil
 import pytest
 from click.testing import CliRunner
 
 from dsbackend.cli.run import run
-from tests.launch.launching import PROGRAMS, RUN, signal_every_process
-from tests.support.commands import DSBACKEND, finish, run_command, started
+from tests.launch.launching import PROGRAMS, RUN, ranks_of_attempt, run_on_pretend_hosts, signal_every_process
+from tests.support.commands import DSBACKEND, finish, is_running, run_command, started, wait_until
 from tests.support.ranks import free_port
 from tests.support.resumable_job import JOB, assert_undisturbed, held_rank
 
@@ -61,6 +62,8 @@ def test_all_tasks_of_srun_exit_with_the_status_when_one_is_signalled(tmp_path):
         ]
         os.kill(held_rank(tmp_path, 2, rank=1), SIGTERM)
         (tmp_path / "hold 2").unlink()
+        # It is told again and again, also while Python shuts down.
+        wait_until(lambda: tasks[1].send_signal(SIGTERM) or tasks[1].poll() is not None)
         results = [finish(task) for task in tasks]
     assert [status for status, _ in results] == [99, 99], results
     assert_saved(tmp_path, 3)
@@ -73,16 +76,75 @@ def node():
 
 
 @slow
-def test_a_node_that_is_told_to_leave_costs_the_others_no_step(tmp_path, node):
+@pytest.mark.parametrize("leaver", [0, 1])
+def test_a_node_that_is_told_to_leave_costs_the_others_no_step(tmp_path, node, leaver):
     (tmp_path / "hold 2").touch()
     with started([*node, 0, JOB, 2], tmp_path) as first, started([*node, 1, JOB, 2], tmp_path) as second:
-        held_rank(tmp_path, 2, rank=0)
-        os.kill(held_rank(tmp_path, 2, rank=1), SIGTERM)
-        second.send_signal(SIGTERM)
+        nodes, pids = [first, second], [held_rank(tmp_path, 2, rank) for rank in (0, 1)]
+        os.kill(pids[leaver], SIGTERM)
+        nodes[leaver].send_signal(SIGTERM)
         (tmp_path / "hold 2").unlink()
-        results = [finish(second), finish(first)]
+        results = [finish(nodes[leaver]), finish(nodes[1 - leaver])]
     assert [status for status, _ in results] == [99, 0], results
     assert_undisturbed(tmp_path, [(1, 2), (2, 2), *((step, 1) for step in range(4, 9))])
+    assert not list(tmp_path.glob(".dsbackend-*"))
+
+
+@slow
+def test_a_node_that_does_not_share_the_folder_waits_for_the_first(tmp_path, node):
+    first, second = ([*node, rank, "--rendezvous_dir", f"disk {rank}", PROGRAMS, "hold_a_lock"] for rank in (0, 1))
+    with started(second, tmp_path) as survivor:
+        with started(first, tmp_path):
+            ranks_of_attempt(tmp_path, 0, 2)
+        assert any("it cannot take over" in line for line in survivor.stdout)
+        with started(first, tmp_path) as returned:
+            ranks_of_attempt(tmp_path, 1, 2)
+            (tmp_path / "enough").touch()
+            results = [finish(returned), finish(survivor)]
+    assert [status for status, _ in results] == [0, 0], results
+
+
+@slow
+def test_a_leader_that_has_been_succeeded_kills_its_ranks(tmp_path, node):
+    with started([*node, 0, PROGRAMS, "hold_a_lock"], tmp_path) as leader:
+        [rank] = ranks_of_attempt(tmp_path, 0, 1)
+        [folder] = tmp_path.glob(".dsbackend-*")
+        (folder / "term-1").touch()
+        wait_until(lambda: not is_running(rank["pid"]), deadline=5)
+        ranks_of_attempt(tmp_path, 1, 1)  # Nobody renews that term, so it leads again.
+        (tmp_path / "enough").touch()
+        status, output = finish(leader)
+    assert (status, "could not renew its lease" in output) == (0, True), output
+
+
+ELASTIC = ["--min_nodes", 1, "--heartbeat_timeout", 4]
+
+
+@slow
+def test_over_ssh_an_elastic_job_ends_with_its_ranks_status(tmp_path):
+    status, output = run_command([*run_on_pretend_hosts(tmp_path), *ELASTIC, PROGRAMS, "last_rank_exits", 1], tmp_path)
+    assert (status, output.count("failed first")) == (1, 1), output
+
+
+@slow
+def test_over_ssh_an_elastic_job_saves_when_its_command_is_stopped(tmp_path):
+    (tmp_path / "hold 2").touch()
+    with started([*run_on_pretend_hosts(tmp_path), "--min_nodes", 1, JOB, 2], tmp_path) as launcher:
+        for rank in (0, 1):
+            held_rank(tmp_path, 2, rank)
+        launcher.send_signal(SIGTERM)
+        status, output = finish(launcher)
+    assert (status, "failed" in output) == (99, False), output
+    assert_saved(tmp_path, 3)
+
+
+@slow
+def test_over_ssh_an_elastic_job_does_not_outlive_a_silent_launcher(tmp_path):
+    with started([*run_on_pretend_hosts(tmp_path), *ELASTIC, PROGRAMS, "linger_alone"], tmp_path) as launcher:
+        wait_until(lambda: (tmp_path / "pids1.json").exists())
+        nodes = psutil.Process(launcher.pid).children(recursive=True)
+        launcher.send_signal(SIGSTOP)
+        wait_until(lambda: not any(is_running(process.pid) for process in nodes), deadline=40)
 
 
 @slow
@@ -99,6 +161,8 @@ def test_an_elastic_job_counts_its_own_failures_as_restarts(tmp_path, node):
     [
         (["--min_nodes", "2"], "has only 1 host"),
         (["--heartbeat_timeout", "5"], "needs --min_nodes"),
+        (["--rendezvous_dir", "shared"], "needs --min_nodes"),
+        (["--min_nodes", "1", "--rendezvous_dir", "s3://runs"], "is a URL"),
         (["--elastic_training"], "no --elastic_training"),
         (["--min_elastic_nodes=2"], "no --min_elastic_nodes"),
     ],

@@ -17,7 +17,7 @@ from tests.support.ranks import free_port
 AWKWARD = ["two words", "", "$HOME $$ ${local_rank}", "'; touch x #", "--", "--help", "--num_gpus=9", "é\n"]
 
 
-def test_ranks_get_their_place_their_arguments_and_the_swap(tmp_path):
+def test_ranks_get_their_place_their_arguments_and_the_redirect(tmp_path):
     (tmp_path / ".deepspeed_env").write_text("FROM_FILE=a b\nFROM_SHELL=file\nNCCL_LAUNCH_ORDER_IMPLICIT=0\n")
     (tmp_path / "site").mkdir()
     (tmp_path / "site/sitecustomize.py").write_text(

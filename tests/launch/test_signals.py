@@ -5,6 +5,7 @@ import sys
 import time
 from signal import SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2
 
+import psutil
 import pytest
 
 from tests.launch.launching import PROGRAMS, RUN, left_by, run_on_pretend_hosts, signal_every_process
@@ -44,13 +45,23 @@ def test_a_signal_to_the_launcher_reaches_the_script_alone(tmp_path, number, own
     assert left_by(tmp_path, "rank", 2) == [{"caught": [number], "child_lives": True}] * 2
 
 
-def test_a_signal_to_every_process_is_caught_once_and_spares_the_loaders_workers(tmp_path):
-    with started([*RUN, PROGRAMS, "save_when_warned", 0, "loader"], tmp_path) as launcher:
+@pytest.mark.parametrize(
+    ("number", "start_methods"),
+    [
+        (SIGTERM, ["fork"]),
+        pytest.param(SIGTERM, ["spawn", "forkserver"], marks=pytest.mark.slow),
+        pytest.param(SIGUSR1, ["forkserver", "spawn"], marks=pytest.mark.slow),
+    ],
+)
+def test_a_signal_to_every_process_is_caught_once_and_spares_the_loaders_workers(tmp_path, number, start_methods):
+    with started([*RUN, PROGRAMS, "save_when_warned", 0, *start_methods], tmp_path) as launcher:
         wait_for_ranks(tmp_path, 1)
-        signal_every_process(launcher, SIGTERM)
-        status, output = finish(launcher, deadline=30)
-    assert status == 143, output
-    assert left_by(tmp_path, "rank", 1)[0]["caught"] == [SIGTERM]
+        processes = psutil.Process(launcher.pid).children(recursive=True)
+        signal_every_process(launcher, number)
+        status, output = finish(launcher, deadline=60)
+    assert (status, "resource_tracker" in output) == (143 if number == SIGTERM else 0, False), output
+    assert left_by(tmp_path, "rank", 1)[0]["caught"] == [number]
+    wait_until(lambda: not any(is_running(process.pid) for process in processes), deadline=10)
 
 
 @pytest.mark.parametrize(("number", "expected"), [(SIGTERM, 143), (SIGUSR1, 0)])

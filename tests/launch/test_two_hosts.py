@@ -1,6 +1,6 @@
 """`dsbackend run` over real ssh, on two hosts that are network namespaces. `make test-hosts` runs it, as root.
 
-The namespaces are joined to each other and to nothing else, and the launcher runs inside the first.
+The namespaces are joined to each other and to nothing else, and the launcher runs inside one of them.
 """
 
 import contextlib
@@ -10,11 +10,12 @@ import shlex
 import shutil
 import signal
 import subprocess
+import time
 
 import psutil
 import pytest
 
-from tests.launch.launching import PROGRAMS, left_by, signal_every_process
+from tests.launch.launching import PROGRAMS, left_by, ranks_of_attempt, signal_every_process
 from tests.support.commands import DSBACKEND, finish, is_running, run_command, started, wait_until
 from tests.support.resumable_job import JOB, assert_undisturbed, held_rank, logged
 
@@ -105,8 +106,8 @@ def shell(ssh_options, work):
     return {"PDSH_SSH_ARGS_APPEND": ssh_options, "GLOO_SOCKET_IFNAME": None, "HOME": work}
 
 
-def launch(*arguments):
-    return [*inside("alpha"), *DSBACKEND, "run", "--hostfile", "hosts", "--ssh_port", SSH_PORT, *arguments]
+def launch(*arguments, on="alpha"):
+    return [*inside(on), *DSBACKEND, "run", "--hostfile", "hosts", "--ssh_port", SSH_PORT, *arguments]
 
 
 def test_a_job_spans_both_hosts_and_restarts_on_both(work, shell):
@@ -187,19 +188,19 @@ def kill_node_of(rank_pid):
             process.kill()
 
 
-def test_with_a_host_lost_and_restored_the_losses_are_those_of_an_undisturbed_run(work, shell):
+@pytest.mark.parametrize(("lost", "other"), [("beta", "alpha"), ("alpha", "beta")])
+def test_with_a_host_lost_and_restored_the_losses_are_those_of_an_undisturbed_run(work, shell, lost, other):
     (work / "hosts").write_text("alpha slots=1\nbeta slots=1\n")
     for step in (3, 5):
         (work / f"hold {step}").touch()
-    with started(launch(*ELASTIC, JOB, 2), work, **shell) as launcher:
-        pid = held_rank(work, step=3, rank=1)
-        held_rank(work, step=3, rank=0)
-        with unplugged("beta"):  # First, so that no connection is closed, as when the power fails.
-            kill_node_of(pid)
+    with started(launch(*ELASTIC, JOB, 2, on=other), work, **shell) as launcher:
+        pids = {host: held_rank(work, step=3, rank=rank) for rank, host in enumerate(ADDRESSES)}
+        with unplugged(lost):  # First, so that no connection is closed, as when the power fails.
+            kill_node_of(pids[lost])
             (work / "hold 3").unlink()
             held_rank(work, step=5, rank=0)
         status, output = finish(launcher)
-    assert (status, "Lost beta" in output) == (0, True), output
+    assert (status, f"Lost {lost}" in output) == (0, True), output
     # The last checkpoint before the loss is of step 2. For the return, the job saves step 6 and exits before its log.
     assert_undisturbed(work, [(1, 2), (2, 2), (3, 2), (3, 1), (4, 1), (5, 1), (7, 2), (8, 2)])
 
@@ -217,18 +218,20 @@ def test_a_job_waits_while_its_hosts_do_not_divide_the_batch(work, shell):
     assert [line[:2] for line in logged(work)] == [[step, 3] for step in range(1, 9)]
 
 
-def test_a_host_that_loses_the_rendezvous_stops_its_ranks_and_says_so(work, shell):
+def test_of_a_job_that_is_split_only_one_half_goes_on(work, shell):
     (work / "hosts").write_text("alpha slots=1\nbeta slots=1\n")
     flags = ["--hostfile", "hosts", "--no_ssh", "--master_addr", ADDRESSES["alpha"], *ELASTIC]
     nodes = [
-        [*inside(host), *DSBACKEND, "run", *flags, "--node_rank", rank, PROGRAMS, "linger"]
+        [*inside(host), *DSBACKEND, "run", *flags, "--node_rank", rank, PROGRAMS, "hold_a_lock"]
         for rank, host in enumerate(ADDRESSES)
     ]
-    with started(nodes[0], work, **shell), started(nodes[1], work, **shell) as beta:
-        wait_until(lambda: len(list(work.glob("pids*.json"))) == 2)
-        pids = left_by(work, "pids", 2)
-        with unplugged("alpha"):
-            kill_node_of(pids[0][0])
-            status, output = finish(beta, deadline=40)
-    assert (status, "Lost node 0 (alpha), which holds the rendezvous" in output) == (1, True), output
-    wait_until(lambda: not any(map(is_running, pids[1])), deadline=5)
+    with started(nodes[0], work, **shell) as alpha, started(nodes[1], work, **shell) as beta:
+        first = ranks_of_attempt(work, 0, 2)
+        with unplugged("beta"):  # Both hosts still reach the working folder.
+            [alone] = ranks_of_attempt(work, 1, 1)
+            time.sleep(25)  # Time for beta to take over and start its rank, if it were to.
+            assert (alone["MASTER_ADDR"], is_running(first[1]["pid"])) == (ADDRESSES["alpha"], False)
+        ranks_of_attempt(work, 2, 2)
+        (work / "enough").touch()
+        results = [finish(alpha), finish(beta)]
+    assert ([status for status, _ in results], (work / "split").exists()) == ([0, 0], False), results
