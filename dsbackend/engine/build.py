@@ -82,10 +82,13 @@ def build_parts(
     layout = choose_layout(model, config, mpu, world.device)
     mesh = layout.mesh
     plans = plan_transforms(model, JobDescription(config, mesh.dims, mesh.device, layout.sums_over_sequence))
-    micro_batch_size, accumulation_steps = micro_batch_and_accumulation(config, model, layout.batch_ranks, world.size)
+    trains = optimizer is not None or bool(config.optimizer)
+    micro_batch_size, accumulation_steps = micro_batch_and_accumulation(
+        config, model, layout.batch_ranks, world.size, trains
+    )
     policy = zero_policy(config, mesh.data.size, layout.gradient_divisor)
     loss_scaler = settings.loss_scaler(config, mesh)
-    retire_earlier_engines(model, only_if_sharded=optimizer is None and not config.optimizer and policy.stage < 3)
+    retire_earlier_engines(model, only_if_sharded=not trains and policy.stage < 3)
     optimizer = _choose_optimizer(model, config, optimizer, model_parameters)
     unwrap_torchao_weights(model, optimizer)
     lr_scheduler = _choose_scheduler(config, lr_scheduler, optimizer)

@@ -11,12 +11,14 @@ from dsbackend.environment import full_world_size
 from dsbackend.errors import ConfigError
 
 
-def micro_batch_and_accumulation(config: Config, model: nn.Module, batch_ranks: int, world: int) -> tuple[int, int]:
+def micro_batch_and_accumulation(
+    config: Config, model: nn.Module, batch_ranks: int, world: int, trains: bool = True
+) -> tuple[int, int]:
     """The config describes the job on all of its hosts. Only the accumulation follows the ranks that there are."""
     full_world = full_world_size() or world
     if full_world == world:
         return config.batch_sizes(batch_ranks)[1:]
-    if is_under_accelerate() or is_lightning_module(model) or not config.managed_gradient_accumulation:
+    if trains and (is_under_accelerate() or is_lightning_module(model) or not config.managed_gradient_accumulation):
         raise ConfigError(
             f"The job has {world} of its {full_world} ranks, and cannot keep its global batch, because the engine does "
             "not count the micro-batches: Accelerate or Lightning does, or managed_gradient_accumulation is false."

@@ -1,5 +1,6 @@
 """`dsbackend.preemption_dir`: saving and exiting when a scheduler warns the job, and resuming when it starts again."""
 
+import atexit
 import os
 import sys
 from typing import NoReturn, Protocol
@@ -14,7 +15,7 @@ from dsbackend.distributed.mesh import Mesh
 from dsbackend.engine.clients import is_lightning_module
 from dsbackend.errors import ConfigError
 from dsbackend.log import logger
-from dsbackend.preemption import REQUEUE_STATUS, notice
+from dsbackend.preemption import REQUEUE_STATUS, ignore_preemption, notice
 from dsbackend.zero.runtime import Runtime
 
 KEY = "dsbackend.preemption_dir"
@@ -36,8 +37,6 @@ class _Engine(Protocol):
 
 def check_preemption_dir(config: Config, model: nn.Module) -> None:
     folder = config.dsbackend.preemption_dir
-    if folder == "auto":
-        raise config.error(KEY, folder, "Only the Hugging Face Trainer fills that in. Name a folder.")
     if folder and is_lightning_module(model):
         advice = "An engine's checkpoint lacks the state of Lightning's loops. Let its SLURMEnvironment requeue."
         raise config.error(KEY, folder, advice)
@@ -52,6 +51,8 @@ class Preemption:
         self._resumed_step: int | None = None
         self._has_updated = False
         self._has_put_off = False
+        if folder == "auto":  # An engine without an optimizer, such as a trainer's reference model, never gets here.
+            raise engine.settings.error(KEY, folder, "Only the Hugging Face Trainer fills that in. Name a folder.")
         if any(other._is_own(folder) for other in _preemptions):
             raise engine.settings.error(KEY, folder, "Another engine saves there. Give each a folder of its own.")
         with control.fail_together(engine.mesh.world, f"catch signals for {KEY}", ConfigError):
@@ -78,9 +79,9 @@ class Preemption:
         return True
 
     def after_update(self) -> None:
+        notice.listen()
         if not self._has_updated:
             self._has_updated = True
-            notice.listen()  # The script may have set handlers of its own since `initialize`.
             _preemptions.remove(self)
             _preemptions.append(self)
         if not notice.is_agreed:
@@ -111,6 +112,8 @@ _preemptions: list[Preemption] = []  # Those of open engines, in the order of th
 
 def exit_for_requeue(folder: str, step: int, logs: bool) -> NoReturn:
     background.wait()
+    # Python drops its handlers as it ends, and a second signal would then change the exit status.
+    atexit.register(ignore_preemption)
     if logs:
         logger.warning(f"After a signal, step {step} is saved in {folder}. Exiting with status {REQUEUE_STATUS}.")
     sys.exit(REQUEUE_STATUS)

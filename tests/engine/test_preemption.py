@@ -64,6 +64,48 @@ def test_all_save_at_the_next_update_and_go_on_with_other_ranks(tmp_path, stage,
         torch.testing.assert_close(weights, job.undisturbed()[1])
 
 
+def train_and_warn_twice(folder, where):
+    """The script also saves within an accumulation window, and evaluates."""
+    with mock.patch.dict(os.environ, DSBACKEND_FULL_WORLD_SIZE="2"):
+        engine, loader = start(folder, stage=3, own={"keep_checkpoints": 1})
+
+    def warn_at(place):
+        if place == where and engine.global_steps == 3:
+            warn()
+            warn(signal.SIGUSR1)
+
+    engine.module.register_state_dict_pre_hook(lambda *_: warn_at("save"))
+    engine.preemption_client_state = lambda: warn() or {}
+    with contextlib.suppress(SystemExit):
+        for epoch in range(loader.first_epoch, 3):
+            loader.data_sampler.set_epoch(epoch)
+            for x, y in loader:
+                if engine.global_steps == job.STEPS:
+                    break
+                engine.backward(mse_loss(engine(x.to(engine.device)), y.to(engine.device)))
+                engine.step()
+                if not engine.was_step_applied():
+                    warn_at("window")
+                    engine.save_checkpoint(folder, f"micro{engine.micro_steps}")
+                    if where == "killed" and engine.global_steps == 4:
+                        raise SystemExit
+                with torch.no_grad():
+                    warn_at("evaluation")
+                    engine(x.to(engine.device))
+    result = engine.global_steps, {name: value.cpu() for name, value in engine.full_parameters()}
+    engine.destroy()
+    return result
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("where", ["window", "save", "evaluation", "killed"])
+def test_signals_may_come_anywhere_and_more_than_once(tmp_path, where):
+    assert [steps for steps, _ in run_on_ranks(train_and_warn_twice, tmp_path, where)] == [4, 4]
+    [(steps, weights)] = run_on_ranks(train_and_warn_twice, tmp_path, None, world=1)
+    assert steps == job.STEPS
+    torch.testing.assert_close(weights, job.undisturbed()[1])
+
+
 def train_pipeline(folder, warned_at):
     engine, _ = start(folder, PipelineModule(list(job.model()), num_stages=2, loss_fn=mse_loss), stage=1, **job.ON_ONE)
     losses = []
@@ -159,6 +201,7 @@ def test_engines_that_take_turns_are_saved_at_the_same_step(tmp_path):
 def keep_the_scripts_habits(folder):
     engine, _ = start(folder)
     caught = []
+    one_update(engine)
     signal.signal(signal.SIGUSR1, lambda *_: caught.append(True))
     try:
         one_update(engine)
