@@ -1,6 +1,5 @@
 """What tensor parallelism divides, by the engine's own plan for the model."""
 
-from collections import defaultdict
 from dataclasses import dataclass, field
 
 import torch
@@ -12,7 +11,7 @@ from dsbackend.errors import UnsupportedError
 from dsbackend.parallel.tensor.auto.pairs import linear_of
 from dsbackend.parallel.tensor.auto.planning import PairPlan, widths
 from dsbackend.parallel.tensor.auto.splitting import plan_model
-from dsbackend.parallel.tensor.auto.vocabulary import plan_vocabulary
+from dsbackend.parallel.tensor.auto.vocabulary import owners_of, plan_vocabulary
 from dsbackend.patching.peft import adapters_of
 from dsbackend.plan.models import Model
 
@@ -76,10 +75,7 @@ def _even_cuts(model: Model, degree: int, shards_sequence: bool) -> Cuts:
 
 def can_shard_logits(model: Model) -> bool:
     """Whether the engine takes `vocab_parallel_lm_head`."""
-    owners: dict[nn.Parameter, set[nn.Module]] = defaultdict(set)
-    for module in model.module.modules():
-        for param in module.parameters(recurse=False):
-            owners[param].add(module)
+    owners = owners_of(model.module)
     try:
         plan_vocabulary(model.module, {}, TensorParallel(vocab_parallel_lm_head=True), owners, degree=2)
     except UnsupportedError:

@@ -13,6 +13,7 @@ from dsbackend.parallel import collectives
 from dsbackend.parallel.linear import as_matrix
 from dsbackend.parallel.tensor.layers import ParallelLayer
 from dsbackend.sharding.layout import part_sizes
+from dsbackend_kernels.operators import widened
 
 
 class ParallelLayerNorm(ParallelLayer):
@@ -78,7 +79,7 @@ class _ShardedNorm(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, group: Group, width: int, eps: float, centers: bool
     ) -> Tensor:
-        wide = x.to(torch.promote_types(x.dtype, torch.float32))
+        wide = widened(x)
         # The ranks' variances are combined, because a mean of squares less a squared mean would lose digits.
         own = torch.stack(torch.var_mean(wide, -1, correction=0, keepdim=True))
         by_rank = zip(part_sizes(width, group.size), collectives.all_gather(own[None], 0, group), strict=True)

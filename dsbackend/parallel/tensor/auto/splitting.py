@@ -1,6 +1,6 @@
 """Automatic tensor parallelism: first a plan, which may refuse, and then the change of the model in place."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -26,7 +26,7 @@ from dsbackend.parallel.tensor.auto.pairs import HEAD_NAMES, Pair, find_pairs, l
 from dsbackend.parallel.tensor.auto.planning import PairPlan, has_dropout, make_head_counts_local, plan_pair, widths
 from dsbackend.parallel.tensor.auto.request import request_of
 from dsbackend.parallel.tensor.auto.state_dict import guard_state_dict
-from dsbackend.parallel.tensor.auto.vocabulary import VocabularyPlan, plan_vocabulary
+from dsbackend.parallel.tensor.auto.vocabulary import VocabularyPlan, owners_of, plan_vocabulary
 from dsbackend.parallel.tensor.shards import local_shard, ranks_sharded_over, record_ranks, record_spec
 from dsbackend.patching.forwards import replace_forward, wrap_forward
 from dsbackend.patching.peft import adapters_of
@@ -54,10 +54,7 @@ def plan_model(
     model: nn.Module, options: TensorParallel, degree: int, device: torch.device, shards_sequence: bool = True
 ) -> ModelPlan:
     """How the model is cut, or an error if it cannot be. It reads no weight, and needs no other rank."""
-    owners: dict[nn.Parameter, set[nn.Module]] = defaultdict(set)
-    for module in model.modules():
-        for param in module.parameters(recurse=False):
-            owners[param].add(module)
+    owners = owners_of(model)
 
     def shares_weights(pair: Pair) -> bool:
         layers = (pair.columns | pair.rows).values()

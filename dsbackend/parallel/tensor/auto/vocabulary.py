@@ -1,5 +1,6 @@
 """Deciding whether a language model's embedding and head are split along the vocabulary."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -19,6 +20,15 @@ class VocabularyPlan(NamedTuple):
     head: nn.Module | None
     gathers_logits: bool
     causal_model: Any  # The transformers model whose loss the head feeds, if that is the stock causal one.
+
+
+def owners_of(model: nn.Module) -> dict[nn.Parameter, set[nn.Module]]:
+    """The modules that hold each parameter. A tied weight has several."""
+    owners: dict[nn.Parameter, set[nn.Module]] = defaultdict(set)
+    for module in model.modules():
+        for param in module.parameters(recurse=False):
+            owners[param].add(module)
+    return owners
 
 
 def plan_vocabulary(
