@@ -218,7 +218,8 @@ def test_ranks_that_gather_different_parameters_are_told():
 
 
 def train_in_two_process_groups():
-    for _ in range(2):
+    for pause in (0, 1 + int(os.environ["RANK"])):
+        time.sleep(pause)  # Until rank 0's old store has gone.
         dist.init_process_group(timeout=timedelta(seconds=20))
         run = train(SGD.start(2), SGD)
         os.environ.pop("GLOO_SOCKET_IFNAME", None)
@@ -226,7 +227,6 @@ def train_in_two_process_groups():
         assert os.environ["GLOO_SOCKET_IFNAME"] == "lo"
         dist.destroy_process_group()
         gc.collect()
-        time.sleep(1 + int(os.environ["RANK"]))  # Until rank 0's old store has gone.
     return run
 
 
