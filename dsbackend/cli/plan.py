@@ -1,6 +1,7 @@
 """`dsbackend plan`: the fastest layouts that fit a model and a cluster, and the config of the best."""
 
 import json
+import math
 import os
 import subprocess
 import sys
@@ -24,6 +25,7 @@ _GIB = 2**30
 _DEGREE: dict[str, Any] = {"type": click.IntRange(1, 1 << 20), "metavar": "N"}
 _COUNT: dict[str, Any] = {"type": click.IntRange(1, 1 << 30), "metavar": "N"}
 _SPEED: dict[str, Any] = {"type": click.FloatRange(1e-6, 1e6), "metavar": "GB/S"}
+_LINKS = ("node_link", "network_link")  # click takes NaN to be within any range.
 _TOP = 5
 _NEW_FILE = click.Path(dir_okay=False, path_type=Path)
 _SCHEDULES = (*get_args(PipelineSchedule), "dualpipev")
@@ -135,6 +137,7 @@ def plan(
 def _check_options(model_name: str | None, micro_batches: int | None, given: dict[str, Any]) -> None:
     faults = {
         "Give a MODEL, or a --schedule to draw.": model_name is None and "schedule" not in given,
+        "A link's speed should be a number.": any(math.isnan(given.get(name, 0)) for name in _LINKS),
         "--micro-batches belongs to --schedule.": micro_batches and "schedule" not in given,
         "Give --lora or --qlora, not both.": {"lora", "qlora"} <= given.keys(),
         "--lora-target belongs to --lora or --qlora.": "lora_target" in given and not given.keys() & {"lora", "qlora"},

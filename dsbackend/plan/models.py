@@ -62,6 +62,24 @@ class Model:
         """The length that is assumed where none is given."""
         return min(getattr(self.config, "max_position_embeddings", None) or _USUAL_SEQUENCE, _USUAL_SEQUENCE)
 
+    def check_sequence(self, sequence: int | None) -> None:
+        """Refuse a length that the model could not run, and None where the usual length would be a wild guess."""
+        name = getattr(self.module, "main_input_name", "input_ids")
+        if sequence is None and name != "input_ids":
+            raise ConfigError(
+                f"{self.description} reads {name}, so its config gives no length. Give --sequence: the positions that "
+                "a sample has in its layers, such as an image's patches."
+            )
+        limit = getattr(self.config, "max_position_embeddings", None)
+        if sequence and limit and sequence > limit:
+            tables = (each for each in self.module.modules() if isinstance(each, nn.Embedding))
+            # Some families keep two more rows, for padding. Rotary positions have no table, and can be stretched.
+            if any(0 <= each.num_embeddings - limit <= 2 and each.num_embeddings != self.vocabulary for each in tables):
+                raise ConfigError(
+                    f"--sequence is {sequence:,}, but {self.description} has learned only {limit:,} positions. "
+                    "Give a shorter one."
+                )
+
 
 def load_model(name: str) -> Model:
     """`name` is a folder, a config.json, a name on the Hugging Face hub, or a count such as 7B."""

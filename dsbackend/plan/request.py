@@ -60,6 +60,8 @@ class Request:
         fixed = self._fixed(config, varies_layout)
         sequence, batch = self.tokens or 0, None
         if varies_layout:
+            if self.sequence or not self.tokens:
+                model.check_sequence(self.sequence)
             sequence = self.sequence or self.tokens or model.usual_sequence
             fixed = replace(fixed, micro_batch=self._micro_batch(sequence))
             batch = self.batch or config.train_batch_size

@@ -105,7 +105,10 @@ class Search:
         return any(next(self._fitting(layout, inf, {}), None) for layout in self.layouts())
 
     def layouts(self) -> Iterator[Layout]:
-        """Each with the least recomputation, and a stage that stands for any. With none, it raises the last refusal."""
+        """Each with the least recomputation, and a stage that stands for any.
+
+        With none, it raises the first refusal. There the open degrees are 1, so it is about what the user has given.
+        """
         refusal: Exception | None = None
         is_empty = True
         stage = 1 if self.fixed.stage is None else self.fixed.stage
@@ -117,7 +120,7 @@ class Search:
                 check_optimizer_fits(self._optimizer, self.job.config, degrees)
                 check_degrees(self.parts, degrees)
             except (ConfigError, UnsupportedError) as error:
-                refusal = error
+                refusal = refusal or error
                 continue
             for (micro_batch, steps), schedule in product(batches, self._schedules(degrees)):
                 is_empty = False
@@ -205,6 +208,8 @@ class Search:
                 ladder = [Choice(stage), *offloads]
                 if stage == 3 and fixed.varies_groups and "stage3_max_reuse_distance" not in own.model_fields_set:
                     ladder = [Choice(3), *(each._replace(reuse_distance=0) for each in ladder)]
+                if stage == 3 and degrees.data == 1 and fixed.stage is None:  # It shards nothing, and can only offload.
+                    ladder = [each for each in ladder if each.weights != "none"]
                 yield ladder
             if stage and (fixed.offload is None or fixed.offload.optimizer == fixed.offload.weights == "none"):
                 yield from ([Choice(stage, shard_size=size)] for size in sizes)

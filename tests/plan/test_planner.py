@@ -231,6 +231,9 @@ def test_a_users_config_keeps_its_other_keys(tmp_path):
         (["7B", "--gpus", 6, "--tp", 4], "does not divide --gpus 6"),
         (["7B", "--gpus", 2, "--ep", 2], "no experts"),
         (["7B", "--gpus", 64, "--pp", 64], "only 35 layers"),
+        (["7B", "--gpus", 8, "--batch", 8, "--ep", 2], "no experts"),
+        (["7B", "--gpus", 8, "--batch", 8, "--tp", 3], "--tp 3 x --pp 1 x"),
+        (["7B", "--node-link", "nan"], "should be a number"),
         (["7B", "--gpu-memory", "lots"], "not a size"),
         (["7B", "--gpu-memory", 1], "Nothing fits"),
         (["7B", "--out", __file__], "exists already"),
@@ -242,6 +245,22 @@ def test_a_users_config_keeps_its_other_keys(tmp_path):
 def test_bad_input_is_named(arguments, message):
     result = run_plan(*arguments)
     assert result.exit_code in (1, 2) and message in result.output
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "message"),
+    [("vit", [], "Give --sequence"), ("gpt2", ["--sequence", 1025], "only 1,024 positions")],
+)
+def test_a_length_is_not_guessed_for_images_nor_taken_beyond_learned_positions(family, options, message, tmp_path):
+    folder = folder_of({"model_type": family, "num_hidden_layers": 1}, tmp_path)
+    result = run_plan(folder, "--batch", 1, *options)
+    assert result.exit_code == 1 and message in result.output
+    assert run_plan(folder, "--batch", 1, "--sequence", 197, "--json").exit_code == 0
+
+
+def test_one_gpu_gets_stage_3_only_to_offload_the_weights():
+    for layout in json.loads(run_plan("1B", "--batch", 8, "--json").stdout):
+        assert layout["stage"] < 3 or "offload_param" in layout["config"]["zero_optimization"]
 
 
 def test_a_schedule_is_drawn():
