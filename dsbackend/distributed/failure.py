@@ -26,11 +26,16 @@ def explain(operation: str, cause: Exception) -> CommunicationError:
     and those that do not report within a few seconds have died or are stuck.
     """
     rank, size = dist.get_rank(), dist.get_world_size()
-    if announced := announced_cause():
-        return CommunicationError(f"{announced} So rank {rank} could not finish {operation}.")
-    reports = _collect_reports(rank, size, operation)
+    reports: dict[int, str] = {}
+    with suppress(RuntimeError):  # The store goes down with the rank that hosts it. Each try then prints a C++ stack.
+        if announced := _read_cause():
+            return CommunicationError(f"{announced} So rank {rank} could not finish {operation}.")
+        _collect_reports(reports, size, operation)
     lines = [f"Rank {rank} could not finish {operation}."]
-    if silent := [other for other in range(size) if other not in reports]:
+    silent = [other for other in range(size) if other != rank and other not in reports]
+    if not reports and rank and size > 2:
+        lines.append("Rank 0 died or did not respond in time. Without its store, nothing is known of the others.")
+    elif silent:
         lines.append(f"{name_ranks(silent).capitalize()} died or did not respond in time.")
     elsewhere = defaultdict(list)
     for other, doing in reports.items():
@@ -55,8 +60,7 @@ def explained(operation: str) -> Iterator[None]:
 def report(operation: str) -> None:
     """Tell the other ranks, for their messages, which operation has failed on this one."""
     with suppress(RuntimeError):
-        store = default_store()
-        store.append(_REPORTS_KEY, f"{dist.get_rank()} {operation}\n")
+        _post_report(operation)
 
 
 def announce(cause: str) -> None:
@@ -67,9 +71,7 @@ def announce(cause: str) -> None:
 
 def announced_cause() -> str | None:
     with suppress(RuntimeError):
-        store = default_store()
-        if store.check([_CAUSE_KEY]):
-            return store.get(_CAUSE_KEY).decode()
+        return _read_cause()
     return None
 
 
@@ -93,15 +95,21 @@ def name_ranks(ranks: Iterable[int]) -> str:
     return f"ranks {named}" + (f" and {more} more" if more > 0 else "")
 
 
-def _collect_reports(rank: int, size: int, operation: str) -> dict[int, str]:
-    report(operation)
-    reports = {rank: operation}
+def _read_cause() -> str | None:
+    store = default_store()
+    return store.get(_CAUSE_KEY).decode() if store.check([_CAUSE_KEY]) else None
+
+
+def _post_report(operation: str) -> None:
+    default_store().append(_REPORTS_KEY, f"{dist.get_rank()} {operation}\n")
+
+
+def _collect_reports(reports: dict[int, str], size: int, operation: str) -> None:
+    """It fills `reports` in place, so that what has been read is kept if the store fails."""
+    _post_report(operation)
     deadline = time.monotonic() + _REPORTS_SECONDS
-    with suppress(RuntimeError):  # The store goes down with the rank that hosts it.
-        store = default_store()
-        while len(reports) < size and time.monotonic() < deadline:
-            time.sleep(0.1)
-            for line in store.get(_REPORTS_KEY).decode().splitlines():
-                other, _, doing = line.partition(" ")
-                reports[int(other)] = doing
-    return reports
+    while len(reports) < size and time.monotonic() < deadline:
+        time.sleep(0.1)
+        for line in default_store().get(_REPORTS_KEY).decode().splitlines():
+            other, _, doing = line.partition(" ")
+            reports[int(other)] = doing
