@@ -103,6 +103,7 @@ def _serve(pipe, rank, world, port, timeout, device):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world), LOCAL_WORLD_SIZE=str(world))
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo", DS_ACCELERATOR=DEVICE)
     torch.set_num_threads(1)
+    multiprocessing.set_start_method("fork", force=True)  # Or a DataLoader's workers would each import torch anew.
     prepare_device()
     if timeout is not None:
         if hasattr(os, "SCHED_BATCH"):  # Gloo's thread else preempts the thread whose lock it then spins for.
