@@ -24,7 +24,7 @@ from dsbackend.distributed.hang_report import RankState, describe_rank, parse_st
 _DUMP_SIGNAL = signal.SIGURG  # A process without a handler ignores it.
 # A watchdog that can run beats more often, even if the store is slow. The signal may crash a rank that runs Python.
 _SILENT_SECONDS = 8.0
-_DUMP_SECONDS = 0.5
+_DUMP_SECONDS = 3.0
 
 
 class LocalRank(NamedTuple):
@@ -61,12 +61,23 @@ class LocalRank(NamedTuple):
                 return None
             if psutil.Process(self.pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
                 return describe_rank(self.rank, self.pid, [], remark="is stopped by a signal or a debugger")
-            os.truncate(self.path("stack"), 0)
-            os.kill(self.signal_target, _DUMP_SIGNAL)
-            time.sleep(_DUMP_SECONDS)
-            stack = parse_stack(self.path("stack").read_text(), self.training_thread)
-            return describe_rank(self.rank, self.pid, stack, remark="is in C code that holds the GIL")
+            return describe_rank(
+                self.rank, self.pid, self._signal_for_stack(), remark="is in C code that holds the GIL"
+            )
         return None
+
+    def _signal_for_stack(self) -> list[str]:
+        """The dump has no mark at its end, so it is read until it has stopped growing."""
+        os.truncate(self.path("stack"), 0)
+        os.kill(self.signal_target, _DUMP_SIGNAL)
+        deadline = time.monotonic() + _DUMP_SECONDS
+        stack: list[str] = []
+        while time.monotonic() < deadline:
+            time.sleep(0.1)
+            before, stack = stack, parse_stack(self.path("stack").read_text(), self.training_thread)
+            if stack and stack == before:
+                break
+        return stack
 
     def ask(self, seconds: float) -> str | None:
         """The report that this rank makes on its job, unless that takes too long."""
@@ -133,9 +144,9 @@ class Registration:
     def _publish(self) -> None:
         _folder().mkdir(mode=0o700, exist_ok=True)
         local_ranks()  # This checks the folder, and removes what killed ranks have left.
-        self._record.path("json").write_text(json.dumps(self._record))
         stack = self._files.enter_context(self._record.path("stack").open("a"))
         faulthandler.register(_DUMP_SIGNAL, stack, chain=True)
+        self._record.path("json").write_text(json.dumps(self._record))  # Last, since others may then send the signal.
         self._is_published = True
 
 

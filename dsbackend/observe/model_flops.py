@@ -29,7 +29,9 @@ def count_flops(model: nn.Module, tensor_size: int = 1) -> ModelFlops:
     `tensor_size` is for layers that the program has split itself, as Megatron's are.
     """
     config = _text_config(model)
-    return ModelFlops(_count_weights(model, _top_k(config), tensor_size), 12 * _attention_width(model, config))
+    return ModelFlops(
+        _count_weights(model, experts_per_token(config), tensor_size), 12 * _attention_width(model, config)
+    )
 
 
 def has_two_sequences(model: nn.Module) -> bool:
@@ -99,6 +101,7 @@ def _text_config(model: nn.Module) -> Any:
     return None
 
 
-def _top_k(config: Any) -> int | None:
+def experts_per_token(config: Any) -> int | None:
+    """From a config of transformers, whose families name it differently."""
     values = (getattr(config, name, None) for name in ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k"))
     return next((value for value in values if isinstance(value, int)), None)

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from dsbackend.errors import ConfigError
+from dsbackend.observe.model_flops import experts_per_token
 from dsbackend.patching.blocks import repeated_blocks
 from dsbackend.patching.peft import adapters_of
 from dsbackend.patching.transformers import is_pretrained_model
@@ -41,7 +42,7 @@ class Model:
         if pretrained is None:
             return cls(module, type(module).__name__, hidden_size=0)
         text = pretrained.config.get_text_config()
-        per_token = getattr(text, "num_experts_per_tok", None) or getattr(text, "top_k_experts", None) or 1
+        per_token = experts_per_token(text) or 1
         hidden_size = getattr(text, "hidden_size", 0)
         return cls(module, type(pretrained).__name__, hidden_size, pretrained.get_output_embeddings(), per_token, text)
 

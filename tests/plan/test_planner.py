@@ -258,6 +258,11 @@ def test_a_length_is_not_guessed_for_images_nor_taken_beyond_learned_positions(f
     assert run_plan(folder, "--batch", 1, "--sequence", 197, "--json").exit_code == 0
 
 
+def test_a_tokens_experts_are_read_under_a_familys_own_name(tmp_path):
+    config = {**LLAMA, "model_type": "hunyuan_v1_moe", "architectures": None, "head_dim": 16}
+    assert load_model(folder_of(config | {"num_experts": 4, "moe_topk": 3}, tmp_path)).experts_per_token == 3
+
+
 def test_one_gpu_gets_stage_3_only_to_offload_the_weights():
     for layout in json.loads(run_plan("1B", "--batch", 8, "--json").stdout):
         assert layout["stage"] < 3 or "offload_param" in layout["config"]["zero_optimization"]
