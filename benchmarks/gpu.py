@@ -39,6 +39,8 @@ KERNEL_BENCHMARKS = {  # With the arguments of a rehearsal.
 FUSED = {"fused_kernels": True}
 COMPILED = {**FUSED, "compile": True}
 FP8 = {"quantization": {"subchannel": {"enabled": True}}}
+OFFLOAD = {"offload_optimizer": {"device": "cpu", "pin_memory": True}}
+OVERLAP = {"dsbackend": {"overlap_param_gather": True}}
 OPTIONS = {
     "fused kernels": {"dsbackend": FUSED},
     "fused, compiled": {"dsbackend": COMPILED},
@@ -65,7 +67,12 @@ def jobs_of(model: str, can_compile: bool) -> list[Job]:
     ]
     compiled_peer = [Job(model, "fsdp2", 3, sections={"compile": True}, variant="compiled")] if can_compile else []
     at_stage_2 = [replace(job, stage=2) for job in plain]
-    return [*plain, *with_options, Job(model, "baseline"), *compiled_peer, *at_stage_2, Job(model, "deepspeed", 3)]
+    offloaded = [
+        Job(model, "dsbackend", 2, zero=OFFLOAD, variant="offload"),
+        Job(model, "dsbackend", 2, zero=OFFLOAD, sections=OVERLAP, variant="offload, overlap_param_gather"),
+    ]
+    others = [Job(model, "baseline"), *compiled_peer, *at_stage_2, *offloaded, Job(model, "deepspeed", 3)]
+    return [*plain, *with_options, *others]
 
 
 def name_of(job: Job) -> str:
