@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from dsbackend._torch_private import call_override, default_call, set_call_override
 from dsbackend.log import logger
@@ -13,7 +14,7 @@ from dsbackend.zero.bucket import sharded_slot_of
 from dsbackend.zero.module_hooks import Handle, ModuleHook, Undo, watch_parameters
 from dsbackend.zero.packed import with_scales
 from dsbackend.zero.partitioned import Partitioned
-from dsbackend.zero.stage3.residency import Unit
+from dsbackend.zero.stage3.residency import FORWARD, Unit
 from dsbackend.zero.stage3.runtime import ShardedRuntime
 
 
@@ -87,7 +88,10 @@ def _wrap_call(module: Any, hooked: HookedModule, hooks: CallHooks) -> list[Hand
     assert unit is not None
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or (unit.is_unsharded and hooks.runtime.in_pass):
+        # The usual answers come first, and the compiler must not get as far as the unit's state.
+        if is_dynamo_compiling() or unit.uses & FORWARD:
+            return inner(*args, **kwargs)
+        if is_compiling() or (unit.is_unsharded and hooks.runtime.in_pass):
             return inner(*args, **kwargs)
         try:
             args, kwargs = hooks.enter(hooked, args, kwargs) or (args, kwargs)

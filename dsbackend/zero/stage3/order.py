@@ -14,7 +14,6 @@ there as it does with the pass, and another follows.
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
 from typing import NamedTuple, Protocol
 
 from dsbackend.distributed import control
@@ -94,8 +93,11 @@ class OrderCursor:
 
     @property
     def has_gathers_left(self) -> bool:
-        left = islice(self.order.entries, self._position, None)
-        return self.order.following is not None or not all(entry.is_reduction for entry in left)
+        entries = self.order.entries
+        for position in range(self._position, len(entries)):
+            if not entries[position].is_reduction:
+                return True
+        return self.order.following is not None
 
     @property
     def reserved_units(self) -> list[int]:
