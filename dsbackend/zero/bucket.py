@@ -3,15 +3,16 @@
 import math
 import weakref
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 from torch.nn import Parameter
 
-from dsbackend._torch_private import without_subclass_dispatch
+from dsbackend._torch_private import CAN_SWAP_STORAGE_MEMORY, without_subclass_dispatch
 from dsbackend.device.current import synchronize_current_stream
 from dsbackend.device.memory import Memory
 from dsbackend.device.targets import DEVICE, OffloadTarget
@@ -114,7 +115,7 @@ class Bucket:
         self.is_sharded = sharding.weights is not None
         self.alignment = math.lcm(weight_format.alignment, alignment)
         self.layout = FlatLayout([full_shape(param) for param in params], sharding.num_shards, self.alignment)
-        self._unsharded = UnshardedBuffer(self.layout, dtype, memory)
+        self._unsharded = UnshardedBuffer(self.layout, dtype, memory, label)
 
         # This rank holds the weights of one range of the flat buffer, and the optimizer state of a range within that.
         self.state_range = self.layout.shard_in_flat(sharding.shard_index)
@@ -338,9 +339,17 @@ class Bucket:
         self.weights.wait_for_update()
         self._unsharded.wait()
         self.is_unsharded = True
-        for position, view in enumerate(self.views):
-            if position not in self.gather_counts:
-                self.give_values(position, view)
+        if self.gather_counts or self.wrappers or not self.is_sharded:
+            for position, view in enumerate(self.views):
+                if position not in self.gather_counts:
+                    self.give_values(position, view)
+            return
+        # This runs twice in a step for each parameter, so it makes no call that it can spare.
+        available = ZeroParamStatus.AVAILABLE
+        for param, plain, view in zip(self.params, self._types, self._unsharded.views, strict=True):
+            param.__class__ = plain
+            param.data = view
+            param.ds_status = available  # type: ignore[attr-defined]
 
     def to_sharded(self, positions: Sequence[int] | None = None) -> None:
         """Make the parameters empty, and guard them. The weights may stay gathered behind them.
@@ -352,15 +361,18 @@ class Bucket:
         if self.is_unsharded and self.writes.are_expected:
             self.writes.take_in_replaced(self.views)
         self.is_unsharded = False
+        params, guards = self.params, self._guarded_types
+        if positions is not None or self.gather_counts:
+            chosen = set(range(len(params)) if positions is None else positions) - self.gather_counts.keys()
+            params, guards = [params[at] for at in chosen], [guards[at] for at in chosen]
+        empty, not_available = self._empty, ZeroParamStatus.NOT_AVAILABLE
         with without_subclass_dispatch():
-            for position in range(len(self.params)) if positions is None else positions:
-                if position not in self.gather_counts:
-                    param = self.params[position]
-                    param.data = self._empty
-                    param.__class__ = self._guarded_types[position]
-                    param.ds_status = ZeroParamStatus.NOT_AVAILABLE  # type: ignore[attr-defined]
-                    if position in self.wrappers:
-                        self._mirror(position)
+            for param, guard in zip(params, guards, strict=True):
+                param.data = empty
+                param.__class__ = guard
+                param.ds_status = not_available  # type: ignore[attr-defined]
+            for position in self.wrappers:
+                self._mirror(position)
 
     def add_wrapper(self, position: int, wrapper: Tensor) -> None:
         """Make a tensor that wraps this parameter look partitioned, and be guarded, whenever the parameter is."""
@@ -380,12 +392,20 @@ class Bucket:
         self.writes.expect()
         self.consolidated.clear()
 
-    def free_unsharded(self) -> None:
-        if not self.is_sharded or self.buffer_state is BufferState.FREED or self.is_own_shard:
+    def free_duplicate_shard(self) -> None:
+        """The weights will stay gathered for a while. See Note [The shard within the gathered weights]."""
+        if not CAN_SWAP_STORAGE_MEMORY or self.memory.host_is_device:  # A CPU rank's pool would keep the memory.
+            return
+        if self.writes.can_alias_shard and not self.may_have_aliases:
+            self.writes.alias_shard()
+
+    def free_unsharded(self, graph: Callable[[], Iterable[Node]] = tuple) -> None:
+        """`graph` gives the autograd nodes that may have saved views of the weights, as far as the caller knows."""
+        if not self.is_sharded or self._unsharded.state is BufferState.FREED or self.is_own_shard:
             return
         self._unsharded.wait()  # Even an unused prefetch, which would write to freed memory.
         self.writes.write_back()
-        self._unsharded.free(self.label, self.runtime() or self)
+        self._unsharded.free(self.runtime() or self, graph)
 
     def before_shard_access(self) -> None:
         """User code is about to use `ds_tensor`, and may write to it. Weights that stay gathered would go stale."""

@@ -1,10 +1,12 @@
 """The flat buffer that holds all of a bucket's weights while they are gathered."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
 from dsbackend._torch_private import storage_use_count
 from dsbackend.device.memory import Memory
@@ -45,9 +47,11 @@ class UnshardedBuffer:
     any other would leave autograd reading the old one.
     """
 
-    def __init__(self, layout: FlatLayout, dtype: torch.dtype, memory: Memory) -> None:
+    def __init__(self, layout: FlatLayout, dtype: torch.dtype, memory: Memory, label: str) -> None:
         self._layout = layout
         self._memory = memory
+        # The blocks of a list are of one kind. Unlike a tuple, a string is hashed only once.
+        self._kind = repr((label.rstrip("0123456789"), layout.shapes))
         self._gather: PendingGather | None = None
         self.state = BufferState.GATHERED
         self.replace(memory.on_device(layout.numel, dtype))
@@ -87,12 +91,11 @@ class UnshardedBuffer:
             self._gather = None
             self.state = BufferState.GATHERED
 
-    def free(self, label: str, owner: object) -> None:
-        """`label` is the bucket's. Whether views were kept is remembered for as long as `owner` lives."""
+    def free(self, owner: object, graph: Callable[[], Iterable[Node]]) -> None:
+        """Whether views were kept is remembered for as long as `owner` lives. `graph` is as for `has_kept_views`."""
         num_new_views = storage_use_count(self.flat) - self._use_count
         is_shared_with_numpy = not self.flat.untyped_storage().resizable()
-        kind = (label.rstrip("0123456789"), *self._layout.shapes)  # The blocks of a list are of one kind.
-        if is_shared_with_numpy or has_kept_views(self.flat, self.views, num_new_views, kind, owner):
+        if is_shared_with_numpy or has_kept_views(self.flat, self.views, num_new_views, self._kind, owner, graph):
             # The old storage keeps its values, for those views and for autograd's, until they have all gone.
             with torch.inference_mode(False):
                 self.replace(self._memory.on_device(self._layout.numel, self.flat.dtype))

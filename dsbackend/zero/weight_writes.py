@@ -5,6 +5,11 @@ values are passed on: from the gathered buffer to the shard in this file, and fr
 `optim/shard.py`. As with DDP, every rank must make the same write. Each keeps its own range of it.
 
 A format may round the weights that it gathers. Only the elements that user code has changed then reach the shard.
+
+Note [The shard within the gathered weights]: from a forward until that copy back, the shard is a duplicate of this
+rank's range of the gathered buffer. So a unit that stays gathered frees the shard's memory, and points the shard's
+storage at that range. Every view of the shard, such as `ds_tensor`, stays valid. The copy back, which is due anyway
+before the buffer is freed, goes into new memory for that storage.
 """
 
 from collections import Counter
@@ -16,6 +21,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from dsbackend._torch_private import alias_storage_memory, swap_storage_memory
 from dsbackend.device.memory import Memory
 from dsbackend.errors import UsageError
 from dsbackend.offload.buffer import Buffer
@@ -56,6 +62,7 @@ class WeightWrites:
         self.are_expected = False  # Whether a forward has seen the gathered buffer since the shard was last set.
         # This rank's range before that forward: itself if it was rounded, and else its checksum if it is offloaded.
         self._before: Tensor | None = None
+        self._aliased_shard: Tensor | None = None  # The shard, while its memory is the gathered buffer's.
 
     @property
     def device_bytes(self) -> int:
@@ -68,6 +75,20 @@ class WeightWrites:
             self._before = self._remember()
         self.are_expected = True
 
+    @property
+    def can_alias_shard(self) -> bool:
+        """Whether the gathered buffer has the shard's exact values, and will be copied back before it is freed."""
+        if not self.are_expected or self._aliased_shard is not None:
+            return False
+        bucket = self._bucket
+        return bucket.weights.on_device and not (bucket.format.is_lossy or bucket.is_own_shard)
+
+    def alias_shard(self) -> None:
+        """See Note [The shard within the gathered weights]."""
+        bucket = self._bucket
+        self._aliased_shard = bucket.weights.to_device()
+        alias_storage_memory(self._aliased_shard, bucket.flat[bucket.weight_range])
+
     def write_back(self) -> None:
         """Keep this rank's range of what a forward may have written to the gathered weights."""
         if not self.are_expected:
@@ -75,10 +96,14 @@ class WeightWrites:
         bucket = self._bucket
         if bucket.is_unsharded:
             self.take_in_replaced(bucket.views)
-        self.are_expected = bucket.is_unsharded
-        if not bucket.is_own_shard:
+        if self._aliased_shard is not None:
+            own = bucket.flat[bucket.weight_range]
+            swap_storage_memory(self._aliased_shard, bucket.memory.on_device(own.numel(), own.dtype).copy_(own))
+            self._aliased_shard = None
+        elif not bucket.is_own_shard:
             self._pass_on(bucket.flat[bucket.weight_range])
-            self._before = self._remember() if self.are_expected else None
+            self._before = self._remember() if bucket.is_unsharded else None
+        self.are_expected = bucket.is_unsharded
 
     def flush(self) -> None:
         """Like `write_back`, for a caller that is about to read the shard's exact values."""

@@ -2,9 +2,10 @@
 
 import sys
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,32 +15,24 @@ from dsbackend._torch_private import (
     current_graph_task_id,
     is_in_function_transform,
     next_sequence_number,
-    preserve_version_counter,
 )
 from dsbackend.errors import UnsupportedError
 from dsbackend.zero.bucket import sharded_slot_of
 from dsbackend.zero.module_hooks import Handle
-from dsbackend.zero.stage3.backward_hooks import (
-    BackwardHook,
-    Call,
-    map_inputs,
-    map_outputs,
-    nodes_behind_other_outputs,
-    watch_output,
-)
+from dsbackend.zero.stage3.backward_hooks import Call, HookedTensors, map_inputs
 from dsbackend.zero.stage3.module_patches import HookedModule, install_patches
 from dsbackend.zero.stage3.residency import BACKWARD, FORWARD, Unit
 from dsbackend.zero.stage3.runtime import ShardedRuntime
 from dsbackend.zero.units import Block
 
 
-class _Frame(NamedTuple):
+@dataclass(slots=True)
+class _Frame:
     """A module call that has begun."""
 
     unit: Unit | None = None  # What the call has gathered.
-    entries: Sequence[Any] = ()  # The graph's nodes at its inputs.
     is_outermost: bool = False
-    inputs: Mapping[int, Any] = {}  # By id, each input as `_mark` returned it, the input itself, and its hook's node.
+    inputs: HookedTensors | None = None  # None if it builds no graph.
     first_node: int = 0  # The sequence number of the first node that the call can make.
 
 
@@ -89,16 +82,16 @@ class ModelHooks:
                 "whose weights are partitioned. Use stage 2, or torch.autograd.grad."
             )
         # A recomputation may stop half way, so it does not reshard. The unit's own backward does that.
-        entries: list[Any] = []
-        inputs: dict[int, Any] = {}
-        self._frames[-1] = _Frame(unit, entries, self._frames[-1].is_outermost, inputs)
+        frame = self._frames[-1] = _Frame(unit, self._frames[-1].is_outermost)
         runtime.acquire_to_run(unit, BACKWARD if runtime.in_backward else FORWARD)
         if not torch.is_grad_enabled():
             return None
-        mark = partial(self._mark, partial(self._on_inputs_reached, unit), inputs, entries)
-        marked = map_inputs(args, mark), {name: map_inputs(value, mark) for name, value in kwargs.items()}
-        self._frames[-1] = self._frames[-1]._replace(first_node=next_sequence_number())
-        return marked
+        frame.inputs = HookedTensors(partial(self._on_inputs_reached, unit), runtime.memory.device)
+        hook = frame.inputs.hook
+        args = map_inputs(args, hook)
+        kwargs = {name: map_inputs(value, hook) for name, value in kwargs.items()}
+        frame.first_node = next_sequence_number()
+        return args, kwargs
 
     def leave(self, output: Any) -> Any:
         """The post-forward hook. Returns the output with its pre-backward hooks, or None if it needs none."""
@@ -138,40 +131,19 @@ class ModelHooks:
         self._frames[-1] = _Frame(is_outermost=True, first_node=next_sequence_number())
 
     def _mark_outputs(self, frame: _Frame, output: Any) -> Any:
-        for marked, original, hook_node in frame.inputs.values():
-            if marked is not original and marked.grad_fn is not hook_node:
-                # It was changed in place. The caller's tensor has the new values, and needs their history too.
-                with preserve_version_counter(original):
-                    original.copy_(marked)
-        unit = frame.unit
-        exits: list[Any] = []
-        seen: dict[int, Any] = {}
-        on_backward = partial(self._on_outputs_reached, unit)
-        inner = nodes_behind_other_outputs(output, frame.first_node) if torch.is_grad_enabled() else set()
-
-        def mark(tensor: Tensor) -> Tensor:
-            if tensor.grad_fn in inner and tensor.device == self.runtime.memory.device:
-                watch_output(tensor, frame.first_node, on_backward)
-                return tensor
-            return self._mark(on_backward, seen, exits, tensor)
-
-        output = map_outputs(output, mark)
-        if unit and torch.is_grad_enabled() and self.runtime.in_forward:
-            is_inert = seen and not (exits or frame.entries or unit.gradients or unit.untrained)
+        if frame.inputs:
+            frame.inputs.pass_on_changes()
+        if not torch.is_grad_enabled():
+            return output
+        unit, runtime = frame.unit, self.runtime
+        outputs = HookedTensors(partial(self._on_outputs_reached, unit), runtime.memory.device)
+        output = outputs.hook_outputs(output, frame.first_node)
+        if unit and runtime.in_forward:
+            entries = frame.inputs.nodes if frame.inputs else ()
+            is_inert = outputs.has_seen_any and not (outputs.nodes or entries or unit.gradients or unit.untrained)
             if not is_inert:
-                self.runtime.calls.append(Call(unit, frame.entries, exits))
+                runtime.calls.append(Call(unit, entries, outputs.nodes, frame.first_node))
         return output
-
-    def _mark(self, on_backward: Any, seen: dict[int, Any], nodes: list[Any], tensor: Tensor) -> Tensor:
-        """Put a `BackwardHook` on a tensor. One that occurs twice gets one hook: attention tests `query is key`."""
-        if id(tensor) not in seen:
-            # Nodes on another device run on another thread, in no order with ours.
-            is_marked = tensor.requires_grad and torch.is_grad_enabled() and tensor.device == self.runtime.memory.device
-            marked = BackwardHook.apply(tensor, on_backward) if is_marked else tensor
-            seen[id(tensor)] = (marked, tensor, marked.grad_fn)
-            if is_marked:
-                nodes.append(weakref.ref(marked.grad_fn))
-        return seen[id(tensor)][0]
 
     def _on_outputs_reached(self, unit: Unit | None) -> None:
         self.runtime.check_open()

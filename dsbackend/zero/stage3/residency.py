@@ -1,8 +1,10 @@
 """Which of stage 3's units are unsharded right now, and why."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
+from torch.autograd.graph import Node
 from torch.nn import Parameter
 
 from dsbackend.zero.bucket import Bucket, BufferState
@@ -45,7 +47,11 @@ class Unit:
 
     @property
     def is_resident(self) -> bool:
-        return all(bucket.buffer_state is not BufferState.FREED for bucket in self.buckets)
+        return BufferState.FREED not in [bucket.buffer_state for bucket in self.sharded_buckets]
+
+    def free_duplicate_shards(self) -> None:
+        for bucket in self.sharded_buckets:
+            bucket.free_duplicate_shard()
 
 
 class Residency:
@@ -58,8 +64,10 @@ class Residency:
     another unit is claimed, so they raise no peak.
     """
 
-    def __init__(self, units: Sequence[Unit], cache_numel: int) -> None:
+    def __init__(self, units: Sequence[Unit], cache_numel: int, graph_of: Callable[[Unit], Iterable[Node]]) -> None:
+        """`graph_of` gives the autograd nodes that a unit's calls have made."""
         self._units = units
+        self._graph_of = graph_of
         self._cache_numel = cache_numel
         self.fits_in_cache = sum(unit.numel for unit in units) <= cache_numel
         self.is_caching = False
@@ -108,13 +116,13 @@ class Residency:
 
     def _free_last(self) -> None:
         while self._last:
-            _free(self._last.popitem()[0])
+            self._free(self._last.popitem()[0])
 
     def _shrink_cache(self, numel: int) -> None:
         while self._cache and (self._cached_numel > numel or not numel):
             oldest = next(iter(self._cache))
             self._uncache(oldest)
-            _free(oldest)
+            self._free(oldest)
 
     def _retire_if_idle(self, unit: Unit, is_last: bool = False) -> None:
         if unit.uses or unit.reservations:
@@ -123,10 +131,11 @@ class Residency:
             self._cache[unit] = None
             self._cached_numel += unit.numel
             self._shrink_cache(self._cache_numel)
+            unit.free_duplicate_shards()
         elif self.is_caching and is_last:
             self._last[unit] = None
         else:
-            _free(unit)
+            self._free(unit)
 
     def _uncache(self, unit: Unit) -> bool:
         if unit in self._last:
@@ -138,7 +147,6 @@ class Residency:
         self._cached_numel -= unit.numel
         return True
 
-
-def _free(unit: Unit) -> None:
-    for bucket in unit.buckets:
-        bucket.free_unsharded()
+    def _free(self, unit: Unit) -> None:
+        for bucket in unit.sharded_buckets:
+            bucket.free_unsharded(partial(self._graph_of, unit))

@@ -24,7 +24,7 @@ from dsbackend.zero.passes import BackwardPass, Pass, Phase
 from dsbackend.zero.policy import Policy
 from dsbackend.zero.runtime import Runtime
 from dsbackend.zero.sharing import share_in_turn
-from dsbackend.zero.stage3.backward_hooks import Call
+from dsbackend.zero.stage3.backward_hooks import Call, graph_of
 from dsbackend.zero.stage3.evicted import bring_back, evict, is_evicted
 from dsbackend.zero.stage3.next_pass import NextPass
 from dsbackend.zero.stage3.order import SAME_CALLS_ADVICE, CollectiveOrder, Entry, OrderCursor
@@ -74,7 +74,7 @@ class ShardedRuntime(Runtime):
     def _watch_buckets(self) -> None:
         self.unit_of = {bucket: unit for unit in self.units for bucket in unit.buckets}
         self._bucket_by_tag = {bucket.tag: bucket for bucket in self.buckets}
-        self._residency = Residency(self.units, self._cache_numel)
+        self._residency = Residency(self.units, self._cache_numel, partial(graph_of, self.calls))
         self._numels = [unit.numel for unit in self.units]
         self._orders: dict[tuple[str, str], CollectiveOrder] = defaultdict(CollectiveOrder)
         with_gradients = {gradient.bucket for gradient in self.gradients}
@@ -167,6 +167,7 @@ class ShardedRuntime(Runtime):
     def hold(self, unit: Unit) -> None:
         """Unshard a unit until the end of backward, or until the end of a forward that builds no graph."""
         self.acquire_to_run(unit, HELD)
+        unit.free_duplicate_shards()
         if self.in_forward and (self._pass.builds_graph or torch.is_grad_enabled()):
             self._held_units[unit] = None
 

@@ -199,7 +199,7 @@ class Checker:
     @_locked
     def record_stream(self, address: int, stream: int) -> None:
         if address:
-            self.blocks[address].recorded.add(stream)
+            self.blocks[self._block_around(address)].recorded.add(stream)
 
     @_locked
     def pin(self, address: int, size: int, _stream: int = 0) -> bool:
@@ -280,7 +280,7 @@ class Checker:
         uses, access = [Use(*use) for use in uses], Access(stream, self._clocks[stream][stream], name, where())
         for use in uses:
             if use.written and use.device >= 0 and use.end > use.start:
-                self.blocks[use.base].accesses[stream][use.start, use.end, True] = access
+                self.blocks[self._block_around(use.base)].accesses[stream][use.start, use.end, True] = access
         host = next((use for use in uses if use.device < 0 and (use.dim or name == "aten::copy_")), None)
         if host is None:
             self.counts["launches"] += name != "aten::_local_scalar_dense"
@@ -311,8 +311,8 @@ class Checker:
             if use.device < 0:
                 self._meet_copies(use, clock if name == "aten::copy_" else {}, access)
                 continue
-            block = self.blocks.get(use.base)
-            if block is None or use.end > use.base + block.size:
+            block = self.blocks.get(base := self._block_around(use.base))
+            if block is None or use.end > base + block.size:
                 raise RuntimeError(f"CUDA error: an illegal memory access was encountered ({name} on freed storage)")
             for deliver in [deliver for deliver, target in block.arriving.items() if _overlap(target, use)]:
                 deliver()
@@ -333,6 +333,12 @@ class Checker:
                 if any(_overlap(copy.use, use) for copy in list(self._copies)):
                     with self.lock:
                         self._meet_copies(use, {}, Access(-1, 0, name, where()))
+
+    def _block_around(self, address: int) -> int:
+        """Where the allocation with this address starts, if there is one. A storage may be a slice of another."""
+        if address in self.blocks:
+            return address
+        return next((start for start, block in self.blocks.items() if 0 <= address - start < block.nbytes), address)
 
     def _now(self, stream: int) -> Clock:
         _merge(self._clocks[stream], self._host)
