@@ -76,9 +76,13 @@ class WeightWrites:
         self.are_expected = True
 
     @property
+    def is_shard_aliased(self) -> bool:
+        return self._aliased_shard is not None
+
+    @property
     def can_alias_shard(self) -> bool:
         """Whether the gathered buffer has the shard's exact values, and will be copied back before it is freed."""
-        if not self.are_expected or self._aliased_shard is not None:
+        if not self.are_expected or self.is_shard_aliased:
             return False
         bucket = self._bucket
         return bucket.weights.on_device and not (bucket.format.is_lossy or bucket.is_own_shard)

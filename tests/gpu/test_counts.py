@@ -6,6 +6,7 @@ from benchmarks.counts import JOBS, count_step, llama, standin_ranks
 
 MODEL = llama(blocks=16, width=32, tokens=4)
 MODEL_SYNCS = 1  # transformers looks for packed samples.
+NOT_RESHARDING = ["stage 3, all cached", "stage 2", "stage 2, overlap_param_gather"]
 
 
 @pytest.fixture(scope="module")
@@ -14,19 +15,34 @@ def ranks():
         yield ranks
 
 
-@pytest.mark.parametrize(
-    ("ours", "theirs"),
-    [
-        ("stage 3", "FSDP2"),
-        pytest.param("stage 3, all cached", "FSDP2, not resharding", marks=pytest.mark.slow),
-        pytest.param("stage 2", "FSDP2, not resharding", marks=pytest.mark.slow),
-        pytest.param("stage 2, overlap_param_gather", "FSDP2, not resharding", marks=pytest.mark.slow),
-    ],
-)
-def test_a_step_asks_no_more_than_fsdp2(ranks, ours, theirs):
-    got, peer = (ranks.run(count_step, JOBS[name], MODEL)[0] for name in (ours, theirs))
+def count_both(ranks, ours, model):
+    theirs = "FSDP2" if ours == "stage 3" else "FSDP2, not resharding"
+    return [ranks.run(count_step, JOBS[name], model)[0] for name in (ours, theirs)]
+
+
+def shard_bytes(*modules):
+    """Of their 16-bit weights, on each of the 2 ranks."""
+    return sum(param.numel() for module in modules for param in module.parameters())
+
+
+@pytest.mark.parametrize("ours", ["stage 3", *(pytest.param(name, marks=pytest.mark.slow) for name in NOT_RESHARDING)])
+def test_a_step_asks_no_more_than_fsdp2(ranks, ours):
+    got, peer = count_both(ranks, ours, MODEL)
     assert got["host syncs"] <= MODEL_SYNCS + 1
     assert got["launches"] <= peer["launches"]
     assert got["exposed bytes"] <= peer["exposed bytes"] / (1 if ours == "stage 2" else 4)
-    # FSDP2 casts its fp32 shard for each all-gather, where we keep the 16-bit shard: 2 bytes a parameter on 2 ranks.
-    assert got["peak bytes"] <= peer["peak bytes"] + sum(param.numel() for param in MODEL.build().parameters())
+    model = MODEL.build()
+    allowed = {
+        "stage 3, all cached": 0,
+        # FSDP2 keeps no 16-bit shards. Our smaller gradients make up for those of all but the two blocks in use.
+        "stage 3": shard_bytes(*model.model.layers[:2]),
+    }
+    # Stage 2 still has the full weights when the gradients are complete, where FSDP2 has freed them.
+    assert got["peak bytes"] <= peer["peak bytes"] + allowed.get(ours, shard_bytes(model))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ours", ["stage 3", *NOT_RESHARDING])
+def test_the_peak_where_activations_set_it(ranks, ours):
+    got, peer = count_both(ranks, ours, llama(blocks=16, width=32, tokens=64))
+    assert got["peak bytes"] <= peer["peak bytes"] + (shard_bytes(MODEL.build()) if ours == "stage 3" else 0)

@@ -121,16 +121,14 @@ class OrderCursor:
 
     def advance_to(self, entry: Entry) -> None:
         """Carry out the entries up to and including this one, which is requested first if it is not listed."""
-        entries = self.order.entries
-        try:
-            target = entries.index(entry, self._position)
-        except ValueError:
-            self._advance_until(len(entries))
-            self._exchange_requests([entry])
-            target = entries.index(entry, self._position)
+        target = self._position_of(entry)
         self._advance_until(target + 1)
         if target in self._cache_misses:
             self._mark_used(target)
+
+    def stop_before(self, entry: Entry) -> None:
+        """Like `advance_to`, but leave that entry as the next."""
+        self._advance_until(self._position_of(entry))
 
     def meet(self, place: str) -> None:
         """Join the other ranks' collectives until all are at `place`, and prefetch for what comes after it."""
@@ -145,6 +143,15 @@ class OrderCursor:
         while self._exchange_requests(outstanding(), place):
             self._advance_until(len(self.order.entries))
         self._prune()
+
+    def _position_of(self, entry: Entry) -> int:
+        entries = self.order.entries
+        try:
+            return entries.index(entry, self._position)
+        except ValueError:
+            self._advance_until(len(entries))
+            self._exchange_requests([entry])
+            return entries.index(entry, self._position)
 
     def _advance_until(self, stop: int) -> None:
         self.begin()

@@ -49,6 +49,10 @@ class Unit:
     def is_resident(self) -> bool:
         return BufferState.FREED not in [bucket.buffer_state for bucket in self.sharded_buckets]
 
+    @property
+    def has_aliased_shards(self) -> bool:
+        return any(bucket.writes.is_shard_aliased for bucket in self.sharded_buckets)
+
     def free_duplicate_shards(self) -> None:
         for bucket in self.sharded_buckets:
             bucket.free_duplicate_shard()

@@ -186,10 +186,16 @@ class ShardedRuntime(Runtime):
             self.acquire(unit, BACKWARD)
 
     def leave_backward_of(self, unit: Unit) -> None:
-        self._residency.release(unit, BACKWARD, self._has_gathered_all)
+        cursor, reduction = self._cursor, Entry(True, unit.index)
         with without_subclass_dispatch():  # The guard would slow every read of a `grad`.
-            if self._cursor and self._is_reducing(self._pass) and any(each.has_unreduced for each in unit.gradients):
-                self._cursor.advance_to(Entry(True, unit.index))
+            is_due = self._is_reducing(self._pass) and any(each.has_unreduced for each in unit.gradients)
+            if cursor and is_due and unit.has_aliased_shards:
+                # Resharding allocates those again, so the buffer of an earlier reduction goes first.
+                cursor.stop_before(reduction)
+                self.accumulated.reductions.make_room_for(*unit.gradients)
+            self._residency.release(unit, BACKWARD, self._has_gathered_all)
+            if cursor and is_due:
+                cursor.advance_to(reduction)
             _drop_untrained_gradients(unit)
 
     def notice_backward(self) -> None:
