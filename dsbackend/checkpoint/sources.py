@@ -5,7 +5,7 @@ from pathlib import Path
 
 from dsbackend.checkpoint import background
 from dsbackend.checkpoint.deepspeed_format.hints import Hints, ParameterGroups
-from dsbackend.checkpoint.format import folder, latest, manifest, previous, sanity
+from dsbackend.checkpoint.format import folder, latest, manifest, previous, ranges, sanity
 from dsbackend.checkpoint.format.contents import Checkpoint, some
 from dsbackend.checkpoint.format.paths import PathLike, as_path
 from dsbackend.checkpoint.format.reader import Reader
@@ -30,10 +30,8 @@ def open_description(path: PathLike, tag: str | None, trust: bool, hints: Hints)
     """
     background.wait()  # User code may read what it has just saved.
     path = as_path(path).expanduser()
-    try:
+    with ranges.reading(path):
         checkpoint = _open(path, tag, trust, hints)
-    except OSError as error:
-        raise CheckpointError(f"Cannot read {error.filename or path}: {error.strerror}.") from error
     sanity.check_sizes(checkpoint)
     sanity.check_not_empty(checkpoint)
     if (path / trainer.ARGUMENTS).is_file() and (config := weights.model_config(path)):

@@ -31,6 +31,7 @@ _DIRECTORY_ENTRY_SIZE, _DIRECTORY_CRC_AT, _DIRECTORY_LENGTHS_AT = 46, 16, 28
 _HAS_DESCRIPTOR, _DESCRIPTOR_CRC_AT = 0x08, 4
 # A tensor that repeats its elements, as `expand` makes it, is copied into memory.
 _MAX_EXPANDED_BYTES = 1 << 30
+_SMALL_STORAGE_BYTES = 1 << 16
 
 
 class Stored(NamedTuple):
@@ -118,10 +119,10 @@ class Archive:
             return Stored(tensor, tensor.reshape(-1).contiguous().view(torch.uint8).numpy().tobytes(), 0)
         return Stored(tensor, file, file.member.offset + int(tensor.storage_offset()) * tensor.element_size())
 
-    def check_small_storages(self, limit: int = 1 << 16) -> None:
+    def check_small_storages(self) -> None:
         """Step counts and the like are read through the mapping, where no reader would check them."""
         for file in self._files.values():
-            if file.member and file.member.size <= limit:
+            if file.member and file.member.size <= _SMALL_STORAGE_BYTES:
                 check_member(file)
 
 

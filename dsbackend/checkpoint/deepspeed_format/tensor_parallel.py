@@ -125,7 +125,7 @@ def _strided_moves(
         return
     corners = []
     for (offset, strides), shape in ((source, full), (target, local)):
-        natural = [prod(shape[dim + 1 :]) for dim in range(len(shape))]
+        natural = boxes.strides_of(shape)
         if len(sizes) != len(shape) or any(n > 1 and a != b for n, a, b in zip(sizes, strides, natural, strict=True)):
             raise CheckpointError(f"The tensor-parallel slices of {name!r} are not boxes of it. {_WAY_OUT}")
         corners.append(tuple(int(index) for index in np.unravel_index(offset, shape)))

@@ -30,9 +30,14 @@ def cut(box: Box, itemsize: int) -> Iterator[Box]:
         yield from cut(narrow(box, dim, start, min(start + step, stop)), itemsize)
 
 
+def strides_of(shape: Shape) -> list[int]:
+    """Those of a contiguous tensor, in elements."""
+    return [prod(shape[dim + 1 :]) for dim in range(len(shape))]
+
+
 def follow_each_other(parts: list[Box], shape: Shape) -> bool:
     """Whether the boxes, laid end to end, give a full tensor in row-major order."""
-    strides = [prod(shape[dim + 1 :]) for dim in range(len(shape))]
+    strides = strides_of(shape)
     position = 0
     for box in parts:
         first = sum(offset * stride for offset, stride in zip(box.offsets, strides, strict=True))

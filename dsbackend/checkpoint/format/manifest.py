@@ -129,10 +129,8 @@ def read_head(path: Path) -> Head:
 
 
 def read(path: Path) -> Checkpoint:
-    try:
+    with ranges.reading(path):
         return loads(ranges.read_bytes(path), path)
-    except OSError as error:
-        raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from error
 
 
 @without_collections()

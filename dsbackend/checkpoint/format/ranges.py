@@ -3,6 +3,8 @@
 import os
 import resource
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from dsbackend.checkpoint.format.paths import is_remote
@@ -12,6 +14,14 @@ from dsbackend.errors import CheckpointError
 
 _MAX_OPEN_FILES = 1024
 RESTORE = "Restore it from a copy, or use another checkpoint."
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {error.filename or path}: {error.strerror}.") from error
 
 
 def read_bytes(path: Path) -> bytes:
@@ -30,7 +40,7 @@ class RangeReader:
 
     def read_into(self, buffer: memoryview, path: Path, offset: int, mtime_ns: int = 0) -> None:
         """With `mtime_ns`, it raises if the file has been modified at another time."""
-        try:
+        with reading(path):
             if isinstance(path, RemotePath):
                 data = path.read_range(offset, offset + len(buffer))
                 count = len(data)
@@ -39,8 +49,6 @@ class RangeReader:
                 count = retrying(lambda: self._read_local(buffer, path, offset), path)
             if mtime_ns:
                 check_unchanged(path, mtime_ns, path.stat() if is_remote(path) else os.fstat(self._descriptor(path)))
-        except OSError as error:
-            raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from error
         if count < len(buffer):
             raise CheckpointError(f"{path} ends at byte {offset + count:,}: it was cut short. {RESTORE}")
 

@@ -187,11 +187,16 @@ def move(source: Path, target: Path, mode: int = 0o666) -> None:
         delete([source])
 
 
+def make_workspace(folder: Path) -> Path:
+    """A new hidden folder in a local one, whose name says that it may be deleted after a kill."""
+    return Path(tempfile.mkdtemp(prefix=".dsbackend-", suffix=".partial", dir=folder))
+
+
 def can_rewrite(folder: Path) -> bool:
     """Whether files in this folder can be written again and renamed, and its subfolders too."""
     if is_remote(folder):
         return False
-    probe = Path(tempfile.mkdtemp(prefix=".dsbackend-", suffix=".partial", dir=folder))
+    probe = make_workspace(folder)
     try:
         (probe / "old").mkdir()
         for mode in ("wb", "r+b"):

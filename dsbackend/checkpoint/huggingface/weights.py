@@ -6,7 +6,7 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from dsbackend.checkpoint.format import dtypes, lfs, storage
+from dsbackend.checkpoint.format import dtypes, lfs, ranges, storage
 from dsbackend.checkpoint.format.contents import TRAINED, WEIGHT, Array, Checkpoint, File, SavedTensor, some
 from dsbackend.checkpoint.format.paths import is_visible_file
 from dsbackend.errors import CheckpointError
@@ -33,11 +33,10 @@ def find(directory: Path, names: tuple[str, ...] = MODEL_NAMES + ADAPTER_NAMES) 
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_bytes())
+        with ranges.reading(path):
+            content = json.loads(ranges.read_bytes(path))
         if not isinstance(content, dict):
             raise ValueError("it holds no object")
-    except OSError as error:
-        raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from error
     except (ValueError, RecursionError) as error:
         lfs.refuse_pointer(path)
         raise CheckpointError(f"{path} is cut short or is not valid JSON: {error}. Restore it from a copy.") from error

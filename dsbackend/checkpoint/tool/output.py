@@ -42,7 +42,7 @@ def staged(out: Path, claims: Sequence[str], source: Checkpoint, overwrite: bool
         if (free := shutil.disk_usage(home).free) < nbytes:
             disk = "its disk" if is_in_place else f"it is built in {home} (TMPDIR), whose disk"
             raise CheckpointError(f"{out} needs {nbytes:,} bytes, but {disk} has {free:,} free. Free some space.")
-        workspace = Path(tempfile.mkdtemp(prefix=".dsbackend-", suffix=".partial", dir=home))
+        workspace = storage.make_workspace(home)
     try:
         new = workspace / swapping.NEW
         with storage.writing(out):

@@ -24,7 +24,7 @@ from dsbackend.checkpoint import background
 from dsbackend.checkpoint.format import latest, remote, storage
 from dsbackend.checkpoint.format.paths import as_path
 from dsbackend.cli import main
-from dsbackend.errors import CheckpointError
+from dsbackend.errors import CheckpointError, ConfigError
 from dsbackend.helpers import universal
 from tests.checkpoint.jobs import Job, plain_run, train, weights_of
 from tests.checkpoint.storage import s3_server
@@ -329,3 +329,25 @@ def test_a_background_upload_goes_on_while_python_exits(server, s3, url):
     by_name = {"AWS_ENDPOINT_URL": server.endpoint.replace("127.0.0.1", "localhost"), "no_proxy": "localhost"}
     subprocess.run([sys.executable, "-c", LAST_SAVE, url], env=os.environ | by_name, check=True, timeout=60)
     assert s3.cat_file(url) == b"last"
+
+
+def test_an_old_output_that_cannot_be_deleted_is_not_mixed_with_the_new(server, url):
+    checkpoint.export_deepspeed(DATA / "zero0_fp32", url, 2, 1)
+    server.fails = lambda request: request.method == "DELETE" and "optim_states" in request.path
+    with pytest.raises(CheckpointError, match=r"Cannot delete.*The new output is whole in"):
+        checkpoint.export_deepspeed(DATA / "zero0_fp32", url, 1, 1, overwrite=True)
+
+
+@pytest.mark.parametrize(
+    ("output_dir", "options", "way_out"),
+    [("s3://bucket/run", {}, "Mount the storage"), ("run", {"keep_checkpoints": 2}, "save_total_limit")],
+)
+def test_the_trainer_refuses_what_could_not_work_before_it_trains(output_dir, options, way_out):
+    from dsbackend.helpers.trainer import train_resumably
+
+    trainer, train = mock.Mock(), mock.Mock()
+    trainer.args.output_dir = output_dir
+    trainer.accelerator.state.deepspeed_plugin.deepspeed_config = {"dsbackend": options}
+    with pytest.raises(ConfigError, match=way_out):
+        train_resumably(train, trainer)
+    assert not train.called
