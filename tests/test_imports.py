@@ -19,7 +19,7 @@ import torch
 HEAVY = {"torch._dynamo", "torch._inductor", "torch.distributed.tensor", "torch.utils.tensorboard", "sympy", "triton"}
 HEAVY |= {"torchao", "transformers", "peft", "bitsandbytes", "wandb", "fsspec"}
 HEAVY |= {f"dsbackend.{name}" for name in ("plan.search", "engine.pipeline", "fp8.transform", "launch", "cli")}
-HEAVY |= {f"dsbackend.parallel.{name}" for name in ("moe", "sequence", "tensor.layers", "tensor.auto.splitting")}
+HEAVY |= {f"dsbackend.parallel.{name}" for name in ("moe", "sequence", "traceable", "tensor.auto.splitting")}
 
 
 class Tripwire:

@@ -1,14 +1,7 @@
-"""Collectives on activations, with gradients. The backward of each is another of them.
-
-Note [Compiling collectives]: the compiler cannot trace a `Group`, so a compiled graph calls a custom operator that
-names its group by a string. An operator costs more to call than an autograd function and may not return its input, so
-eager code uses an autograd function. Both run the same functions below. A group that has not been given to
-`make_traceable` breaks the graph.
-"""
+"""Collectives on activations, with gradients. The backward of each is another of them."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -18,15 +11,6 @@ from dsbackend.distributed.group import Group, Work
 from dsbackend.errors import UsageError
 
 _LABEL = "a parallel layer's activations"
-
-_traceable_groups: WeakKeyDictionary[Group, str] = WeakKeyDictionary()
-
-
-def make_traceable(group: Group) -> Group:
-    """Let compiled graphs hold this group's collectives, and return it. See Note [Compiling collectives]."""
-    # Groups over one process group get one name, so that blocks which each made their own still share a graph.
-    _traceable_groups[group] = vars(group)["traced_name"] = group.process_group.group_name
-    return group
 
 
 def copy_to(tensor: Tensor, group: Group) -> Tensor:
@@ -67,7 +51,7 @@ def scale_gradient(tensor: Tensor, factor: float) -> Tensor:
 def all_to_all_dims(tensors: Sequence[Tensor], split_dim: int, join_dim: int, group: Group) -> tuple[Tensor, ...]:
     """Go from shards along `join_dim` to shards along `split_dim`. One all-to-all moves all the tensors."""
     if name := _name_in_graph(group):
-        return tuple(_all_to_all_operator(list(tensors), split_dim, join_dim, name))
+        return tuple(torch.ops.dsbackend.all_to_all(list(tensors), split_dim, join_dim, name))
     return _apply_eagerly(_AllToAll, split_dim, join_dim, group, *tensors)
 
 
@@ -109,13 +93,13 @@ def start_all_gather(tensor: Tensor, dim: int, group: Group, sizes: Sequence[int
 
 def start_all_reduce(tensor: Tensor, group: Group) -> Pending:
     """It may overwrite `tensor`, unless something else has its memory, as selective recomputation does."""
-    total = tensor.detach().contiguous() if is_sole_user_of_storage(tensor) else _contiguous_copy(tensor.detach())
+    total = tensor.detach().contiguous() if is_sole_user_of_storage(tensor) else contiguous_copy(tensor.detach())
     return Pending(group.all_reduce(total, _LABEL), lambda: total)
 
 
 def start_reduce_scatter(tensor: Tensor, dim: int, group: Group, sizes: Sequence[int] | None = None) -> Pending:
     """It leaves `tensor` as it is."""
-    sizes = sizes or [_shard_size(tensor, dim, group)] * group.size
+    sizes = sizes or [shard_size(tensor, dim, group)] * group.size
     terms = torch.stack([_padded(part, dim, max(sizes)) for part in tensor.split(list(sizes), dim)]).contiguous()
     shard = tensor.new_empty(terms.shape[1:])
     work = group.reduce_scatter(shard.view(-1), terms.view(-1), _LABEL)
@@ -124,23 +108,22 @@ def start_reduce_scatter(tensor: Tensor, dim: int, group: Group, sizes: Sequence
 
 def _padded(tensor: Tensor, dim: int, size: int) -> Tensor:
     missing = size - tensor.shape[dim]
-    return torch.cat([tensor, tensor.new_zeros(_resized(tensor, dim, missing))], dim) if missing else tensor
+    return torch.cat([tensor, tensor.new_zeros(resized_shape(tensor, dim, missing))], dim) if missing else tensor
 
 
 def _collective(
     tensor: Tensor, forward: str, backward: str, group: Group, dim: int = 0, sizes: Sequence[int] | None = None
 ) -> Tensor:
     if name := _name_in_graph(group):
-        return _collective_operator(tensor, forward.rstrip("_"), backward, name, dim, list(sizes) if sizes else None)
+        return torch.ops.dsbackend.collective(
+            tensor, forward.rstrip("_"), backward, name, dim, list(sizes) if sizes else None
+        )
     return _apply_eagerly(_Collective, tensor, forward, backward, group, dim, sizes)
 
 
 def _name_in_graph(group: Group) -> str | None:
+    """See Note [Compiling collectives]. The operators exist once a group has a name."""
     return getattr(group, "traced_name", None) if torch.compiler.is_compiling() else None
-
-
-def group_named(name: str) -> Group:
-    return [group for group, its_name in _traceable_groups.items() if its_name == name][-1]
 
 
 @compiler_disabled
@@ -148,25 +131,25 @@ def _apply_eagerly(function: type[torch.autograd.Function], *args: Any) -> Any:
     return function.apply(*args)
 
 
-def _run(operation: str, tensor: Tensor, group: Group, dim: int, sizes: Sequence[int] | None) -> Tensor:
+def run_operation(operation: str, tensor: Tensor, group: Group, dim: int, sizes: Sequence[int] | None) -> Tensor:
     match operation:
         case "all_reduce_":
             return start_all_reduce(tensor, group).wait()
         case "all_reduce":
-            return start_all_reduce(_contiguous_copy(tensor), group).wait()
+            return start_all_reduce(contiguous_copy(tensor), group).wait()
         case "all_gather":
             return all_gather(tensor, dim, group, sizes)
         case "reduce_scatter":
             return start_reduce_scatter(tensor, dim, group, sizes).wait()
         case "split":
-            shards = tensor.split(list(sizes) if sizes else _shard_size(tensor, dim, group), dim)
-            return _contiguous_copy(shards[group.rank])
+            shards = tensor.split(list(sizes) if sizes else shard_size(tensor, dim, group), dim)
+            return contiguous_copy(shards[group.rank])
     return tensor
 
 
-def _all_to_all(tensors: Sequence[Tensor], split_dim: int, join_dim: int, group: Group) -> list[Tensor]:
+def run_all_to_all(tensors: Sequence[Tensor], split_dim: int, join_dim: int, group: Group) -> list[Tensor]:
     by_rank = [
-        tensor.unflatten(split_dim, (group.size, _shard_size(tensor, split_dim, group))).movedim(split_dim, 0)
+        tensor.unflatten(split_dim, (group.size, shard_size(tensor, split_dim, group))).movedim(split_dim, 0)
         for tensor in tensors
     ]
     widths = [shards[0].numel() for shards in by_rank]
@@ -183,7 +166,7 @@ def _all_to_all(tensors: Sequence[Tensor], split_dim: int, join_dim: int, group:
     ]
 
 
-def _shard_size(tensor: Tensor, dim: int, group: Group) -> int:
+def shard_size(tensor: Tensor, dim: int, group: Group) -> int:
     size = tensor.shape[dim] // group.size
     if tensor.shape[dim] % group.size:
         raise UsageError(
@@ -193,13 +176,13 @@ def _shard_size(tensor: Tensor, dim: int, group: Group) -> int:
     return size
 
 
-def _resized(tensor: Tensor, dim: int, size: int) -> list[int]:
+def resized_shape(tensor: Tensor, dim: int, size: int) -> list[int]:
     shape = list(tensor.shape)
     shape[dim] = size
     return shape
 
 
-def _contiguous_copy(tensor: Tensor) -> Tensor:
+def contiguous_copy(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
@@ -209,7 +192,8 @@ class _Collective(torch.autograd.Function):
         ctx: Any, tensor: Tensor, forward: str, backward: str, group: Group, dim: int, sizes: Sequence[int] | None
     ) -> Tensor:
         ctx.reverse = (backward, forward.rstrip("_"), group, dim, sizes)
-        return _run(forward, tensor, group, dim, sizes).detach()  # A view would forbid in-place operations on it.
+        # It is detached, because a view would forbid in-place operations on it.
+        return run_operation(forward, tensor, group, dim, sizes).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
@@ -235,65 +219,8 @@ class _AllToAll(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, split_dim: int, join_dim: int, group: Group, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.reverse = (join_dim, split_dim, group)
-        return tuple(tensor.detach() for tensor in _all_to_all(tensors, split_dim, join_dim, group))
+        return tuple(tensor.detach() for tensor in run_all_to_all(tensors, split_dim, join_dim, group))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
         return None, None, None, *_AllToAll.apply(*ctx.reverse, *grads)
-
-
-@torch.library.custom_op(
-    "dsbackend::collective",
-    mutates_args=(),
-    schema="(Tensor tensor, str forward, str backward, str group, int dim, SymInt[]? sizes) -> Tensor",
-)
-def _collective_operator(
-    tensor: Tensor, forward: str, backward: str, group: str, dim: int, sizes: list[int] | None
-) -> Tensor:
-    if forward == "identity":
-        return _contiguous_copy(tensor)
-    return _run(forward, tensor, group_named(group), dim, sizes).contiguous()
-
-
-@_collective_operator.register_fake
-def _collective_shape(
-    tensor: Tensor, forward: str, backward: str, group: str, dim: int, sizes: list[int] | None
-) -> Tensor:
-    ranks = group_named(group)
-    if forward == "all_gather":
-        return tensor.new_empty(_resized(tensor, dim, sum(sizes) if sizes else tensor.shape[dim] * ranks.size))
-    if forward in ("split", "reduce_scatter"):
-        return tensor.new_empty(_resized(tensor, dim, sizes[ranks.rank] if sizes else _shard_size(tensor, dim, ranks)))
-    return tensor.new_empty(tensor.shape)
-
-
-@torch.library.custom_op(
-    "dsbackend::all_to_all",
-    mutates_args=(),
-    schema="(Tensor[] tensors, int split_dim, int join_dim, str group) -> Tensor[]",
-)
-def _all_to_all_operator(tensors: list[Tensor], split_dim: int, join_dim: int, group: str) -> list[Tensor]:
-    return [_contiguous_copy(each) for each in _all_to_all(tensors, split_dim, join_dim, group_named(group))]
-
-
-@_all_to_all_operator.register_fake
-def _all_to_all_shapes(tensors: list[Tensor], split_dim: int, join_dim: int, group: str) -> list[Tensor]:
-    ranks = group_named(group)
-    shapes = [_resized(tensor, split_dim, _shard_size(tensor, split_dim, ranks)) for tensor in tensors]
-    for shape in shapes:
-        shape[join_dim] *= ranks.size
-    return [tensor.new_empty(shape) for tensor, shape in zip(tensors, shapes, strict=True)]
-
-
-def _save_reverse(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
-    """Either operator's backward is the operator itself, with its second and third arguments exchanged."""
-    _, second, third, *rest = inputs
-    ctx.reverse = (third, second, *rest)
-
-
-def _run_in_reverse(operator: Any) -> Any:
-    return lambda ctx, grad: (operator(grad, *ctx.reverse), *[None] * len(ctx.reverse))
-
-
-_collective_operator.register_autograd(_run_in_reverse(_collective_operator), setup_context=_save_reverse)
-_all_to_all_operator.register_autograd(_run_in_reverse(_all_to_all_operator), setup_context=_save_reverse)

@@ -5,7 +5,6 @@ from dsbackend.distributed.group import Group
 from dsbackend.distributed.mesh import Mesh, current_mesh, set_current_mesh
 from dsbackend.distributed.mpu_adapter import mesh_of
 from dsbackend.distributed.startup import init_distributed
-from dsbackend.parallel.collectives import make_traceable
 
 # By a name such as "ep_size_2": the ranks that share a layer's experts, and those with the same experts.
 expert_groups: dict[str, tuple[Group, Group]] = {}
@@ -31,5 +30,7 @@ def job_mesh() -> Mesh:
 
 def tensor_group() -> Group | None:
     """The ranks that share each layer, or None if this rank has its layers to itself."""
+    from dsbackend.parallel.traceable import make_traceable  # It registers operators, which most jobs do not need.
+
     mesh = current_mesh()
     return make_traceable(mesh["tp"]) if mesh and mesh["tp"].size > 1 else None

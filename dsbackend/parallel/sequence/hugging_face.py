@@ -10,11 +10,11 @@ from dsbackend._torch_private import compiler_disabled
 from dsbackend.distributed import control
 from dsbackend.distributed.group import Group
 from dsbackend.errors import ConfigError, UnsupportedError, UsageError
-from dsbackend.parallel.collectives import make_traceable
 from dsbackend.parallel.mpu import ModelParallelUnit, initialize_model_parallel
 from dsbackend.parallel.sequence.full_attention import SINKS, Attention, FullSequence, MaskedAttention
 from dsbackend.parallel.sequence.layer import to_heads, to_sequence
 from dsbackend.parallel.sequence.ring import choose_ring_size, own_heads, register_flop_formulas, ring_attention
+from dsbackend.parallel.traceable import make_traceable
 from dsbackend.patching.transformers import (
     IS_SPLIT,
     attention_implementation,

@@ -11,7 +11,8 @@ from dsbackend.device.current import select_device
 from dsbackend.distributed import control
 from dsbackend.distributed.group import Group
 from dsbackend.errors import ConfigError, UnsupportedError, UsageError
-from dsbackend.parallel.collectives import all_to_all_dims, make_traceable
+from dsbackend.parallel.collectives import all_to_all_dims
+from dsbackend.parallel.traceable import make_traceable
 from dsbackend.sharding.dims import divisors
 from dsbackend_kernels.rope.reference import rotate_half
 

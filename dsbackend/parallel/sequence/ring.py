@@ -16,10 +16,10 @@ from torch import Tensor
 
 from dsbackend.distributed.group import Group, Work
 from dsbackend.errors import ConfigError
-from dsbackend.parallel.collectives import group_named
 from dsbackend.parallel.sequence.block_kernels import Kernel, Scores, pick_kernel, with_common_head_size
 from dsbackend.parallel.sequence.blocks import UNBOUNDED, Block
 from dsbackend.parallel.sequence.layer import HEADS, fits_heads, to_heads, to_sequence, with_key_heads_for
+from dsbackend.parallel.traceable import group_named
 from dsbackend.sharding.dims import divisors
 from dsbackend_kernels.operators import widened
 

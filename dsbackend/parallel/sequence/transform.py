@@ -12,7 +12,6 @@ from dsbackend._torch_private import compiler_disabled
 from dsbackend.distributed.mesh import Mesh
 from dsbackend.errors import ConfigError, UsageError
 from dsbackend.log import logger
-from dsbackend.parallel.collectives import make_traceable
 from dsbackend.parallel.sequence.checking import Form, check_sequence_split
 from dsbackend.parallel.sequence.full_attention import FullSequence, unread_mask
 from dsbackend.parallel.sequence.gathered import TOKEN_INPUTS, run_on_full_sequence, with_decoder_inputs
@@ -20,6 +19,7 @@ from dsbackend.parallel.sequence.hugging_face import FULL_SEQUENCE, UlyssesSPAtt
 from dsbackend.parallel.sequence.layer import DistributedAttention
 from dsbackend.parallel.sequence.ring import choose_ring_size
 from dsbackend.parallel.sequence.router_loss import has_router_loss, patch_router_losses, run_with_router_loss
+from dsbackend.parallel.traceable import make_traceable
 from dsbackend.patching.forwards import Forward, undo_patches, wrap_forward
 from dsbackend.patching.transform import JobDescription, Transform
 from dsbackend.patching.transformers import (

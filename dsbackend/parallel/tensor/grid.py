@@ -175,6 +175,8 @@ def with_current_grid(dims: ParallelDims) -> ParallelDims:
 
 
 def _grid_of(mesh: Mesh) -> Grid:
+    from dsbackend.parallel.traceable import make_traceable  # It registers operators, which most jobs do not need.
+
     names = [name for name in mesh.dims.resolve("tp") if mesh.dims.sizes[name] > 1]
     depth = SHARDING_DEPTH if SHARDING_DEPTH in names else COPYING_DEPTH
     axes = (depth, "tp" if names == ["tp"] else ROWS, COLUMNS)
@@ -184,4 +186,4 @@ def _grid_of(mesh: Mesh) -> Grid:
             f"Give it 'tp' alone, or {ROWS!r} and {COLUMNS!r} of one size, with {COPYING_DEPTH!r} or "
             f"{SHARDING_DEPTH!r} if it is to have depth."
         )
-    return Grid(*(GridAxis(name, collectives.make_traceable(mesh[name]) if name in names else None) for name in axes))
+    return Grid(*(GridAxis(name, make_traceable(mesh[name]) if name in names else None) for name in axes))

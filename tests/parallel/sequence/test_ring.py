@@ -12,12 +12,12 @@ import torch.distributed as dist
 
 from dsbackend.device.current import select_device
 from dsbackend.distributed.group import Group, Work
-from dsbackend.parallel.collectives import make_traceable
 from dsbackend.parallel.sequence import block_kernels
 from dsbackend.parallel.sequence.block_kernels import CpuFlash, CudaFlash, Scores
 from dsbackend.parallel.sequence.blocks import UNBOUNDED, Block
 from dsbackend.parallel.sequence.full_attention import FullSequence
 from dsbackend.parallel.sequence.ring import Visibility, attend_in_blocks, choose_ring_size, ring_attention
+from dsbackend.parallel.traceable import make_traceable
 from tests.support.ranks import TEST_DEVICE, run_on_gpu, run_on_ranks, run_on_standin
 from tests.support.strict import strict_transport
 

@@ -16,7 +16,6 @@ from dsbackend.distributed import control
 from dsbackend.distributed.mesh import Mesh
 from dsbackend.errors import UnsupportedError
 from dsbackend.log import logger
-from dsbackend.parallel.collectives import make_traceable
 from dsbackend.parallel.tensor.auto import forwards
 from dsbackend.parallel.tensor.auto.block_checking import BlockPlan, plan_blocks
 from dsbackend.parallel.tensor.auto.blocks import BlockCall, Stack, input_name
@@ -28,6 +27,7 @@ from dsbackend.parallel.tensor.auto.request import request_of
 from dsbackend.parallel.tensor.auto.state_dict import guard_state_dict
 from dsbackend.parallel.tensor.auto.vocabulary import VocabularyPlan, owners_of, plan_vocabulary
 from dsbackend.parallel.tensor.shards import local_shard, ranks_sharded_over, record_ranks, record_spec
+from dsbackend.parallel.traceable import make_traceable
 from dsbackend.patching.forwards import replace_forward, wrap_forward
 from dsbackend.patching.peft import adapters_of
 from dsbackend.patching.transform import JobDescription, Transform
