@@ -46,9 +46,12 @@ class Backend(Section):
     recompute_share: Fraction = honoured(1.0, "The share of the blocks that are recomputed, from the first one on.")
     recompute_offload: bool = honoured(False, "Keep the inputs of recomputed blocks in host memory.")
     overlap_param_gather: bool = honoured(
+        False, "At stages 1 and 2, wait for the new weights bucket by bucket in the next forward, and not in `step`."
+    )
+    overlap_host_update: bool = honoured(
         False,
-        "Wait for the new weights bucket by bucket in the next forward, and not in `step`: for their all-gather at "
-        "stages 1 and 2, and for the host's update at any stage.",
+        'With `offload_optimizer` on "cpu", run the host\'s update beside the next forward. At stages 1 and 2 the '
+        "all-gathers overlap too.",
     )
     offload: Annotated[Literal["auto"], AnyCase] | None = honoured(
         None, '"auto" offloads only what does not fit on the device.', auto_is_value=True

@@ -15,7 +15,8 @@ def contradictions(config: Config) -> Iterator[str]:
     yield from _offload(config)
     yield from _recomputation(config)
     yield from _layout(config)
-    yield from _overlap(config)
+    yield from _overlapped_gathers(config)
+    yield from _overlapped_update(config)
 
 
 def refusals(config: Config) -> Iterator[str]:
@@ -60,21 +61,27 @@ def _offload(config: Config) -> Iterator[str]:
             yield fault(f"{prefix}.device", "nvme", f"Set {prefix}.nvme_path to a folder on that disk.")
 
 
-def _overlap(config: Config) -> Iterator[str]:
-    zero, options = config.zero_optimization, config.dsbackend
-    keys = ("stage", "offload_optimizer.device")
-    if not options.overlap_param_gather or any(f"zero_optimization.{key}" in config.auto_keys for key in keys):
-        return
-    is_automatic = zero.offload_optimizer.device == "none" and (options.offload or options.offload_budget)
-    if zero.stage in (0, 3) and not (zero.offload_optimizer.device == "cpu" or is_automatic):
-        why = "Stage 3 always overlaps its all-gathers." if zero.stage else "Stage 0 gathers no weights."
-        advice = f'It needs ZeRO stage 1 or 2, or offload_optimizer on "cpu". {why}'
+def _overlapped_gathers(config: Config) -> Iterator[str]:
+    """Stage 0 is refused only with an optimizer, since TRL gives a reference model the policy's config at stage 0."""
+    if config.dsbackend.overlap_param_gather and config.zero_optimization.stage == 3:
+        advice = "It needs ZeRO stage 1 or 2. Stage 3 always overlaps its all-gathers."
         yield fault("dsbackend.overlap_param_gather", True, advice)
+
+
+def _overlapped_update(config: Config) -> Iterator[str]:
+    zero, options = config.zero_optimization, config.dsbackend
+    if not options.overlap_host_update or "zero_optimization.offload_optimizer.device" in config.auto_keys:
+        return
+    state = zero.offload_optimizer
+    is_automatic = state.device == "none" and options.offloads_automatically
+    if not (is_automatic or (state.device == "cpu" and state.ratio)):
+        advice = 'It needs offload_optimizer on "cpu", with a ratio above 0.'
+        yield fault("dsbackend.overlap_host_update", True, advice)
     elif zero.stage == 3 and (zero.offload_param.device == "nvme" or zero.zero_hpz_partition_size > 1):
         advice = (
             'With offload_param on "nvme" or with zero_hpz_partition_size, `step` must wait for the host\'s update.'
         )
-        yield fault("dsbackend.overlap_param_gather", True, advice)
+        yield fault("dsbackend.overlap_host_update", True, advice)
 
 
 def _recomputation(config: Config) -> Iterator[str]:

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from dsbackend._torch_private import mark_as_stepped, runs_own_step_hooks
 from dsbackend.distributed import control
 from dsbackend.errors import UsageError
-from dsbackend.optim.choice import check_full_tensors, check_without_kernel, choose_update
+from dsbackend.optim.choice import check_full_tensors, check_overlap, check_without_kernel, choose_update
 from dsbackend.optim.client_update import SliceUpdate
 from dsbackend.optim.clipping import gradient_factor
 from dsbackend.optim.given import GivenOptimizer
@@ -115,6 +115,7 @@ class ShardedOptimizer(DeepSpeedOptimizer, Optimizer):
         self._builder = builder
         self._dtypes = dtypes
         self._shard_of: dict[Bucket, OptimizerShard] = {}
+        check_overlap(builder.model, builder.policy, runtime.mesh)
         self.update = choose_update(optimizer, builder.policy, dtypes, runtime.mesh)
         self._has_own_step = not is_elementwise(optimizer)
         self._add_shards([gradient for gradient in runtime.gradients if gradient.is_trained])

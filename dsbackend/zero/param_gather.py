@@ -4,7 +4,7 @@ Note [Overlapped parameter gathers]: `step` returns with each bucket's all-gathe
 for, the class of its parameters is a subclass that waits before any use of their values. Calling a block or reading
 `module.weight` waits too, so that compiled code and extensions meet only plain parameters. A view that was made earlier
 runs no code of ours, so a bucket whose storage has one is waited for within the step. No wait needs another rank,
-unless the host is still updating the bucket: then its all-gather has yet to start, and waits in a `GatherQueue`.
+except under `overlap_host_update`: a bucket that the host is still updating has its all-gather in a `GatherQueue`.
 """
 
 import weakref
@@ -19,8 +19,6 @@ from torch import Tensor, nn
 from dsbackend._torch_private import compiler_disabled, tree_leaves, without_subclass_dispatch
 from dsbackend.distributed.deferred import DeferredWork
 from dsbackend.errors import CommunicationError
-from dsbackend.sharding.dims import DATA
-from dsbackend.sharding.spec import spec_of
 from dsbackend.zero.bucket import Bucket, slot_of
 from dsbackend.zero.gather_queue import GatherQueue
 from dsbackend.zero.module_hooks import Handle, ModuleHook, watch_parameters
@@ -55,8 +53,6 @@ class ParamGathers:
         self._model = weakref.ref(model)
         self._started: list[Bucket] = []
         self._queue = GatherQueue(partial(_start_gather, self._started))
-        # Ranks that run different layers would start the all-gathers on different sides of an MoE layer's all-to-all.
-        self._has_spread_experts = any(spec_of(param).zero_axis != DATA for param in model.parameters())
         self._handles: list[Handle] = []
         # The other ranks may still need this rank's messages when its program ends.
         weakref.finalize(self, _wait_at_the_end, self._started)
@@ -66,7 +62,7 @@ class ParamGathers:
         for bucket in updated:
             if bucket.may_have_aliases:
                 aliased.append(bucket)
-            if bucket.weights.pending_update and not (self._has_spread_experts and bucket.sharding.splits_state):
+            if bucket.weights.pending_update:
                 self._queue.add(bucket)
                 _guard(bucket, partial(_leave_queue, self._queue, weakref.proxy(bucket)))
             else:

@@ -75,7 +75,8 @@ class Policy:
     reduce_numel: int = 500_000_000  # It bounds what is being reduced, and how many small units go together.
     prefetch_numel: int = 50_000_000
     cache_numel: int = 0  # Units stay gathered after their use, up to this total.
-    overlaps_param_gather: bool = False
+    overlaps_param_gather: bool = False  # It counts only below stage 3.
+    overlaps_host_update: bool = False
     config: ZeroOptimization = field(default_factory=ZeroOptimization)  # Formats and reducers read their keys here.
 
     def reduce_dtype(self, param_dtype: torch.dtype, num_ranks: int) -> torch.dtype:
@@ -120,7 +121,8 @@ def zero_policy(config: Config, num_data_ranks: int, gradient_divisor: int | Non
         prefetch_numel=zero.stage3_prefetch_bucket_size,
         # Between a unit's forward and its backward, the units after it run twice.
         cache_numel=min(zero.stage3_max_live_parameters, zero.stage3_max_reuse_distance // 2),
-        overlaps_param_gather=config.dsbackend.overlap_param_gather,
+        overlaps_param_gather=config.dsbackend.overlap_param_gather or config.dsbackend.overlap_host_update,
+        overlaps_host_update=config.dsbackend.overlap_host_update,
         config=zero,
     )
 

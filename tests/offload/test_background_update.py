@@ -1,4 +1,4 @@
-"""`overlap_param_gather` with `offload_optimizer`: the host's update runs beside the next forward.
+"""`overlap_host_update`: the host's update runs beside the next forward.
 
 The worker is held back until somebody waits for it. So a use that does not wait meets the old values every time.
 """
@@ -33,8 +33,8 @@ FP32 = offloaded(Job(steps=3, clipping=0.5, zero={"stage3_prefetch_bucket_size":
 JOB = replace(FP32, extra=BF16 | WARMUP)
 
 
-def overlapped(job):
-    options = {**job.extra.get("dsbackend", {}), "overlap_param_gather": True}
+def overlapped(job, key="overlap_host_update"):
+    options = {**job.extra.get("dsbackend", {}), key: True}
     return replace(job, extra={**job.extra, "dsbackend": options})
 
 
@@ -173,9 +173,7 @@ def in_parallel(job):
 
 
 @slow
-@pytest.mark.parametrize(
-    ("stage", "axis"), [(0, "experts"), (2, "experts"), (3, "experts"), (1, "automatic"), (2, "sequence")]
-)
+@pytest.mark.parametrize(("stage", "axis"), [(0, "experts"), (3, "experts"), (1, "automatic"), (2, "sequence")])
 def test_model_parallelism(stage, axis):
     job = parallel_jobs.Job(stage, zero=FP32.zero, **{axis: 2})
     parallel_jobs.assert_same(run_on_standin(in_parallel, job), parallel_jobs.expected(job, job.replicas(2)))
@@ -344,6 +342,48 @@ def test_one_rank_may_read_alone_if_the_others_go_on_to_the_weights():
     assert run_on_standin(read_on_one_rank)[0] == run_on_standin(sums_after_each_step)[0]
 
 
+@with_late_worker
+@use_backend("reference")
+def save_alone_before_a_barrier(job):
+    """Also gives how many updates a barrier leaves for later, if no rank has used the weights."""
+    engine = job.start(2)
+    step(engine)
+    state = saved(engine.module.state_dict()) if dist.get_rank() == 0 else None
+    dist.barrier()
+    step(engine, 1)
+    dist.barrier()
+    num_left = count_not_updated(engine)
+    with torch.no_grad():
+        loss = cross_entropy(engine, 0, 0).item() if dist.get_rank() == 0 else None
+    dist.barrier()
+    finish(engine)
+    return state and {name: value.cpu() for name, value in state.items()}, loss, num_left
+
+
+@pytest.mark.parametrize("key", ["overlap_param_gather", "overlap_host_update"])
+def test_one_rank_may_save_or_evaluate_while_the_others_wait_in_a_barrier(key):
+    *want, _ = run_on_standin(save_alone_before_a_barrier, JOB)[0]
+    *got, num_left = run_on_standin(save_alone_before_a_barrier, overlapped(JOB, key))[0]
+    torch.testing.assert_close(got, want, rtol=0, atol=0)
+    assert num_left == (4 if key == "overlap_host_update" else 0)
+
+
+@use_backend("reference")
+def broadcast_a_sum():
+    engine = overlapped(JOB, "overlap_param_gather").start(2)
+    step(engine)
+    sums = [last_weight(engine).sum().item() if dist.get_rank() == 0 else None]
+    dist.broadcast_object_list(sums)
+    sums.append(last_weight(engine).sum().item())
+    finish(engine)
+    return sums
+
+
+def test_with_overlap_param_gather_alone_no_use_needs_another_rank():
+    first, second = run_on_standin(broadcast_a_sum)[1]
+    assert first == second
+
+
 def fail_in_the_worker():
     engine = overlapped(JOB).start(2)
     with mock.patch("dsbackend_kernels.adam_step", side_effect=MemoryError("no room")), use_backend("reference"):
@@ -401,15 +441,39 @@ def test_without_the_option_a_buckets_weights_travel_beside_the_next_update():
     assert all(sync.startswith("event") and "zero/gradient.py" in sync for sync in syncs), syncs
 
 
-def start_with_rmsprop():
-    with pytest.raises(UnsupportedError, match="overlap_param_gather needs Adam"):
-        overlapped(replace(JOB, optimizer=rmsprop)).start(3)
+def refused(message, start, *args):
+    with pytest.raises(UnsupportedError, match=f"overlap_host_update {message}"):
+        start(*args)
 
 
-def test_it_is_refused_where_it_could_do_nothing(tmp_path):
-    run_on_ranks(start_with_rmsprop)
-    for state, weights, message in [("nvme", None, 'offload_optimizer on "cpu"'), ("cpu", "nvme", "must wait")]:
-        with pytest.raises(ConfigError, match=message):
-            dsbackend.initialize(
-                model=TinyModel(), config=overlapped(offloaded(JOB, state, weights, tmp_path)).config(3)
-            )
+def start_with_rmsprop(stage):
+    overlapped(replace(JOB, optimizer=rmsprop)).start(stage)
+
+
+def test_it_is_refused_on_cpu_ranks():
+    run_on_ranks(refused, "needs a GPU", overlapped(JOB).start, 2)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_it_is_refused_without_a_kernel(stage):
+    run_on_standin(refused, "needs Adam", start_with_rmsprop, stage)
+
+
+@slow
+def test_it_is_refused_with_spread_experts_at_stage_2():
+    run_on_standin(refused, "does not work with experts", in_parallel, parallel_jobs.Job(2, zero=FP32.zero, experts=2))
+
+
+@pytest.mark.parametrize(
+    ("stage", "state", "options", "message"),
+    [
+        (2, None, {}, 'offload_optimizer on "cpu"'),
+        (2, "nvme", {}, 'offload_optimizer on "cpu"'),
+        (0, "cpu", {"ratio": 0.0}, "ratio above 0"),
+        (3, "cpu", {"weights": "nvme"}, "must wait"),
+    ],
+)
+def test_a_config_is_refused_where_it_could_do_nothing(stage, state, options, message, tmp_path):
+    job = overlapped(offloaded(JOB, state, folder=tmp_path, **options))
+    with pytest.raises(ConfigError, match=f"overlap_host_update.*{message}"):
+        dsbackend.initialize(model=TinyModel(), config=job.config(stage))

@@ -12,7 +12,7 @@ from dsbackend.errors import ConfigError
 from dsbackend_kernels.backends import use_backend
 from tests.support.gpu_standin import checker
 from tests.support.jobs import Job, TinyModel, cross_entropy, train, whole_weights, with_dsbackend
-from tests.support.ranks import run_on_ranks, run_on_standin
+from tests.support.ranks import DEVICE, run_on_ranks, run_on_standin
 
 PLAIN = Job(steps=3, accumulation=2, clipping=0.5, extra={"bf16": {"enabled": True}})
 OVERLAPPED = replace(PLAIN, extra={**PLAIN.extra, "dsbackend": {"overlap_param_gather": True}})
@@ -203,7 +203,14 @@ def test_compiled_blocks_never_meet_the_guard():
     torch.testing.assert_close(got, want, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("stage", [0, 3])
-def test_other_stages_refuse_it(stage):
-    with pytest.raises(ConfigError, match="needs ZeRO stage 1 or 2"):
-        dsbackend.initialize(model=TinyModel(), config=OVERLAPPED.config(stage))
+def start_at_other_stages():
+    for stage in (0, 3):
+        with pytest.raises(ConfigError, match="needs ZeRO stage 1 or 2"):
+            OVERLAPPED.start(stage)
+    reference = dsbackend.initialize(model=TinyModel(), config=OVERLAPPED.config(0))[0]
+    return cross_entropy(reference, 0, 0).item(), cross_entropy(TinyModel().to(DEVICE, torch.bfloat16), 0, 0).item()
+
+
+def test_other_stages_refuse_it_but_a_reference_model_may_share_the_config():
+    for got, want in run_on_ranks(start_at_other_stages):
+        assert got == want
