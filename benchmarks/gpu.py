@@ -40,7 +40,7 @@ FUSED = {"fused_kernels": True}
 COMPILED = {**FUSED, "compile": True}
 FP8 = {"quantization": {"subchannel": {"enabled": True}}}
 OFFLOAD = {"offload_optimizer": {"device": "cpu", "pin_memory": True}}
-OVERLAP = {"dsbackend": {"overlap_param_gather": True}}
+OVERLAP = {"dsbackend": {"overlap_host_update": True}}
 OPTIONS = {
     "fused kernels": {"dsbackend": FUSED},
     "fused, compiled": {"dsbackend": COMPILED},
@@ -51,8 +51,9 @@ OPTIONS = {
 }
 
 
-def jobs_of(model: str, can_compile: bool) -> list[Job]:
+def jobs_of(model: str, device: str) -> list[Job]:
     """The most telling come first, in case time runs out."""
+    can_compile = device != "standin"
     # This one needs no CUDA compiler.
     torch_adamw = {"optimizer": {"type": "AdamW", "params": {**ADAMW, "torch_adam": True, "fused": True}}}
     plain = [
@@ -67,10 +68,9 @@ def jobs_of(model: str, can_compile: bool) -> list[Job]:
     ]
     compiled_peer = [Job(model, "fsdp2", 3, sections={"compile": True}, variant="compiled")] if can_compile else []
     at_stage_2 = [replace(job, stage=2) for job in plain]
-    offloaded = [
-        Job(model, "dsbackend", 2, zero=OFFLOAD, variant="offload"),
-        Job(model, "dsbackend", 2, zero=OFFLOAD, sections=OVERLAP, variant="offload, overlap_param_gather"),
-    ]
+    offloaded = [Job(model, "dsbackend", 2, zero=OFFLOAD, variant="offload")]
+    if device != "cpu":  # CPU ranks refuse it.
+        offloaded.append(replace(offloaded[0], sections=OVERLAP, variant="offload, overlap_host_update"))
     others = [Job(model, "baseline"), *compiled_peer, *at_stage_2, *offloaded, Job(model, "deepspeed", 3)]
     return [*plain, *with_options, *others]
 
@@ -176,7 +176,7 @@ def main() -> None:
     # A build that is stopped at its deadline leaves a lock, on which every later build in that folder would wait.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as builds, ExitStack() as stack:
         os.environ["TORCH_EXTENSIONS_DIR"] = builds
-        jobs = [job for job in jobs_of(benchmark.model, run.device != "standin") if options.only.search(name_of(job))]
+        jobs = [job for job in jobs_of(benchmark.model, run.device) if options.only.search(name_of(job))]
         with ThreadPoolExecutor() as pool:  # Each row's imports take longer than its steps.
             starts = [pool.submit(idle_ranks, benchmark.world, benchmark.device) for _ in jobs]
         for job, idle in zip(jobs, [stack.enter_context(start.result()) for start in starts], strict=True):
