@@ -3,14 +3,14 @@
 import contextlib
 import os
 import sys
-from signal import SIGSTOP, SIGTERM, SIGUSR1
+from signal import SIGKILL, SIGSTOP, SIGTERM, SIGUSR1
 
 import psutil
 import pytest
 from click.testing import CliRunner
 
 from dsbackend.cli.run import run
-from tests.launch.launching import PROGRAMS, RUN, ranks_of_attempt, run_on_pretend_hosts, signal_every_process
+from tests.launch.launching import HOSTS, PROGRAMS, RUN, ranks_of_attempt, run_on_pretend_hosts, signal_every_process
 from tests.support.commands import DSBACKEND, finish, is_running, run_command, started, wait_until
 from tests.support.ranks import free_port
 from tests.support.resumable_job import JOB, assert_undisturbed, held_rank
@@ -124,6 +124,29 @@ ELASTIC = ["--min_nodes", 1, "--heartbeat_timeout", 4]
 def test_over_ssh_an_elastic_job_ends_with_its_ranks_status(tmp_path):
     status, output = run_command([*run_on_pretend_hosts(tmp_path), *ELASTIC, PROGRAMS, "last_rank_exits", 1], tmp_path)
     assert (status, output.count("failed first")) == (1, 1), output
+
+
+@slow
+def test_over_ssh_three_hosts_outlast_a_leader_that_is_killed_and_one_that_leaves(tmp_path):
+    command = [*run_on_pretend_hosts(tmp_path), "--min_nodes", 2, "--heartbeat_timeout", 8, PROGRAMS, "hold_a_lock"]
+    with (tmp_path / "hosts").open("a") as hosts:
+        hosts.write("203.0.113.203 slots=1\n")
+    (tmp_path / "ssh").write_text(
+        (tmp_path / "ssh").read_text().replace("HOST=", '[ -e "$2 down" ] && exit 255\nHOST=')
+    )
+
+    def stop_leader(ranks, number):
+        psutil.Process(ranks[0]["pid"]).parent().send_signal(number)
+
+    with started(command, tmp_path) as launcher:
+        ranks = ranks_of_attempt(tmp_path, 0, 3)
+        (tmp_path / f"{HOSTS[0]} down").touch()
+        stop_leader(ranks, SIGKILL)
+        stop_leader(ranks_of_attempt(tmp_path, 1, 2), SIGTERM)
+        ranks_of_attempt(tmp_path, 2, 2)
+        (tmp_path / "enough").touch()
+        status, output = finish(launcher)
+    assert (status, output.count("takes over"), (tmp_path / "split").exists()) == (0, 2, False), output
 
 
 @slow
