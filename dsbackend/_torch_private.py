@@ -481,7 +481,7 @@ def dump_flight_recorders(with_entries: bool) -> list[dict[str, Any]]:
 def count_collectives(group: dist.ProcessGroup | None) -> int | None:
     """How many this rank has started in the group. Only the common backends count them."""
     try:
-        return int(group._get_sequence_number_for_group()) if group else None
+        return int(group._get_sequence_number_for_group()) if group else None  # type: ignore[attr-defined]
     except RuntimeError:
         return None
 

@@ -13,8 +13,8 @@ import torch
 from torch import nn
 
 from dsbackend.errors import UsageError
+from dsbackend.patching.classes import comes_from
 from dsbackend.patching.forwards import Forward
-from dsbackend.patching.transformers import comes_from
 
 _LEFT_EMPTY = "_ds_is_left_empty"
 _CACHE_ARGUMENTS = ("use_cache", "cache", "past_key_values", "cache_params")

@@ -12,9 +12,10 @@ from dsbackend.blocks import caches, compilation, recomputation
 from dsbackend.config.backend import Backend
 from dsbackend.distributed.mesh import Mesh
 from dsbackend.patching.blocks import repeated_blocks
+from dsbackend.patching.classes import comes_from
 from dsbackend.patching.forwards import Forward, undo_patches, wrap_forward
 from dsbackend.patching.transform import JobDescription, Transform
-from dsbackend.patching.transformers import comes_from, is_pretrained_model
+from dsbackend.patching.transformers import is_pretrained_model
 
 
 class BlocksPlan(NamedTuple):

@@ -17,7 +17,7 @@ from dsbackend.engine.preemption import check_preemption_dir
 from dsbackend.errors import ConfigError
 from dsbackend.optim.sharded import DeepSpeedOptimizer
 from dsbackend.parallel.pipeline.module import PipelineModule
-from dsbackend.zero.client_patches import patch_clients
+from dsbackend.zero.clients.patches import patch_clients
 from dsbackend.zero.init import init_paused
 
 

@@ -4,7 +4,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from dsbackend._torch_private import own_parameters
-from dsbackend.patching.transformers import full_name
+from dsbackend.patching.classes import full_name
 
 _WRAPPER = "torchao.float8.fsdp_utils.WeightWithDynamicFloat8CastTensor"
 

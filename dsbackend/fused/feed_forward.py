@@ -13,8 +13,9 @@ from torch import Tensor, nn
 import dsbackend_kernels as kernels
 from dsbackend.fused.candidate import Candidate, layer
 from dsbackend.fused.source import forward_expression, match
+from dsbackend.patching.classes import full_name
 from dsbackend.patching.forwards import can_bypass
-from dsbackend.patching.transformers import full_name, is_conv1d
+from dsbackend.patching.transformers import is_conv1d
 
 # An activation's kind is "silu", or GELU's `approximate`.
 _GELUS = ("none", "tanh")

@@ -4,7 +4,7 @@ from collections import Counter
 
 from torch import nn
 
-from dsbackend.patching.transformers import derives_from
+from dsbackend.patching.classes import derives_from
 
 _TRANSFORMERS_BLOCK = "transformers.modeling_layers.GradientCheckpointingLayer"
 

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dsbackend.errors import UnsupportedError
+from dsbackend.patching.classes import comes_from, derives_from, full_name
 
 Function = TypeVar("Function")
 
@@ -27,21 +28,6 @@ _HEAD_COUNTS = ("num_heads", "num_attention_heads", "n_heads", "n_head", "n_loca
 _KEY_VALUE_HEAD_COUNTS = ("num_key_value_heads", "num_kv_heads", "n_kv_heads", "n_local_kv_heads")
 _HEADS_PER_KEY = ("num_key_value_groups", "n_rep")
 _WIDTHS = ("split_size", "all_head_size", "embed_dim", "hidden_size")
-
-
-def full_name(kind: object) -> str:
-    """The dotted name of a class or function, by which it is recognised without importing its library."""
-    return f"{getattr(kind, '__module__', '')}.{getattr(kind, '__name__', '')}"
-
-
-def derives_from(value: object, class_name: str) -> bool:
-    """`isinstance`, for a class that is given by its `full_name`."""
-    return class_name in map(full_name, type(value).__mro__)
-
-
-def comes_from(value: object, module_name: str) -> bool:
-    """Whether its class, or a base of that, is defined in the given module or package."""
-    return any(f"{kind.__module__}.".startswith(f"{module_name}.") for kind in type(value).__mro__)
 
 
 def is_conv1d(module: nn.Module) -> bool:

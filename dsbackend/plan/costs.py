@@ -7,7 +7,8 @@ from typing import NamedTuple
 from dsbackend.device.targets import Tier
 from dsbackend.offload.disk import MAX_WRITES_BEHIND
 from dsbackend.plan.footprint import BucketBytes, Footprint, Training
-from dsbackend.plan.hardware import Hardware, Ranks, Transfer
+from dsbackend.plan.hardware import Hardware
+from dsbackend.plan.transfers import Ranks, Transfer
 from dsbackend.zero.quantized_gradients import GRADIENT_BITS
 from dsbackend.zero.quantized_weights import WEIGHT_BITS
 from dsbackend.zero.units import LARGE_NUMEL

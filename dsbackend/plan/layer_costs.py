@@ -6,10 +6,10 @@ import torch
 
 from dsbackend.parallel.moe.stacked import count_chunks
 from dsbackend.parallel.sequence.ring import choose_ring_size
-from dsbackend.plan.hardware import Ranks, Transfer
 from dsbackend.plan.job import Job
 from dsbackend.plan.parallelism import Degrees
 from dsbackend.plan.parts import Part, Parts
+from dsbackend.plan.transfers import Ranks, Transfer
 from dsbackend.plan.work import Product, Work
 from dsbackend_kernels.losses.linear import chunk_rows
 

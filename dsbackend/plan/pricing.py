@@ -9,13 +9,13 @@ from typing import NamedTuple
 from dsbackend.config import Config, load_config
 from dsbackend.plan.costs import Memory, Seconds, Traffic, memory_of, seconds_of, traffic_of
 from dsbackend.plan.footprint import Training, count_states
-from dsbackend.plan.hardware import Ranks, Transfer
 from dsbackend.plan.job import Choice, Job, Layout, Recomputation, with_zero
 from dsbackend.plan.layer_costs import LayerCost, layer_cost
 from dsbackend.plan.parallelism import Degrees
 from dsbackend.plan.parts import Part, Parts
 from dsbackend.plan.pipeline import stages_of, timing_of
 from dsbackend.plan.requirements import optimizer_of
+from dsbackend.plan.transfers import Ranks, Transfer
 from dsbackend.zero.policy import zero_policy
 
 _Stage = tuple[Part, ...]

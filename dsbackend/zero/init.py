@@ -1,7 +1,7 @@
 """`Init`: build a model that no rank could hold, by sharding each module as its constructor ends."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ContextDecorator, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -21,13 +21,14 @@ from dsbackend.distributed.mesh import current_mesh
 from dsbackend.distributed.mpu_adapter import groups_of
 from dsbackend.distributed.startup import init_distributed
 from dsbackend.errors import ConfigError, UnsupportedError
+from dsbackend.patching.classes import subclasses_of
 from dsbackend.patching.transformers import declared_fp32_names
 from dsbackend.sharding.dims import DATA
 from dsbackend.sharding.spec import spec_of
 from dsbackend.zero.bucket import sharded_slot_of
-from dsbackend.zero.client_patches import patch_clients
-from dsbackend.zero.conversion_shapes import patch_conversion_shapes
-from dsbackend.zero.expert_clients import patch_for_spread_experts
+from dsbackend.zero.clients.conversion_shapes import patch_conversion_shapes
+from dsbackend.zero.clients.experts import patch_for_spread_experts
+from dsbackend.zero.clients.patches import patch_clients
 from dsbackend.zero.expert_init import OwnExperts
 from dsbackend.zero.gather_on_use import gathering_on_use, in_use
 from dsbackend.zero.gathered import GatheredParameters
@@ -258,7 +259,7 @@ def _watching_constructors() -> Iterator[None]:
         super(nn.Module, kind).__init_subclass__(**kwargs)
         watch(kind)
 
-    for kind in _subclasses(nn.Module):
+    for kind in subclasses_of(nn.Module):
         watch(kind)
     nn.Module.__init_subclass__ = classmethod(on_new_class)  # type: ignore[assignment]
     try:
@@ -268,9 +269,3 @@ def _watching_constructors() -> Iterator[None]:
         for kind, original in originals.items():
             if getattr(vars(kind)["__init__"], "__wrapped__", None) is original:
                 kind.__init__ = original  # type: ignore[method-assign]
-
-
-def _subclasses(kind: type[nn.Module]) -> Iterable[type[nn.Module]]:
-    for subclass in kind.__subclasses__():
-        yield subclass
-        yield from _subclasses(subclass)

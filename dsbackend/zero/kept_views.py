@@ -20,6 +20,7 @@ from torch.autograd.function import FunctionCtx
 from torch.autograd.graph import Node
 
 from dsbackend._torch_private import base_of, saved_tensors_of, storage_id, storage_use_count, without_subclass_dispatch
+from dsbackend.patching.classes import subclasses_of
 
 _answers: weakref.WeakKeyDictionary[object, dict[Hashable, bool]] = weakref.WeakKeyDictionary()
 _ONE_TENSOR = storage_use_count(torch.empty(1, device="cpu"))
@@ -105,13 +106,10 @@ def _is_any_view_held(storage: int, own: set[int]) -> bool:
 def _live_tensors_and_contexts() -> tuple[list[Tensor], list[FunctionCtx]]:
     """No Python runs for each of the collector's objects, of which a process may have millions."""
     objects = gc.get_objects()
-    wanted = {id(Tensor), id(torch.nn.Parameter), *map(id, _subclasses(FunctionCtx))}  # A class may be unhashable.
+    classes = (Tensor, torch.nn.Parameter, FunctionCtx, *subclasses_of(FunctionCtx))
+    wanted = set(map(id, classes))  # A class may be unhashable.
     found = list(compress(objects, map(wanted.__contains__, map(id, map(type, objects)))))
     return [each for each in found if isinstance(each, Tensor)], [c for c in found if isinstance(c, FunctionCtx)]
-
-
-def _subclasses(cls: type) -> list[type]:
-    return [cls, *(each for subclass in cls.__subclasses__() for each in _subclasses(subclass))]
 
 
 def _lies_in(tensor: Tensor, storage: int) -> bool:

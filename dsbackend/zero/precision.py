@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
 from dsbackend._torch_private import NormWithRunningStats
-from dsbackend.patching.transformers import comes_from, declared_fp32_names
+from dsbackend.patching.classes import comes_from
+from dsbackend.patching.transformers import declared_fp32_names
 from dsbackend.zero.bucket import stage3_slot_of
 
 

@@ -12,9 +12,10 @@ from benchmarks.plan.running import Planned, start
 from dsbackend.distributed.group import Group
 from dsbackend.plan import measure
 from dsbackend.plan.extras import EXTRAS
-from dsbackend.plan.hardware import KNOWN, Hardware, Ranks, load_hardware
+from dsbackend.plan.hardware import KNOWN, Hardware, load_hardware
 from dsbackend.plan.request import Request
 from dsbackend.plan.search import rank_of
+from dsbackend.plan.transfers import Ranks
 from tests.plan.test_planner import LLAMA, MIXTRAL, folder_of, run_plan
 from tests.support.ranks import run_on_ranks
 

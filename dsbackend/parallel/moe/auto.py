@@ -32,7 +32,7 @@ from dsbackend.patching.transform import JobDescription, Transform
 from dsbackend.sharding.dims import SubAxis
 from dsbackend.sharding.spec import Partial, Shard, spec_of
 from dsbackend.zero.attributes import full_shape
-from dsbackend.zero.expert_clients import patch_for_spread_experts
+from dsbackend.zero.clients.experts import patch_for_spread_experts
 from dsbackend.zero.experts import (
     BY_EXPERT,
     DEGREE_KEY,

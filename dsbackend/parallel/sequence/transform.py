@@ -20,13 +20,13 @@ from dsbackend.parallel.sequence.layer import DistributedAttention
 from dsbackend.parallel.sequence.ring import choose_ring_size
 from dsbackend.parallel.sequence.router_loss import has_router_loss, patch_router_losses, run_with_router_loss
 from dsbackend.parallel.traceable import make_traceable
+from dsbackend.patching.classes import full_name
 from dsbackend.patching.forwards import Forward, undo_patches, wrap_forward
 from dsbackend.patching.transform import JobDescription, Transform
 from dsbackend.patching.transformers import (
     IS_SPLIT,
     attention_functions,
     attention_implementation,
-    full_name,
     is_pretrained_model,
     scales_rotary_by_length,
 )

@@ -1,7 +1,7 @@
 """Mends the places where a client takes one rank's experts for all.
 
 transformers initializes and loads a stage 3 model on rank 0, which does not have the other ranks' experts, and it
-takes a model below stage 3 for a full one. Unlike those of `client_patches`, these wrappers are installed only with
+takes a model below stage 3 for a full one. Unlike those of `patches.py`, these wrappers are installed only with
 expert parallelism, because they rely on the signatures of transformers 5.
 """
 

@@ -13,13 +13,13 @@ from torch import Tensor, nn
 
 from dsbackend.patching.functions import wrap_function
 from dsbackend.sharding.spec import spec_of
+from dsbackend.zero.clients.trainer import divide_loss_once, restore_training_sections
 from dsbackend.zero.expert_init import initializing_own_experts
 from dsbackend.zero.gather_on_use import gathering_on_use
 from dsbackend.zero.gathered import GatheredParameters
 from dsbackend.zero.partitioned import Partitioned, gather_during_init
 from dsbackend.zero.runtime import Runtime
 from dsbackend.zero.stage3.runtime import ShardedRuntime
-from dsbackend.zero.trainer_patches import divide_loss_once, restore_training_sections
 
 _models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
