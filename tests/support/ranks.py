@@ -123,7 +123,7 @@ def _serve(pipe, rank, world, port, timeout, device):
             pipe.send_bytes(reply)
         except BaseException:
             pipe.send_bytes(pickle.dumps((False, traceback.format_exc())))
-        # Stage 3 asks the collector about kept views, which takes long over a library as large as transformers.
+        # Each collection would take long over a library as large as transformers.
         if timeout is not None and len(sys.modules) > num_modules + 100:
             num_modules = len(sys.modules)
             gc.collect()
