@@ -132,9 +132,12 @@ class OptimizerShard:
         self.bucket.notice_edits()
         if self._master is None or not self.may_have_edits():
             return
-        with self._master.opened(write=True) as master:
+        with self.opened_master(write=True) as master:
             kernels.take_in_edits(as_real(master[part]), as_real(self._weights_on_device()[part].to(master.device)))
-        self.bucket.was_edited &= part != _ALL
+        if part == _ALL:
+            self.bucket.was_edited = False
+            if self.bucket.weights.on_device and not self.updates_weights_in_place:
+                self._checksum = checksum(self._weights_on_device())
 
     @contextmanager
     def opened_master(self, write: bool = False) -> Iterator[Tensor]:
@@ -144,6 +147,8 @@ class OptimizerShard:
                 yield weights[self.bucket.state_in_weights]
         else:
             with self._master.opened(write=write) as master:
+                if write:
+                    self._checksum = None  # Or weights that are put back as they were would pass for unchanged.
                 yield master
 
     @contextmanager
