@@ -2,9 +2,11 @@
 
 Note [Overlapped parameter gathers]: `step` returns with each bucket's all-gather in flight. Until that has been waited
 for, the class of its parameters is a subclass that waits before any use of their values. Calling a block or reading
-`module.weight` waits too, so that compiled code and extensions meet only plain parameters. A view that was made earlier
-runs no code of ours, so a bucket whose storage has one is waited for within the step. No wait needs another rank,
-except under `overlap_host_update`: a bucket that the host is still updating has its all-gather in a `GatherQueue`.
+`module.weight` waits too, so that compiled code and extensions meet only plain parameters. A few uses, such as
+`torch.tensor(param)` and TorchScript, pass any subclass by. So meanwhile a parameter's `data` is unreadable, and none
+of those gets old values. A view that was made earlier runs no code of ours, so a bucket whose storage has one is waited
+for within the step. No wait needs another rank, except under `overlap_host_update`: a bucket that the host is still
+updating has its all-gather in a `GatherQueue`.
 """
 
 import weakref
@@ -16,7 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dsbackend._torch_private import compiler_disabled, tree_leaves, without_subclass_dispatch
+from dsbackend._torch_private import compiler_disabled, set_storage_error, tree_leaves, without_subclass_dispatch
 from dsbackend.distributed.deferred import DeferredWork
 from dsbackend.errors import CommunicationError
 from dsbackend.zero.bucket import Bucket, slot_of
@@ -31,6 +33,11 @@ _NEEDS_NO_VALUES = {
     *(getattr(Tensor, name).__set__ for name in ("requires_grad", "grad")),
     *(getattr(Tensor, name) for name in ("size", "dim", "numel", "element_size", "is_floating_point")),
 }
+_CANNOT_WAIT = (
+    "This parameter's new values are still on their way after `step`, under overlap_param_gather or "
+    "overlap_host_update, and this use of it cannot wait for them. Pass `param.data`, read it as `module.weight`, or "
+    "first enter deepspeed.zero.GatheredParameters(model.parameters())."
+)
 
 
 class Gathering(Tensor):
@@ -134,15 +141,28 @@ def _finish(bucket: Bucket, work: DeferredWork) -> None:
 
 
 def _guard(bucket: Bucket, wait: Callable[[], None]) -> None:
+    """The update has taken in any `data` that user code had replaced, so the parameters are the bucket's views."""
+    is_guarded = bucket.pending_gather is not None
     bucket.pending_gather = wait
-    for param in bucket.params:
+    for param in () if is_guarded else bucket.params:
+        param.data = _unreadable(param.shape, bucket.dtype, bucket.memory.device)
         param.__class__ = _gathering_type(parameter_type(param))
 
 
 def _unguard(bucket: Bucket) -> None:
     bucket.pending_gather = None
-    for param in bucket.params:
+    for param, view in zip(bucket.params, bucket.views, strict=True):
         param.__class__ = parameter_type(param)
+        param.data = view
+
+
+@cache
+@torch.inference_mode(False)
+def _unreadable(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Reading it raises, or gives NaN in a build of torch that cannot guard a storage."""
+    tensor = torch.full((), torch.nan, dtype=dtype, device=device).expand(shape)
+    set_storage_error(tensor, _CANNOT_WAIT)
+    return tensor
 
 
 def _before_forward(params: Sequence[Tensor], _module: nn.Module, _args: Any) -> None:

@@ -24,7 +24,7 @@ from tests.support.gpu_standin import checker
 from tests.support.integration_ranks import run_client_on_gpu
 from tests.support.jobs import Job, TinyModel, assert_same_run, cross_entropy, train, whole_weights, with_plain_torch
 from tests.support.offload_jobs import BF16, FP16, finish, offloaded, overflowing_loss, rmsprop, run
-from tests.support.ranks import run_on_gpu, run_on_ranks, run_on_standin
+from tests.support.ranks import Ranks, run_on_gpu, run_on_ranks, run_on_standin
 from tests.zero.test_overlap_param_gather import on_side_stream, saved
 
 slow = pytest.mark.slow
@@ -382,6 +382,23 @@ def broadcast_a_sum():
 def test_with_overlap_param_gather_alone_no_use_needs_another_rank():
     first, second = run_on_standin(broadcast_a_sum)[1]
     assert first == second
+
+
+@use_backend("reference")
+def save_alone_at_the_end(job):
+    engine = job.start(2)
+    step(engine)
+    state = saved(engine.module.state_dict()) if dist.get_rank() == 0 else {}
+    engine.runtime.memory.wait_for_copies()
+    dist.destroy_process_group()
+    return {name: value.float().cpu() for name, value in state.items()}
+
+
+@slow
+def test_one_rank_may_save_while_the_others_destroy_the_process_group():
+    want = run_on_standin(run, replace(FP32, steps=1), 2)[0].weights
+    with Ranks(2, timeout=20, device="standin") as ranks:
+        torch.testing.assert_close(ranks.run(save_alone_at_the_end, overlapped(FP32))[0], want)
 
 
 def fail_in_the_worker():

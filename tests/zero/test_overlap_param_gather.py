@@ -2,12 +2,14 @@
 
 import copy
 import io
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
 import torch
 
 import dsbackend
+from dsbackend._torch_private import CAN_GUARD_STORAGE
 from dsbackend.errors import ConfigError
 from dsbackend_kernels.backends import use_backend
 from tests.support.gpu_standin import checker
@@ -139,6 +141,33 @@ def test_any_other_use_waits_first(tmp_path):
     got, in_flight = run_on_standin(uses_after_a_step, job, tmp_path / "overlapped")[0]
     torch.testing.assert_close(got, want, rtol=0, atol=0)
     assert set(in_flight) == {4}
+
+
+def uses_that_pass_a_subclass_by():
+    engine = replace(OVERLAPPED, extra={"dsbackend": OVERLAPPED.extra["dsbackend"]}).start(2)
+    weight, ones = last_weight(engine), torch.ones(13, device=DEVICE)
+    traced = torch.jit.trace(engine.module.blocks[-1], ones)
+    uses = [
+        lambda: torch.tensor(weight),
+        lambda: torch.as_tensor(weight, dtype=torch.float64),
+        lambda: ones.new_tensor(weight),
+        lambda: weight.as_subclass(torch.Tensor).clone(),
+        lambda: torch.vmap(torch.sum)(weight),
+        lambda: traced(ones),
+    ]
+    step(engine, 0)
+    for use in uses:
+        with pytest.raises(RuntimeError, match="cannot wait for them") if CAN_GUARD_STORAGE else nullcontext():
+            assert use().isnan().all()
+    with dsbackend.zero.GatheredParameters(engine.parameters()):
+        results = [use().detach().cpu() for use in uses]
+    return results[0], whole_weights(engine.module)["blocks.2.down.weight"]
+
+
+@pytest.mark.parametrize("run", [run_on_ranks, pytest.param(run_on_standin, marks=pytest.mark.slow)])
+def test_a_use_that_cannot_wait_never_reads_old_values(run):
+    for got, want in run(uses_that_pass_a_subclass_by):
+        assert torch.equal(got, want)
 
 
 def plain_sgd(model):
