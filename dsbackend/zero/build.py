@@ -18,6 +18,7 @@ from dsbackend.sharding.spec import spec_of
 from dsbackend.zero import packed
 from dsbackend.zero.accumulation import Accumulation
 from dsbackend.zero.bucket import Bucket, slot_of
+from dsbackend.zero.gather_queue import finish_queued_gathers
 from dsbackend.zero.gradient import Gradient
 from dsbackend.zero.grouping import BucketPlan, Role, plan_buckets
 from dsbackend.zero.memory_layouts import MemoryLayout
@@ -43,6 +44,7 @@ _SMALL_BUCKETS_BYTES = 32 << 20  # Many of those are in flight at once.
 
 def retire_earlier_engines(model: nn.Module, only_if_sharded: bool) -> None:
     """A parameter is in one bucket at most. An engine that needs none can share unsharded weights with another."""
+    finish_queued_gathers()
     for param in model.parameters():
         slot = slot_of(param)
         if slot and (slot.bucket.is_sharded or not only_if_sharded) and (runtime := slot.bucket.runtime()):

@@ -11,7 +11,6 @@ destroy the process group or exit.
 import atexit
 import sys
 import threading
-import weakref
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -33,7 +32,9 @@ _FIRST_USE = (
     "the first use of the weights after a step with overlap_host_update (before one rank uses them alone, let all "
     "enter deepspeed.zero.GatheredParameters(model.parameters()))"
 )
-_queues: weakref.WeakKeyDictionary["GatherQueue", None] = weakref.WeakKeyDictionary()  # In one order on all ranks.
+# The queues that await their meeting, in one order on all ranks. They outlive an engine that the program drops, because
+# another rank may still need this one's shards, and the ranks collect their garbage at different times.
+_waiting: list["GatherQueue"] = []
 
 
 class _Arrival(IntFlag):
@@ -52,7 +53,7 @@ class GatherQueue:
         self._buckets: deque[Bucket] = deque()
         self._stream: torch.Stream | None = None  # The step's.
         self._thread = 0  # Likewise.
-        self._awaits_meeting = False
+        self._meeting = ""  # Its name, which is fixed while all ranks still have the engine.
         self._in_forward = False
 
     def __contains__(self, bucket: Bucket) -> bool:
@@ -68,11 +69,13 @@ class GatherQueue:
         """Every rank calls it. If one cannot put off the all-gathers, none does."""
         if not self._buckets:
             return
-        if self._of_all_ranks(needs_all, "the end of the optimizer's step"):
+        runtime = self._buckets[0].runtime()
+        assert runtime is not None
+        if self._of_all_ranks(needs_all, runtime.qualified("the end of the optimizer's step")):
             self.start_all()
         elif self._replicas:
-            self._awaits_meeting = True
-            _queues[self] = None
+            self._meeting = runtime.qualified(_FIRST_USE)
+            _waiting.append(self)
             _watch_process_groups()
             atexit.unregister(_start_at_exit)
             atexit.register(_start_at_exit)  # Last, so that it runs before whatever ends the process group.
@@ -82,11 +85,16 @@ class GatherQueue:
         self._meet(_Arrival.FORWARD if torch.is_grad_enabled() else _Arrival.OTHER_USE)
         self._in_forward = True
 
-    def before_barrier(self, group: dist.ProcessGroup) -> None:
-        if self._awaits_meeting and threading.get_ident() == self._thread:
-            replicas = self._replicas
-            if replicas and set(replicas.global_ranks) <= set(dist.get_process_group_ranks(group)):
-                self._meet(_Arrival.BARRIER)
+    def is_within(self, group: dist.ProcessGroup) -> bool:
+        """Whether this thread may hold the meeting, in a call that all of the group's ranks make."""
+        replicas = self._replicas if threading.get_ident() == self._thread else None
+        return replicas is not None and set(replicas.global_ranks) <= set(dist.get_process_group_ranks(group))
+
+    def before_barrier(self) -> None:
+        if self._buckets[0].runtime() is None:
+            self.finish()  # The engine has been dropped, and this frees its buckets.
+        else:
+            self._meet(_Arrival.BARRIER)
 
     def start_through(self, bucket: Bucket) -> None:
         """Also start the next one, which then runs beside this bucket's forward."""
@@ -94,6 +102,12 @@ class GatherQueue:
 
     def start_all(self) -> None:
         self._start_next(len(self._buckets))
+
+    def finish(self) -> None:
+        buckets = list(self._buckets)
+        self.start_all()
+        for bucket in buckets:
+            bucket.wait_for_weights()
 
     @property
     def _replicas(self) -> Group | None:
@@ -110,19 +124,25 @@ class GatherQueue:
             self._buckets.popleft()  # Only now, so that an interrupted wait can be repeated.
 
     def _meet(self, arrival: _Arrival) -> None:
-        if not self._awaits_meeting:
+        if self not in _waiting:
             return
-        arrivals = self._of_all_ranks(arrival, _FIRST_USE)
-        self._awaits_meeting = arrivals == _Arrival.BARRIER
-        if arrivals not in (_Arrival.BARRIER, _Arrival.FORWARD):
+        arrivals = self._of_all_ranks(arrival, self._meeting)
+        if arrivals == _Arrival.BARRIER:
+            return
+        _waiting.remove(self)
+        if arrivals != _Arrival.FORWARD:
             self.start_all()
 
     def _of_all_ranks(self, flags: int, call: str) -> int:
         if (replicas := self._replicas) is None:
             return flags
-        if runtime := self._buckets[0].runtime():
-            call = runtime.qualified(call)
         return control.checked_all_reduce_flags(replicas, call, int(flags), len(_Arrival))
+
+
+def finish_queued_gathers() -> None:
+    """Every rank calls it. It frees the buckets of engines that have been dropped."""
+    while _waiting:
+        _waiting[0].finish()
 
 
 @cache
@@ -133,8 +153,9 @@ def _watch_process_groups() -> None:
 
     @wraps(barrier)
     def meet_and_barrier(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
-        for queue in list(_queues):
-            queue.before_barrier(group)
+        for queue in list(_waiting):
+            if queue.is_within(group):
+                queue.before_barrier()
         return barrier(group, *args, **kwargs)
 
     dist.ProcessGroup.barrier = meet_and_barrier  # type: ignore[method-assign,assignment]
@@ -143,18 +164,21 @@ def _watch_process_groups() -> None:
 
     @wraps(shutdown)
     def meet_and_shut_down(group: dist.ProcessGroup) -> None:
-        for queue in () if _has_crashed() else list(_queues):
+        for queue in () if _has_crashed() else list(_waiting):
             with suppress(CommunicationError):  # The other ranks may have gone.
-                queue.before_barrier(group)
+                if queue.is_within(group):
+                    queue.finish()
+        if group is dist.group.WORLD:
+            _waiting.clear()  # No meeting can follow, and the program may make a new group.
         shutdown(group)
 
     dist.ProcessGroup.shutdown = meet_and_shut_down  # type: ignore[method-assign,assignment]
 
 
 def _start_at_exit() -> None:
-    for queue in () if _has_crashed() or not dist.is_initialized() else list(_queues):
+    for queue in () if _has_crashed() or not dist.is_initialized() else list(_waiting):
         with suppress(CommunicationError):  # The other ranks may have gone.
-            queue.start_all()
+            queue.finish()
 
 
 def _has_crashed() -> bool:

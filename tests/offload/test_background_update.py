@@ -4,7 +4,9 @@ The worker is held back until somebody waits for it. So a use that does not wait
 """
 
 import copy
+import gc
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from unittest import mock
@@ -401,6 +403,27 @@ def test_one_rank_may_save_while_the_others_destroy_the_process_group():
         torch.testing.assert_close(ranks.run(save_alone_at_the_end, overlapped(FP32))[0], want)
 
 
+@use_backend("reference")
+def drop_the_engine_on_one_rank():
+    engine = overlapped(FP32).start(2)
+    step(engine)
+    bucket = weakref.ref(engine.runtime.buckets[-1])
+    model = engine.module if dist.get_rank() == 0 else None
+    del engine
+    gc.collect()
+    weights = {name: value.cpu() for name, value in model.state_dict().items()} if model else None
+    dist.barrier()
+    gc.collect()
+    return weights, bucket() is None
+
+
+@slow
+def test_a_dropped_engine_keeps_its_shards_for_the_other_ranks_until_the_next_barrier():
+    (weights, _), (_, is_freed) = run_on_standin(drop_the_engine_on_one_rank)
+    torch.testing.assert_close(weights, with_plain_torch(FP32, 2, steps=[0]).weights, rtol=1e-4, atol=2e-6)
+    assert is_freed
+
+
 def fail_in_the_worker():
     engine = overlapped(JOB).start(2)
     with mock.patch("dsbackend_kernels.adam_step", side_effect=MemoryError("no room")), use_backend("reference"):
@@ -408,7 +431,7 @@ def fail_in_the_worker():
     for use in (lambda: cross_entropy(engine, 0, 0), last_weight(engine).sum, engine.optimizer.state_dict):
         with pytest.raises(OffloadError, match=r"update of the root failed.*no room"):
             use()
-    gather_queue._queues.clear()
+    gather_queue._waiting.clear()
 
 
 def test_an_error_in_the_worker_reaches_every_later_use():
