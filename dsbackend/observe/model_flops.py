@@ -4,10 +4,13 @@ Recomputation is left out, and causal attention is not halved. flops.py measures
 """
 
 import math
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from dsbackend.patching.transformers import experts_per_token, layer_configs, size_in
 from dsbackend.sharding.spec import spec_of
 
 _OTHER_MODALITIES = ("vision", "visual", "audio")  # Tokens of text do not pass through these towers.
@@ -30,7 +33,8 @@ def count_flops(model: nn.Module, tensor_size: int = 1) -> ModelFlops:
     """
     config = _text_config(model)
     return ModelFlops(
-        _count_weights(model, experts_per_token(config), tensor_size), 12 * _attention_width(model, config)
+        _count_weights(model, experts_per_token(config), tensor_size),
+        12 * _attention_width(model, layer_configs(config)),
     )
 
 
@@ -39,24 +43,25 @@ def has_two_sequences(model: nn.Module) -> bool:
     return any(getattr(vars(module).get("config"), "is_encoder_decoder", False) for module in model.modules())
 
 
-def _attention_width(module: nn.Module, config: Any) -> int:
+def _attention_width(module: nn.Module, layers: Sequence[Any]) -> int:
     """The heads times their size, summed over the layers. transformers' layers are known by the name of their class."""
     if isinstance(module, nn.MultiheadAttention):
         return module.embed_dim
-    within = sum(_attention_width(child, config) for _, child in _text_children(module))
-    if within or config is None or not type(module).__name__.endswith("Attention"):
+    within = sum(_attention_width(child, layers) for _, child in _text_children(module))
+    if within or not type(module).__name__.endswith("Attention"):
         return within
-    heads = config.num_attention_heads
-    if getattr(config, "qk_nope_head_dim", None):  # In latent attention, keys are wider than values.
-        return heads * (config.qk_nope_head_dim + config.qk_rope_head_dim + config.v_head_dim) // 2
-    return heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
+    size = partial(size_in, layers[size_in(module, "layer_idx") % len(layers)])
+    heads = size("num_attention_heads")
+    if size("qk_nope_head_dim"):  # In latent attention, keys are wider than values.
+        return heads * (size("qk_nope_head_dim") + size("qk_rope_head_dim") + size("v_head_dim")) // 2
+    return heads * size("head_dim") or (size("hidden_size") if heads else 0)
 
 
 def _text_children(module: nn.Module) -> list[tuple[str, nn.Module]]:
     return [(name, child) for name, child in module.named_children() if not name.startswith(_OTHER_MODALITIES)]
 
 
-def _count_weights(module: nn.Module, top_k: int | None, tensor_size: int) -> float:
+def _count_weights(module: nn.Module, top_k: int, tensor_size: int) -> float:
     """A weight that is tied counts at each use. A frozen one needs no gradient, which is a third of the work."""
     if isinstance(module, nn.Embedding) or hasattr(module, "num_embeddings"):
         return 0
@@ -91,17 +96,6 @@ def _num_experts(experts: nn.Module) -> int:
 
 
 def _text_config(model: nn.Module) -> Any:
-    """That of the transformers model within, if there is one with attention."""
-    for module in model.modules():
-        config: Any = vars(module).get("config")
-        if hasattr(config, "get_text_config"):
-            text = config.get_text_config()
-            sizes = (getattr(text, name, None) for name in ("num_attention_heads", "hidden_size"))
-            return text if all(isinstance(size, int) for size in sizes) else None
-    return None
-
-
-def experts_per_token(config: Any) -> int | None:
-    """From a config of transformers, whose families name it differently."""
-    values = (getattr(config, name, None) for name in ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k"))
-    return next((value for value in values if isinstance(value, int)), None)
+    """That of the transformers model within, if there is one."""
+    configs: Iterator[Any] = (vars(module).get("config") for module in model.modules())
+    return next((config.get_text_config() for config in configs if hasattr(config, "get_text_config")), None)

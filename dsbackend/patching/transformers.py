@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import math
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -37,6 +38,30 @@ def is_conv1d(module: nn.Module) -> bool:
 
 def is_pretrained_model(module: nn.Module) -> bool:
     return derives_from(module, "transformers.modeling_utils.PreTrainedModel")
+
+
+def layer_configs(config: Any) -> list[Any]:
+    """One for each layer if their sizes differ, as in Gemma 4, whose own config then raises when asked for a size."""
+    return list(config.per_layer_config) if getattr(config, "is_heterogeneous", False) else [config]
+
+
+def size_in(config: Any, *names: str) -> int:
+    """The first of these fields that is a number other than 0, or else 0. Give it one of the `layer_configs`."""
+    return next((value for name in names if isinstance(value := getattr(config, name, None), int) and value), 0)
+
+
+def head_counts(config: Any) -> tuple[int, int]:
+    """The heads of queries and of keys, or 0. If the layers differ, the greatest numbers that divide all of theirs."""
+    layers = layer_configs(config)
+    heads = (size_in(layer, "num_attention_heads") for layer in layers)
+    key_heads = (size_in(layer, "num_key_value_heads", "num_attention_heads") for layer in layers)
+    return math.gcd(*heads), math.gcd(*key_heads)
+
+
+def experts_per_token(config: Any) -> int:
+    """Or 0. The families name it differently."""
+    names = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
+    return max(size_in(layer, *names) for layer in layer_configs(config))
 
 
 def is_config(value: object) -> bool:

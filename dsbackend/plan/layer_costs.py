@@ -6,6 +6,7 @@ import torch
 
 from dsbackend.parallel.moe.stacked import count_chunks
 from dsbackend.parallel.sequence.ring import choose_ring_size
+from dsbackend.patching.transformers import head_counts
 from dsbackend.plan.job import Job
 from dsbackend.plan.parallelism import Degrees
 from dsbackend.plan.parts import Part, Parts
@@ -172,8 +173,7 @@ class _Layer:
         degree, tensor = self._degrees.sequence, self._degrees.tensor
         if degree == 1:
             return
-        heads = getattr(config, "num_attention_heads", degree * tensor)
-        key_heads = getattr(config, "num_key_value_heads", None) or heads
+        heads, key_heads = (count or degree * tensor for count in head_counts(config))
         asked = self._job.config.dsbackend.ring_size
         ring = choose_ring_size(degree, max(heads // tensor, 1), max(key_heads // tensor, 1), asked)
         ranks = Ranks(self._hardware, degree, tensor)

@@ -10,10 +10,9 @@ import torch
 from torch import nn
 
 from dsbackend.errors import ConfigError
-from dsbackend.observe.model_flops import experts_per_token
 from dsbackend.patching.blocks import repeated_blocks
 from dsbackend.patching.peft import adapters_of
-from dsbackend.patching.transformers import is_pretrained_model
+from dsbackend.patching.transformers import experts_per_token, is_pretrained_model, layer_configs, size_in
 
 _COUNT = re.compile(r"([-+]?\d[\d,_]*\.?\d*(?:e[-+]?\d{1,2})?)\s*([kmbgt]?)", re.IGNORECASE)
 _GROUPED = re.compile(r"\d{1,3}(,\d{3})+")
@@ -43,7 +42,7 @@ class Model:
             return cls(module, type(module).__name__, hidden_size=0)
         text = pretrained.config.get_text_config()
         per_token = experts_per_token(text) or 1
-        hidden_size = getattr(text, "hidden_size", 0)
+        hidden_size = size_in(layer_configs(text)[0], "hidden_size")
         return cls(module, type(pretrained).__name__, hidden_size, pretrained.get_output_embeddings(), per_token, text)
 
     @cached_property

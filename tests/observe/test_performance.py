@@ -121,7 +121,7 @@ def test_the_report_adds_no_wait_for_the_device():
         assert host_syncs == 12  # One in each step, for the gradient norm.
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral", "deepseek_v3"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral", "deepseek_v3", "gemma4_text"])
 def test_the_count_equals_what_torch_measures(family):
     model = tiny_model(family, attn_implementation="eager", experts_implementation="eager")
     tokens = torch.randint(model.config.vocab_size, (BATCH, LENGTH))

@@ -19,6 +19,7 @@ from dsbackend.patching.transformers import (
     IS_SPLIT,
     attention_implementation,
     eager_attention,
+    head_counts,
     is_portable,
     supports_sdpa,
 )
@@ -217,7 +218,7 @@ def why_not_split(text: Any) -> str | None:
     """What the config of a text model says against splitting its sequences."""
     if others := sorted(set(getattr(text, "layer_types", None) or ()) - _LAYER_TYPES):
         return f"it has layers of the types {others}, which would not see the other ranks' tokens"
-    return None if getattr(text, "num_attention_heads", None) else "it has no attention"
+    return None if head_counts(text)[0] else "it has no attention"
 
 
 def check_model_config(text: Any, degree: int) -> None:

@@ -27,6 +27,7 @@ from dsbackend.patching.transformers import (
     IS_SPLIT,
     attention_functions,
     attention_implementation,
+    head_counts,
     is_pretrained_model,
     scales_rotary_by_length,
 )
@@ -140,8 +141,7 @@ def _models_to_split(model: nn.Module, job: JobDescription) -> list[Any]:
 
 
 def _heads_of_a_rank(text: Any, tensor_size: int) -> tuple[int, int]:
-    heads = text.num_attention_heads
-    key_heads = getattr(text, "num_key_value_heads", None) or heads
+    heads, key_heads = head_counts(text)
     return (heads, key_heads) if heads % tensor_size else (heads // tensor_size, max(key_heads // tensor_size, 1))
 
 
