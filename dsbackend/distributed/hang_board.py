@@ -46,6 +46,11 @@ class Board:
     def withdraw(self, request: str) -> None:
         self._call(lambda store: (store.compare_set("request", request, ""), store.delete_key(request)))
 
+    def finish_call(self, seconds: float) -> None:
+        """Wait for one that took too long, and was left running."""
+        if self._caller:
+            self._caller.join(seconds)
+
     def _call(self, action: Callable[[dist.Store], _T]) -> _T:
         """On a thread, because torch's client waits for ever if the rank that hosts the store has been stopped."""
         if self._caller and self._caller.is_alive():

@@ -144,6 +144,7 @@ class Watchdog:
         if self._pid == os.getpid():
             self._stopping.set()
             self._thread.join(_STOP_SECONDS)
+            self._board.finish_call(_STOP_SECONDS)
 
     def position(self) -> Position:
         counts = (waits.count, count_collectives(self._world()))

@@ -207,6 +207,19 @@ def times_of_reports(pauses):
     return times
 
 
+def stop_during_a_slow_call():
+    start(store_seconds=0)
+    board, answers = watchdog._running._board, []
+    with pytest.raises(ConnectionError):
+        board._call(lambda _store: answers.append(time.sleep(0.3)))
+    watchdog.stop_watching()
+    return len(answers)
+
+
+def test_the_exit_waits_for_a_slow_call_to_the_store_whose_return_would_abort_it(ranks):
+    assert ranks.run(stop_during_a_slow_call) == [1, 1]
+
+
 def test_a_healthy_pause_is_reported_once_however_often_it_recurs():
     assert times_of_reports([100, 100, 130, 130, 250]) == [[], [], [120], [], []]
     assert times_of_reports([500, 500, 520, 600]) == [[120], [], [], [550]]
