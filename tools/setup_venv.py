@@ -41,7 +41,7 @@ def install_dsbackend() -> None:
 
 def write_bytecode() -> None:
     """Under PYTHONDONTWRITEBYTECODE, every rank and command would otherwise compile the checkout anew."""
-    for folder in ("dsbackend", "kernels", "compat", "tests"):
+    for folder in ("dsbackend", "kernels", "compat", "tests/support"):
         compileall.compile_dir(ROOT / folder, quiet=2)
 
 

@@ -290,7 +290,7 @@ def test_a_failed_replacement_keeps_the_file_where_writes_are_in_place(url):
 
 
 def test_a_universal_copy_may_go_to_a_url(url):
-    (tag,) = (DATA / "zero0_fp32").glob("*/")
+    tag = DATA / "zero0_fp32/global_step3"
     universal.main(Namespace(input_folder=tag, output_folder=f"{url}/copy"))
     assert checkpoint.verify(url)["ok"]
 
