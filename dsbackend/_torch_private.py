@@ -280,15 +280,15 @@ add_param_group = compiler_disabled(inspect.unwrap(Optimizer.add_param_group))
 def compiler_settings(max_graphs: int) -> AbstractContextManager[None]:
     """Within it a function may have so many graphs, and a module that gains a hook gets a graph that runs the hook.
 
-    Python's side effects within a checkpoint happen once, in forward, and do not break the graph.
+    Python's side effects within a checkpoint happen once, in forward, and in a torch that has the setting they do not
+    break the graph.
     """
     from torch._dynamo import config
 
-    return config.patch(
-        cache_size_limit=max(max_graphs, config.cache_size_limit),
-        skip_nnmodule_hook_guards=False,
-        skip_fwd_side_effects_in_bwd_under_checkpoint=True,
-    )
+    settings = {"cache_size_limit": max(max_graphs, config.cache_size_limit), "skip_nnmodule_hook_guards": False}
+    if hasattr(config, side_effects := "skip_fwd_side_effects_in_bwd_under_checkpoint"):
+        settings[side_effects] = True
+    return config.patch(settings)
 
 
 def mark_dynamic(tensor: torch.Tensor, dims: range) -> None:

@@ -51,6 +51,7 @@ def record_a_collective():
     return private.count_collectives(group) - before
 
 
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="Gloo has no flight recorder yet.")
 def test_a_collective_is_counted_and_is_in_the_flight_recorder():
     assert run_on_ranks(record_a_collective) == [1, 1]
 

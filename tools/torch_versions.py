@@ -18,6 +18,9 @@ SELECTION = [
     "tests/test_torch_private.py",
     "tests/distributed/test_backends.py",
     "tests/zero",
+    "--ignore-glob=*/test_four_bit_*",  # Their libraries are each built for one release of torch.
+    "tests/blocks/test_compilation.py",
+    "--deselect=tests/blocks/test_compilation.py::test_everything_together_trains_like_fp32",  # It needs torchao.
     "tests/engine/test_parity.py",
     "tests/engine/test_stepping.py",
     "tests/engine/test_out_of_memory.py",

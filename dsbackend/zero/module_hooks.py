@@ -44,7 +44,7 @@ class _WatchedParameters(OrderedDict[str, Any]):
     on_read: Callable[[Tensor], None]
 
     def __getitem__(self, name: str) -> Any:
-        param = OrderedDict.__getitem__(self, name)
+        param = super().__getitem__(name)
         if isinstance(param, self.guard):
             self.on_read(param)
         return param

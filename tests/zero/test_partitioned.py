@@ -148,7 +148,7 @@ class Transposing(Block):
 def keep_a_view_unnoticed():
     def model():
         made = TinyModel()
-        made.blocks = torch.nn.ModuleList(Transposing() for _ in range(2))
+        made.blocks = torch.nn.ModuleList(Transposing() for _ in range(3))  # The last stays gathered.
         return made
 
     engine = Job(model=model).start(3)

@@ -416,6 +416,9 @@ def average_by_hand(run):
     train_with(run, average)
 
 
+@pytest.mark.skipif(
+    not hasattr(dist.distributed_c10d, "has_torch_function"), reason="This torch's collectives pass a subclass by."
+)
 def test_a_loop_may_average_the_gradients_itself():
     run_on_ranks(compare, average_by_hand, 2)
 
