@@ -4,7 +4,8 @@
     python -m benchmarks.counts --tokens 256 --accumulation 2
 
 Counts do not depend on the machine or its load. A transfer is exposed if the compute stream waits for it with fewer
-than five launches since its start. Triton's interpreter runs our kernels, so that each counts as one launch.
+than five launches since the one that the transfer itself waits for: on a GPU the host runs ahead, so a transfer starts
+there, however late it is issued. Triton's interpreter runs our kernels, so that each counts as one launch.
 """
 
 import argparse
@@ -37,6 +38,7 @@ JOBS = {
     "stage 2": Job("", "dsbackend", 2, zero=_SIZES),
     "stage 2, overlap_param_gather": Job("", "dsbackend", 2, zero=_SIZES, sections=_OVERLAP),
     "stage 3, all cached": Job("", "dsbackend", 3, zero=_SIZES),
+    "stage 3, all persistent": Job("", "dsbackend", 3, zero={"reduce_bucket_size": 1}),
     "FSDP2, not resharding": Job("", "fsdp2", 2),
     "stage 3": Job("", "dsbackend", 3, zero=_RESHARDING),
     "FSDP2": Job("", "fsdp2", 3),
@@ -64,10 +66,10 @@ def _counting_exposed_bytes() -> Iterator[None]:
         if is_collective or (name == "aten::copy_" and min(use.device for use in uses) < 0):
             size = max(sum(use.end - use.start for use in uses if use.written == kind) for kind in (True, False))
             column = "exposed bytes" if is_collective else "exposed copy bytes"
-            in_flight.append((stream, own[stream], checker.counts["launches"], column, size))
+            in_flight.append((stream, own[stream], own.get(compute, 0), column, size))
         for transfer in [transfer for transfer in in_flight if now.get(transfer[0], 0) >= transfer[1]]:
             in_flight.remove(transfer)
-            if checker.counts["launches"] - transfer[2] < _LAUNCHES_THAT_HIDE:
+            if now[compute] - transfer[2] < _LAUNCHES_THAT_HIDE:
                 checker.counts[transfer[3]] += transfer[4]
 
     checker.launch = watched  # type: ignore[method-assign]

@@ -30,8 +30,10 @@ def test_a_step_asks_no_more_than_fsdp2(ranks, ours):
     got, peer = count_both(ranks, ours, MODEL)
     assert got["host syncs"] <= MODEL_SYNCS + 1
     assert got["launches"] <= peer["launches"]
-    assert got["exposed bytes"] <= peer["exposed bytes"] / (1 if ours == "stage 2" else 4)
     model = MODEL.build()
+    # Resharding exposes the same units as FSDP2 does. On top come the persistent norms, and each gradient's norms.
+    small = sum(2 * 2 * 4 + (2 * param.numel() if param.dim() == 1 else 0) for param in model.parameters())
+    assert got["exposed bytes"] <= peer["exposed bytes"] + (small if ours == "stage 3" else 0)
     allowed = {
         "stage 3, all cached": 0,
         # FSDP2 keeps no 16-bit shards. Our smaller gradients make up for those of all but the two blocks in use.
