@@ -21,6 +21,8 @@ from dsbackend.zero.weight_formats import PLAIN, WeightFormat
 
 # State on disk comes into memory a bucket's shard at a time, so that shard is kept small.
 _MAX_DISK_SHARD_NUMEL = 16_000_000
+# A block's persistent parameters are worth a reduction of their own from here on. Its norms and biases alone are not.
+_MIN_OWN_BUCKET_NUMEL = 100_000
 
 
 class Role(Enum):
@@ -60,7 +62,9 @@ def plan_buckets(
     outside = [param for param in groups if param not in in_model]  # Such as a loss's own temperature.
     if persistent is None:
         persistent = _persistent(blocks, policy) if policy.stage == 3 else {}
-    root = Block(blocks[0].name, None, list(dict.fromkeys([*blocks[0].params, *persistent, *outside])))
+    in_blocks = _kept_in_blocks(blocks[1:], {param for param in persistent if param in groups}, policy)
+    in_root = dict.fromkeys(param for param in persistent if param not in in_blocks)
+    root = Block(blocks[0].name, None, list(dict.fromkeys([*blocks[0].params, *in_root, *outside])))
     uses_disk = Tier.DISK in (policy.weight_target.tier, policy.state_target.tier)
     max_numel = _MAX_DISK_SHARD_NUMEL * num_ranks if uses_disk else None
 
@@ -91,14 +95,14 @@ def plan_buckets(
                 yield BucketPlan(run, dtype, role, is_sharded, block.name, weight_format, is_persistent)
 
     if policy.stage == 3:
-        others = [replace(block, params=[p for p in block.params if p not in persistent]) for block in blocks[1:]]
+        others = [replace(block, params=[p for p in block.params if p not in in_root]) for block in blocks[1:]]
     else:
         others = _join(blocks[1:], is_bucketed, min(LARGE_NUMEL, policy.reduce_numel))
     return [list(plan(block)) for block in (root, *others)]
 
 
 def _persistent(blocks: Sequence[Block], policy: Policy) -> dict[Parameter, None]:
-    """The parameters that stage 3 never partitions, in order. They join the root, and so share one reduction."""
+    """The parameters that stage 3 never partitions, in order."""
     persistent: dict[Parameter, None] = {}
     room = policy.config.stage3_model_persistence_threshold
     for param in (param for block in blocks for param in block.params):
@@ -108,6 +112,17 @@ def _persistent(blocks: Sequence[Block], policy: Policy) -> dict[Parameter, None
             persistent[param] = None
             room -= numel
     return persistent
+
+
+def _kept_in_blocks(blocks: Sequence[Block], trained: Collection[Parameter], policy: Policy) -> set[Parameter]:
+    """Which of the trained persistent parameters are reduced with their blocks, beside the rest of backward.
+
+    As a rule they all join the root, and share one reduction at its end. But LoRA's may be too many for one bucket.
+    """
+    if sum(map(_even_numel, trained)) <= policy.reduce_numel:
+        return set()
+    own = ([param for param in block.params if param in trained] for block in blocks)
+    return {param for params in own if sum(map(_even_numel, params)) >= _MIN_OWN_BUCKET_NUMEL for param in params}
 
 
 def _join(blocks: Sequence[Block], counts: Callable[[Parameter], bool], numel: int) -> list[Block]:

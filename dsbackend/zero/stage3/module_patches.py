@@ -39,7 +39,7 @@ class CallHooks(Protocol):
 
 
 def install_patches(model: nn.Module, units: Mapping[nn.Module | None, Unit], hooks: CallHooks) -> list[Handle]:
-    """Patch every module that contains a sharded parameter."""
+    """Patch every module that contains a sharded parameter or a unit."""
     handles: list[Handle] = []
     contents: dict[nn.Module, set[Unit]] = {}
     root = units[None]
@@ -50,6 +50,8 @@ def install_patches(model: nn.Module, units: Mapping[nn.Module | None, Unit], ho
         unit = outer or units.get(module)
         slots = [slot for param in module.parameters(recurse=False) if (slot := sharded_slot_of(param))]
         found = contents[module] = {hooks.runtime.unit_of[slot.bucket] for slot in slots}
+        if unit and not outer and unit.gradients:  # It may have only persistent parameters, to reduce in its turn.
+            found.add(unit)
         for child_name, child in module.named_children():
             found |= visit(child, f"{name}.{child_name}", unit)
         if slots:

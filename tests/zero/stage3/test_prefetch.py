@@ -1,17 +1,19 @@
 """What stage 3 gathers ahead or keeps from one pass for the next, and how much it has in flight."""
 
 from dataclasses import replace
-from unittest.mock import Mock
+from functools import partial
+from unittest.mock import Mock, create_autospec
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import dsbackend
+from dsbackend.zero import grouping
 from dsbackend.zero.bucket import BufferState
 from dsbackend.zero.gradient import Gradient
 from dsbackend.zero.reductions import Reductions
-from tests.support.jobs import Job, cross_entropy, train, whole_weights
+from tests.support.jobs import Job, TinyModel, cross_entropy, train, whole_weights
 from tests.support.ranks import run_on_ranks, run_on_standin
 
 # The units are the root and three blocks. One is gathered ahead, and the cache has room for none.
@@ -141,3 +143,30 @@ def test_blocks_queue_up_in_the_room_that_the_output_layer_took():
     reductions = Reductions(max_numel=10**9)
     assert list(millions_in_flight([20, *[10] * 6])) == [20, 30, 40, 30, 40, 40, 40]
     assert list(millions_in_flight([10] * 4)) == [10, 20, 20, 20]
+
+
+def train_persistent(size, freezes_base):
+    """Returns the weights, and how many reductions had started when backward reached the first block."""
+    threshold = {"stage3_param_persistence_threshold": 50 if freezes_base else 10**5}
+    job = Job(zero={**threshold, "reduce_bucket_size": size}, accumulation=2, model=partial(model_with, freezes_base))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(grouping, "_MIN_OWN_BUCKET_NUMEL", 1)
+        engine, counts = job.start(3), []
+        start = create_autospec(Gradient.start_reduction, side_effect=Gradient.start_reduction)
+        patch.setattr(Gradient, "start_reduction", start)
+        engine.module.blocks[0].norm.weight.register_hook(lambda _: counts.append(start.call_count))
+        return train(engine, job).weights, counts[0]
+
+
+def model_with(frozen_base):
+    model = TinyModel()
+    for param in model.parameters():
+        param.requires_grad_(not frozen_base or param.numel() <= 50)
+    return model
+
+
+@pytest.mark.parametrize("freezes_base", [False, True])
+def test_persistent_parameters_that_exceed_a_bucket_are_reduced_with_their_blocks(freezes_base):
+    (want, together), (got, apart) = (run_on_ranks(train_persistent, size, freezes_base)[0] for size in (10**8, 1))
+    assert (together, apart) == (0, 2)
+    torch.testing.assert_close(got, want)
