@@ -7,6 +7,7 @@ Times include start-up and the fsync of the output.
 """
 
 import argparse
+import json
 import os
 import shutil
 import subprocess
@@ -41,7 +42,8 @@ def measure_command(command: list[str]) -> tuple[float, float]:
     return seconds, peak
 
 
-def write_weights(path: Path, copies: int) -> None:
+def write_weights(path: Path, copies: int) -> list[str]:
+    """Returns their names."""
     shapes = {f"{copy}.embedding": EMBEDDING for copy in range(copies)}
     shapes |= {f"{copy}.{index}.weight": MATRIX for copy in range(copies) for index in range(MATRICES)}
     values = np.random.default_rng(0).random(prod(EMBEDDING), np.float32)
@@ -49,18 +51,21 @@ def write_weights(path: Path, copies: int) -> None:
     for name, shape in shapes.items():
         writer.write(name, values[: prod(shape)].view(np.uint8).data)
     writer.close()
+    return list(shapes)
 
 
 def measure_all(folder: Path, copies: int) -> dict[str, tuple[float, float]]:
     weights, ours, theirs, out = (str(folder / name) for name in ("model.safetensors", "ours", "theirs", "out"))
-    write_weights(Path(weights), copies)
+    groups = folder / "groups.json"  # Plain weights do not record the order that DeepSpeed needs.
+    groups.write_text(json.dumps([write_weights(Path(weights), copies)]))
     figures = {"split": measure_command([*DSBACKEND, "split", weights, ours, "--world-size", "2"])}
     os.remove(weights)
     figures["inspect"] = measure_command([*DSBACKEND, "inspect", ours])
     figures["verify"] = measure_command([*DSBACKEND, "verify", ours])
     figures["merge"] = measure_command([*DSBACKEND, "merge", ours, out])
     shutil.rmtree(out)
-    figures["export"] = measure_command([*DSBACKEND, "export", ours, theirs, "--world-size", "2", "--stage", "3"])
+    layout = ["--world-size", "2", "--stage", "3", "--groups", str(groups)]
+    figures["export"] = measure_command([*DSBACKEND, "export", ours, theirs, *layout])
     shutil.rmtree(ours)
     figures["inspect DeepSpeed's"] = measure_command([*DSBACKEND, "inspect", theirs])
     figures["import"] = measure_command([*DSBACKEND, "import", theirs, out])

@@ -54,6 +54,7 @@ def simulated(world: int, counts: Counter[str]) -> Iterator[None]:
         "dsbackend.engine.build.find_layouts": lambda *_: [],  # Meta tensors all have address 0.
         "dsbackend.engine.build.check_parameters": nothing,  # It refuses meta tensors.
         "dsbackend.distributed.control._dissemination_rounds": count_rounds,
+        "dsbackend.distributed.control.all_gather_json": lambda group, value, _label: [value] * group.size,
         "dsbackend.distributed.group.listeners": [lambda *_: counts.update(["collectives"])],
         "dsbackend.device.memory.Memory.copy": copy_norm,
         "dsbackend_kernels.reductions.reference.segment_norms": nothing,
